@@ -1,0 +1,9 @@
+# The schema holds every key and its default. docs/configuration.md describes them.
+defaults:
+  - headrace_schema
+  - model: null
+  - swap: prefetch
+  - schedule: looped
+  - optimizer: adamw
+  - lr_schedule: constant
+  - _self_

@@ -1,0 +1,2 @@
+# Stays at optimizer.lr after the warm-up.
+name: constant

@@ -1,0 +1,2 @@
+# Falls along half a cosine after the warm-up.
+name: cosine

@@ -1,0 +1,2 @@
+# Falls in a straight line after the warm-up.
+name: linear

@@ -1,0 +1,2 @@
+# torch.optim.AdamW, with no decay on parameters of fewer than two dimensions.
+name: adamw

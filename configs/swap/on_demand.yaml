@@ -1,0 +1,2 @@
+# Load, wait, compute: the baseline.
+name: on_demand

@@ -1,0 +1,2 @@
+# Later stages load while this one computes.
+name: prefetch

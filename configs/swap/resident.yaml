@@ -1,0 +1,2 @@
+# Weights and optimizer state stay on the GPU.
+name: resident

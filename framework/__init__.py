@@ -1,0 +1,1 @@
+"""Headrace: pipeline-parallel training that streams a model's layers from host memory."""

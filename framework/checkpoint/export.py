@@ -1,0 +1,61 @@
+"""Writes a Hugging Face folder. Each rank writes its own layers, a file for each, straight from the store."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from framework.errors import HeadraceError, first_line, require
+from framework.model.conversion import as_stored
+from framework.model.source import INDEX
+from framework.runtime.world import World
+
+
+def export(world: World, model: Any, tokenizer: Any, layers: Mapping[int, dict[str, Tensor]], folder: Path) -> None:
+    """`layers` holds this rank's tensors, each in one layer only. The folder appears once it is whole."""
+    require(not world.gather(folder.exists())[0], f"{folder} exists already, and is not overwritten")
+    partial = folder.with_name(f"{folder.name}.partial")
+    numbers = sorted(layer for theirs in world.gather(list(layers)) for layer in theirs)
+    try:
+        if world.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        world.gather(None)
+        written: dict[str, tuple[str, int]] = {}
+        for layer, tensors in layers.items():
+            name = f"model-{numbers.index(layer) + 1:05}-of-{len(numbers):05}.safetensors"
+            written |= _write_layer(model, tensors, partial / name)
+        written = {key: where for theirs in world.gather(written) for key, where in theirs.items()}
+        if world.rank == 0:
+            _write_the_rest(model, tokenizer, written, partial)
+            partial.rename(folder)
+    except (OSError, SafetensorError) as error:
+        raise HeadraceError(f"Cannot write the model to {partial}: {first_line(error)}") from error
+    world.gather(None)
+
+
+def _write_layer(model: Any, tensors: dict[str, Tensor], path: Path) -> dict[str, tuple[str, int]]:
+    stored = as_stored(model, {name: tensor.detach().cpu() for name, tensor in tensors.items()})
+    save_file({key: tensor.contiguous() for key, tensor in stored.items()}, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
+    return {key: (path.name, tensor.nbytes) for key, tensor in stored.items()}
+
+
+def _write_the_rest(model: Any, tokenizer: Any, written: dict[str, tuple[str, int]], folder: Path) -> None:
+    index = {
+        "metadata": {"total_size": sum(size for _, size in written.values())},
+        "weight_map": {key: name for key, (name, _) in sorted(written.items())},
+    }
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        # Its save_pretrained refuses settings that loading accepts, which must not cost a finished run.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)

@@ -1,0 +1,127 @@
+"""Composes a `Config` with Hydra, from a recipe and overrides. No other file sees a DictConfig."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from framework.config import Config
+from framework.errors import HeadraceError, first_line, require
+
+PATH_KEYS = ("model.path", "model.tokenizer", "model.shape_of", "data.train", "data.eval", "output_dir")
+
+_PACKAGE = Path(__file__).resolve().parent
+# Inside the package once it is installed, and beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
+    recipe = CONFIGS / "config.yaml" if recipe is None else recipe.expanduser().absolute()
+    require(recipe.is_file(), f"There is no recipe {recipe}")
+    paths, choices, values = _sort_out(overrides, [recipe.parent, CONFIGS])
+    ConfigStore.instance().store("headrace_schema", _schema())
+    words = [f"hydra.searchpath=[{_quoted(f'file://{CONFIGS}')}]", *(f"{k}={v}" for k, v in choices.items()), *values]
+    try:
+        with hydra.initialize_config_dir(str(recipe.parent), version_base="1.3"):
+            composed = OmegaConf.merge(_schema(), hydra.compose(recipe.name, words))
+        for key, text in paths.items():
+            OmegaConf.update(composed, key, _literal(text))
+        plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        raise HeadraceError(_explain(error)) from error
+    for group, choice in choices.items():
+        # Hydra would let the recipe win in silence.
+        overruled = (CONFIGS / group / f"{choice}.yaml").is_file() and plain[group].get("name", choice) != choice
+        require(not overruled, f"{group}={choice} is overruled by {group}.name. A recipe chooses groups in `defaults`.")
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
+    return Config(**{key: types[key](**value) if isinstance(value, dict) else value for key, value in plain.items()})
+
+
+def to_yaml(config: Config) -> str:
+    """A recipe that composes to `config`."""
+    plain = dataclasses.asdict(config)
+    for key in PATH_KEYS:
+        section, _, name = key.rpartition(".")
+        table = plain[section] if section else plain
+        table[name] = _literal(table[name])
+    return OmegaConf.to_yaml(plain)
+
+
+def known_keys() -> list[str]:
+    keys = []
+    for field in dataclasses.fields(Config):
+        section = dataclasses.fields(field.type) if dataclasses.is_dataclass(field.type) else ()
+        keys += [f"{field.name}.{inner.name}" for inner in section] or [field.name]
+    return keys
+
+
+def choices_of(folders: Iterable[Path]) -> dict[str, list[str]]:
+    """The options of each config group."""
+    groups = sorted(group.name for group in CONFIGS.iterdir() if group.is_dir())
+    return {group: sorted({file.stem for at in folders for file in (at / group).glob("*.yaml")}) for group in groups}
+
+
+def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, str | None], dict[str, str], list[str]]:
+    """Paths, which Hydra's grammar would misread; choices of groups; and the other values."""
+    groups, known = choices_of(folders), known_keys()
+    paths: dict[str, str | None] = {}
+    choices, values = {}, []
+    for word in overrides:
+        key, equals, value = word.lstrip("+").partition("=")
+        require(equals, f"{word!r} is not of the form key=value")
+        if key in PATH_KEYS:
+            quoted = re.fullmatch(r"""(['"])(.*)\1""", value)
+            paths[key] = quoted[2] if quoted else None if value == "null" else value
+        elif key in groups:
+            hint = ". For a folder or a hub name, use model.path." if key == "model" else ""
+            require(value in groups[key], f"{key} is {value!r}, but must be one of: {', '.join(groups[key])}{hint}")
+            choices[key] = value
+        else:
+            require(key in known or key.startswith("model.shape."), _unknown(key, [*known, *groups]))
+            values.append(f"++{key}={value}")
+    return paths, choices, values
+
+
+def _schema() -> DictConfig:
+    sections = {field.name: field.type for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
+    schema = OmegaConf.structured(Config)
+    OmegaConf.set_readonly(schema, False)
+    for name, section in sections.items():
+        schema[name] = OmegaConf.structured(section)
+        OmegaConf.set_readonly(schema[name], False)
+    return schema
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"There is no key {key}. Did you mean {difflib.get_close_matches(key, same_name or known, 1, 0)[0]}?"
+
+
+def _explain(error: BaseException) -> str:
+    cause = error
+    while not getattr(cause, "full_key", None) and (cause.__cause__ or cause.__context__):
+        cause = cause.__cause__ or cause.__context__ or cause
+    key = getattr(cause, "full_key", None)
+    if not key:
+        return f"Cannot read the configuration: {' '.join(str(error).split())[:400]}"
+    if key not in known_keys() and isinstance(cause, KeyError | AttributeError):
+        return _unknown(key, known_keys())
+    return f"Cannot set {key}: {first_line(cause)}"
+
+
+def _literal(text: str | None) -> str | None:
+    """Escapes what OmegaConf would take for an interpolation."""
+    return text and re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"

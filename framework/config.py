@@ -1,0 +1,54 @@
+"""A job's typed, validated settings. Each component's own part is defined beside it."""
+
+import math
+from dataclasses import dataclass
+
+from framework.data.config import DataConfig
+from framework.errors import require, require_choice
+from framework.model.config import ModelConfig
+from framework.optim.adamw import AdamWConfig
+from framework.optim.lr_schedule import LrScheduleConfig
+from framework.plan.policies import SwapConfig
+from framework.plan.schedules import ScheduleConfig
+from framework.runtime.world import ParallelConfig
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = None
+    epochs: float | None = None
+    batch_size: int = 16
+    micro_batch_size: int | None = None
+    seed: int = 0
+    precision: str | None = None
+    clip_norm: float | None = 1.0
+    compile: bool | None = None
+    eval_every: int | None = None
+
+    def __post_init__(self) -> None:
+        require(None in (self.steps, self.epochs), "Give train.steps or train.epochs, and set the other to null")
+        for key in ("steps", "epochs", "batch_size", "micro_batch_size", "clip_norm", "eval_every"):
+            value = getattr(self, key)
+            require(value is None or 0 < value < math.inf, f"train.{key} is {value}, but must be above 0")
+        require(self.seed >= 0, f"train.seed is {self.seed}, but must be 0 or more")
+        if self.precision is not None:
+            require_choice("train.precision", self.precision, ("bf16", "fp32"))
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: AdamWConfig
+    lr_schedule: LrScheduleConfig
+    swap: SwapConfig
+    schedule: ScheduleConfig
+    parallel: ParallelConfig
+    device: str = "auto"
+    output_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("device", self.device, ("auto", "cuda", "cpu"))
+        require(self.output_dir != "", "output_dir is empty")
+        require(self.data.eval or self.train.eval_every is None, "train.eval_every needs data.eval")

@@ -1,0 +1,25 @@
+"""What to train on."""
+
+import codecs
+from dataclasses import dataclass
+
+from framework.errors import HeadraceError, require
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: str | None = None
+    eval: str | None = None
+    encoding: str | None = None
+    seq_len: int | None = None
+    shuffle: bool = True
+    pack: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.train, "Give data.train, a text or JSON Lines file")
+        require(self.seq_len is None or self.seq_len >= 2, f"data.seq_len is {self.seq_len}, but must be 2 or more")
+        require(not self.pack, "data.pack is true, but packing is not supported; use false")
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise HeadraceError(f"data.encoding is {self.encoding!r}, which is not a text encoding") from None

@@ -1,0 +1,28 @@
+"""How the user hears of trouble."""
+
+import functools
+import logging
+
+
+class HeadraceError(Exception):
+    """A problem that the user can fix. The command line prints the message without a traceback."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger("framework").warning("%s", message)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise HeadraceError(message)
+
+
+def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
+    require(value in choices, f"{key} is {value!r}, but must be one of: {', '.join(choices)}")
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for quoting as a cause."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,36 @@
+"""torch.compile, with no silent fallback."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from framework.errors import first_line, warn_once
+
+_OPTIONS: dict[str, Any] = {
+    # Eager's own random ops, so that no two graphs of a block draw different dropout masks.
+    "fallback_random": True,
+    # No pool of worker processes, which would take host memory and fork.
+    "compile_threads": 1,
+}
+_GRAPH_LIMIT = 64
+
+
+class Compiled:
+    """Runs `function` as one graph. If that cannot be done, it says why and runs `eager` from then on."""
+
+    def __init__(self, what: str, function: Callable[..., Any], eager: Callable[..., Any], enabled: bool) -> None:
+        self._what = what
+        self._eager = eager
+        self._compiled = torch.compile(function, fullgraph=True, options=_OPTIONS) if enabled else None
+
+    def __call__(self, *args: Any) -> Any:
+        if self._compiled is not None:
+            errors = torch._dynamo.exc
+            try:
+                with torch._dynamo.config.patch(recompile_limit=_GRAPH_LIMIT):
+                    return self._compiled(*args)
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+                warn_once(f"torch.compile gave up on {self._what}, which runs eagerly and slower: {first_line(error)}")
+                self._compiled = None
+        return self._eager(*args)

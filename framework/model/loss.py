@@ -1,0 +1,37 @@
+"""Cross-entropy over a chunk of tokens, with its gradient."""
+
+import torch
+from torch import Tensor
+
+from framework.model.compiler import Compiled
+
+
+class Loss:
+    def __init__(self, vocabulary: int, compiled: bool) -> None:
+        self._compiled = compiled
+        self._with_gradient = Compiled("the loss", _with_gradient, _with_gradient, compiled)
+        self._alone = Compiled("the loss", _alone, _alone, compiled)
+        # Fewer chunks mean fewer passes over the head's gradient. Eager code holds several fp32 copies of a chunk.
+        logits = 1 << (29 if compiled else 26)
+        self.chunk = min(max(logits // vocabulary // 128, 1) * 128, 4096)
+
+    @torch.no_grad()
+    def __call__(self, logits: Tensor, targets: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The summed loss and, given a scale, the gradient of that multiple of it."""
+        logits, targets = logits.detach(), targets.clone()
+        if self._compiled:
+            for tensor in (logits, targets):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return (self._alone(logits, targets), None) if scale is None else self._with_gradient(logits, targets, scale)
+
+
+def _alone(logits: Tensor, targets: Tensor) -> Tensor:
+    return (logits.float().logsumexp(1) - logits.gather(1, targets[:, None])[:, 0].float()).sum()
+
+
+def _with_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    exact = logits.float()
+    normalizer = exact.logsumexp(1, keepdim=True)
+    loss = (normalizer - exact.gather(1, targets[:, None])).sum()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return loss, (((exact - normalizer).exp() - is_target.float()) * scale).to(logits.dtype)

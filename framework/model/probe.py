@@ -1,0 +1,163 @@
+"""Finds how a model divides into a stem, blocks and a head, by running it once on absent weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from framework.errors import HeadraceError, first_line
+from framework.model.standins import Absent, Side, standing_in
+from framework.model.tensors import aliases, substituted
+
+_ROWS, _LENGTH = 2, 5
+_PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None))
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The hidden state between two layers."""
+
+    features: tuple[int, ...]  # the shape for one token
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a block behaves."""
+
+    extras: int | None  # how many values it returns after the hidden state; None if it returns that bare
+    random: bool
+    overwrites_input: bool
+    uses_all_parameters: bool
+
+
+@dataclass(frozen=True)
+class Structure:
+    blocks_path: str
+    users: dict[str, tuple[int, ...]]  # the layers that use each parameter
+    inputs: dict[int, Boundary]  # of every layer but the stem
+    traits: tuple[Traits, ...]
+    vocabulary: int
+
+
+class NotAChain(Exception):
+    pass
+
+
+def probe(model: Any) -> Structure:
+    try:
+        with torch.enable_grad(), torch.random.fork_rng([]):
+            return _Probe(model).run()
+    except Exception as error:
+        cause = error if isinstance(error, NotAChain) else f"a trial run failed: {first_line(error)}"
+        raise HeadraceError(f"{type(model).__name__} cannot be trained as a chain of layers: {cause}") from error
+
+
+class _Probe:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+        if not lists:
+            raise NotAChain("it has no list of blocks")
+        self.path = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
+        self.blocks = list(lists[self.path])
+        self.aliases = aliases(model)
+        cpu = torch.device("cpu")
+        self.absent = {name: Absent.like(weight, cpu, requires_grad=True) for name, weight in model.named_parameters()}
+        self.users: dict[str, list[int]] = {name: [] for name in self.absent}
+        self.inputs: dict[int, Boundary] = {}
+        self.traits: list[Traits] = []
+        self.cuts: list[Tensor] = []  # each block's output, as a leaf, which shows who depends on it
+        self.passed_on: Tensor | None = None
+        self.extras: list[Tensor] = []
+
+    def run(self) -> Structure:
+        tensors = {**self.absent, **{name: buffer.clone() for name, buffer in self.model.named_buffers()}}
+        everything = {alias: tensor for name, tensor in tensors.items() for alias in self.aliases[name]}
+        with substituted(self.model, everything), standing_in(self.blocks, self.block):
+            logits = self.model(input_ids=torch.ones(_ROWS, _LENGTH, dtype=torch.int64), use_cache=False).logits
+        if len(self.traits) != len(self.blocks):
+            raise NotAChain(f"it calls {len(self.traits)} of its {len(self.blocks)} blocks")
+        if _sources(logits) - {id(weight) for weight in self.absent.values()} != {id(self.cuts[-1])}:
+            raise NotAChain("its logits depend on more than the last block's output")
+        self.note_users(len(self.blocks) + 1)
+        # A parameter that nothing uses still needs an owner, to be exported.
+        users = {name: tuple(layers or [self.home(name)]) for name, layers in self.users.items()}
+        return Structure(self.path, users, self.inputs, tuple(self.traits), logits.shape[-1])
+
+    def block(self, index: int, hidden: Tensor, side: Side) -> Any:
+        if index != len(self.traits):
+            raise NotAChain(f"it calls block {index} out of turn")
+        if index == 0:
+            self.note_users(0)
+            self.inputs[1] = _boundary(hidden)
+        elif hidden is not self.passed_on or hidden._version or any(weight.used for weight in self.absent.values()):
+            raise NotAChain(f"it computes between blocks {index - 1} and {index}")
+        self.check_side(index, side)
+
+        block, own, before = self.blocks[index], hidden.detach().requires_grad_().clone(), _snapshot(side)
+        random_state = torch.get_rng_state()
+        result = type(block).forward(block, own, *side.args, **side.kwargs)
+        if _snapshot(side) != before:
+            raise NotAChain(f"block {index} changes its side arguments")
+        output, extras = (result, None) if isinstance(result, Tensor) else (result[0], list(result[1:]))
+        self.extras += [leaf for leaf in tree_leaves(extras) if isinstance(leaf, Tensor)]
+        self.note_users(index + 1)
+        self.inputs[index + 2] = _boundary(output)
+        random = not torch.equal(random_state, torch.get_rng_state())
+        uses_all = {id(weight) for weight in block.parameters()} <= _sources(output)
+        self.traits.append(Traits(None if extras is None else len(extras), random, own._version > 0, uses_all))
+
+        self.cuts.append(output.detach().requires_grad_())
+        self.passed_on = self.cuts[-1].clone()
+        return self.passed_on if extras is None else (self.passed_on, *extras)
+
+    def check_side(self, index: int, side: Side) -> None:
+        for name, value in [*enumerate(side.args, start=1), *side.kwargs.items()]:
+            for leaf in tree_leaves(value):
+                if not isinstance(leaf, _PLAIN):
+                    raise NotAChain(f"block {index} takes a {type(leaf).__name__} ({name}), which may carry state")
+                if isinstance(leaf, Tensor) and (leaf.requires_grad or any(leaf is extra for extra in self.extras)):
+                    raise NotAChain(f"argument {name} of block {index} comes from weights or from another block")
+
+    def note_users(self, layer: int) -> None:
+        for name, weight in self.absent.items():
+            if weight.used:
+                weight.used = False
+                self.users[name].append(layer)
+                homes = {self.home(alias) for alias in self.aliases[name]}
+                if (layer if 0 < layer <= len(self.blocks) else 0) not in homes:
+                    raise NotAChain(f"{name} is used outside the layer that holds it")
+
+    def home(self, name: str) -> int:
+        return layer_holding(self.path, name)
+
+
+def layer_holding(blocks_path: str, name: str) -> int:
+    """The layer of the block that holds a tensor. What is outside the blocks counts as the stem's."""
+    inside = name.removeprefix(f"{blocks_path}.")
+    return 0 if inside == name else int(inside.partition(".")[0]) + 1
+
+
+def _boundary(hidden: Tensor) -> Boundary:
+    if hidden.shape[:2] != (_ROWS, _LENGTH):
+        raise NotAChain(f"for {_ROWS} rows of {_LENGTH} tokens its hidden state has shape {list(hidden.shape)}")
+    return Boundary(tuple(hidden.shape[2:]), hidden.dtype)
+
+
+def _snapshot(side: Side) -> list[tuple[int, int]]:
+    return [(id(leaf), getattr(leaf, "_version", 0)) for leaf in tree_leaves(side)]
+
+
+def _sources(tensor: Tensor) -> set[int]:
+    """The identities of the leaves that `tensor` was computed from."""
+    seen: set[Any] = set()
+    stack: list[Any] = [tensor.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            stack += [parent for parent, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

@@ -1,0 +1,89 @@
+"""Finds a model's files, and builds the model without its weights."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.core_model_loading import build_glob_alternation
+from transformers.utils import cached_file
+
+from framework.errors import HeadraceError, first_line, require
+from framework.model.config import ModelConfig
+from framework.model.initialize import initialize_buffers
+from framework.model.tensors import install, named_tensors
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def find_file(path: str, name: str) -> Path | None:
+    """A file of a model folder or hub repository, downloaded if need be."""
+    if Path(path).expanduser().is_dir():
+        file = Path(path).expanduser() / name
+        return file if file.is_file() else None
+    require(not Path(path).exists(), f"{path} is a file, but a model is a folder with a config.json")
+    require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path), f"There is no model folder {path}")
+    try:
+        found = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        raise HeadraceError(f"{path} is not a folder, and the hub did not give it: {first_line(error)}") from error
+    return Path(found) if found else None
+
+
+def weight_files(path: str) -> list[Path]:
+    if single := find_file(path, WEIGHTS):
+        return [single]
+    index = find_file(path, INDEX)
+    if index is None:
+        raise HeadraceError(
+            f"{path} has no {WEIGHTS}. Pickled weights are never opened: convert them to safetensors, "
+            "or start afresh with model.init=random."
+        )
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise HeadraceError(f"{index} is not a safetensors index: {first_line(error)}") from error
+    files = {name: find_file(path, name) for name in names}
+    missing = [name for name, file in files.items() if file is None]
+    require(not missing, f"{path} lacks {', '.join(missing)}, which its index lists")
+    return [file for file in files.values() if file]
+
+
+def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
+    """The model with its parameters on the meta device."""
+    try:
+        if config.uses_shape:
+            require("model_type" in config.shape, "model.shape needs a model_type, such as llama")
+            return skeleton(transformers.AutoConfig.for_model(**config.shape), dtype)
+        assert config.path is not None
+        file = find_file(config.path, "config.json")
+        if file is None:
+            raise HeadraceError(f"{config.path} has no config.json")
+        model = skeleton(transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False), dtype)
+        if generation := find_file(config.path, "generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(generation.parent)
+        return model
+    except HeadraceError:
+        raise
+    except Exception as error:  # configs and constructors refuse with errors of many types
+        source = "model.shape" if config.uses_shape else config.path
+        raise HeadraceError(f"Cannot build a causal language model from {source}: {first_line(error)}") from error
+
+
+def skeleton(config: Any, dtype: torch.dtype) -> Any:
+    """Dtypes and buffers are those that `from_pretrained` would give."""
+    require(
+        not getattr(config, "quantization_config", None), "The model's weights are quantized, and cannot be trained"
+    )
+    require(not getattr(config, "output_router_logits", False), "A router loss (output_router_logits) is not supported")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    if kept := model._get_dtype_plan(dtype):
+        pattern = build_glob_alternation(list(kept))[0]
+        stored = model.state_dict().keys()
+        tensors = named_tensors(model).items()
+        install(model, {name: tensor.float() for name, tensor in tensors if name in stored and pattern.search(name)})
+    initialize_buffers(model)
+    return model.train()

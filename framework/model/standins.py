@@ -1,0 +1,63 @@
+"""Stand-ins for the blocks and weights that are elsewhere, so that a model's own `forward` can run in parts."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Side(NamedTuple):
+    """What a block is called with, beside the hidden state: masks, rotary tables, positions."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@contextlib.contextmanager
+def standing_in(blocks: Sequence[nn.Module], stand_in: Callable[[int, Tensor, Side], Any]) -> Iterator[None]:
+    """Calls `stand_in` in place of each block. The modules stay, since models read their attributes."""
+
+    def forward(index: int, /, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs.pop("hidden_states")
+        return stand_in(index, hidden, Side(args[1:], kwargs))
+
+    try:
+        for index, block in enumerate(blocks):
+            vars(block)["forward"] = functools.partial(forward, index)
+        yield
+    finally:
+        for block in blocks:
+            vars(block).pop("forward", None)
+
+
+class Absent(Tensor):
+    """Zeros in place of a weight. They take no memory, and lookups and projections through them cost next to nothing."""
+
+    used = False
+
+    @staticmethod
+    def like(weight: Tensor, device: torch.device, requires_grad: bool = False) -> "Absent":
+        zeros = torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
+        return Tensor._make_subclass(Absent, zeros, requires_grad and weight.is_floating_point())
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is functional.embedding and len(args) >= 2:
+                result = args[1][0].repeat(*args[0].shape, 1)
+            elif func is functional.linear and len(args) >= 2 and not kwargs:
+                bias = args[2] if len(args) > 2 and args[2] is not None else 0
+                result = args[0][..., :1] * args[1][:, 0] + bias
+            else:
+                result = func(*args, **kwargs)
+        # Asking for a weight's dtype or shape is no use of it.
+        if any(isinstance(leaf, Tensor) for leaf in torch.utils._pytree.tree_leaves(result)):
+            for leaf in torch.utils._pytree.tree_leaves((args, kwargs)):
+                if isinstance(leaf, Absent):
+                    leaf.used = True
+        return result

@@ -1,0 +1,54 @@
+"""Replaces a module's parameters and buffers by name, keeping tied ones tied."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def named_tensors(module: nn.Module, tied_too: bool = False) -> dict[str, Tensor]:
+    parameters = module.named_parameters(remove_duplicate=not tied_too)
+    return dict(itertools.chain(parameters, module.named_buffers(remove_duplicate=not tied_too)))
+
+
+def aliases(module: nn.Module) -> dict[str, list[str]]:
+    """All the names of each tensor, under its first."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, tensor in named_tensors(module, tied_too=True).items():
+        names[id(tensor)].append(name)
+    return {group[0]: group for group in names.values()}
+
+
+def install(module: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[str, list[str]] | None = None) -> None:
+    """Puts new tensors in for good. `names` is `aliases(module)`, for callers that have it."""
+    names = names or aliases(module)
+    for name, tensor in tensors.items():
+        table, key = _entry(module, name)
+        if isinstance(table[key], nn.Parameter):
+            tensor = nn.Parameter(tensor.detach(), table[key].requires_grad)
+        for alias in names[name]:
+            table, key = _entry(module, alias)
+            table[key] = tensor
+
+
+@contextlib.contextmanager
+def substituted(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Puts tensors in for a while, under exactly these names."""
+    entries = [_entry(module, name) for name in tensors]
+    originals = [table[key] for table, key in entries]
+    try:
+        for (table, key), tensor in zip(entries, tensors.values(), strict=True):
+            table[key] = tensor
+        yield
+    finally:
+        for (table, key), original in zip(entries, originals, strict=True):
+            table[key] = original
+
+
+def _entry(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    path, _, key = name.rpartition(".")
+    owner = module.get_submodule(path)
+    return owner._parameters if key in owner._parameters else owner._buffers, key

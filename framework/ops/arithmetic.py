@@ -1,0 +1,56 @@
+"""The master weight's format and the AdamW step, in torch ops that run on any device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Coefficients(NamedTuple):
+    """The scalars of one AdamW step, worked out in double precision."""
+
+    clip: float  # multiplies the gradient
+    beta1: float
+    rest1: float  # 1 - beta1
+    beta2: float
+    rest2: float  # 1 - beta2
+    keep: float  # 1 - lr * weight_decay
+    step: float  # lr / (1 - beta1 ** count)
+    unbias: float  # (1 - beta2 ** count) ** -0.5
+    eps: float
+
+
+def pieces(count: int, device: torch.device) -> list[slice]:
+    """Cuts a flat buffer so that temporaries stay small, and on the CPU stay in cache."""
+    size = 1 << (23 if device.type == "cuda" else 18)
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def join(weight: Tensor, remainder: Tensor | None) -> Tensor:
+    """The fp32 master weight. With no remainder, that is `weight` itself."""
+    if remainder is None:
+        return weight
+    return weight.float().view(torch.int32).add_(remainder).view(torch.float32)
+
+
+def split_(master: Tensor, weight: Tensor, remainder: Tensor | None) -> None:
+    """The inverse of `join`. Ties round away from zero, since rounding them to even could not be undone."""
+    if remainder is None:
+        weight.copy_(master)
+        return
+    bits = master.view(torch.int32)
+    weight.view(torch.int16).copy_(((bits + 0x8000) >> 16).to(torch.int16))
+    remainder.copy_(bits.to(torch.int16))
+
+
+def adamw_in_torch(
+    weight: Tensor, remainder: Tensor | None, mean: Tensor, square: Tensor, gradient: Tensor, k: Coefficients
+) -> None:
+    for piece in pieces(weight.numel(), weight.device):
+        low = None if remainder is None else remainder[piece]
+        master = join(weight[piece], low)
+        clipped = gradient[piece].float() * k.clip
+        mean[piece].mul_(k.beta1).add_(clipped, alpha=k.rest1)
+        square[piece].mul_(k.beta2).addcmul_(clipped, clipped, value=k.rest2)
+        spread = torch.sqrt(square[piece], out=clipped).mul_(k.unbias).add_(k.eps)
+        split_(master.mul_(k.keep).addcdiv_(mean[piece], spread, value=-k.step), weight[piece], low)

@@ -1,0 +1,157 @@
+// Threaded AdamW that reads and writes each byte of state once.
+// A weight is an fp32, or is split into a bf16 and a signed 16-bit remainder that add up to one.
+#include "adamw.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <stdexcept>
+#include <thread>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace headrace {
+namespace {
+
+using Pass = void (*)(Buffers, Coefficients, int64_t, int64_t);
+
+struct Kernel {
+  int64_t width;
+  Pass whole, split;
+};
+
+namespace portable {
+#define TARGET
+using Vector = float;
+constexpr int64_t kWidth = 1;
+inline Vector load(const float* p) { return *p; }
+inline void store(float* p, Vector x) { *p = x; }
+inline Vector root(Vector x) { return std::sqrt(x); }
+inline Vector load_bf16(const uint16_t* p) { return std::bit_cast<float>(uint32_t{*p} << 16); }
+inline Vector load_split(const uint16_t* high, const int16_t* low) {
+  return std::bit_cast<float>((uint32_t{*high} << 16) + static_cast<uint32_t>(int32_t{*low}));
+}
+inline void store_split(uint16_t* high, int16_t* low, Vector x) {
+  auto bits = std::bit_cast<uint32_t>(x);
+  *high = static_cast<uint16_t>((bits + 0x8000) >> 16);
+  *low = static_cast<int16_t>(bits);
+}
+#include "adamw_pass.h"
+#undef TARGET
+}  // namespace portable
+
+#if defined(__x86_64__)
+namespace avx2 {
+#define TARGET __attribute__((target("avx2")))
+using Vector = __m256;
+constexpr int64_t kWidth = 8;
+TARGET inline Vector load(const float* p) { return _mm256_loadu_ps(p); }
+TARGET inline void store(float* p, Vector x) { _mm256_storeu_ps(p, x); }
+TARGET inline Vector root(Vector x) { return _mm256_sqrt_ps(x); }
+TARGET inline __m256i widen(const void* p) { return _mm256_cvtepi16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p))); }
+TARGET inline void store_top_halves(void* p, __m256i x) {
+  x = _mm256_srai_epi32(x, 16);  // in range, so the saturating pack is exact
+  _mm_storeu_si128(static_cast<__m128i*>(p), _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
+}
+TARGET inline Vector load_bf16(const uint16_t* p) { return _mm256_castsi256_ps(_mm256_slli_epi32(widen(p), 16)); }
+TARGET inline Vector load_split(const uint16_t* high, const int16_t* low) {
+  return _mm256_castsi256_ps(_mm256_add_epi32(_mm256_slli_epi32(widen(high), 16), widen(low)));
+}
+TARGET inline void store_split(uint16_t* high, int16_t* low, Vector x) {
+  __m256i bits = _mm256_castps_si256(x);
+  store_top_halves(high, _mm256_add_epi32(bits, _mm256_set1_epi32(0x8000)));
+  store_top_halves(low, _mm256_slli_epi32(bits, 16));
+}
+#include "adamw_pass.h"
+#undef TARGET
+}  // namespace avx2
+
+namespace avx512 {
+#define TARGET __attribute__((target("avx512f")))
+using Vector = __m512;
+constexpr int64_t kWidth = 16;
+TARGET inline Vector load(const float* p) { return _mm512_loadu_ps(p); }
+TARGET inline void store(float* p, Vector x) { _mm512_storeu_ps(p, x); }
+TARGET inline Vector root(Vector x) { return _mm512_sqrt_ps(x); }
+TARGET inline __m512i widen(const void* p) { return _mm512_cvtepi16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(p))); }
+TARGET inline void store_bottom_halves(void* p, __m512i x) { _mm256_storeu_si256(static_cast<__m256i*>(p), _mm512_cvtepi32_epi16(x)); }
+TARGET inline Vector load_bf16(const uint16_t* p) { return _mm512_castsi512_ps(_mm512_slli_epi32(widen(p), 16)); }
+TARGET inline Vector load_split(const uint16_t* high, const int16_t* low) {
+  return _mm512_castsi512_ps(_mm512_add_epi32(_mm512_slli_epi32(widen(high), 16), widen(low)));
+}
+TARGET inline void store_split(uint16_t* high, int16_t* low, Vector x) {
+  __m512i bits = _mm512_castps_si512(x);
+  store_bottom_halves(high, _mm512_srli_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x8000)), 16));
+  store_bottom_halves(low, bits);
+}
+#include "adamw_pass.h"
+#undef TARGET
+}  // namespace avx512
+
+// The moments of rarely used embedding rows decay into denormals, on which x86 cores are many times slower.
+struct FlushDenormals {
+  unsigned saved = _mm_getcsr();
+  FlushDenormals() { _mm_setcsr(saved | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved); }
+};
+#else
+struct FlushDenormals {};
+#endif
+
+std::vector<std::pair<std::string, Kernel>> kernels() {
+  std::vector<std::pair<std::string, Kernel>> found;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) found.emplace_back("avx512", avx512::kernel);
+  if (__builtin_cpu_supports("avx2")) found.emplace_back("avx2", avx2::kernel);
+#endif
+  found.emplace_back("portable", portable::kernel);
+  return found;
+}
+
+Kernel kernel_named(std::string_view name) {
+  for (const auto& [known, kernel] : kernels()) {
+    if (known == name) return kernel;
+  }
+  throw std::invalid_argument("this CPU has no AdamW kernel named " + std::string(name));
+}
+
+// Threads claim chunks as they go, so a core that is busy with other work holds up only one.
+constexpr int64_t kChunk = 1 << 17;
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& entry : kernels()) names.push_back(entry.first);
+  return names;
+}
+
+void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set) {
+  const Kernel kernel = kernel_named(instruction_set);
+  const Pass body = buffers.remainder ? kernel.split : kernel.whole;
+  const Pass tail = buffers.remainder ? portable::kernel.split : portable::kernel.whole;
+  std::atomic<int64_t> next{0};
+  auto work = [&] {
+    [[maybe_unused]] FlushDenormals guard;
+    for (int64_t begin; (begin = next.fetch_add(kChunk)) < count;) {
+      const int64_t end = std::min(begin + kChunk, count);
+      const int64_t vectors_end = end - (end - begin) % kernel.width;
+      body(buffers, k, begin, vectors_end);
+      tail(buffers, k, vectors_end, end);
+    }
+  };
+  // Threads of our own, since torchrun holds OpenMP to one. Starting them is cheap beside a layer's update.
+  std::vector<std::thread> helpers;
+  try {
+    for (int64_t i = 1; i < std::min(threads, count / kChunk); ++i) helpers.emplace_back(work);
+  } catch (const std::system_error&) {
+    // At the system's thread limit, those that did start share the work.
+  }
+  work();
+  for (auto& helper : helpers) helper.join();
+}
+
+}  // namespace headrace

@@ -1,0 +1,40 @@
+// Checks tensors and hands them to the AdamW kernels. The dispatcher releases the GIL around the call.
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include "adamw.h"
+
+namespace {
+
+using at::Tensor;
+
+void* flat(const Tensor& tensor, const char* name, c10::ScalarType dtype, int64_t count) {
+  TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous() && tensor.scalar_type() == dtype && tensor.numel() == count,
+              "adamw_: ", name, " must be a contiguous CPU tensor of ", count, " ", dtype);
+  return tensor.data_ptr();
+}
+
+void adamw_(const Tensor& weight, const std::optional<Tensor>& remainder, const Tensor& mean, const Tensor& square,
+            const Tensor& gradient, c10::ArrayRef<double> coefficients, int64_t threads, c10::string_view instruction_set) {
+  const int64_t count = weight.numel();
+  const auto dtype = remainder ? c10::kBFloat16 : c10::kFloat;
+  const headrace::Buffers buffers{
+      flat(weight, "weight", dtype, count),
+      remainder ? static_cast<int16_t*>(flat(*remainder, "remainder", c10::kShort, count)) : nullptr,
+      static_cast<float*>(flat(mean, "mean", c10::kFloat, count)),
+      static_cast<float*>(flat(square, "square", c10::kFloat, count)),
+      flat(gradient, "gradient", dtype, count),
+  };
+  TORCH_CHECK(coefficients.size() == 9, "adamw_: expected 9 coefficients");
+  const std::vector<float> k(coefficients.begin(), coefficients.end());
+  headrace::adamw(buffers, {k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8]}, count, threads,
+                  {instruction_set.data(), instruction_set.size()});
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(headrace, m) {
+  m.def("adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
+        "float[] coefficients, int threads, str instruction_set) -> ()", adamw_);
+  m.def("instruction_sets() -> str[]", headrace::instruction_sets);
+}

@@ -1,0 +1,32 @@
+// One pass of AdamW over whole vectors. adamw.cpp includes this once per instruction set, inside a namespace
+// that supplies the vector type, its loads and stores, and TARGET.
+//
+// Every operation is correctly rounded and none is fused, so all instruction sets give the same bits, and copies of a
+// tied weight on unlike machines stay equal.
+
+template <bool Split>
+TARGET void pass(const Buffers b, const Coefficients k, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; i += kWidth) {
+    Vector weight, gradient;
+    if constexpr (Split) {
+      weight = load_split(static_cast<uint16_t*>(b.weight) + i, b.remainder + i);
+      gradient = load_bf16(static_cast<const uint16_t*>(b.gradient) + i);
+    } else {
+      weight = load(static_cast<float*>(b.weight) + i);
+      gradient = load(static_cast<const float*>(b.gradient) + i);
+    }
+    gradient = gradient * k.clip;
+    Vector mean = load(b.mean + i) * k.beta1 + gradient * k.rest1;
+    Vector square = load(b.square + i) * k.beta2 + gradient * gradient * k.rest2;
+    weight = weight * k.keep - mean * k.step / (root(square) * k.unbias + k.eps);
+    store(b.mean + i, mean);
+    store(b.square + i, square);
+    if constexpr (Split) {
+      store_split(static_cast<uint16_t*>(b.weight) + i, b.remainder + i, weight);
+    } else {
+      store(static_cast<float*>(b.weight) + i, weight);
+    }
+  }
+}
+
+constexpr Kernel kernel{kWidth, pass<false>, pass<true>};

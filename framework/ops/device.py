@@ -1,0 +1,71 @@
+"""What else differs between CUDA and the CPU: memory accounting and random state."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+_SMALL_BLOCK = 1 << 20  # up to this size, torch's allocator draws on a pool of its own
+
+
+def generator(device: torch.device) -> torch.Generator:
+    """The one that dropout and initialisers draw from."""
+    if device.type != "cuda":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]
+
+
+@contextlib.contextmanager
+def own_random_state(device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+        yield
+
+
+def free_memory(device: torch.device) -> int | None:
+    """What torch could allocate now. The CPU has no device memory to run out of."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def limit_memory(device: torch.device, size: int | None) -> None:
+    """Makes torch's allocator fail rather than hold more than `size`. None lifts the limit."""
+    if device.type == "cuda":
+        total = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(1.0 if size is None else min(size / total, 1.0), device)
+
+
+def reserved_memory(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def held_memory(device: torch.device) -> int:
+    """What stays reserved once the allocator's cache is emptied."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return reserved_memory(device)
+
+
+def peak_of(work: Callable[[], object], device: torch.device) -> tuple[int, int]:
+    """The most CUDA memory that `work` adds at any moment, in large blocks and in small ones."""
+    pools = ("allocated_bytes.large_pool", "allocated_bytes.small_pool")
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_stats(device)
+    work()
+    after = torch.cuda.memory_stats(device)
+    large, small = (after[f"{pool}.peak"] - before[f"{pool}.current"] for pool in pools)
+    return large, small
+
+
+def set_aside(device: torch.device, large: int, small: int) -> None:
+    """Leaves memory in the allocator's cache for temporaries.
+
+    The large part is one segment. Blocks cut from it merge again when freed, so varying shapes do not make it grow.
+    """
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        sizes = [large] + [_SMALL_BLOCK] * (small // _SMALL_BLOCK)
+        blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+        blocks.clear()

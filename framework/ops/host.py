@@ -1,0 +1,91 @@
+"""Host memory that the GPU can address, in exact sizes.
+
+torch's own pinned allocator rounds sizes up to a power of two and keeps what is freed, so this maps private pages and
+registers them with the driver. That also leaves /dev/shm alone.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from framework.errors import warn_once
+
+_PORTABLE_AND_MAPPED = 0x1 | 0x2
+
+
+def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True) -> Tensor:
+    """A zeroed tensor, pinned where there is a GPU. Its memory goes back to the system with its last view."""
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return torch.empty(tuple(shape), dtype=dtype)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # a kernel may lack huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    owner = np.frombuffer(pages, dtype=np.uint8)
+    memory = torch.from_numpy(owner)
+    if pin and torch.cuda.is_available():
+        memory[:: mmap.PAGESIZE] = 0  # the driver would fault the pages in on one core, under its lock
+        if refusal := _register(memory.data_ptr(), size):
+            warn_once(
+                f"Host memory could not be pinned ({refusal}; `ulimit -l` and WSL limit it). "
+                "Training goes on unpinned, with transfers that are several times slower."
+            )
+        else:
+            # The finalizer holds the pages, so they stay mapped until it has run.
+            finalizer = weakref.finalize(owner, _unregister, pages, memory.data_ptr(), torch.cuda.current_device())
+            finalizer.atexit = False
+    return memory.view(dtype).view(tuple(shape))
+
+
+def pinned_copy(source: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A pinned copy with the source's strides, or a contiguous one if the source overlaps itself or has gaps."""
+    strides = torch.empty_like(source, device="meta").stride()
+    flat = pinned_empty((source.numel(),), dtype or source.dtype)
+    return flat.as_strided(source.shape, strides).copy_(source.detach())
+
+
+def device_address(address: int) -> int:
+    """Where the GPU sees pinned host memory."""
+    torch.cuda.current_stream().query()  # gives this thread a context
+    result = ctypes.c_void_p()
+    if error := _call("cuMemHostGetDevicePointer_v2", ctypes.byref(result), ctypes.c_void_p(address), 0):
+        raise RuntimeError(f"cuda_host: the GPU cannot address this host memory ({error})")
+    return result.value or 0
+
+
+def _register(address: int, size: int) -> str | None:
+    torch.cuda.default_stream().synchronize()  # gives this thread a context
+    return _call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
+
+
+def _unregister(pages: mmap.mmap, address: int, device: int) -> None:
+    # A copy on any stream of any GPU in use may still be touching the pages.
+    for index in range(torch.cuda.device_count()):
+        if torch._C._cuda_hasPrimaryContext(index):
+            torch.cuda.synchronize(index)
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        _call("cuMemHostUnregister", ctypes.c_void_p(address))
+
+
+def _call(function: str, *arguments: object) -> str | None:
+    """Calls the driver, and names its error. An error of the runtime API would resurface at torch's next launch."""
+    status = getattr(_driver(), function)(*arguments)
+    if status == 0:
+        return None
+    name = ctypes.c_char_p()
+    _driver().cuGetErrorName(status, ctypes.byref(name))
+    return name.value.decode() if name.value else f"CUDA error {status}"
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")

@@ -1,0 +1,54 @@
+"""Streams and events that mean the same on CUDA and on the CPU.
+
+Each stream is fed by one thread. A CUDA stream queues the work; on the CPU the thread does it then and there, so once
+the thread has moved on there is nothing left to wait for.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+Event = torch.cuda.Event | None
+
+
+@dataclass(frozen=True)
+class Stream:
+    queue: torch.cuda.Stream | None = None  # with none, the host does the work
+
+    @staticmethod
+    def on(device: torch.device) -> "Stream":
+        return Stream(torch.cuda.Stream(device) if device.type == "cuda" else None)
+
+    @staticmethod
+    def in_use(device: torch.device) -> "Stream":
+        return Stream(torch.cuda.current_stream(device) if device.type == "cuda" else None)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        if self.queue is None:
+            yield
+        else:
+            with torch.cuda.device(self.queue.device), torch.cuda.stream(self.queue):
+                yield
+
+    def record(self) -> Event:
+        if self.queue is None:
+            return None
+        # A host thread sleeps on a blocking event. Spinning would take a core from the optimizer.
+        event = torch.cuda.Event(blocking=True)
+        event.record(self.queue)
+        return event
+
+    def wait(self, event: Event) -> None:
+        """Holds this stream's later work back until `event`."""
+        if event is None:
+            return
+        if self.queue is None:
+            event.synchronize()
+        else:
+            self.queue.wait_event(event)
+
+    def drain(self) -> None:
+        Stream().wait(self.record())

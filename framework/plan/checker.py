@@ -1,0 +1,103 @@
+"""Proves programs free of races, of use before arrival and of deadlock. It shares no logic with what built them."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from framework.plan.profile import Profile
+from framework.plan.program import IN_SLOTS, Buffer, Channel, Kind, Lane, Program, Role
+from framework.plan.slots import size_of
+
+
+class ProgramError(Exception):
+    pass
+
+
+def check(programs: Sequence[Program], profile: Profile) -> None:
+    for program in programs:
+        _check_contents(program, profile)
+        _check_order(program)
+    _check_progress(programs)
+
+
+def _name(program: Program, position: int) -> str:
+    return f"rank {program.rank}, action {position}, {program.actions[position]}"
+
+
+def _place(program: Program, buffer: Buffer) -> Buffer | int:
+    return program.slot_of[buffer] if buffer.role in IN_SLOTS else buffer
+
+
+def _check_contents(program: Program, profile: Profile) -> None:
+    """In the order of the list, each read finds its buffer, and each write finds room."""
+    holds: dict[Buffer | int, Buffer] = {}
+    for position, action in enumerate(program.actions):
+        for buffer in action.reads:
+            always_there = buffer.role in (Role.STORED_WEIGHTS, Role.STORED_GRADIENT)
+            if not always_there and holds.get(_place(program, buffer)) != buffer:
+                raise ProgramError(f"{_name(program, position)}: reads {buffer}, which has not arrived or is gone")
+        for buffer in action.writes:
+            place = _place(program, buffer)
+            if holds.setdefault(place, buffer) != buffer:
+                raise ProgramError(f"{_name(program, position)}: overwrites {holds[place]}")
+            if isinstance(place, int) and size_of(buffer, profile) > program.slots[place]:
+                raise ProgramError(f"{_name(program, position)}: {buffer} is larger than its slot")
+        for buffer in action.frees:
+            holds.pop(_place(program, buffer), None)
+
+
+def _check_order(program: Program) -> None:
+    """Lanes and waits keep the order of the list between any two actions that conflict. Sets are bit masks."""
+    before: list[int] = []  # per action, itself and those that are sure to be done
+    on_lane: dict[Lane, int] = defaultdict(int)
+    wrote: dict[Buffer | int, int] = defaultdict(int)
+    touched: dict[Buffer | int, int] = defaultdict(int)
+    for position, action in enumerate(program.actions):
+        done = on_lane[action.lane] | 1 << position
+        for earlier in action.waits:
+            if earlier >= position:
+                raise ProgramError(f"{_name(program, position)}: waits for action {earlier}, which is not before it")
+            done |= before[earlier]
+        before.append(done)
+        on_lane[action.lane] = done
+        for buffer in action.reads + action.writes + action.frees:
+            place, changes = _place(program, buffer), buffer in action.writes + action.frees
+            if racing := (touched if changes else wrote)[place] & ~done:
+                other = program.actions[racing.bit_length() - 1]
+                raise ProgramError(f"{_name(program, position)}: races with {other} over {buffer}")
+            touched[place] |= 1 << position
+            wrote[place] |= changes << position
+
+
+def _check_progress(programs: Sequence[Program]) -> None:
+    """Runs all lanes of all ranks, where a message moves only when everyone on its channel is at it."""
+    queues: dict[tuple[int, Lane], deque[int]] = defaultdict(deque)
+    for program in programs:
+        for position, action in enumerate(program.actions):
+            queues[program.rank, action.lane].append(position)
+    done: set[tuple[int, int]] = set()
+
+    def ready(rank: int, lane: Lane) -> bool:
+        queue = queues.get((rank, lane))
+        return bool(queue) and all((rank, wait) in done for wait in programs[rank].actions[queues[rank, lane][0]].waits)
+
+    progress = True
+    while progress:
+        progress = False
+        for rank, lane in queues:
+            party = lane.ranks if isinstance(lane, Channel) else (rank,)
+            while all(ready(member, lane) for member in party):
+                heads = [(member, queues[member, lane].popleft()) for member in party]
+                if isinstance(lane, Channel):
+                    _check_match(programs, heads)
+                done.update(heads)
+                progress = True
+    if stuck := [_name(programs[rank], queue[0]) for (rank, _), queue in queues.items() if queue]:
+        raise ProgramError(f"deadlock at {'; '.join(stuck[:4])}")
+
+
+def _check_match(programs: Sequence[Program], heads: list[tuple[int, int]]) -> None:
+    actions = [programs[rank].actions[position] for rank, position in heads]
+    kinds = [action.kind for action in actions]
+    paired = kinds == [Kind.SEND, Kind.RECEIVE] or set(kinds) == {Kind.REDUCE}
+    if not paired or len({(action.reads + action.writes)[0] for action in actions}) > 1:
+        raise ProgramError(f"messages do not match: {'; '.join(_name(programs[rank], at) for rank, at in heads)}")

@@ -1,0 +1,192 @@
+"""Spells out a rank's turns as actions: the compute, and the transfers that a placement calls for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from framework.plan.ownership import Owners, holders
+from framework.plan.policies import Placement
+from framework.plan.profile import Profile
+from framework.plan.program import COMPUTE, DOWNLOAD, OPTIMIZER, UPLOAD, Action, Buffer, Channel, Kind, Role
+from framework.plan.schedules import Turn
+
+
+@dataclass(frozen=True)
+class Expansion:
+    profile: Profile
+    owners: Owners
+    rank: int
+    turns: list[Turn]
+    placement: Placement
+    training: bool
+
+    def by_turn(self) -> list[list[Action]]:
+        """The actions of each turn. Transfers for a later turn are listed early, which is when they get their slots."""
+        listed: list[list[Action]] = [[] for _ in self.turns]
+        listed[0] += self._host_updates()
+        for at in range(len(self.turns)):
+            listed[max(at - self.placement.lookahead, 0)] += self._uploads(at)
+            listed[max(at - 1, 0)] += self._receives(at)
+        for at in range(len(self.turns)):
+            listed[at] += [*self._prologue(at), *self._passes(at), *self._epilogue(at)]
+        # A reduction needs the other ranks' backward passes, so nothing else may queue behind it.
+        listed[-1] += self._reductions()
+        return listed
+
+    def _host_updates(self) -> Iterator[Action]:
+        """In the order of need, so that each runs just ahead of its layer's forward pass."""
+        for bundle in self._uses:
+            if self._streamed(bundle) and self.profile.bundles[bundle].trainable:
+                yield _update(bundle, OPTIMIZER)
+
+    def _uploads(self, at: int) -> Iterator[Action]:
+        turn = self.turns[at]
+        lane = UPLOAD if self.placement.lookahead else COMPUTE
+        for bundle in self._arriving(at):
+            writes = (self._weights(bundle, at), Buffer(Role.BINDING, bundle))
+            yield Action(Kind.FETCH, lane, bundle, reads=(Buffer(Role.STORED_WEIGHTS, bundle),), writes=writes)
+        for micro in turn.micro_batches:
+            for layer in turn.layers:
+                if not turn.forward and self._offloads(layer):
+                    stored = Buffer(Role.STORED_INPUT, layer, micro)
+                    yield Action(Kind.RESTORE, lane, layer, micro, (stored,), (self._saved_input(layer, micro),))
+
+    def _receives(self, at: int) -> Iterator[Action]:
+        turn = self.turns[at]
+        layer = turn.layers[0]
+        source = layer - 1 if turn.forward else layer + 1
+        if source >= 0 and self.owners[source] != self.rank:
+            channel = _channel(turn.forward, self.owners[source], self.rank)
+            for micro in turn.micro_batches:
+                buffer = _output(turn.forward, source, micro)
+                yield Action(Kind.RECEIVE, channel, buffer.owner, micro, writes=(buffer,))
+
+    def _prologue(self, at: int) -> Iterator[Action]:
+        for bundle in self.profile.bundles_of(self.turns[at].layers):
+            if not self._streamed(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at:
+                yield _update(bundle, COMPUTE)
+        for bundle in self._arriving(at):
+            yield Action(Kind.ACQUIRE, COMPUTE, bundle, reads=(self._weights(bundle, at), Buffer(Role.BINDING, bundle)))
+        for bundle, turns in self._gradient_turns.items():
+            if turns[0] == at:
+                yield Action(Kind.ZERO, COMPUTE, bundle, writes=(Buffer(Role.ACCUMULATOR, bundle),))
+
+    def _passes(self, at: int) -> Iterator[Action]:
+        turn = self.turns[at]
+        for micro in turn.micro_batches:
+            for layer in turn.layers:
+                yield from self._pass(at, layer, micro)
+
+    def _pass(self, at: int, layer: int, micro: int) -> Iterator[Action]:
+        bundles = self.profile.bundles_of([layer])
+        weights = [self._weights(bundle, at) for bundle in bundles]
+        own_input = [Buffer(Role.INPUT, layer, micro)] if layer > 0 else []
+        forward = self.turns[at].forward and layer != self.profile.head
+        if forward:
+            kind, reads, sums = Kind.FORWARD, own_input, []
+        else:
+            sums = [Buffer(Role.ACCUMULATOR, bundle) for bundle in bundles if bundle in self._gradient_turns]
+            if layer == self.profile.head:
+                kind, reads = Kind.LOSS, own_input
+            else:
+                saved = [self._saved_input(layer, micro)] if layer > 0 else []
+                kind, reads = Kind.BACKWARD, [*saved, Buffer(Role.INPUT_GRADIENT, layer + 1, micro)]
+        outputs = [_output(forward, layer, micro)] if forward or (self.training and layer > 0) else []
+        yield Action(kind, COMPUTE, layer, micro, (*reads, *weights, *sums), (*outputs, *sums))
+
+        target = layer + 1 if forward else layer - 1
+        if outputs and self.owners[target] != self.rank:
+            channel = _channel(forward, self.rank, self.owners[target])
+            yield Action(Kind.SEND, channel, outputs[0].owner, micro, reads=tuple(outputs))
+        if forward and self._offloads(layer):
+            stored = Buffer(Role.STORED_INPUT, layer, micro)
+            yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, tuple(own_input), (stored,))
+
+    def _epilogue(self, at: int) -> Iterator[Action]:
+        for bundle in self.profile.bundles_of(self.turns[at].layers):
+            if self._streamed(bundle) and self._visit(bundle, at)[-1] == at:
+                binding = Buffer(Role.BINDING, bundle)
+                yield Action(Kind.RELEASE, COMPUTE, bundle, reads=(self._weights(bundle, at),), writes=(binding,))
+        for bundle, turns in self._gradient_turns.items():
+            if turns[-1] == at and len(holders(self.profile, self.owners, bundle)) == 1:
+                yield from self._finish(bundle)
+
+    def _reductions(self) -> Iterator[Action]:
+        for bundle in sorted(self._gradient_turns):
+            if len(ranks := holders(self.profile, self.owners, bundle)) > 1:
+                total = (Buffer(Role.ACCUMULATOR, bundle),)
+                yield Action(Kind.REDUCE, Channel("reduce", ranks), bundle, reads=total, writes=total)
+                yield from self._finish(bundle)
+
+    def _finish(self, bundle: int) -> Iterator[Action]:
+        stored = Buffer(Role.STORED_GRADIENT, bundle)
+        rounded = Buffer(Role.GRADIENT, bundle) if self._streamed(bundle) else stored
+        yield Action(Kind.FINISH, COMPUTE, bundle, reads=(Buffer(Role.ACCUMULATOR, bundle),), writes=(rounded,))
+        if self._streamed(bundle):
+            yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored,))
+
+    def _streamed(self, bundle: int) -> bool:
+        return bundle not in self.placement.resident
+
+    def _offloads(self, layer: int) -> bool:
+        return self.training and layer in self.placement.offloaded
+
+    def _saved_input(self, layer: int, micro: int) -> Buffer:
+        return Buffer(Role.INPUT, layer, micro, visit=int(self._offloads(layer)))
+
+    def _weights(self, bundle: int, at: int) -> Buffer:
+        if not self._streamed(bundle):
+            return Buffer(Role.STORED_WEIGHTS, bundle)
+        return Buffer(Role.WEIGHTS, bundle, visit=self._visit(bundle, at)[0])
+
+    def _arriving(self, at: int) -> list[int]:
+        bundles = self.profile.bundles_of(self.turns[at].layers)
+        return [bundle for bundle in bundles if self._streamed(bundle) and self._visit(bundle, at)[0] == at]
+
+    def _visit(self, bundle: int, at: int) -> list[int]:
+        return next(visit for visit in self._visits[bundle] if at in visit)
+
+    @cached_property
+    def _uses(self) -> dict[int, list[int]]:
+        """The turns in which each bundle is used."""
+        uses: dict[int, list[int]] = {}
+        for at, turn in enumerate(self.turns):
+            for bundle in self.profile.bundles_of(turn.layers):
+                uses.setdefault(bundle, []).append(at)
+        return uses
+
+    @cached_property
+    def _visits(self) -> dict[int, list[list[int]]]:
+        """Those turns, grouped by upload. Weights stay if they would be fetched again by the time that they leave."""
+        visits: dict[int, list[list[int]]] = {}
+        for bundle, turns in self._uses.items():
+            visits[bundle] = [[turns[0]]]
+            for at in turns[1:]:
+                if at - visits[bundle][-1][-1] > self.placement.lookahead + 1:
+                    visits[bundle].append([])
+                visits[bundle][-1].append(at)
+        return visits
+
+    @cached_property
+    def _gradient_turns(self) -> dict[int, list[int]]:
+        """The turns that add to each bundle's gradient."""
+        found: dict[int, list[int]] = {}
+        for at, turn in enumerate(self.turns if self.training else []):
+            layers = [layer for layer in turn.layers if not turn.forward or layer == self.profile.head]
+            for bundle in self.profile.bundles_of(layers):
+                if self.profile.bundles[bundle].trainable:
+                    found.setdefault(bundle, []).append(at)
+        return found
+
+
+def _update(bundle: int, lane: str) -> Action:
+    weights = Buffer(Role.STORED_WEIGHTS, bundle)
+    return Action(Kind.UPDATE, lane, bundle, reads=(weights, Buffer(Role.STORED_GRADIENT, bundle)), writes=(weights,))
+
+
+def _output(forward: bool, layer: int, micro: int) -> Buffer:
+    return Buffer(Role.INPUT, layer + 1, micro) if forward else Buffer(Role.INPUT_GRADIENT, layer, micro)
+
+
+def _channel(forward: bool, source: int, target: int) -> Channel:
+    return Channel("forward" if forward else "backward", (source, target))

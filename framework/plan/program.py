@@ -1,0 +1,106 @@
+"""A step as data: for each rank, a list of actions on lanes, with the buffers that they touch.
+
+A lane is a thread with a stream. It runs its actions in the order of the list, each after those that it waits for.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from framework.plan.policies import Placement
+
+COMPUTE, UPLOAD, DOWNLOAD, OPTIMIZER = "compute", "upload", "download", "optimizer"
+
+
+class Role(StrEnum):
+    # In slots. The owner is a bundle for the first three, and a layer for the others.
+    WEIGHTS = auto()
+    ACCUMULATOR = auto()  # a gradient, summed over micro-batches in fp32
+    GRADIENT = auto()  # the same, rounded to the weights' dtype
+    INPUT = auto()
+    INPUT_GRADIENT = auto()
+    # In the store.
+    STORED_WEIGHTS = auto()
+    STORED_GRADIENT = auto()
+    STORED_INPUT = auto()
+    # Not memory, but where a bundle's parameters point.
+    BINDING = auto()
+
+
+IN_SLOTS = (Role.WEIGHTS, Role.ACCUMULATOR, Role.GRADIENT, Role.INPUT, Role.INPUT_GRADIENT)
+
+
+class Buffer(NamedTuple):
+    role: Role
+    owner: int
+    micro_batch: int | None = None
+    visit: int = 0  # tells apart the times that the same data comes to the device
+
+    def __str__(self) -> str:
+        return f"{self.role}[{self.owner}{'' if self.micro_batch is None else f'.{self.micro_batch}'}]"
+
+
+class Kind(StrEnum):
+    UPDATE = auto()  # applies the last step's pending update to a bundle
+    FETCH = auto()  # copies weights into a slot, and points the parameters there with record_tensor
+    ACQUIRE = auto()  # waits for that with sync_device_
+    RELEASE = auto()  # points them back at the store
+    FORWARD = auto()
+    LOSS = auto()  # the head: its forward pass and, in training, its backward pass
+    BACKWARD = auto()  # recomputes, then differentiates
+    ZERO = auto()  # starts an accumulator
+    REDUCE = auto()  # sums an accumulator over the ranks that hold a copy of its bundle
+    FINISH = auto()  # takes an accumulator's norm, and rounds it
+    OFFLOAD = auto()
+    RESTORE = auto()
+    SEND = auto()
+    RECEIVE = auto()
+
+
+class Channel(NamedTuple):
+    """A first-in, first-out line between ranks, with a lane on each. A message goes from the first to the second."""
+
+    purpose: str
+    ranks: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.purpose} {'>'.join(map(str, self.ranks))}"
+
+
+Lane = str | Channel
+
+
+@dataclass(frozen=True)
+class Action:
+    kind: Kind
+    lane: Lane
+    index: int  # the layer or the bundle
+    micro_batch: int | None = None
+    reads: tuple[Buffer, ...] = ()
+    writes: tuple[Buffer, ...] = ()  # a buffer that is added to is also read
+    frees: tuple[Buffer, ...] = ()  # their slots may be overwritten once this action is done
+    waits: tuple[int, ...] = ()  # positions of earlier actions, on other lanes
+
+    def __str__(self) -> str:
+        reads, writes = (" ".join(map(str, buffers)) for buffers in (self.reads, self.writes))
+        return f"{self.kind} {self.index}{'' if self.micro_batch is None else f'.{self.micro_batch}'} ({reads} -> {writes})"
+
+
+@dataclass(frozen=True)
+class Program:
+    rank: int
+    placement: Placement
+    actions: tuple[Action, ...]
+    slots: tuple[int, ...]  # sizes
+    slot_of: Mapping[Buffer, int]
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return list(dict.fromkeys(action.lane for action in self.actions))
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{position:5} {action.lane!s:14} {action}{f' after {list(action.waits)}' if action.waits else ''}"
+            for position, action in enumerate(self.actions)
+        )

@@ -1,0 +1,65 @@
+"""Gives each device buffer a slot."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import replace
+
+from framework.plan.profile import Profile
+from framework.plan.program import COMPUTE, IN_SLOTS, Action, Buffer, Role
+
+
+def size_of(buffer: Buffer, profile: Profile) -> int:
+    if buffer.role in (Role.INPUT, Role.INPUT_GRADIENT, Role.STORED_INPUT):
+        return profile.layers[buffer.owner].input_bytes
+    bundle = profile.bundles[buffer.owner]
+    return bundle.count * 4 if buffer.role is Role.ACCUMULATOR else bundle.weight_bytes
+
+
+def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Action], list[int], dict[Buffer, int]]:
+    """The actions with their `frees`, the size of each slot, and each buffer's slot.
+
+    A slot that a transfer frees rests for the whole next turn. So compute seldom waits for a download, and never for a
+    send of its own turn, which could deadlock a loop of ranks.
+    """
+    listed = [(at, action) for at, actions in enumerate(turns) for action in actions]
+    last_use = {buffer: position for position, (_, action) in enumerate(listed) for buffer in _in_slots(action)}
+    rounded = _size_classes(size_of(buffer, profile) for buffer in last_use)
+    sizes: list[int] = []
+    slot_of: dict[Buffer, int] = {}
+    free: dict[int, deque[int]] = defaultdict(deque)
+    resting: deque[tuple[int, int]] = deque()
+    actions = []
+    for position, (at, action) in enumerate(listed):
+        while resting and resting[0][0] < at - 1:
+            slot = resting.popleft()[1]
+            free[sizes[slot]].append(slot)
+        for buffer in _in_slots(action):
+            if buffer not in slot_of:
+                size = rounded[size_of(buffer, profile)]
+                if not free[size]:
+                    free[size].append(len(sizes))
+                    sizes.append(size)
+                slot_of[buffer] = free[size].popleft()
+        frees = tuple(buffer for buffer in _in_slots(action) if last_use[buffer] == position)
+        for slot in (slot_of[buffer] for buffer in frees):
+            if action.lane == COMPUTE:
+                free[sizes[slot]].append(slot)
+            else:
+                resting.append((at, slot))
+        actions.append(replace(action, frees=frees))
+    return actions, sizes, slot_of
+
+
+def _in_slots(action: Action) -> list[Buffer]:
+    return [buffer for buffer in dict.fromkeys(action.reads + action.writes) if buffer.role in IN_SLOTS]
+
+
+def _size_classes(sizes: Iterable[int]) -> dict[int, int]:
+    """Buffers share slots if the smaller wastes under a quarter of one."""
+    classes: dict[int, int] = {}
+    largest = 0
+    for size in sorted(set(sizes), reverse=True):
+        if not classes or size < 0.75 * largest:
+            largest = size
+        classes[size] = largest
+    return classes

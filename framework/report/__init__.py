@@ -1,0 +1,1 @@
+"""What a run tells its user: progress, metrics.jsonl and TensorBoard."""

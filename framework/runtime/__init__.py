@@ -1,0 +1,1 @@
+"""Runs programs: lanes, slots, transfers, and messages between ranks."""

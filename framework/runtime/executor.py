@@ -1,0 +1,177 @@
+"""Performs a program's actions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.model.batch import Feed, MicroBatch
+from framework.model.chain import Accumulate, Chain
+from framework.model.initialize import seed_from
+from framework.ops.device import generator, own_random_state
+from framework.optim.adamw import AdamW
+from framework.plan.program import Action, Buffer, Channel, Kind, Program, Role
+from framework.runtime.lanes import Lanes
+from framework.runtime.links import Links
+from framework.runtime.memory import Memory
+from framework.runtime.world import World
+from framework.store.layout import ALIGNMENT
+
+
+@dataclass
+class Run:
+    """One pass through a program, and what this rank found in it."""
+
+    program: Program
+    feeds: list[Feed]
+    seed: int
+    scale: Tensor | None  # multiplies the summed loss before it is differentiated
+    losses: list[Tensor] = field(default_factory=list)
+    squares: dict[int, Tensor] = field(default_factory=dict)  # each bundle's squared gradient norm
+    with_gradient: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Executor:
+    world: World
+    chain: Chain
+    memory: Memory
+    links: Links
+    optimizer: AdamW
+
+    def __post_init__(self) -> None:
+        self._lanes = Lanes(self.world.device, self.world.timeout)
+
+    def run(self, program: Program, batches: Sequence[MicroBatch], seed: int, scale: float | None) -> Run:
+        device = self.world.device
+        # The inputs go first, since all uploads to a GPU share one queue.
+        feeds = [Feed.of(batch, device) for batch in batches]
+        run = Run(program, feeds, seed, None if scale is None else torch.tensor(scale, device=device))
+        with own_random_state(device):
+            self._lanes.run(program, lambda action: self.perform(run, action), self._abandon)
+        run.feeds = []
+        return run
+
+    def perform(self, run: Run, action: Action) -> None:
+        # A short step runs the same program. Its missing micro-batches keep their waits, and do nothing.
+        if action.micro_batch is None or action.micro_batch < len(run.feeds):
+            self._HANDLERS[action.kind](self, run, action)
+
+    def _abandon(self, action: Action, error: BaseException) -> None:
+        if action.kind is Kind.FETCH:
+            for parameter in self._parameters(action.index).values():
+                ops.fail_(parameter, error)
+
+    def _update(self, run: Run, action: Action) -> None:
+        self.optimizer.apply(action.index)
+
+    def _fetch(self, run: Run, action: Action) -> None:
+        self._copy(run, action)
+        views = self.chain.bundles[action.index].layout.views(self._tensor(run, action.writes[0]))
+        ops.record_tensors(list(self._parameters(action.index).values()), list(views.values()), self.world.device)
+
+    def _acquire(self, run: Run, action: Action) -> None:
+        for name, parameter in self._parameters(action.index).items():
+            ops.sync_device_(parameter, self.world.device, self.world.timeout, name)
+
+    def _release(self, run: Run, action: Action) -> None:
+        for parameter in self._parameters(action.index).values():
+            ops.clear_(parameter)
+
+    def _forward(self, run: Run, action: Action) -> None:
+        output = self.chain.forward(action.index, self._seeded_feed(run, action), self._read(run, action, Role.INPUT))
+        self._tensor(run, action.writes[0]).copy_(output)
+
+    def _loss(self, run: Run, action: Action) -> None:
+        feed, hidden = self._seeded_feed(run, action), self._tensor(run, action.reads[0])
+        if run.scale is None:
+            run.losses.append(self.chain.loss(feed, hidden))
+        else:
+            gradient, accumulate = self._tensor(run, action.writes[0]), self._accumulate(run, action)
+            run.losses.append(self.chain.loss_and_gradient(feed, hidden, run.scale, gradient, accumulate))
+
+    def _backward(self, run: Run, action: Action) -> None:
+        hidden, gradient = (self._read(run, action, role) for role in (Role.INPUT, Role.INPUT_GRADIENT))
+        assert gradient is not None
+        feed, accumulate = self._seeded_feed(run, action), self._accumulate(run, action)
+        if (result := self.chain.backward(action.index, feed, hidden, gradient, accumulate)) is not None:
+            self._tensor(run, action.writes[0]).copy_(result)
+
+    def _zero(self, run: Run, action: Action) -> None:
+        self._tensor(run, action.writes[0]).zero_()
+
+    def _reduce(self, run: Run, action: Action) -> None:
+        assert isinstance(action.lane, Channel)
+        self.links.reduce(action.lane, self._tensor(run, action.writes[0]))
+
+    def _finish(self, run: Run, action: Action) -> None:
+        run.squares[action.index] = squared_norm(self._tensor(run, action.reads[0]))
+        self._copy(run, action)
+
+    def _copy(self, run: Run, action: Action) -> None:
+        self._tensor(run, action.writes[0]).copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+
+    def _carry(self, run: Run, action: Action) -> None:
+        assert isinstance(action.lane, Channel)
+        self.links.carry(action.lane, self._tensor(run, (action.reads + action.writes)[0]))
+
+    _HANDLERS: ClassVar[Mapping[Kind, Callable[["Executor", Run, Action], None]]] = {
+        Kind.UPDATE: _update,
+        Kind.FETCH: _fetch,
+        Kind.ACQUIRE: _acquire,
+        Kind.RELEASE: _release,
+        Kind.FORWARD: _forward,
+        Kind.LOSS: _loss,
+        Kind.BACKWARD: _backward,
+        Kind.ZERO: _zero,
+        Kind.REDUCE: _reduce,
+        Kind.FINISH: _finish,
+        Kind.OFFLOAD: _copy,
+        Kind.RESTORE: _copy,
+        Kind.SEND: _carry,
+        Kind.RECEIVE: _carry,
+    }
+
+    def _seeded_feed(self, run: Run, action: Action) -> Feed:
+        """Seeds dropout, so that a recomputation replays it, and so that it does not depend on the layout."""
+        assert action.micro_batch is not None
+        feed = run.feeds[action.micro_batch]
+        random = generator(self.world.device)
+        if feed.sides is None:
+            random.manual_seed(seed_from(run.seed, action.micro_batch))
+            self.chain.sides(feed)
+        random.manual_seed(seed_from(run.seed, action.index, action.micro_batch))
+        return feed
+
+    def _accumulate(self, run: Run, action: Action) -> Accumulate:
+        sums: dict[str, Tensor] = {}
+        for buffer in action.writes:
+            if buffer.role is Role.ACCUMULATOR:
+                sums |= self.chain.bundles[buffer.owner].layout.views(self._tensor(run, buffer))
+
+        def accumulate(gradients: dict[str, Tensor]) -> None:
+            run.with_gradient.update(gradients)
+            for name, gradient in gradients.items():
+                sums[name].add_(gradient)
+
+        return accumulate
+
+    def _parameters(self, bundle: int) -> dict[str, Tensor]:
+        return {name: self.chain.parameters[name] for name in self.chain.bundles[bundle].layout.names}
+
+    def _read(self, run: Run, action: Action, role: Role) -> Tensor | None:
+        return next((self._tensor(run, buffer) for buffer in action.reads if buffer.role is role), None)
+
+    def _tensor(self, run: Run, buffer: Buffer) -> Tensor:
+        if buffer.micro_batch is None:
+            return self.memory.flat(run.program, buffer)
+        return self.memory.hidden(run.program, buffer, run.feeds[buffer.micro_batch].input_ids.shape)
+
+
+def squared_norm(flat: Tensor) -> Tensor:
+    """In two levels, because one fp32 sum over millions of elements drifts on the CPU."""
+    rows = torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1)
+    return torch.linalg.vector_norm(rows, dtype=torch.float64).square()

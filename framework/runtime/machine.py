@@ -1,0 +1,84 @@
+"""The cores and host memory that this process may use."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+ROOT = Path("/")
+
+
+def cores_near(device: torch.device) -> frozenset[int]:
+    """The allowed cores, narrowed to the GPU's NUMA node where that is known."""
+    allowed = frozenset(os.sched_getaffinity(0))
+    if device.type != "cuda":
+        return allowed
+    gpu = torch.cuda.get_device_properties(device)
+    return allowed & cores_of_node(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0") or allowed
+
+
+def cores_of_node(pci_address: str, root: Path = ROOT) -> frozenset[int]:
+    node = _read(root / "sys/bus/pci/devices" / pci_address / "numa_node")
+    spans = [span.split("-") for span in _read(root / f"sys/devices/system/node/node{node}/cpulist").split(",") if span]
+    return frozenset(core for span in spans for core in range(int(span[0]), int(span[-1]) + 1))
+
+
+def share_of(claims: Sequence[tuple[str, frozenset[int]]], rank: int, quota: float = math.inf) -> int:
+    """A rank's thread count, given each rank's machine and cores. A core is split among those who may use it."""
+    host, cores = claims[rank]
+    neighbours = [theirs for name, theirs in claims if name == host]
+    share = math.fsum(1 / sum(core in theirs for theirs in neighbours) for core in cores)
+    return max(1, int(min(share, quota / len(neighbours)) + 1e-9))
+
+
+def run_on(cores: frozenset[int], threads: int) -> None:
+    """Threads started from here on inherit the cores, and the memory that they touch first lands on that node."""
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(threads)  # torchrun sets OMP_NUM_THREADS=1
+
+
+def cpu_quota(root: Path = ROOT) -> float:
+    """How many cores' worth of time the control groups allow."""
+    quota = math.inf
+    for group in _control_groups("cpu", root):
+        limit = _read(group / "cpu.max").split() or [
+            _read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")
+        ]
+        if limit[0].isdigit():
+            quota = min(quota, int(limit[0]) / int(limit[1]))
+    return quota
+
+
+def free_host_memory(root: Path = ROOT) -> int:
+    free = psutil.virtual_memory().available
+    for group in _control_groups("memory", root):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
+            stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            cache = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("inactive_file", "active_file"))
+            free = min(free, int(limit) - used + cache)
+    return free
+
+
+def used_host_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's group and its ancestors, in version 1 or 2."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""

@@ -1,0 +1,98 @@
+"""This process among the ranks: its device, its cores, and small exchanges with the others."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from framework.errors import require, warn_once
+from framework.runtime import machine
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    data: int = 1
+    share_gpu: bool = False
+    timeout: float = 1800.0
+
+    def __post_init__(self) -> None:
+        require(self.data == 1, f"parallel.data is {self.data}, but data parallelism is not supported; use 1")
+        require(0 < self.timeout <= 1e6, f"parallel.timeout is {self.timeout}, but must be above 0 and at most 1e6")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    threads: int = 1
+    gpu_sharers: int = 1
+    timeout: float = ParallelConfig.timeout
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank. It is also a barrier."""
+        return _gather(value, self.size)
+
+    def sum(self, values: list[float]) -> list[float]:
+        """Elementwise over the ranks, which all get the same bits."""
+        tensor = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor.tolist()
+
+
+def join(device_name: str, config: ParallelConfig) -> World:
+    """Joins the ranks that torchrun started, if any. The default group is gloo; only `links` uses NCCL."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = choose_device(device_name, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.share_gpu)
+    if size > 1 and not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=timedelta(seconds=config.timeout))
+    sharers = 1
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        gpus = _gather(str(torch.cuda.get_device_properties(device).uuid), size)
+        sharers = gpus.count(gpus[rank])
+        if len(set(gpus)) < size:
+            require(config.share_gpu, "Two ranks were given the same GPU. For a test, set parallel.share_gpu=true.")
+            # NCCL refuses two ranks on one GPU, unless it takes them to be on different machines.
+            os.environ["NCCL_HOSTID"] = f"headrace-{rank}"
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    cores = machine.cores_near(device)
+    threads = machine.share_of(_gather((socket.gethostname(), cores), size), rank, machine.cpu_quota())
+    machine.run_on(cores, threads)
+    return World(device, rank, size, threads, sharers, config.timeout)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) -> torch.device:
+    gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    if gpus == 0:
+        require(name != "cuda", f"device=cuda, but torch {torch.__version__} finds no GPU")
+        if name == "auto" and local_rank == 0:
+            warn_once("torch finds no GPU, so training runs on the CPU, which is slow for all but small models.")
+        return torch.device("cpu")
+    require(
+        local_size <= gpus or share_gpu,
+        f"There are {local_size} ranks on this machine but only {gpus} GPU(s). Start fewer ranks, "
+        "or for a test set parallel.share_gpu=true.",
+    )
+    return torch.device("cuda", local_rank % gpus)
+
+
+def _gather(value: Value, size: int) -> list[Value]:
+    values: list[Any] = [value] * size
+    if size > 1:
+        dist.all_gather_object(values, value)
+    return values
