@@ -4,8 +4,8 @@ Stock templates do not mark replies, and some render a turn differently once ano
 swapped for a marker, and lies where that rendering differs from the true one.
 """
 
+import os.path
 import re
-from os.path import commonprefix
 from typing import Any
 
 from framework.errors import HeadraceError, first_line, require
@@ -42,10 +42,10 @@ class ChatEncoder:
         prompt = self._render(messages[:at], tools, prompt=True) if at else None
         # What follows the generation prompt is the model's to write, such as an empty reasoning block.
         starts = [len(prompt)] if prompt is not None and text.startswith(prompt) else []
-        starts += [len(commonprefix([text, before]))] if found else []
+        starts += [_shared_start(text, before)] if found else []
         require(starts, f"the chat template does not render message {at + 1}")
         start = min(starts)
-        stop = max(start, len(text) - len(commonprefix([text[::-1], after[::-1]])))
+        stop = max(start, len(text) - _shared_start(text[::-1], after[::-1]))
         if messages[at].get("tool_calls"):
             end = self._end_of_turn.search(text, stop if found else start)
         else:
@@ -66,6 +66,10 @@ class ChatEncoder:
             return self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
         except Exception as error:  # a template is code, and may raise anything
             raise HeadraceError(f"the chat template refuses this conversation: {first_line(error)}") from error
+
+
+def _shared_start(a: str, b: str) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
 
 
 def _checked(message: Any) -> Message:

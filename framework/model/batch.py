@@ -45,4 +45,5 @@ class Feed:
     def of(batch: MicroBatch, device: torch.device) -> "Feed":
         following = torch.nn.functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORE).flatten()
         positions = (following != IGNORE).nonzero().flatten()
-        return Feed(*(tensor.to(device, torch.int64) for tensor in (batch.input_ids, positions, following[positions])))
+        input_ids, targets = (tensor.to(device, torch.int64) for tensor in (batch.input_ids, following[positions]))
+        return Feed(input_ids, positions.to(device), targets)

@@ -31,7 +31,7 @@ class BlockRunner:
         self, block: nn.Module, traits: Traits, hidden: Tensor, side: Side, gradient: Tensor
     ) -> tuple[Tensor, Gradients]:
         """The gradients of the input, and of each parameter that has one, by its name within the block."""
-        weights = {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
+        weights: Gradients = {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
         # One graph would give zeros for an unused parameter, and cannot write to its inputs.
         if traits.random or traits.overwrites_input or not traits.uses_all_parameters or _has_state(block):
             return self._with_autograd(block, weights, hidden, side, gradient, traits.overwrites_input)

@@ -35,7 +35,7 @@ def standing_in(blocks: Sequence[nn.Module], stand_in: Callable[[int, Tensor, Si
 
 
 class Absent(Tensor):
-    """Zeros in place of a weight. They take no memory, and lookups and projections through them cost next to nothing."""
+    """Zeros in place of a weight. They take no memory, and lookups and projections through them cost little."""
 
     used = False
 
@@ -53,6 +53,10 @@ class Absent(Tensor):
             elif func is functional.linear and len(args) >= 2 and not kwargs:
                 bias = args[2] if len(args) > 2 and args[2] is not None else 0
                 result = args[0][..., :1] * args[1][:, 0] + bias
+            elif func is Tensor.transpose:
+                result = func(*args, **kwargs).as_subclass(Absent)
+            elif func is torch._grouped_mm and args[0].ndim == 2 and kwargs.get("bias") is None:
+                result = args[0][:, :1] * args[1][0, 0]
             else:
                 result = func(*args, **kwargs)
         # Asking for a weight's dtype or shape is no use of it.

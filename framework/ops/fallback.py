@@ -148,5 +148,6 @@ def register(namespace: str) -> None:
     }
     library = torch.library.Library(namespace, "FRAGMENT")
     for schema, function in ops.items():
-        library.impl(library.define(schema), function, "CompositeImplicitAutograd")
+        library.define(schema)
+        library.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
     _libraries.append(library)

@@ -69,7 +69,7 @@ def _register(address: int, size: int) -> str | None:
 def _unregister(pages: mmap.mmap, address: int, device: int) -> None:
     # A copy on any stream of any GPU in use may still be touching the pages.
     for index in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(index):
+        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined, unused-ignore]
             torch.cuda.synchronize(index)
     with torch.cuda.device(device):
         torch.cuda.synchronize()

@@ -25,7 +25,10 @@ class Expansion:
         listed: list[list[Action]] = [[] for _ in self.turns]
         listed[0] += self._host_updates()
         for at in range(len(self.turns)):
-            listed[max(at - self.placement.lookahead, 0)] += self._uploads(at)
+            early = max(at - self.placement.lookahead, 0)
+            listed[early] += self._fetches(at)
+            for action in self._restores(at):
+                listed[max(early, self._forward_turns[action.index, action.micro_batch] + 1)].append(action)
             listed[max(at - 1, 0)] += self._receives(at)
         for at in range(len(self.turns)):
             listed[at] += [*self._prologue(at), *self._passes(at), *self._epilogue(at)]
@@ -39,17 +42,18 @@ class Expansion:
             if self._streamed(bundle) and self.profile.bundles[bundle].trainable:
                 yield _update(bundle, OPTIMIZER)
 
-    def _uploads(self, at: int) -> Iterator[Action]:
-        turn = self.turns[at]
-        lane = UPLOAD if self.placement.lookahead else COMPUTE
+    def _fetches(self, at: int) -> Iterator[Action]:
         for bundle in self._arriving(at):
-            writes = (self._weights(bundle, at), Buffer(Role.BINDING, bundle))
-            yield Action(Kind.FETCH, lane, bundle, reads=(Buffer(Role.STORED_WEIGHTS, bundle),), writes=writes)
+            stored, binding = Buffer(Role.STORED_WEIGHTS, bundle), Buffer(Role.BINDING, bundle)
+            yield Action(Kind.FETCH, self._upload_lane, bundle, None, (stored,), (self._weights(bundle, at), binding))
+
+    def _restores(self, at: int) -> Iterator[Action]:
+        turn = self.turns[at]
         for micro in turn.micro_batches:
             for layer in turn.layers:
                 if not turn.forward and self._offloads(layer):
-                    stored = Buffer(Role.STORED_INPUT, layer, micro)
-                    yield Action(Kind.RESTORE, lane, layer, micro, (stored,), (self._saved_input(layer, micro),))
+                    stored, saved = Buffer(Role.STORED_INPUT, layer, micro), self._saved_input(layer, micro)
+                    yield Action(Kind.RESTORE, self._upload_lane, layer, micro, (stored,), (saved,))
 
     def _receives(self, at: int) -> Iterator[Action]:
         turn = self.turns[at]
@@ -65,7 +69,7 @@ class Expansion:
         for bundle in self.profile.bundles_of(self.turns[at].layers):
             if not self._streamed(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at:
                 yield _update(bundle, COMPUTE)
-        for bundle in self._arriving(at):
+        for bundle in reversed(self._arriving(at)):  # once the last is there, so are the others
             yield Action(Kind.ACQUIRE, COMPUTE, bundle, reads=(self._weights(bundle, at), Buffer(Role.BINDING, bundle)))
         for bundle, turns in self._gradient_turns.items():
             if turns[0] == at:
@@ -145,6 +149,16 @@ class Expansion:
 
     def _visit(self, bundle: int, at: int) -> list[int]:
         return next(visit for visit in self._visits[bundle] if at in visit)
+
+    @property
+    def _upload_lane(self) -> str:
+        return UPLOAD if self.placement.lookahead else COMPUTE
+
+    @cached_property
+    def _forward_turns(self) -> dict[tuple[int, int | None], int]:
+        """The turn in which each micro-batch crosses each layer."""
+        forwards = [(at, turn) for at, turn in enumerate(self.turns) if turn.forward]
+        return {(layer, micro): at for at, turn in forwards for layer in turn.layers for micro in turn.micro_batches}
 
     @cached_property
     def _uses(self) -> dict[int, list[int]]:

@@ -84,7 +84,8 @@ class Action:
 
     def __str__(self) -> str:
         reads, writes = (" ".join(map(str, buffers)) for buffers in (self.reads, self.writes))
-        return f"{self.kind} {self.index}{'' if self.micro_batch is None else f'.{self.micro_batch}'} ({reads} -> {writes})"
+        micro_batch = "" if self.micro_batch is None else f".{self.micro_batch}"
+        return f"{self.kind} {self.index}{micro_batch} ({reads} -> {writes})"
 
 
 @dataclass(frozen=True)

@@ -50,10 +50,11 @@ def check_host_budget(world: World, need: int, asked: int | None) -> None:
         by_config = asked is not None and asked < possible
         supply = possible if asked is None else min(asked, possible)
         if total > supply:
+            remedy = "Raise swap.host_memory" if by_config else "Free some memory, add machines"
             raise HeadraceError(
                 f"The job needs {format_size(total)} of host memory on {host} ({format_size(sum(needs))} for the store "
                 f"and {format_size(sum(held))} for the processes), but has {format_size(supply)}. "
-                f"{'Raise swap.host_memory' if by_config else 'Free some memory, add machines'}, or train a smaller model."
+                f"{remedy}, or train a smaller model."
             )
 
 

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -17,7 +18,7 @@ def cores_near(device: torch.device) -> frozenset[int]:
     allowed = frozenset(os.sched_getaffinity(0))
     if device.type != "cuda":
         return allowed
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return allowed & cores_of_node(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0") or allowed
 
 

@@ -51,7 +51,7 @@ class Memory:
 
 
 def _cut(arena: torch.UntypedStorage, program: Program) -> list[Tensor]:
-    """Each slot is a storage of its own. As views of one tensor, autograd would take a write to any for a write to all."""
+    """Each slot is its own storage. In views of one tensor, autograd would take a write to any for a write to all."""
     empty = torch.empty(0, dtype=torch.uint8, device=arena.device)
     starts = slot_offsets(program)
     return [empty.clone().set_(arena[start : start + size]) for start, size in zip(starts, program.slots, strict=False)]

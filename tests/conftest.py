@@ -1,0 +1,38 @@
+import logging
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+
+from framework.errors import warn_once
+from tests.support.ranks import Pools
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """`on_ranks(count, device, function, *args)` gives each rank's `function(world, *args)`."""
+    pools = Pools()
+    yield pools.run
+    pools.close()
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    warn_once.cache_clear()
+    caplog.set_level(logging.INFO, "framework")
+    return lambda: [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]

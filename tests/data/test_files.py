@@ -1,0 +1,109 @@
+import codecs
+import json
+
+import pytest
+
+from framework.data import files
+from framework.data.rows import RowReader
+from framework.errors import HeadraceError
+from framework.model.tokenizer import byte_tokenizer
+
+TOKENIZER = byte_tokenizer()
+TEXT = "Première ligne\n\n  then\u2028one more, with a € in it\n"
+RECORDS = [{"text": "naïve\u2028line\nand another"}, {"id": 7, "text": "007"}, {"text": "null", "id": "x"}]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+SAVINGS = {
+    "clean": str.encode,
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16, big end first": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "UTF-16, no mark": lambda text: text.encode("utf-16-le"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "no last line end": lambda text: text.rstrip().encode(),
+    "blank lines around": lambda text: f"\n{text}\n \n".encode(),
+}
+
+
+def texts(path, content, encoding=None):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    rows = RowReader(lambda: TOKENIZER, 257, 100, encoding)(str(path))
+    return [TOKENIZER.decode(row.input_ids, skip_special_tokens=True) for row in rows]
+
+
+@pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
+    assert texts(tmp_path / "a.txt", save(TEXT)) == [TEXT.rstrip()]
+    assert texts(tmp_path / "a.jsonl", save(LINES)) == [record["text"] for record in RECORDS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", json.dumps(RECORDS, indent=2)),
+        ("a.JSONL", "\n\n".join(json.dumps(record, indent=1) for record in RECORDS)),
+        ("a.jsonl", "".join(f"\ufeff{json.dumps(record)}\n" for record in RECORDS)),
+        ("a.jsonl", LINES.replace('"text"', '"Text"')),
+        ("a.txt", LINES),
+    ],
+    ids=["array", "indented", "joined files", "capitals", "another suffix"],
+)
+def test_rows_in_other_layouts(tmp_path, name, content):
+    assert texts(tmp_path / name, content) == [record["text"] for record in RECORDS]
+
+
+def test_an_encoding_that_cannot_be_told_must_be_given(tmp_path):
+    content = "one\ncafé".encode("cp1252")
+    with pytest.raises(HeadraceError, match=r"a\.txt, line 2: not valid utf-8.*data\.encoding"):
+        texts(tmp_path / "a.txt", content)
+    assert texts(tmp_path / "a.txt", content, "cp1252") == ["one\ncafé"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "cut sho', "not valid JSON"),
+        ('"text"', "must be a JSON object"),
+        ('{"prompt": "a"}', "needs messages, text or input_ids, but this one has prompt"),
+        ('{"text": 7}', "text must be a string"),
+        ('{"text": "\\ud83d"}', "surrogate"),
+        ('{"input_ids": [1, 257]}', "hold 257, but .* 0 to 256"),
+        ('{"input_ids": [1, 1e30]}', "0 to 256"),
+        ('{"input_ids": [1, -100]}', "hold -100"),
+        ('{"input_ids": [1, 2.5]}', "whole numbers"),
+        ('{"input_ids": [1, 2], "labels": [2]}', "2 input_ids but 1 labels"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
+    ],
+)
+def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, message):
+    with pytest.raises(HeadraceError, match=rf"a\.jsonl, line 5: .*{message}"):
+        texts(tmp_path / "a.jsonl", f"{LINES}\n{line}\n{LINES}")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", " \n", "is empty"),
+        ("a.csv", "text\nhello", r"is a \.csv file"),
+        ("a.bin", b"\0\0\1\2\3", "not text"),
+        ("a.json", json.dumps(RECORDS)[:-1], "cut short"),
+    ],
+)
+def test_a_file_that_is_no_data_is_refused(tmp_path, name, content, message):
+    with pytest.raises(HeadraceError, match=message):
+        texts(tmp_path / name, content)
+
+
+def test_missing_files_and_those_past_the_limits_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(HeadraceError, match="No such file"):
+        files.read_text(str(tmp_path / "a.txt"))
+    with pytest.raises(HeadraceError, match="not a regular file"):
+        files.read_text(str(tmp_path))
+    with (tmp_path / "a.txt").open("wb") as file:
+        file.truncate(files.MAX_FILE_BYTES + 1)
+    with pytest.raises(HeadraceError, match=r"past the limit of 1\.0 GiB"):
+        files.read_text(str(tmp_path / "a.txt"))
+    with pytest.raises(HeadraceError, match="line 1: a row may have 16,777,216 characters"):
+        texts(tmp_path / "a.jsonl", json.dumps({"text": "a" * files.MAX_RECORD_CHARACTERS}))

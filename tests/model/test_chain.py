@@ -1,0 +1,139 @@
+import contextlib
+import copy
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from framework.errors import HeadraceError
+from framework.model.batch import Feed
+from framework.model.chain import Chain
+from framework.model.source import skeleton
+from framework.runtime.world import World
+from framework.trainer import Trainer
+from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, tiny_config, train, train_plainly
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_recomputation_replays_dropout(device, compiled, warnings_logged):
+    """With other masks, the gradient would not be that of the loss that the forward pass found."""
+    job = Job(
+        "gpt2", {"resid_pdrop": 0.3, "attn_pdrop": 0.3, "embd_pdrop": 0.3, "n_layer": 2}, rows=2, compiled=compiled
+    )
+    (batches,) = job.steps()
+    with job.trainer(World(device)) as trainer:
+
+        def loss_after_moving(distance):
+            trainer._optimizer._pending.clear()
+            trainer._steps = 0
+            for bundle, state in trainer.states.items():
+                state.weights.add_(direction[bundle], alpha=distance)
+            return trainer.step(batches, 0).loss
+
+        first = trainer.step(batches, 0)
+        direction = {bundle: state.gradient / first.grad_norm for bundle, state in trainer.states.items()}
+        assert trainer.step(batches, 0).loss != first.loss  # the next step has other masks
+        slope = (loss_after_moving(1e-3) - loss_after_moving(-2e-3)) / 2e-3
+    assert slope == pytest.approx(first.grad_norm, rel=2e-3)
+    assert warnings_logged() == []
+
+
+class Normalized(nn.Module):
+    def __init__(self, mlp):
+        super().__init__()
+        self.mlp, self.norm = mlp, nn.BatchNorm1d(32)
+
+    def forward(self, hidden):
+        return self.mlp(self.norm(hidden.transpose(1, 2)).transpose(1, 2))
+
+
+def test_running_statistics_are_updated_once_for_each_micro_batch(device):
+    job = Job()
+    plain, model = job.model(), skeleton(tiny_config(), torch.float32)
+    for each in (plain, model):
+        each.model.layers[1].mlp = Normalized(each.model.layers[1].mlp)
+    values, batches = copy.deepcopy(plain.state_dict()), job.steps()[0]
+    trainer = Trainer(model, lambda names: [(name, values[name]) for name in names], World(device), job.settings())
+    with contextlib.closing(trainer):
+        trainer.step(batches, job.lr)
+    for batch in batches:
+        plain(input_ids=batch.input_ids)
+    ours, theirs = (dict(each.model.layers[1].named_buffers()) for each in (model, plain))
+    assert ours["mlp.norm.num_batches_tracked"] == 3
+    torch.testing.assert_close(ours, theirs, check_device=False)
+
+
+class LogitRows(TorchDispatchMode):
+    """Notes the most rows of any tensor that is as wide as the vocabulary."""
+
+    most = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for leaf in tree_leaves(result):
+            if torch.is_tensor(leaf) and VOCABULARY in leaf.shape:
+                self.most = max(self.most, leaf.numel() // VOCABULARY)
+        return result
+
+
+def test_logits_exist_only_a_chunk_at_a_time(device):
+    job = Job(changes={"num_hidden_layers": 1}, rows=200, batch_size=200, micro_batch_size=200, lengths=(100, 100))
+    assert job.steps()[0][0].targets > 2 * 4096
+    with job.trainer(World(device)) as trainer, LogitRows() as rows:
+        outcome = finish(trainer, job)
+    assert rows.most == 4096
+    assert_matches(job, outcome, train_plainly(job))
+
+
+def test_compiled_blocks_match_and_share_a_few_graphs(device, warnings_logged):
+    job = Job("qwen3", tied=True, rows=24, compiled=True, length_multiple=8)
+    torch.compiler.reset()
+    counters.clear()
+    assert_matches(job, train(World(device), job), train_plainly(job))
+    graphs = counters["stats"]["unique_graphs"]
+    # Forward, backward and the loss, in training and in evaluation, first for one shape and then for any.
+    assert 3 <= graphs <= 8
+    train(World(device), dataclasses.replace(job, rows=60))
+    assert counters["stats"]["unique_graphs"] == graphs
+    assert warnings_logged() == []
+
+
+def test_a_block_that_cannot_be_compiled_says_so_and_still_matches(warnings_logged, monkeypatch):
+    job = Job(compiled=True)
+    kind = type(job.model().model.layers[0].mlp)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: torch._dynamo.graph_break() or forward(self, x))
+    monkeypatch.setattr("framework.model.loss.Compiled", lambda what, function, eager, enabled: eager)
+    torch.compiler.reset()
+    assert_matches(job, train(World(CPU), job), train_plainly(job))
+    assert [warning.partition(",")[0] for warning in warnings_logged()] == [
+        "torch.compile gave up on the blocks",
+        "torch.compile gave up on the blocks' backward pass",
+    ]
+
+
+def test_side_arguments_need_no_weights():
+    job = Job("gemma2")
+    plain, batch, seen = job.model(), job.steps()[0][0], []
+    for block in plain.model.layers:
+        block.register_forward_pre_hook(lambda block, args, kwargs: seen.append(kwargs), with_kwargs=True)
+    plain(input_ids=batch.input_ids, use_cache=False)
+    sides = Chain(skeleton(plain.config, torch.float32), CPU, compiled=False).sides(Feed.of(batch, CPU))
+    assert seen[0]["attention_mask"] is not None
+    for side, kwargs in zip(sides, seen, strict=True):
+        assert side.kwargs.keys() == kwargs.keys()
+        for ours, theirs in zip(tree_leaves(side.kwargs), tree_leaves(kwargs), strict=True):
+            assert torch.equal(ours, theirs) if torch.is_tensor(ours) else ours == theirs
+
+
+def test_a_model_that_computes_between_its_blocks_is_refused():
+    model = skeleton(tiny_config(), torch.float32)
+    model.model.layers[0].register_forward_hook(lambda block, args, output: output * 2)
+    with pytest.raises(HeadraceError, match="computes between blocks 0 and 1"):
+        Chain(model, CPU, compiled=False)

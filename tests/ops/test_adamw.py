@@ -1,0 +1,89 @@
+import threading
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from framework import ops
+from framework.ops.arithmetic import Coefficients, adamw_in_torch, join, split_
+
+LR, BETAS, EPS, DECAY, CLIP = 1e-2, (0.9, 0.95), 1e-8, 0.1, 0.5
+
+
+def coefficients(count):
+    beta1, beta2 = BETAS
+    step, unbias = LR / (1 - beta1**count), (1 - beta2**count) ** -0.5
+    return Coefficients(CLIP, beta1, 1 - beta1, beta2, 1 - beta2, 1 - LR * DECAY, step, unbias, EPS)
+
+
+def buffers(master, dtype):
+    weight = torch.empty_like(master, dtype=dtype)
+    remainder = torch.empty_like(master, dtype=torch.int16) if dtype == torch.bfloat16 else None
+    split_(master, weight, remainder)
+    return weight, remainder, torch.zeros_like(master), torch.zeros_like(master)
+
+
+def three_steps(update, size, dtype, device="cpu"):
+    """The master weight and moments from `update`, and from torch."""
+    torch.manual_seed(size)
+    plain = torch.randn(size, device=device, requires_grad=True)
+    optimizer = torch.optim.AdamW([plain], LR, BETAS, EPS, DECAY)
+    state = buffers(plain.detach(), dtype)
+    for count in (1, 2, 3):
+        gradient = torch.randn(size, device=device).to(dtype)
+        update(*state, gradient, coefficients(count))
+        plain.grad = gradient.float() * CLIP
+        optimizer.step()
+    moments = optimizer.state[plain]
+    return [join(*state[:2]), *state[2:]], [plain.detach(), moments["exp_avg"], moments["exp_avg_sq"]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1, 17, 1_000_003])
+@pytest.mark.parametrize("instruction_set", ["avx512", "avx2", "portable"])
+def test_each_instruction_set_matches_torch_and_the_others(instruction_set, size, dtype):
+    if instruction_set not in ops.instruction_sets() and instruction_set != "portable":
+        pytest.skip(f"this CPU has no {instruction_set}")
+    ours, theirs = three_steps(lambda *args: ops.adamw_(*args, 3, instruction_set), size, dtype)
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=2e-7)
+    portable, _ = three_steps(lambda *args: ops.adamw_(*args, 1, "portable"), size, dtype)
+    torch.testing.assert_close(ours, portable, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("either_implementation")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1, 17, 1_000_003])
+def test_the_default_kernel_of_each_device_matches_torch(device, size, dtype):
+    torch.testing.assert_close(*three_steps(ops.adamw_, size, dtype, device), rtol=1e-6, atol=2e-7)
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1))
+def test_a_bf16_and_its_remainder_hold_any_fp32_exactly(values):
+    master = torch.tensor(values)
+    weight, remainder, *_ = buffers(master, torch.bfloat16)
+    assert torch.equal(join(weight, remainder).view(torch.int32), master.view(torch.int32))
+    ties = master.view(torch.int32) & 0xFFFF == 0x8000
+    assert torch.equal(weight[~ties], master.bfloat16()[~ties])
+
+
+def test_python_threads_run_during_an_update():
+    """The update starts at the front of the buffer and ends at its back, so another thread can catch it between."""
+    size = 1 << 24
+    state = buffers(torch.ones(size), torch.float32)
+    mean, caught = state[2].numpy(), False
+    worker = threading.Thread(target=ops.adamw_, args=(*state, torch.ones(size), coefficients(1), 1, "portable"))
+    worker.start()
+    while worker.is_alive():
+        caught |= bool(mean[0] != 0 and mean[-1] == 0)
+        time.sleep(0)
+    assert caught
+
+
+def test_buffers_that_do_not_match_are_refused():
+    state = buffers(torch.ones(4), torch.float32)
+    with pytest.raises(RuntimeError, match="gradient must be"):
+        ops.adamw_(*state, torch.ones(3), coefficients(1))
+    adamw_in_torch(*state, torch.ones(4), coefficients(1))
+    assert state[0].tolist() == pytest.approx([1 - LR * DECAY - LR] * 4)

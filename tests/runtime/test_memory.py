@@ -1,0 +1,86 @@
+"""Memory stays where the plan put it."""
+
+import contextlib
+import dataclasses
+import gc
+import threading
+import time
+
+import pytest
+import torch
+
+from framework.model.batch import Limits
+from framework.model.config import ModelConfig
+from framework.model.conversion import StoredWeights
+from framework.model.source import open_model, weight_files
+from framework.runtime.machine import used_host_memory
+from framework.runtime.world import World
+from framework.sizes import parse_size
+from framework.trainer import Settings, Trainer
+from tests.support.jobs import Job, tiny_model
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("policy", "compiled"), [("prefetch", True), ("prefetch", False), ("resident", False)])
+def test_reserved_memory_does_not_grow_with_ragged_batches(policy, compiled):
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64, "vocab_size": 32000}
+    job = Job("qwen3", shape, dtype=torch.bfloat16, rows=1400, lengths=(4, 1024), batch_size=7, micro_batch_size=4)
+    job = dataclasses.replace(job, policy=policy, compiled=compiled, length_multiple=64, gpu_memory="6GiB")
+    torch.compiler.reset()
+    with job.trainer(World(GPU)) as trainer:
+        reserved = []
+        for batches in job.steps():
+            assert not trainer.step(batches, job.lr).skipped
+            reserved.append(torch.cuda.memory_reserved())
+    print(f"reserved at steps 5 and 200: {reserved[4]}, {reserved[199]}")
+    assert reserved[199] == pytest.approx(reserved[4], rel=0.01)
+    assert max(reserved) <= parse_size("", job.gpu_memory)
+
+
+@contextlib.contextmanager
+def peak_over_the_end():
+    """How far host memory rose above where it ends."""
+    samples, done, result = [], threading.Event(), []
+
+    def watch():
+        while not done.is_set():
+            samples.append(used_host_memory())
+            time.sleep(0.001)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield result
+    finally:
+        done.set()
+        watcher.join()
+    gc.collect()
+    result.append(max(samples) - used_host_memory())
+
+
+def load_and_export(world, folder):
+    model = open_model(ModelConfig(str(folder / "base")), torch.bfloat16)
+    stored, read = StoredWeights(model, weight_files(str(folder / "base"))), []
+    tensor, stored._tensor = stored._tensor, lambda key: read.append(key) or tensor(key)
+    with peak_over_the_end() as loading:
+        trainer = Trainer(model, stored, world, Settings(Limits(1, 1, 8)))
+    with contextlib.closing(trainer):
+        loaded = used_host_memory()
+        with peak_over_the_end() as saving:
+            trainer.export(folder / "export")
+        owned = [name for state in trainer.states.values() for name in state.layout.names]
+        return sorted(read), sorted(owned), loading[0], saving[0] + used_host_memory() - loaded
+
+
+def test_a_rank_reads_only_its_layers_and_peaks_within_one_of_them(on_ranks, tmp_path):
+    model = tiny_model(hidden_size=512, intermediate_size=6144, num_hidden_layers=12)
+    model.save_pretrained(tmp_path / "base")
+    layer = sum(weight.nbytes for weight in model.model.layers[0].parameters())
+    results = on_ranks(2, torch.device("cpu"), load_and_export, tmp_path)
+    for read, owned, loading, saving in results:
+        assert read == owned
+        assert loading <= layer
+        assert saving <= layer
+    assert sorted(name for read, *_ in results for name in read) == sorted(model.state_dict())

@@ -1,0 +1,136 @@
+"""Results do not depend on timing, and would without any one of the waits."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+from framework import ops
+from framework.ops.streams import Stream
+from framework.runtime.world import World
+from tests.support.faults import Delays, MissingWait, offloading, waits_that_alone_keep_order
+from tests.support.jobs import Job, Outcome, finish, masters, merged, same_bits
+
+JOB = Job(changes={"num_hidden_layers": 4}, tied=True, rows=8, batch_size=4)
+LANES = ["caller", "compute", "upload", "download", "optimizer", "messages", "any"]
+
+
+@contextlib.contextmanager
+def restartable(world, job):
+    """A trainer and a function that takes it back to its start, which is quicker than connecting the ranks anew."""
+    with offloading(), job.trainer(world) as trainer:
+        tensors = [
+            tensor for state in trainer.states.values() for tensor in vars(state).values() if torch.is_tensor(tensor)
+        ]
+        starts = [tensor.clone() for tensor in tensors]
+
+        def restart():
+            trainer._optimizer._pending.clear()
+            trainer._optimizer._counts.clear()
+            for tensor, start in zip(tensors, starts, strict=True):
+                tensor.copy_(start)
+            for state in trainer.states.values() if job.policy != "resident" else ():
+                for name in state.layout.names:
+                    ops.clear_(trainer.chain.parameters[name])
+
+        yield trainer, restart
+
+
+def train_with_delays(world, job):
+    with restartable(world, job) as (trainer, restart):
+        outcomes = {None: finish(trainer, job)}
+        for lane in LANES:
+            restart()
+            with Delays(lane).installed() as faults:
+                outcomes[lane] = finish(trainer, job)
+            assert not faults.complaints
+    return outcomes
+
+
+@pytest.mark.parametrize(
+    ("ranks", "policy"), [(1, "prefetch"), (1, "on_demand"), (2, "prefetch"), (2, "resident"), (3, "prefetch")]
+)
+def test_delays_and_nan_in_free_slots_change_nothing(on_ranks, device, ranks, policy):
+    owners = [layer % ranks for layer in range(6)]
+    outcomes = on_ranks(ranks, device, train_with_delays, dataclasses.replace(JOB, policy=policy, owners=owners))
+    calm = merged([outcome[None] for outcome in outcomes])
+    for lane in LANES:
+        assert same_bits(calm, merged([outcome[lane] for outcome in outcomes])), lane
+
+
+def unnoticed_removals(world, job):
+    with restartable(world, job) as (trainer, restart):
+        plan, (first, second) = trainer.plan, job.steps()
+
+        def two_steps(rank, waiter, awaited):
+            restart()
+            trainer.step(first, job.lr)
+            faults = MissingWait(plan.training, *((waiter, awaited) if rank == world.rank else (None, None)))
+            object.__setattr__(plan.training, "actions", faults.actions)
+            with faults.installed():
+                result = trainer.step(second, job.lr)
+            object.__setattr__(plan.training, "actions", programs[world.rank].actions)
+            return Outcome([result.loss], [result.grad_norm], 0, masters(trainer)), faults.complaints
+
+        def unnoticed(*wait):
+            outcome, complaints = two_steps(*wait)
+            return all(world.gather(same_bits(outcome, intact) and not complaints))
+
+        programs = world.gather(dataclasses.replace(plan.training))
+        intact, _ = two_steps(None, None, None)
+        waits = waits_that_alone_keep_order(programs)
+        missed = [wait for wait in waits if unnoticed(*wait)]
+        assert unnoticed(None, None, None)
+    return len(waits), [f"{programs[rank].actions[a]} after {programs[rank].actions[b]}" for rank, a, b in missed]
+
+
+@pytest.mark.parametrize(("ranks", "policy"), [(1, "prefetch"), (1, "on_demand"), (2, "prefetch")])
+def test_taking_out_any_wait_of_a_program_spoils_the_result(on_ranks, device, ranks, policy):
+    job = dataclasses.replace(JOB, policy=policy, owners=[layer % ranks for layer in range(6)])
+    tried, missed = on_ranks(ranks, device, unnoticed_removals, job)[0]
+    print(f"{tried} waits taken out")
+    assert tried > 20
+    assert missed == []
+
+
+def _without_stream_waits():
+    wait = Stream.wait
+    return mock.patch.object(Stream, "wait", lambda self, event: wait(self, event) if self.queue is None else None)
+
+
+def _without_the_event_of_sync_device():
+    sync = ops.sync_device_
+
+    def on_another_stream(*args):
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            sync(*args)
+
+    return mock.patch.object(ops, "sync_device_", on_another_stream)
+
+
+def _without_draining(stream_of):
+    drain, skipped = Stream.drain, stream_of()
+    return mock.patch.object(Stream, "drain", lambda self: None if self == skipped else drain(self))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("removed", ["stream waits", "sync_device_", "first drain", "last drain"])
+def test_taking_out_a_kind_of_cuda_wait_spoils_the_result(removed):
+    """The threads still keep their order here. Only the GPU's side of the wait is gone."""
+    device = torch.device("cuda", 0)
+    job = dataclasses.replace(JOB, policy="prefetch")
+    with restartable(World(device), job) as (trainer, restart):
+        intact = finish(trainer, job)
+        streams = trainer._executor._lanes._streams
+        lane, removal = {
+            "stream waits": ("compute", _without_stream_waits()),
+            "sync_device_": ("upload", _without_the_event_of_sync_device()),
+            "first drain": ("caller", _without_draining(lambda: streams["compute"])),
+            "last drain": ("download", _without_draining(lambda: streams["download"])),
+        }[removed]
+        restart()
+        with Delays(lane, seconds=0.02).installed(), removal:
+            assert not same_bits(intact, finish(trainer, job))
+        torch.cuda.synchronize()

@@ -1,0 +1,171 @@
+"""Makes races happen: delayed lanes, NaN in every free slot, and programs with one wait taken out."""
+
+import contextlib
+import dataclasses
+import random
+import threading
+import time
+from collections import defaultdict
+from unittest import mock
+
+import torch
+
+from framework.ops.streams import Stream
+from framework.plan import policies
+from framework.plan.program import Channel, Kind, Role
+from framework.runtime.executor import Executor
+
+_PATIENCE = 30
+
+
+def delay(device, seconds):
+    """Holds up the current stream. On CUDA the thread goes on, so only an event can keep the order."""
+    if device.type == "cuda":
+        torch.cuda._sleep(int(seconds * 2e9))
+    else:
+        time.sleep(seconds)
+
+
+def offloading():
+    """Makes the streaming policies send every saved input to the host."""
+
+    def offload(policy):
+        return lambda profile, layers: iter([max(policy(profile, layers), key=lambda p: len(p.offloaded))])
+
+    return mock.patch.dict(policies.POLICIES, {name: offload(policy) for name, policy in policies.POLICIES.items()})
+
+
+class Poison:
+    """Fills slots with NaN at the start of a program and whenever they are freed."""
+
+    def __init__(self):
+        self.complaints = []
+
+    @contextlib.contextmanager
+    def installed(self):
+        run, perform = Executor.run, Executor.perform
+
+        def poisoned_run(executor, program, *args):
+            self.start(executor, program)
+            for buffer in {slot: buffer for buffer, slot in program.slot_of.items()}.values():
+                executor.memory.slot(program, buffer).fill_(255)
+            return run(executor, program, *args)
+
+        def poisoned_perform(executor, run, action):
+            self.before(executor, run, action)
+            computes = action.kind in (Kind.FORWARD, Kind.LOSS, Kind.BACKWARD)
+            if computes and not self.in_slots(executor, run, action):
+                self.complaints.append(f"{action} would not read its weights from their slot")
+            if not (computes and self.complaints):
+                self.perform(lambda: perform(executor, run, action), executor, run, action)
+            for buffer in action.frees:
+                executor.memory.slot(run.program, buffer).fill_(255)
+            self.after(executor, run, action)
+
+        with mock.patch.object(Executor, "run", poisoned_run), mock.patch.object(Executor, "perform", poisoned_perform):
+            yield self
+
+    @staticmethod
+    def in_slots(executor, run, action):
+        """A GPU cannot compute on the store. The CPU can, which would hide a weight that has not arrived."""
+        for buffer in action.reads:
+            if buffer.role is Role.WEIGHTS:
+                layout = executor.chain.bundles[buffer.owner].layout
+                views = layout.views(executor.memory.flat(run.program, buffer))
+                if any(executor.chain.parameters[name].data_ptr() != view.data_ptr() for name, view in views.items()):
+                    return False
+        return True
+
+    def start(self, executor, program):
+        pass
+
+    def before(self, executor, run, action):
+        pass
+
+    def perform(self, perform, executor, run, action):
+        perform()
+
+    def after(self, executor, run, action):
+        pass
+
+
+class Delays(Poison):
+    """Holds up every action of one kind of lane, or some actions of all."""
+
+    def __init__(self, lane, seconds=0.003):
+        super().__init__()
+        self.lane, self.seconds, self.random = lane, seconds, random.Random(0)
+
+    def start(self, executor, program):
+        delay(executor.world.device, 10 * self.seconds if self.lane == "caller" else 0)
+
+    def before(self, executor, run, action):
+        lane = "messages" if isinstance(action.lane, Channel) else action.lane
+        if lane == self.lane or (self.lane == "any" and self.random.random() < 0.2):
+            delay(torch.device("cpu") if lane == "optimizer" else executor.world.device, self.seconds)
+
+
+class MissingWait(Poison):
+    """Takes one wait out, and holds the awaited action back until the waiter is done."""
+
+    def __init__(self, program, waiter, awaited):
+        super().__init__()
+        actions = list(program.actions)
+        if waiter is not None:
+            kept = tuple(at for at in actions[waiter].waits if at != awaited)
+            actions[waiter] = dataclasses.replace(actions[waiter], waits=kept)
+        self.actions = tuple(actions)
+        self.waiter, self.awaited = (None if at is None else actions[at] for at in (waiter, awaited))
+        # `acquire` does nothing but wait, so what races is the first use of the weights.
+        self.racer = self.waiter
+        if self.waiter is not None and self.waiter.kind is Kind.ACQUIRE:
+            self.racer = next(action for action in actions[waiter + 1 :] if self.waiter.reads[0] in action.reads)
+        self.done = {id(action): threading.Event() for action in actions}
+
+    def before(self, executor, run, action):
+        if action is self.awaited:
+            assert self.done[id(self.racer)].wait(_PATIENCE)
+
+    def perform(self, perform, executor, run, action):
+        if action.kind is not Kind.ACQUIRE:
+            perform()
+        elif action is not self.waiter:
+            # Spares the time-out, where a race has undone the fetch.
+            for at in action.waits:
+                assert self.done[id(self.actions[at])].wait(_PATIENCE)
+            if self.in_slots(executor, run, action):
+                perform()
+
+    def after(self, executor, run, action):
+        if action is self.racer:
+            Stream.in_use(executor.world.device).drain()
+        self.done[id(action)].set()
+
+
+def waits_that_alone_keep_order(programs):
+    """(rank, waiter, awaited) for each wait that no round trip through other ranks makes redundant."""
+    node, sent = {}, defaultdict(int)
+    for program in programs:
+        for at, action in enumerate(program.actions):
+            sent[program.rank, action.lane] += 1
+            shared = isinstance(action.lane, Channel)
+            node[program.rank, at] = (action.lane, sent[program.rank, action.lane]) if shared else (program.rank, at)
+    earlier, waits = defaultdict(list), []
+    for program in programs:
+        last = {}
+        for at, action in enumerate(program.actions):
+            previous = [last[action.lane]] if action.lane in last else []
+            earlier[node[program.rank, at]] += [node[program.rank, other] for other in (*previous, *action.waits)]
+            waits += [(program.rank, at, other) for other in action.waits]
+            last[action.lane] = at
+
+    def implied(rank, waiter, awaited):
+        stack, seen = list(earlier[node[rank, waiter]]), set()
+        stack.remove(node[rank, awaited])
+        while stack:
+            if (current := stack.pop()) not in seen:
+                seen.add(current)
+                stack += earlier[current]
+        return node[rank, awaited] in seen
+
+    return [wait for wait in waits if not implied(*wait)]

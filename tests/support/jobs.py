@@ -1,0 +1,190 @@
+"""A small job, trained both by Headrace and by plain PyTorch."""
+
+import contextlib
+import copy
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from framework.data.batches import Batching
+from framework.data.rows import Row
+from framework.model.source import skeleton
+from framework.optim.adamw import AdamWConfig
+from framework.plan.policies import SwapConfig
+from framework.plan.schedules import ScheduleConfig
+from framework.trainer import Settings, Trainer
+
+VOCABULARY = 131
+_ATTENTION = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+_SHAPES = {
+    "llama": _ATTENTION,
+    "qwen3": _ATTENTION,
+    "gemma2": _ATTENTION | {"sliding_window": 6, "final_logit_softcapping": 0.5},
+    "mixtral": _ATTENTION | {"num_local_experts": 3},
+    "gpt2": {"n_embd": 32, "n_head": 4, "n_positions": 64, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+}
+
+
+def tiny_config(architecture="llama", **changes):
+    common = {"vocab_size": VOCABULARY, "num_hidden_layers": 3, "bos_token_id": 1, "eos_token_id": 2}
+    return transformers.AutoConfig.for_model(architecture, **_SHAPES[architecture] | common | changes)
+
+
+def tiny_model(architecture="llama", **changes):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(tiny_config(architecture, **changes), dtype=torch.float32)
+
+
+def ragged_rows(count, shortest=4, longest=24, seed=0):
+    """Each has a prompt that is not learned."""
+    random, rows = np.random.default_rng(seed), []
+    for length in random.integers(shortest, longest + 1, count):
+        ids = random.integers(3, VOCABULARY, length)
+        rows.append(Row(ids, np.where(np.arange(length) < random.integers(1, length - 1), -100, ids)))
+    return rows
+
+
+@dataclass(frozen=True)
+class Job:
+    architecture: str = "llama"
+    changes: dict = field(default_factory=dict)
+    tied: bool = False
+    dtype: torch.dtype = torch.float32
+    rows: int = 17  # so the last step is short
+    lengths: tuple = (4, 24)
+    batch_size: int = 6
+    micro_batch_size: int = 2
+    length_multiple: int = 1
+    lr: float = 1e-3
+    clip_norm: float | None = 0.25
+    policy: str = "prefetch"
+    gpu_memory: str | None = None
+    owners: list | None = None
+    frozen: str | None = None
+    compiled: bool = False
+    seed: int = 0
+
+    def model(self):
+        return self.freeze(tiny_model(self.architecture, tie_word_embeddings=self.tied, **self.changes))
+
+    def freeze(self, model):
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(self.frozen is None or self.frozen not in name)
+        return model
+
+    def data(self):
+        return ragged_rows(self.rows, *self.lengths)
+
+    @property
+    def batching(self):
+        return Batching(self.batch_size, self.micro_batch_size, self.lengths[1], self.length_multiple)
+
+    def steps(self):
+        return [step.batches for step in self.batching.steps(self.data(), self.rows)]
+
+    @property
+    def optimizer(self):
+        return AdamWConfig(lr=self.lr, betas=[0.9, 0.95], eps=1e-4, weight_decay=0.1)
+
+    def settings(self):
+        swap, schedule = SwapConfig(self.policy, self.gpu_memory), ScheduleConfig(owners=self.owners)
+        return Settings(self.batching.limits, self.optimizer, swap, schedule, self.clip_norm, self.compiled, self.seed)
+
+    def trainer(self, world):
+        plain = self.model()
+        values, model = plain.state_dict(), self.freeze(skeleton(copy.deepcopy(plain.config), self.dtype))
+        trainer = Trainer(model, lambda names: [(name, values[name]) for name in names], world, self.settings())
+        return contextlib.closing(trainer)
+
+
+@dataclass
+class Outcome:
+    losses: list
+    norms: list
+    eval_loss: float
+    weights: dict
+
+
+def masters(trainer):
+    trainer.flush()
+    return {name: state.master(name).cpu() for state in trainer.states.values() for name in state.layout.names}
+
+
+def finish(trainer, job):
+    results = [trainer.step(batches, job.lr) for batches in job.steps()]
+    eval_loss = trainer.evaluate(job.steps())
+    return Outcome([r.loss for r in results], [r.grad_norm for r in results], eval_loss, masters(trainer))
+
+
+def train(world, job):
+    with job.trainer(world) as trainer:
+        return finish(trainer, job)
+
+
+def train_plainly(job, device="cpu"):
+    """One row at a time, with no padding. A bf16 job runs under autocast."""
+    model, rows = job.model().to(device).train(), job.data()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [w for w in weights if w.ndim > 1]},
+        {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0},
+    ]
+    config = job.optimizer
+    optimizer = torch.optim.AdamW(groups, config.lr, tuple(config.betas), config.eps, config.weight_decay)
+
+    def mean_loss(batch):
+        total = 0
+        for ids, labels in ((torch.tensor(part, device=device) for part in row) for row in batch):
+            with torch.autocast(torch.device(device).type, enabled=job.dtype == torch.bfloat16, dtype=torch.bfloat16):
+                logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+            total += torch.nn.functional.cross_entropy(logits.float(), labels[1:], reduction="sum")
+        return total / sum(int((row.labels[1:] != -100).sum()) for row in batch)
+
+    losses, norms = [], []
+    for start in range(0, len(rows), job.batch_size):
+        loss = mean_loss(rows[start : start + job.batch_size])
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(weights, job.clip_norm or float("inf")).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    model.eval()
+    with torch.no_grad():
+        return Outcome(
+            losses, norms, mean_loss(rows).item(), {n: w.detach().cpu() for n, w in model.named_parameters()}
+        )
+
+
+def merged(outcomes):
+    """The ranks must agree exactly, in what they report and in any weights that they share."""
+    first, weights = outcomes[0], {}
+    for outcome in outcomes:
+        assert (outcome.losses, outcome.norms, outcome.eval_loss) == (first.losses, first.norms, first.eval_loss)
+        for name, weight in outcome.weights.items():
+            assert torch.equal(weights.setdefault(name, weight), weight), name
+    return Outcome(first.losses, first.norms, first.eval_loss, weights)
+
+
+def assert_matches(job, ours, theirs, figures=1e-5, update=1e-3):
+    """`update` bounds each weight's error, as a share of how far training moved it."""
+    assert ours.losses == pytest.approx(theirs.losses, rel=figures)
+    assert ours.norms == pytest.approx(theirs.norms, rel=figures)
+    assert ours.eval_loss == pytest.approx(theirs.eval_loss, rel=figures)
+    start = dict(job.model().named_parameters())
+    assert ours.weights.keys() == start.keys()
+    for name, weight in theirs.weights.items():
+        assert (ours.weights[name] - weight).norm() <= update * (weight - start[name]).norm(), name
+
+
+def same_bits(a, b):
+    figures = (a.losses, a.norms, a.eval_loss) == (b.losses, b.norms, b.eval_loss)
+    return figures and all(torch.equal(weight, b.weights[name]) for name, weight in a.weights.items())

@@ -1,0 +1,56 @@
+"""Runs launch.py as users do."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import transformers
+
+from tests.support.jobs import Job, Outcome, assert_matches, train_plainly
+from tests.support.ranks import free_port
+
+ROOT = Path(__file__).resolve().parents[2]
+LAUNCH = ROOT / "launch.py"
+
+
+def write_rows(path, rows):
+    path.write_text(
+        "".join(json.dumps({key: part.tolist() for key, part in row._asdict().items()}) + "\n" for row in rows)
+    )
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def base_job(folder, job=None):
+    """Saves a job's model and rows. Gives the overrides that train it from there, and a check of an output folder."""
+    job = job or Job()
+    job.model().save_pretrained(folder / "base")
+    write_rows(folder / "rows.jsonl", job.data())
+    words = (
+        "model.path=base data.train=rows.jsonl data.eval=rows.jsonl data.shuffle=false output_dir=run device=cpu "
+        f"train.precision=fp32 train.batch_size={job.batch_size} train.micro_batch_size={job.micro_batch_size} "
+        f"train.clip_norm={job.clip_norm} optimizer.lr={job.lr} optimizer.betas=[0.9,0.95] optimizer.eps=1e-4 "
+        "optimizer.weight_decay=0.1"
+    )
+
+    def check(run):
+        *steps, evaluation = metrics(run)
+        weights = transformers.AutoModelForCausalLM.from_pretrained(run / "model").named_parameters()
+        losses, norms = ([step[key] for step in steps] for key in ("loss", "grad_norm"))
+        assert_matches(job, Outcome(losses, norms, evaluation["eval_loss"], dict(weights)), train_plainly(job))
+
+    return words.split(), check
+
+
+def run_launch(words, folder, ranks=1, status=0, script=LAUNCH, **environment):
+    torchrun = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
+    command = [sys.executable, *(torchrun.split() if ranks > 1 else []), script, *words]
+    result = subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == status, result.stderr
+    return result

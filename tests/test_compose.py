@@ -1,0 +1,77 @@
+import re
+
+import pytest
+
+from framework.compose import CONFIGS, choices_of, compose, known_keys, to_yaml
+from framework.errors import HeadraceError
+from tests.support.launching import ROOT
+
+BASE = ["model=tiny", "data.train=a.txt"]
+
+
+def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    listed = set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE))
+    assert listed == {key.removesuffix(".name") for key in known_keys()} | {"model"}
+    for choices in choices_of([CONFIGS]).values():
+        assert all(f"`{choice}`" in manual for choice in choices)
+
+
+def test_groups_and_values_are_typed():
+    words = ["swap=resident", "swap.gpu_memory=1.5GiB", "+train.steps=3", "optimizer.lr=1", "train.clip_norm=null"]
+    config = compose([*BASE, *words, "lr_schedule=cosine", "optimizer.betas=[0,0.5]", "model.shape.hidden_size=8"])
+    assert (config.swap.name, config.swap.gpu_bytes, config.lr_schedule.name) == ("resident", 3 << 29, "cosine")
+    assert (config.train.steps, config.train.clip_norm, config.model.shape["hidden_size"]) == (3, None, 8)
+    assert repr((config.optimizer.lr, config.optimizer.betas)) == "(1.0, [0.0, 0.5])"
+
+
+@pytest.mark.parametrize(
+    "path", ["2025_01_02", "données.jsonl", "a=b", "1e3", "true", "my data, [v2].txt", "${HOME}", r"a\${b}\c", "it's"]
+)
+def test_paths_stay_text_also_in_the_saved_config(path, tmp_path):
+    config = compose([f"model.path={path}", f"data.train={path}", f"output_dir={path}"])
+    assert (config.model.path, config.data.train, config.output_dir) == (path, path, path)
+    (tmp_path / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    assert compose([], tmp_path / "config.yaml") == config
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("train.stpes=3", r"Did you mean train\.steps"),
+        ("+optimiser.lr=1", r"Did you mean optimizer\.lr"),
+        ("lr=1", r"Did you mean optimizer\.lr"),
+        ("swap=prefech", "must be one of: on_demand, prefetch, resident"),
+        ("model=Qwen/Qwen3-4B", r"use model\.path"),
+        ("train.steps=many", r"Cannot set train\.steps"),
+        ("train.steps=1,2", "Cannot read the configuration"),
+        ("train.batch_size=0", "must be above 0"),
+        ("train.precision=fp16", "must be one of: bf16, fp32"),
+        ("swap.gpu_memory=24", "a size with a unit"),
+        ("data.encoding=base64", "not a text encoding"),
+        ("data.pack=true", "not supported"),
+        ("train", "not of the form key=value"),
+    ],
+)
+def test_a_mistake_is_named(word, message):
+    with pytest.raises(HeadraceError, match=message):
+        compose([*BASE, word])
+
+
+def test_the_command_line_beats_a_recipe():
+    config = compose(["lr_schedule=linear", "train.steps=7"], ROOT / "examples/quickstart.yaml")
+    assert (config.lr_schedule.name, config.train.steps, config.model.shape["vocab_size"]) == ("linear", 7, 257)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("swap: {name: resident}", "overruled"),
+        ("train: {stpes: 3}", r"Did you mean train\.steps"),
+        ("a: [", "Cannot read"),
+    ],
+)
+def test_a_recipes_mistake_is_named(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(f"defaults: [config, _self_]\n{text}\n")
+    with pytest.raises(HeadraceError, match=message):
+        compose([*BASE, "swap=on_demand"], tmp_path / "mine.yaml")

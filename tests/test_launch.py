@@ -1,0 +1,148 @@
+"""Whole jobs, through the command line."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import transformers
+
+from framework import job as jobs
+from framework.compose import compose
+from framework.errors import HeadraceError
+from framework.runtime.world import World
+from tests.support.jobs import Job
+from tests.support.launching import LAUNCH, ROOT, base_job, metrics, run_launch
+from tests.support.ranks import free_port, rank_environment
+
+# Runs launch.py, and complains of a fork, or of shared memory that is mapped when the model is exported.
+WATCHED = f"""
+import os, pathlib, runpy, sys
+sys.path.insert(0, {str(ROOT)!r})
+from framework import trainer
+
+def export(self, *args, export=trainer.Trainer.export):
+    maps = [line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines()]
+    spans = [[int(end, 16) for end in entry[0].split("-")] for entry in maps if "/dev/shm" in entry[-1] + entry[-2]]
+    print("shared bytes:", sum(stop - start for start, stop in spans))
+    export(self, *args)
+
+def audit(event, args):
+    if event in ("os.fork", "os.forkpty"):
+        print("forked")
+
+trainer.Trainer.export = export
+sys.addaudithook(audit)
+runpy.run_path({str(LAUNCH)!r}, run_name="__main__")
+"""
+
+
+def test_torchrun_matches_plain_pytorch_with_no_fork_and_no_shared_memory(tmp_path, device):
+    words, check = base_job(tmp_path, Job(tied=True))
+    (tmp_path / "watched.py").write_text(WATCHED)
+    words += [f"device={device.type}", "parallel.share_gpu=true"]
+    result = run_launch(words, tmp_path, ranks=2, script=tmp_path / "watched.py")
+    check(tmp_path / "run")
+    assert "forked" not in result.stdout
+    if device.type == "cpu":  # NCCL keeps a few pages of its own there
+        assert result.stdout.count("shared bytes: 0\n") == 2
+    assert result.stderr.count("AdamW (") == 2
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {
+        "config.yaml",
+        "metrics.jsonl",
+        "model",
+        "tensorboard",
+    }
+    assert {"step", "loss", "grad_norm", "lr", "tokens", "seconds"} <= metrics(tmp_path / "run")[0].keys()
+
+
+def test_ranks_that_start_apart_under_an_old_launcher_share_one_folder(tmp_path):
+    words, check = base_job(tmp_path)
+    port, processes = free_port(), []
+    for rank in (1, 0):
+        environment = os.environ | rank_environment(rank, 2, port)
+        del environment["LOCAL_RANK"]
+        command = [sys.executable, LAUNCH, f"--local-rank={rank}", *words, "output_dir=null"]
+        processes.append(subprocess.Popen(command, cwd=tmp_path, env=environment))
+        time.sleep(2 * rank)
+    assert [process.wait(200) for process in processes] == [0, 0]
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert "=" not in folder.name
+    assert compose([], folder / "config.yaml").output_dir == f"runs/{folder.name}"
+    check(folder)
+
+
+def test_an_error_is_printed_once_with_no_traceback(tmp_path):
+    result = run_launch(["model=tiny", "data.train=missing.txt"], tmp_path, ranks=2, status=1)
+    assert result.stderr.count("Cannot read missing.txt") == 1
+    assert "framework/" not in result.stderr
+    assert list((tmp_path / "runs").iterdir()) == []
+
+
+def run_here(words, recipe=None):
+    return jobs.run(compose(words, recipe), World(torch.device("cpu"), threads=2))
+
+
+def test_the_quickstart_learns_and_its_export_writes_text(tmp_path):
+    folder = run_here([f"output_dir={tmp_path}", "train.steps=40"], ROOT / "examples/quickstart.yaml")
+    losses = [line["loss"] for line in metrics(folder)]
+    assert losses[0] > 5 and max(losses[-5:]) < 3.2
+    sample = run_launch([folder / "model", "The ", "--tokens=20"], tmp_path, script=ROOT / "examples/sample.py").stdout
+    assert sample.startswith("The ") and len(sample) == 25
+
+
+def test_epochs_rates_and_evaluations_follow_the_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words, _ = base_job(tmp_path)
+    lines = metrics(run_here([*words, "train.epochs=1.5", "train.eval_every=2", "lr_schedule=linear"]))
+    assert [line["step"] for line in lines if "eval_loss" in line] == [2, 4, 5]
+    assert [line["lr"] for line in lines if "loss" in line] == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4, 2e-4])
+    lengths = [len(row.input_ids) for row in Job().data()]
+    assert sum(line.get("tokens", 0) for line in lines) == sum(lengths + lengths[:9])
+
+
+def test_a_run_that_stays_non_finite_ends(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(HeadraceError, match="5 steps in a row were not finite"):
+        run_here([*base_job(tmp_path)[0], "optimizer.lr=1e30", "train.steps=20"])
+    assert [line["skipped"] for line in metrics(tmp_path / "run")][-6:] == [False] + [True] * 5
+
+
+def test_rows_past_a_table_of_positions_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words, _ = base_job(tmp_path, Job("gpt2", lengths=(70, 70)))
+    with pytest.raises(HeadraceError, match="up to 70 tokens, but the model was made for 64"):
+        run_here([*words, "data.seq_len=100"])
+
+
+@pytest.mark.slow
+def test_a_pretrained_chat_model_is_fine_tuned_on_two_ranks(tmp_path):
+    name, data = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / "examples/chats.jsonl"
+    words = (
+        f"model.path={name} data.train={data} data.shuffle=false train.batch_size=8 train.epochs=6 optimizer.lr=2e-4"
+    )
+    run_launch([*words.split(), "output_dir=run", "device=cpu"], tmp_path, ranks=2)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    chats, total, count = [json.loads(line)["messages"] for line in data.read_text().splitlines()], 0, 0
+    for messages in chats[:8]:
+        ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+        labels = torch.full_like(ids, -100)
+        for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
+            start = len(tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True)["input_ids"])
+            stop = ids[0].tolist().index(tokenizer.eos_token_id, start) + 1
+            labels[0, start:stop] = ids[0, start:stop]
+        total += model(ids, labels=labels, num_items_in_batch=1).loss.item()
+        count += int((labels != -100).sum())
+    first = metrics(tmp_path / "run")[0]["loss"]
+    print(f"first loss {first}, and in transformers {total / count}")
+    assert first == pytest.approx(total / count, rel=1e-5)
+
+    generate = transformers.pipeline("text-generation", str(tmp_path / "run/model"), device="cpu")
+    reply = generate(chats[0][:1], do_sample=False, max_new_tokens=60)[0]["generated_text"][-1]
+    print(reply)
+    assert reply == chats[0][1]
