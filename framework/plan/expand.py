@@ -69,7 +69,7 @@ class Expansion:
         for bundle in self.profile.bundles_of(self.turns[at].layers):
             if not self._streamed(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at:
                 yield _update(bundle, COMPUTE)
-        for bundle in reversed(self._arriving(at)):  # once the last is there, so are the others
+        for bundle in self._arriving(at):
             yield Action(Kind.ACQUIRE, COMPUTE, bundle, reads=(self._weights(bundle, at), Buffer(Role.BINDING, bundle)))
         for bundle, turns in self._gradient_turns.items():
             if turns[0] == at:

@@ -83,14 +83,19 @@ def unnoticed_removals(world, job):
         waits = waits_that_alone_keep_order(programs)
         missed = [wait for wait in waits if unnoticed(*wait)]
         assert unnoticed(None, None, None)
-    return len(waits), [f"{programs[rank].actions[a]} after {programs[rank].actions[b]}" for rank, a, b in missed]
+    total = sum(len(action.waits) for program in programs for action in program.actions)
+    return (
+        len(waits),
+        total,
+        [f"{programs[rank].actions[a]} after {programs[rank].actions[b]}" for rank, a, b in missed],
+    )
 
 
 @pytest.mark.parametrize(("ranks", "policy"), [(1, "prefetch"), (1, "on_demand"), (2, "prefetch")])
 def test_taking_out_any_wait_of_a_program_spoils_the_result(on_ranks, device, ranks, policy):
     job = dataclasses.replace(JOB, policy=policy, owners=[layer % ranks for layer in range(6)])
-    tried, missed = on_ranks(ranks, device, unnoticed_removals, job)[0]
-    print(f"{tried} waits taken out")
+    tried, total, missed = on_ranks(ranks, device, unnoticed_removals, job)[0]
+    print(f"{tried} waits taken out, of {total}")
     assert tried > 20
     assert missed == []
 

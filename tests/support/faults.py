@@ -116,10 +116,7 @@ class MissingWait(Poison):
             actions[waiter] = dataclasses.replace(actions[waiter], waits=kept)
         self.actions = tuple(actions)
         self.waiter, self.awaited = (None if at is None else actions[at] for at in (waiter, awaited))
-        # `acquire` does nothing but wait, so what races is the first use of the weights.
-        self.racer = self.waiter
-        if self.waiter is not None and self.waiter.kind is Kind.ACQUIRE:
-            self.racer = next(action for action in actions[waiter + 1 :] if self.waiter.reads[0] in action.reads)
+        self.racer = None if waiter is None else actions[_racer(program, waiter)]
         self.done = {id(action): threading.Event() for action in actions}
 
     def before(self, executor, run, action):
@@ -142,8 +139,19 @@ class MissingWait(Poison):
         self.done[id(action)].set()
 
 
+def _racer(program, waiter):
+    """`acquire` does nothing but wait, so what races is the first use of the weights."""
+    actions = program.actions
+    if actions[waiter].kind is not Kind.ACQUIRE:
+        return waiter
+    return next(at for at in range(waiter + 1, len(actions)) if actions[waiter].reads[0] in actions[at].reads)
+
+
 def waits_that_alone_keep_order(programs):
-    """(rank, waiter, awaited) for each wait that no round trip through other ranks makes redundant."""
+    """(rank, waiter, awaited) for each wait with no stand-in.
+
+    A round trip through other ranks can stand in for a wait, and so can a later upload for an `acquire`.
+    """
     node, sent = {}, defaultdict(int)
     for program in programs:
         for at, action in enumerate(program.actions):
@@ -160,12 +168,13 @@ def waits_that_alone_keep_order(programs):
             last[action.lane] = at
 
     def implied(rank, waiter, awaited):
-        stack, seen = list(earlier[node[rank, waiter]]), set()
-        stack.remove(node[rank, awaited])
+        without = earlier | {node[rank, waiter]: list(earlier[node[rank, waiter]])}
+        without[node[rank, waiter]].remove(node[rank, awaited])
+        stack, seen = [node[rank, _racer(programs[rank], waiter)]], set()
         while stack:
             if (current := stack.pop()) not in seen:
                 seen.add(current)
-                stack += earlier[current]
+                stack += without[current]
         return node[rank, awaited] in seen
 
     return [wait for wait in waits if not implied(*wait)]
