@@ -35,4 +35,6 @@ def on_ranks():
 def warnings_logged(caplog):
     warn_once.cache_clear()
     caplog.set_level(logging.INFO, "framework")
-    return lambda: [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    return lambda: [
+        text for name, level, text in caplog.record_tuples if name.startswith("framework") and level == logging.WARNING
+    ]

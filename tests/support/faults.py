@@ -14,6 +14,7 @@ from framework.ops.streams import Stream
 from framework.plan import policies
 from framework.plan.program import Channel, Kind, Role
 from framework.runtime.executor import Executor
+from framework.runtime.lanes import Lanes
 
 _PATIENCE = 30
 
@@ -46,10 +47,14 @@ class Poison:
         run, perform = Executor.run, Executor.perform
 
         def poisoned_run(executor, program, *args):
-            self.start(executor, program)
-            for buffer in {slot: buffer for buffer, slot in program.slot_of.items()}.values():
-                executor.memory.slot(program, buffer).fill_(255)
-            return run(executor, program, *args)
+            def poisoned_lanes(*args):
+                self.start(executor, program)
+                for buffer in {slot: buffer for buffer, slot in program.slot_of.items()}.values():
+                    executor.memory.slot(program, buffer).fill_(255)
+                Lanes.run(executor._lanes, *args)
+
+            with mock.patch.object(executor._lanes, "run", poisoned_lanes):
+                return run(executor, program, *args)
 
         def poisoned_perform(executor, run, action):
             self.before(executor, run, action)
@@ -125,7 +130,12 @@ class MissingWait(Poison):
 
     def perform(self, perform, executor, run, action):
         if action.kind is not Kind.ACQUIRE:
-            perform()
+            try:
+                perform()
+            except RuntimeError as error:
+                if "modified by an inplace operation" not in str(error):
+                    raise
+                self.complaints.append(f"autograd saw a race at {action}")
         elif action is not self.waiter:
             # Spares the time-out, where a race has undone the fetch.
             for at in action.waits:
