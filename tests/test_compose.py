@@ -10,7 +10,7 @@ BASE = ["model=tiny", "data.train=a.txt"]
 
 
 def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
-    manual = (ROOT / "docs/configuration.md").read_text()
+    manual = (ROOT / "docs/configuration.md").read_text().partition("## Budgets")[0]
     listed = set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE))
     assert listed == {key.removesuffix(".name") for key in known_keys()} | {"model"}
     for choices in choices_of([CONFIGS]).values():
