@@ -1,7 +1,5 @@
 # What `make train` runs: a small model learns Python's reference manual, byte by byte.
 defaults:
-  - config
-  - _self_
   - override model: tiny
   - override lr_schedule: cosine
 

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import sys
 import time
 import traceback
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from framework.errors import HeadraceError
+from framework.report.lines import write_line
 
 _EXAMPLE = """example:
   torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
@@ -29,16 +31,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     except HeadraceError as error:
         # Most errors strike all ranks alike. The launcher then stops the others before they repeat the first one's.
         time.sleep(_SECONDS_BEHIND_FIRST_RANK if int(os.environ.get("LOCAL_RANK", 0)) else 0)
-        print(f"error{f' on rank {rank}' if rank else ''}: {error}", file=sys.stderr)
-        status = 1
+        message, status = f"error{f' on rank {rank}' if rank else ''}: {error}", 1
     except KeyboardInterrupt:
-        status = 130
-    except Exception:
-        traceback.print_exc()
-        status = 1
+        message, status = f"Rank {rank} was interrupted", 130
+    except Exception as error:
+        lost_peer = re.search("Connection (closed|reset) by peer", str(error)) and "gloo" in str(error)
+        message, status = f"Rank {rank} stops, because another has" if lost_peer else traceback.format_exc(), 1
+    write_line(sys.stderr, message)
     # Lanes may be waiting for other ranks inside torch, where an orderly exit would hang or abort.
-    sys.stdout.flush()
-    sys.stderr.flush()
     os._exit(status)
 
 
@@ -82,7 +82,7 @@ class _Handler(logging.Handler):
     """Looks the stream up each time, since the progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        sys.stderr.write(f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}\n")
+        write_line(sys.stderr, f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
 
 
 def _set_up_logging(rank: int) -> None:
@@ -92,5 +92,5 @@ def _set_up_logging(rank: int) -> None:
     log.propagate = False
     if rank:
         # These say the same on every rank.
-        for name in ("framework.data", "framework.job"):
+        for name in ("framework.data", "framework.job", "framework.prepare"):
             logging.getLogger(name).setLevel(logging.ERROR)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import difflib
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,34 +26,35 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
-    recipe = CONFIGS / "config.yaml" if recipe is None else recipe.expanduser().absolute()
-    require(recipe.is_file(), f"There is no recipe {recipe}")
-    paths, choices, values = _sort_out(overrides, [recipe.parent, CONFIGS])
-    ConfigStore.instance().store("headrace_schema", _schema())
-    words = [f"hydra.searchpath=[{_quoted(f'file://{CONFIGS}')}]", *(f"{k}={v}" for k, v in choices.items()), *values]
+    folders = [CONFIGS] if recipe is None else [CONFIGS, recipe.absolute().parent]
+    paths, choices, values = _sort_out(overrides, folders)
     try:
-        with hydra.initialize_config_dir(str(recipe.parent), version_base="1.3"):
-            composed = OmegaConf.merge(_schema(), hydra.compose(recipe.name, words))
+        primary, choices = _read_recipe(recipe, choices)
+        ConfigStore.instance().store("headrace_schema", _schema())
+        ConfigStore.instance().store("headrace_recipe", primary)
+        search = f"hydra.searchpath=[{_quoted(f'file://{folders[-1]}')}]"
+        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            words = [search, *(f"{group}={choice}" for group, choice in choices.items()), *values]
+            composed = OmegaConf.merge(_schema(), hydra.compose("headrace_recipe", words))
         for key, text in paths.items():
             OmegaConf.update(composed, key, _literal(text))
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         raise HeadraceError(_explain(error)) from error
-    for group, choice in choices.items():
-        # Hydra would let the recipe win in silence.
-        overruled = (CONFIGS / group / f"{choice}.yaml").is_file() and plain[group].get("name", choice) != choice
-        require(not overruled, f"{group}={choice} is overruled by {group}.name. A recipe chooses groups in `defaults`.")
+    _change_paths(plain, os.path.expanduser)
     types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
-    return Config(**{key: types[key](**value) if isinstance(value, dict) else value for key, value in plain.items()})
+    config = Config(**{key: types[key](**value) if isinstance(value, dict) else value for key, value in plain.items()})
+    require(
+        config.model.uses_shape or not any(word.startswith("++model.shape") for word in values),
+        f"model.shape would have no effect, since the shape comes from the config.json of {config.model.path}",
+    )
+    return config
 
 
 def to_yaml(config: Config) -> str:
     """A recipe that composes to `config`."""
     plain = dataclasses.asdict(config)
-    for key in PATH_KEYS:
-        section, _, name = key.rpartition(".")
-        table = plain[section] if section else plain
-        table[name] = _literal(table[name])
+    _change_paths(plain, _literal)
     return OmegaConf.to_yaml(plain)
 
 
@@ -68,6 +70,35 @@ def choices_of(folders: Iterable[Path]) -> dict[str, list[str]]:
     """The options of each config group."""
     groups = sorted(group.name for group in CONFIGS.iterdir() if group.is_dir())
     return {group: sorted({file.stem for at in folders for file in (at / group).glob("*.yaml")}) for group in groups}
+
+
+def _read_recipe(recipe: Path | None, choices: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Its contents, and all the choices of groups. In Hydra, its inline values would silently beat such a choice."""
+    require(recipe is None or recipe.is_file(), f"There is no recipe {recipe}")
+    plain: Any = {} if recipe is None else OmegaConf.to_container(OmegaConf.load(recipe))
+    require(isinstance(plain, dict), f"{recipe} must hold keys and values")
+    for group in choices_of([CONFIGS]):
+        if isinstance(plain.get(group), str):
+            choices = {group: plain.pop(group)} | choices
+        elif group in choices and isinstance(plain.get(group), dict):
+            for key in ("name", "path", "shape", "shape_of"):
+                plain[group].pop(key, None)
+
+    def as_text(value: Any) -> str:
+        require(isinstance(value, str), f"{recipe} has a path that YAML reads as {value!r}. Put it in quotes.")
+        return value
+
+    _change_paths(plain, as_text)
+    defaults = [entry for entry in plain.pop("defaults", None) or [] if entry not in ("config", "_self_")]
+    at = next((at for at, entry in enumerate(defaults) if "override " in str(entry)), len(defaults))
+    return {"defaults": ["config", *defaults[:at], "_self_", *defaults[at:]], **plain}, choices
+
+
+def _change_paths(plain: dict[str, Any], change: Callable[[Any], str | None]) -> None:
+    for section, _, name in (key.rpartition(".") for key in PATH_KEYS):
+        table = plain.get(section) if section else plain
+        if isinstance(table, dict) and table.get(name) is not None:
+            table[name] = change(table[name])
 
 
 def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, str | None], dict[str, str], list[str]]:

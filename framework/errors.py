@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 
 
 class HeadraceError(Exception):
@@ -24,5 +25,5 @@ def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for quoting as a cause."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    line = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]  # a heading takes what it announces
+    return line[:300] or type(error).__name__

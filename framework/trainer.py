@@ -76,18 +76,20 @@ class Trainer:
         self._optimizer = AdamW(settings.optimizer, self.states, world.threads)
         self._budget = budget.device_budget(world, settings.swap.gpu_bytes)
         ops.load()
-        with contextlib.ExitStack() as on_failure, self._running():
+        with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._release)
             limit_memory(world.device, self._budget)
-            self.chain.move_buffers(self._layers)
-            workspace = rehearse(self.chain, self._layers, settings.limits)
+            with world.together(), self._running():
+                self.chain.move_buffers(self._layers)
+                workspace = rehearse(self.chain, self._layers, settings.limits)
             plans = self._plan(workspace)
             self.plan = plans[world.rank]
             links = Links(world, (lane for plan in plans for lane in plan.training.lanes if isinstance(lane, Channel)))
-            self._load(weights)
-            held_memory(world.device)
-            memory = Memory(self.chain, self._profile, self.plan, self.states)
-            set_aside(world.device, workspace.large, workspace.small)
+            with world.together(), self._running():
+                self._load(weights)
+                held_memory(world.device)
+                memory = Memory(self.chain, self._profile, self.plan, self.states)
+                set_aside(world.device, workspace.large, workspace.small)
             self._executor = Executor(world, self.chain, memory, links, self._optimizer)
             on_failure.pop_all()
 

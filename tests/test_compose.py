@@ -64,14 +64,46 @@ def test_the_command_line_beats_a_recipe():
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "{model: tiny, swap: {name: resident, gpu_memory: 1GiB}}",
+        "{defaults: [config, _self_, override model: tiny, override swap: resident], swap: {gpu_memory: 1GiB}}",
+        "{defaults: [override model: mine], swap: {name: resident, gpu_memory: 1GiB}}",
+    ],
+)
+def test_a_group_on_the_command_line_beats_any_recipe(tmp_path, text):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.yaml").write_text("shape: {vocab_size: 257}")
+    (tmp_path / "config.yaml").write_text(text)
+    alone = compose(["data.train=a"], tmp_path / "config.yaml")
+    assert (alone.swap.name, alone.model.shape["vocab_size"]) == ("resident", 257)
+    (tmp_path / "saved.yaml").write_text(to_yaml(alone))
+    for recipe in ("config.yaml", "saved.yaml"):
+        config = compose(["data.train=a", "swap=on_demand", "model=qwen3_4b"], tmp_path / recipe)
+        assert (config.swap.name, config.swap.gpu_memory) == ("on_demand", "1GiB")
+        assert config.model == compose(["data.train=a", "model=qwen3_4b"]).model
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("swap: {name: resident}", "overruled"),
         ("train: {stpes: 3}", r"Did you mean train\.steps"),
+        ("output_dir: 2025_01_02", "reads as 20250102. Put it in quotes"),
         ("a: [", "Cannot read"),
+        ("[1]", "must hold keys"),
     ],
 )
 def test_a_recipes_mistake_is_named(tmp_path, text, message):
-    (tmp_path / "mine.yaml").write_text(f"defaults: [config, _self_]\n{text}\n")
+    (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(HeadraceError, match=message):
-        compose([*BASE, "swap=on_demand"], tmp_path / "mine.yaml")
+        compose(BASE, tmp_path / "mine.yaml")
+
+
+def test_a_shape_that_would_be_ignored_is_refused():
+    with pytest.raises(HeadraceError, match="no effect"):
+        compose([*BASE, "model.path=other", "model.shape.hidden_size=8"])
+
+
+def test_a_home_folder_is_expanded(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert compose(["model=tiny", "data.train=~/a.txt"]).data.train == "/home/me/a.txt"

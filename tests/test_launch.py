@@ -18,7 +18,7 @@ from tests.support.jobs import Job
 from tests.support.launching import LAUNCH, ROOT, base_job, metrics, run_launch
 from tests.support.ranks import free_port, rank_environment
 
-# Runs launch.py, and complains of a fork, or of shared memory that is mapped when the model is exported.
+# Runs launch.py, and complains of a new process once the store exists, and of shared memory.
 WATCHED = f"""
 import os, pathlib, runpy, sys
 sys.path.insert(0, {str(ROOT)!r})
@@ -31,9 +31,12 @@ def export(self, *args, export=trainer.Trainer.export):
     export(self, *args)
 
 def audit(event, args):
-    if event in ("os.fork", "os.forkpty"):
-        print("forked")
+    if event == "mmap.__new__" and args[0] == -1:
+        store.append(args)
+    if store and event in ("os.fork", "os.forkpty", "os.system", "os.posix_spawn", "subprocess.Popen"):
+        print("forked", args)
 
+store = []
 trainer.Trainer.export = export
 sys.addaudithook(audit)
 runpy.run_path({str(LAUNCH)!r}, run_name="__main__")
@@ -43,7 +46,7 @@ runpy.run_path({str(LAUNCH)!r}, run_name="__main__")
 def test_torchrun_matches_plain_pytorch_with_no_fork_and_no_shared_memory(tmp_path, device):
     words, check = base_job(tmp_path, Job(tied=True))
     (tmp_path / "watched.py").write_text(WATCHED)
-    words += [f"device={device.type}", "parallel.share_gpu=true"]
+    words += [f"device={device.type}", "parallel.share_gpu=true", "train.compile=false"]
     result = run_launch(words, tmp_path, ranks=2, script=tmp_path / "watched.py")
     check(tmp_path / "run")
     assert "forked" not in result.stdout
@@ -82,6 +85,23 @@ def test_an_error_is_printed_once_with_no_traceback(tmp_path):
     assert list((tmp_path / "runs").iterdir()) == []
 
 
+def run_expecting_a_refusal(world, config):
+    with pytest.raises(HeadraceError) as refusal:
+        jobs.run(config, world)
+    return str(refusal.value)
+
+
+def test_one_ranks_refusal_reaches_all_and_leaves_the_folder_free(on_ranks, tmp_path):
+    base_job(tmp_path)
+    file = tmp_path / "base/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
+    words = [f"model.path={tmp_path}/base", f"data.train={tmp_path}/rows.jsonl", f"output_dir={tmp_path}/run"]
+    config = compose([*words, "schedule.owners=[1,0,1,0,1]"])
+    first, second = on_ranks(2, torch.device("cpu"), run_expecting_a_refusal, config)
+    assert first == second and "stored values differ" in first
+    assert list((tmp_path / "run").iterdir()) == []
+
+
 def run_here(words, recipe=None):
     return jobs.run(compose(words, recipe), World(torch.device("cpu"), threads=2))
 
@@ -109,6 +129,21 @@ def test_a_run_that_stays_non_finite_ends(tmp_path, monkeypatch):
     with pytest.raises(HeadraceError, match="5 steps in a row were not finite"):
         run_here([*base_job(tmp_path)[0], "optimizer.lr=1e30", "train.steps=20"])
     assert [line["skipped"] for line in metrics(tmp_path / "run")][-6:] == [False] + [True] * 5
+
+
+def test_a_run_that_ends_on_a_non_finite_step_fails_but_keeps_its_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(HeadraceError, match="last step was not finite"):
+        run_here([*base_job(tmp_path)[0], "optimizer.lr=1e30", "train.steps=4"])
+    assert (tmp_path / "run/model/config.json").exists()
+
+
+def test_a_config_that_transformers_loads_but_will_not_save_is_exported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words, check = base_job(tmp_path)
+    file = tmp_path / "base/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"output_attentions": True}))
+    check(run_here(words))
 
 
 def test_rows_past_a_table_of_positions_are_refused(tmp_path, monkeypatch):

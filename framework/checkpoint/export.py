@@ -1,12 +1,13 @@
 """Writes a Hugging Face folder. Each rank writes its own layers, a file for each, straight from the store."""
 
+import contextlib
 import json
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -21,22 +22,34 @@ def export(world: World, model: Any, tokenizer: Any, layers: Mapping[int, dict[s
     require(not world.gather(folder.exists())[0], f"{folder} exists already, and is not overwritten")
     partial = folder.with_name(f"{folder.name}.partial")
     numbers = sorted(layer for theirs in world.gather(list(layers)) for layer in theirs)
-    try:
+    with world.together(), _writing(partial):
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-        world.gather(None)
-        written: dict[str, tuple[str, int]] = {}
+    written: dict[str, tuple[str, int]] = {}
+    with world.together(), _writing(partial):
         for layer, tensors in layers.items():
             name = f"model-{numbers.index(layer) + 1:05}-of-{len(numbers):05}.safetensors"
             written |= _write_layer(model, tensors, partial / name)
-        written = {key: where for theirs in world.gather(written) for key, where in theirs.items()}
+    written = {key: where for theirs in world.gather(written) for key, where in theirs.items()}
+    with world.together(), _writing(partial):
         if world.rank == 0:
             _write_the_rest(model, tokenizer, written, partial)
             partial.rename(folder)
-    except (OSError, SafetensorError) as error:
-        raise HeadraceError(f"Cannot write the model to {partial}: {first_line(error)}") from error
-    world.gather(None)
+
+
+def rehearse_export(model: Any, tokenizer: Any) -> None:
+    """Writes all but the weights to a scratch folder, so that what would fail after training fails before it."""
+    with tempfile.TemporaryDirectory() as scratch, _writing(Path(scratch)):
+        _write_the_rest(model, tokenizer, {}, Path(scratch))
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors, configs and tokenizers raise errors of many types
+        raise HeadraceError(f"Cannot write the model to {folder}: {first_line(error)}") from error
 
 
 def _write_layer(model: Any, tensors: dict[str, Tensor], path: Path) -> dict[str, tuple[str, int]]:
@@ -53,9 +66,9 @@ def _write_the_rest(model: Any, tokenizer: Any, written: dict[str, tuple[str, in
     }
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
     model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
+    # Not through save_pretrained, which refuses settings that loading accepts.
+    model.config.to_json_file(folder / "config.json")
     if model.can_generate():
-        # Its save_pretrained refuses settings that loading accepts, which must not cost a finished run.
         model.generation_config.to_json_file(folder / "generation_config.json")
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)

@@ -30,7 +30,10 @@ class ChatEncoder:
         require(isinstance(conversation, list) and conversation, "messages must be a list that is not empty")
         messages = [_checked(message) for message in conversation]
         text = self._render(messages, tools)
-        replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        if any(message.get("tool_calls") for message in messages):
+            without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
+            require(self._render(without, tools) != text, "the chat template would drop this chat's tool_calls")
+        replies = [at for at, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1) != 0]
         spans = [self._span(messages, at, tools, text) for at in replies]
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         offsets = encoded["offset_mapping"]
@@ -79,5 +82,6 @@ def _checked(message: Any) -> Message:
     if content is None and message.get("tool_calls"):
         content = ""
     require(isinstance(content, str), f"a message's content must be a string, not {content!r:.40}")
+    require(message.get("weight") in (None, 0, 1), "a message's weight must be 0 or 1")
     # Tables saved as JSON fill in nulls, which templates would take for values.
     return {key: value for key, value in message.items() if value is not None} | {"role": role, "content": content}

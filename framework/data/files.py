@@ -1,6 +1,7 @@
 """Reads a file as text, however it was saved, and text as JSON records."""
 
 import codecs
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 _GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined end to end have marks in the middle
-_KNOWN_FIELD = re.compile(r'\s*\[?\s*\{[^\n]{0,1000}?\s*"(messages|text|input_ids)"\s*:')
+_BEFORE_OBJECT = re.compile(r"\s*\[?\s*(?=\{)")
 
 
 class Record(NamedTuple):
@@ -39,7 +40,7 @@ def read_text(name: str, encoding: str | None = None) -> str:
         from pydoc_data.topics import topics
 
         return "\n".join(topics.values())
-    raw = _read_bytes(Path(name).expanduser())
+    raw = _read_bytes(Path(name))
     encoding = next((codec for mark, codec in _MARKS if raw.startswith(mark)), encoding or _unmarked_encoding(raw))
     try:
         text = raw.decode(encoding)
@@ -54,7 +55,11 @@ def read_text(name: str, encoding: str | None = None) -> str:
 
 
 def holds_records(name: str, text: str) -> bool:
-    return Path(name).suffix.lower() in _JSON_SUFFIXES or _KNOWN_FIELD.match(text) is not None
+    if start := _BEFORE_OBJECT.match(text):
+        with contextlib.suppress(ValueError, RecursionError):
+            json.JSONDecoder(strict=False).raw_decode(text, start.end())
+            return True
+    return Path(name).suffix.lower() in _JSON_SUFFIXES
 
 
 def records(name: str, text: str) -> Iterator[Record]:

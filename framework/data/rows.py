@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _PIECE = 1 << 20  # in characters. A tokenizer needs over a hundred bytes for each that it takes at once
 _LINE_START = re.compile(r"\S\n(?=\S)")  # a cut here changes no token of a byte-level tokenizer
+_MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -40,14 +41,15 @@ class RowReader:
     def __call__(self, name: str) -> list[Row]:
         text = read_text(name, self.encoding)
         require(text.strip(), f"{name} is empty")
-        rows, cut = [], 0
-        for row in self._records(name, text) if holds_records(name, text) else self._windows(name, text):
+        rows, cut, is_json = [], 0, holds_records(name, text)
+        for row in self._records(name, text) if is_json else self._windows(name, text):
             cut += len(row.input_ids) > self.seq_len
             rows.append(Row(row.input_ids[: self.seq_len].copy(), row.labels[: self.seq_len].copy()))
         without = sum(not row.has_targets for row in rows)
         advice = f"Raise data.seq_len from {self.seq_len}." if cut else "Chats need a reply, and rows two tokens."
         require(without < len(rows), f"{name} has no token to learn from. {advice}")
-        log.info("%s: %s rows, %s tokens", name, f"{len(rows):,}", f"{sum(len(row.input_ids) for row in rows):,}")
+        form, tokens = "JSON" if is_json else "plain text", sum(len(row.input_ids) for row in rows)
+        log.info("%s: %s, %s rows, %s tokens", name, form, f"{len(rows):,}", f"{tokens:,}")
         if cut:
             log.warning("%s: %d of %d rows were cut short to data.seq_len=%d", name, cut, len(rows), self.seq_len)
         if without:
@@ -89,11 +91,12 @@ class RowReader:
         ids = self._checked("input_ids", _integers(fields, "input_ids"))
         labels = self._checked("labels", _integers(fields, "labels"), IGNORE) if "labels" in fields else ids
         require(len(labels) == len(ids), f"there are {len(ids)} input_ids but {len(labels)} labels")
-        if "attention_mask" in fields:
-            real = np.array(_integers(fields, "attention_mask")) != 0
-            require(len(real) == len(ids), f"there are {len(ids)} input_ids but an attention_mask of {len(real)}")
-            return Row(ids[real], labels[real])
-        return Row(ids, labels)
+        masks = {key: np.array(_integers(fields, key)) != 0 for key in _MASKS if key in fields}
+        for key, mask in masks.items():
+            require(len(mask) == len(ids), f"there are {len(ids)} input_ids, but {key} has {len(mask)} values")
+            labels = np.where(mask, labels, IGNORE)
+        real = masks.get("attention_mask", slice(None))
+        return Row(ids[real], labels[real])
 
     def _document(self, text: str) -> np.ndarray:
         """With the tokenizer's BOS, if it uses one, and its EOS, each once."""
@@ -101,9 +104,8 @@ class RowReader:
         while start < len(text):
             line = _LINE_START.search(text, start + _PIECE, start + 2 * _PIECE)
             stop = line.end() if line else start + 2 * _PIECE
-            parts.append(
-                np.array(tokenizer.encode(text[start:stop], add_special_tokens=False, verbose=False), np.int32)
-            )
+            piece = tokenizer.encode(text[start:stop], add_special_tokens=False, verbose=False)
+            parts.append(np.array(piece, np.int32))
             start = stop
         ids = np.concatenate([np.empty(0, np.int32), *parts])
         head = [] if ids[:1].tolist() == self._opening else self._opening

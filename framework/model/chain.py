@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.errors import require
 from framework.model.batch import Feed
@@ -15,7 +15,7 @@ from framework.model.blocks import BlockRunner, Gradients, differentiate
 from framework.model.loss import Loss
 from framework.model.probe import layer_holding, probe
 from framework.model.standins import Absent, Side, standing_in
-from framework.model.tensors import aliases, install, substituted
+from framework.model.tensors import aliases, caches_restored, install, substituted
 from framework.store.layout import Layout
 
 Accumulate = Callable[[Gradients], None]
@@ -54,6 +54,11 @@ class Chain:
         for name, _ in model.named_buffers():
             if name in stored:
                 self._stored_buffers[self._layer_holding(name)].append(name)
+        # A rotary table may grow with the longest row so far. Then a rank, or a pass, would see its own history.
+        self._caches: dict[int, list[nn.Module]] = defaultdict(list)
+        for name, module in model.named_modules():
+            if module._non_persistent_buffers_set:
+                self._caches[self._layer_holding(name)].append(module)
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         """Gives parameters or buffers their memory."""
@@ -96,13 +101,15 @@ class Chain:
         if hidden is None:
             return self._stem(feed).detach()
         index = layer - 1
-        return self._runner.forward(self.blocks[index], self.structure.traits[index], hidden, self.sides(feed)[index])
+        block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
+        with caches_restored(self._caches[layer]):
+            return self._runner.forward(block, traits, hidden, side)
 
     def backward(
         self, layer: int, feed: Feed, hidden: Tensor | None, gradient: Tensor, accumulate: Accumulate
     ) -> Tensor | None:
         """Recomputes the layer, on copies of its buffers as they were, and returns its input's gradient."""
-        with substituted(self.model, feed.buffers.pop(layer)):
+        with substituted(self.model, feed.buffers.pop(layer)), caches_restored(self._caches[layer]):
             if hidden is None:
                 if weights := self._trainable(0):
                     accumulate(differentiate(self._stem(feed), gradient, None, weights)[1])
@@ -165,7 +172,7 @@ class Chain:
             return self._run(input_ids, skip).logits.flatten(0, 1)
 
     def _run(self, input_ids: Tensor, stand_in: Callable[[int, Tensor, Side], Any]) -> Any:
-        with standing_in(self.blocks, stand_in), contextlib.suppress(_Reached):
+        with standing_in(self.blocks, stand_in), caches_restored(self._caches[0]), contextlib.suppress(_Reached):
             return self.model(input_ids=input_ids, use_cache=False)
 
     def _as_result(self, index: int, hidden: Tensor) -> Any:

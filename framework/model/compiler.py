@@ -24,6 +24,10 @@ class Compiled:
         self._eager = eager
         self._compiled = torch.compile(function, fullgraph=True, options=_OPTIONS) if enabled else None
 
+    @property
+    def in_use(self) -> bool:
+        return self._compiled is not None
+
     def __call__(self, *args: Any) -> Any:
         if self._compiled is not None:
             errors = torch._dynamo.exc

@@ -8,12 +8,19 @@ from framework.model.compiler import Compiled
 
 class Loss:
     def __init__(self, vocabulary: int, compiled: bool) -> None:
-        self._compiled = compiled
+        self._vocabulary = vocabulary
         self._with_gradient = Compiled("the loss", _with_gradient, _with_gradient, compiled)
         self._alone = Compiled("the loss", _alone, _alone, compiled)
-        # Fewer chunks mean fewer passes over the head's gradient. Eager code holds several fp32 copies of a chunk.
-        logits = 1 << (29 if compiled else 26)
-        self.chunk = min(max(logits // vocabulary // 128, 1) * 128, 4096)
+
+    @property
+    def _compiled(self) -> bool:
+        return self._with_gradient.in_use and self._alone.in_use
+
+    @property
+    def chunk(self) -> int:
+        """Fewer chunks mean fewer passes over the head's gradient. Eager code holds several fp32 copies of one."""
+        logits = 1 << (29 if self._compiled else 26)
+        return min(max(logits // self._vocabulary // 128, 1) * 128, 4096)
 
     @torch.no_grad()
     def __call__(self, logits: Tensor, targets: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -1,5 +1,6 @@
 """Finds a model's files, and builds the model without its weights."""
 
+import difflib
 import json
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ import transformers
 from transformers.core_model_loading import build_glob_alternation
 from transformers.utils import cached_file
 
-from framework.errors import HeadraceError, first_line, require
+from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.model.config import ModelConfig
 from framework.model.initialize import initialize_buffers
 from framework.model.tensors import install, named_tensors
@@ -20,8 +21,8 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def find_file(path: str, name: str) -> Path | None:
     """A file of a model folder or hub repository, downloaded if need be."""
-    if Path(path).expanduser().is_dir():
-        file = Path(path).expanduser() / name
+    if Path(path).is_dir():
+        file = Path(path) / name
         return file if file.is_file() else None
     require(not Path(path).exists(), f"{path} is a file, but a model is a folder with a config.json")
     require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path), f"There is no model folder {path}")
@@ -55,8 +56,7 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
     """The model with its parameters on the meta device."""
     try:
         if config.uses_shape:
-            require("model_type" in config.shape, "model.shape needs a model_type, such as llama")
-            return skeleton(transformers.AutoConfig.for_model(**config.shape), dtype)
+            return skeleton(_config_of(config.shape), dtype)
         assert config.path is not None
         file = find_file(config.path, "config.json")
         if file is None:
@@ -72,6 +72,26 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
         raise HeadraceError(f"Cannot build a causal language model from {source}: {first_line(error)}") from error
 
 
+def _config_of(shape: dict[str, Any]) -> Any:
+    """A config class takes any key, and would keep a misspelt one without using it."""
+    require("model_type" in shape, "model.shape needs a model_type, such as llama")
+    defaults = transformers.AutoConfig.for_model(shape["model_type"])
+    for key in shape:
+        if not hasattr(defaults, key):
+            for nearest in difflib.get_close_matches(key, defaults.to_dict(), 1, cutoff=0.85):
+                raise HeadraceError(f"There is no key model.shape.{key}. Did you mean model.shape.{nearest}?")
+            warn_once(f"{type(defaults).__name__} does not declare {key}, so model.shape.{key} may have no effect.")
+    return transformers.AutoConfig.for_model(**shape)
+
+
+def _require_causal(model: Any) -> None:
+    """A token that sees later ones sees its target, and the padding."""
+    config, problem = model.config.get_text_config(), f"In this {type(model).__name__}, tokens attend to later ones"
+    require(getattr(config, "is_causal", None) is not False, f"{problem}, since its config sets is_causal to false")
+    causal = any(getattr(module, "is_causal", False) for module in model.modules())
+    require(causal or getattr(config, "is_decoder", True), f"{problem}. Set is_decoder to true in its config.")
+
+
 def skeleton(config: Any, dtype: torch.dtype) -> Any:
     """Dtypes and buffers are those that `from_pretrained` would give."""
     require(
@@ -80,6 +100,7 @@ def skeleton(config: Any, dtype: torch.dtype) -> Any:
     require(not getattr(config, "output_router_logits", False), "A router loss (output_router_logits) is not supported")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    _require_causal(model)
     if kept := model._get_dtype_plan(dtype):
         pattern = build_glob_alternation(list(kept))[0]
         stored = model.state_dict().keys()

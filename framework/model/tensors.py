@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,6 +46,18 @@ def substituted(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[No
     finally:
         for (table, key), original in zip(entries, originals, strict=True):
             table[key] = original
+
+
+@contextlib.contextmanager
+def caches_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Puts back the attributes and unsaved buffers that a call replaces."""
+    saved = [(m, dict(vars(m)), {key: m._buffers[key] for key in m._non_persistent_buffers_set}) for m in modules]
+    try:
+        yield
+    finally:
+        for module, attributes, buffers in saved:
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
 
 
 def _entry(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:

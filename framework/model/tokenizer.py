@@ -39,12 +39,10 @@ class Tokenizer:
 
 def _pretrained(name: str) -> Any:
     # For a folder with no tokenizer, transformers would make up an empty one.
-    sign = next((file for sign in _SIGNS if (file := find_file(name, sign))), None)
-    if sign is None:
+    if not any(find_file(name, sign) for sign in _SIGNS):
         return None
     try:
-        where = sign.parent if name.startswith("~") else name
-        return transformers.AutoTokenizer.from_pretrained(where, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare exceptions
         raise HeadraceError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from framework.report.lines import write_line
 from framework.report.metrics import StepMetrics
 from framework.sizes import format_size
 
@@ -36,11 +37,11 @@ class ProgressDisplay:
         if self._bar is not None:
             self._bar.update(self._task, completed=metrics.step, description=self._describe(metrics))
         elif self._unshown >= _SECONDS_BETWEEN_LINES or metrics.step == self._steps:
-            print(self._describe(metrics), flush=True)
+            write_line(sys.stdout, self._describe(metrics))
             self._unshown = 0.0
 
     def evaluation(self, step: int, loss: float) -> None:
-        print(f"step {step}/{self._steps}  eval loss {loss:.4f}", flush=True)
+        write_line(sys.stdout, f"step {step}/{self._steps}  eval loss {loss:.4f}")
 
     def close(self) -> None:
         if self._bar is not None:

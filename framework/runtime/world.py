@@ -1,7 +1,9 @@
 """This process among the ranks: its device, its cores, and small exchanges with the others."""
 
+import contextlib
 import os
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from framework.errors import require, warn_once
+from framework.errors import HeadraceError, require, warn_once
 from framework.runtime import machine
 
 Value = TypeVar("Value")
@@ -38,6 +40,17 @@ class World:
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank. It is also a barrier."""
         return _gather(value, self.size)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """A barrier after work that needs no other rank. If any rank is refused in it, all raise that error."""
+        refusal = None
+        try:
+            yield
+        except HeadraceError as error:
+            refusal = error
+        if first := next(filter(None, self.gather(refusal and str(refusal))), None):
+            raise HeadraceError(first) from refusal
 
     def sum(self, values: list[float]) -> list[float]:
         """Elementwise over the ranks, which all get the same bits."""

@@ -87,6 +87,7 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, message):
     [
         ("a.txt", " \n", "is empty"),
         ("a.csv", "text\nhello", r"is a \.csv file"),
+        ("a.txt", '{"instruction": "a", "output": "b"}', "has instruction, output"),
         ("a.bin", b"\0\0\1\2\3", "not text"),
         ("a.json", json.dumps(RECORDS)[:-1], "cut short"),
     ],

@@ -56,6 +56,7 @@ def chat(*contents):
     ("template", "messages", "learned"),
     [
         (CHATML, [{"role": "system", "content": "ok"}, *chat("ok", "ok", "2?", "é")], "ok<|stop|>é<|stop|>"),
+        (CHATML, [*chat("1?"), {"role": "assistant", "content": "a", "weight": 0}, *chat("2?", "b")], "b<|stop|>"),
         (CHATML, chat("1?", "", "thanks"), "<|stop|>"),
         (
             CHATML,
@@ -90,6 +91,12 @@ def test_a_bad_chat_is_refused(tmp_path, messages, problem):
         read(tmp_path, [{"messages": messages}], tokenizer_with(CHATML))
 
 
+def test_tool_calls_that_the_template_would_drop_are_refused(tmp_path):
+    messages = [*chat("1?"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]
+    with pytest.raises(HeadraceError, match="would drop"):
+        read(tmp_path, [{"messages": messages}], tokenizer_with(INSTRUCT))
+
+
 def test_a_real_eos_is_a_target_and_padding_is_not_and_bos_comes_once(tmp_path):
     tokenizer = tokenizer_with()
     a, b = tokenizer.encode("ab", add_special_tokens=False)
@@ -110,10 +117,11 @@ def test_plain_text_is_cut_into_windows(tmp_path, monkeypatch):
 def test_token_rows_need_no_tokenizer_and_lose_their_padding(tmp_path):
     records = [
         {"input_ids": [5, 6]},
+        {"input_ids": [5, 6], "completion_mask": [0, 1]},
         {"input_ids": [0, 5, 6, 0], "labels": [0, -100, 7, 0], "attention_mask": [0, 1, 1, 0]},
     ]
     rows = [(row.input_ids.tolist(), row.labels.tolist()) for row in read(tmp_path, records)]
-    assert rows == [([5, 6], [5, 6]), ([5, 6], [-100, 7])]
+    assert rows == [([5, 6], [5, 6]), ([5, 6], [-100, 6]), ([5, 6], [-100, 7])]
 
 
 def test_rows_cut_short_or_left_without_targets_are_counted(tmp_path, warnings_logged):

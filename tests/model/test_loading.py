@@ -78,6 +78,15 @@ def test_a_presets_shape_is_never_applied_to_another_path(tmp_path, init):
     assert open_model(config, torch.float32).config.hidden_size == 32
 
 
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("num_hiden_layers=2", r"Did you mean model\.shape\.num_hidden_layers"), ("num_attention_heads=5", "multiple")],
+)
+def test_a_bad_shape_is_refused_with_the_cause(word, message):
+    with pytest.raises(HeadraceError, match=message):
+        open_model(compose(["model=tiny", "data.train=x", f"model.shape.{word}"]).model, torch.float32)
+
+
 def test_random_weights_follow_the_models_initialiser_and_the_seed(tmp_path):
     plain = tiny_model("gpt2", n_embd=128)
     plain.save_pretrained(tmp_path)
@@ -111,6 +120,8 @@ def _change_config(**changes):
         (_change_config(intermediate_size=40), "is stored with shape"),
         (_change_config(tie_word_embeddings=True), "stored values differ"),
         (_change_config(quantization_config={"quant_method": "awq"}), "quantized"),
+        (_change_config(is_causal=False), "attend to later ones"),
+        (_change_config(model_type="bert"), "attend to later ones"),
         (_change_config(model_type="nonesuch"), "Cannot build"),
         (lambda at: (at / "config.json").unlink(), r"has no config\.json"),
         (lambda at: (at / "model.safetensors").write_bytes((at / "model.safetensors").read_bytes()[:-9]), "damaged"),

@@ -1,6 +1,7 @@
 import dataclasses
 import io
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework.errors import HeadraceError
-from framework.report.folder import claim, make_folder
+from framework.report.folder import claimed, new_folder
 from framework.report.metrics import MetricsWriter, StepMetrics
 from framework.report.progress import ProgressDisplay
 from tests.support.launching import metrics
@@ -59,16 +60,29 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
     assert "step 4/4  loss 2.5000  2,000 tokens/s" in screen
 
 
-def test_each_job_gets_a_new_folder_and_a_used_one_is_refused(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    folders = {make_folder(None) for _ in range(3)}
-    assert len(folders) == 3
-    assert all(folder.parent == Path("runs") and "=" not in folder.name for folder in folders)
+def test_a_closed_pipe_does_not_end_the_run(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        ProgressDisplay(1).step(STEP)
+        assert os.path.samestat(os.fstat(writer), os.stat(os.devnull))
 
-    assert make_folder("mine") == make_folder("mine")
-    claim(Path("mine"), "first")
-    with pytest.raises(HeadraceError, match=r"already holds config\.yaml"):
-        make_folder("mine")
-    with pytest.raises(HeadraceError, match="File exists"):
-        claim(Path("mine"), "second")
-    assert Path("mine/config.yaml").read_text() == "first"
+
+def test_each_job_gets_a_new_folder_and_leaves_nothing_if_it_takes_no_step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with new_folder(None) as first, new_folder(None) as second, claimed(first, "config"):
+        MetricsWriter(first).close()
+        assert first != second
+        assert first.parent == Path("runs") and "=" not in first.name
+    assert list(Path("runs").iterdir()) == []
+
+
+def test_a_used_folder_is_refused(tmp_path):
+    with new_folder(str(tmp_path)), claimed(tmp_path, "first"):
+        with pytest.raises(HeadraceError, match="File exists"), claimed(tmp_path, "second"):
+            pass
+        (tmp_path / "metrics.jsonl").touch()
+    with pytest.raises(HeadraceError, match=r"already holds config\.yaml"), new_folder(str(tmp_path)):
+        pass
+    assert (tmp_path / "config.yaml").read_text() == "first"

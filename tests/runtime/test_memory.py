@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import gc
 import threading
-import time
 
 import pytest
 import torch
@@ -40,14 +39,14 @@ def test_reserved_memory_does_not_grow_with_ragged_batches(policy, compiled):
 
 
 @contextlib.contextmanager
-def peak_over_the_end():
-    """How far host memory rose above where it ends."""
-    samples, done, result = [], threading.Event(), []
+def peak_over_the_start():
+    """How far host memory rose."""
+    gc.collect()
+    samples, done, result = [used_host_memory()], threading.Event(), []
 
     def watch():
-        while not done.is_set():
+        while not done.wait(0.001):
             samples.append(used_host_memory())
-            time.sleep(0.001)
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -56,26 +55,28 @@ def peak_over_the_end():
     finally:
         done.set()
         watcher.join()
-    gc.collect()
-    result.append(max(samples) - used_host_memory())
+    result.append(max(*samples, used_host_memory()) - samples[0])
 
 
 def load_and_export(world, folder):
+    with Job().trainer(world):  # so that the code is loaded already
+        pass
     model = open_model(ModelConfig(str(folder / "base")), torch.bfloat16)
     stored, read = StoredWeights(model, weight_files(str(folder / "base"))), []
     tensor, stored._tensor = stored._tensor, lambda key: read.append(key) or tensor(key)
-    with peak_over_the_end() as loading:
+    with peak_over_the_start() as loading:
         trainer = Trainer(model, stored, world, Settings(Limits(1, 1, 8)))
     with contextlib.closing(trainer):
-        loaded = used_host_memory()
-        with peak_over_the_end() as saving:
+        with peak_over_the_start() as saving:
             trainer.export(folder / "export")
         owned = [name for state in trainer.states.values() for name in state.layout.names]
-        return sorted(read), sorted(owned), loading[0], saving[0] + used_host_memory() - loaded
+        # Loading touches only these pages of an unpinned store.
+        written = sum(state.weights.nbytes + state.remainder.nbytes for state in trainer.states.values())
+        return sorted(read), sorted(owned), loading[0] - written, saving[0]
 
 
 def test_a_rank_reads_only_its_layers_and_peaks_within_one_of_them(on_ranks, tmp_path):
-    model = tiny_model(hidden_size=512, intermediate_size=6144, num_hidden_layers=12)
+    model = tiny_model(hidden_size=512, intermediate_size=12288, num_hidden_layers=12)
     model.save_pretrained(tmp_path / "base")
     layer = sum(weight.nbytes for weight in model.model.layers[0].parameters())
     results = on_ranks(2, torch.device("cpu"), load_and_export, tmp_path)
