@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--policies", default="prefetch,on_demand")
     arguments, overrides = parser.parse_known_args()
     torch.manual_seed(0)
+    tokens = torch.randint(VOCABULARY, ((WARM_UP + TIMED) * BATCH, LENGTH))
     table = [
         "| Policy | tokens/s | Step, fastest to slowest (s) | GPU reserved (GiB) | Host peak (GiB) |",
         "|---" * 5 + "|",
@@ -31,7 +32,7 @@ def main() -> None:
     for policy in arguments.policies.split(","):
         with tempfile.TemporaryDirectory() as scratch:
             rows = Path(scratch) / "rows.jsonl"
-            write_rows(rows, torch.randint(VOCABULARY, ((WARM_UP + TIMED) * BATCH, LENGTH)))
+            write_rows(rows, tokens)
             outcome = launch(Path(scratch) / "run", [*JOB, f"data.train={rows}", f"swap={policy}", *overrides])
         timed = outcome.steps[WARM_UP:]
         seconds = [step["seconds"] for step in timed]
