@@ -12,7 +12,7 @@ train: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$ranks \
 		launch.py --config-name examples/quickstart output_dir=$$out $(ARGS); \
 	echo; echo "A sample of what it writes:"; \
-	$(BIN)/python examples/sample.py $$out/model "The " --tokens 90
+	$(BIN)/python examples/sample.py $$out/model "The class " --tokens 90
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)

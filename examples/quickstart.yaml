@@ -5,16 +5,16 @@ defaults:
 
 data:
   train: builtin:pydoc
-  seq_len: 96
+  seq_len: 48
 
 train:
-  steps: 250
-  batch_size: 16
-  micro_batch_size: 8
+  steps: 420
+  batch_size: 24
+  micro_batch_size: 12
   compile: false
 
 optimizer:
-  lr: 5.0e-3
+  lr: 3.0e-3
   betas: [0.9, 0.95]
 
 lr_schedule:

@@ -22,7 +22,7 @@ def main() -> None:
     else:
         inputs = tokenizer(arguments.prompt, return_tensors="pt")
     output = model.generate(
-        **inputs, max_new_tokens=arguments.tokens, do_sample=True, temperature=0.5, pad_token_id=tokenizer.eos_token_id
+        **inputs, max_new_tokens=arguments.tokens, do_sample=True, temperature=0.7, pad_token_id=tokenizer.eos_token_id
     )
     print(tokenizer.decode(output[0]))
 

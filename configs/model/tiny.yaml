@@ -4,7 +4,7 @@ shape:
   vocab_size: 257
   hidden_size: 96
   intermediate_size: 256
-  num_hidden_layers: 4
+  num_hidden_layers: 2
   num_attention_heads: 4
   num_key_value_heads: 4
   max_position_embeddings: 2048
