@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from framework.errors import HeadraceError
 from framework.model.batch import Feed
 from framework.model.chain import Chain
+from framework.model.compiler import Compiled
 from framework.model.source import skeleton
 from framework.runtime.world import World
 from framework.trainer import Trainer
@@ -109,7 +110,7 @@ def test_a_block_that_cannot_be_compiled_says_so_and_still_matches(warnings_logg
     kind = type(job.model().model.layers[0].mlp)
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda self, x: torch._dynamo.graph_break() or forward(self, x))
-    monkeypatch.setattr("framework.model.loss.Compiled", lambda what, function, eager, enabled: eager)
+    monkeypatch.setattr("framework.model.loss.Compiled", lambda *args: Compiled(*args[:3], enabled=False))
     torch.compiler.reset()
     assert_matches(job, train(World(CPU), job), train_plainly(job))
     assert [warning.partition(",")[0] for warning in warnings_logged()] == [
