@@ -1,9 +1,14 @@
-"""Runs launch.py as a user would, and reads what it wrote."""
+"""Runs a training process as a user would, and follows the figures that it writes."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,21 +21,54 @@ LAUNCH = Path(__file__).resolve().parent.parent / "launch.py"
 @dataclass(frozen=True)
 class Outcome:
     steps: list[dict[str, Any]]
+    first_step_seconds: float  # from the launch to the end of step 1
     peak_host_bytes: int
+    log: str
+
+
+class Failed(Exception):
+    def __init__(self, status: int, log: str) -> None:
+        super().__init__(f"ended with status {status}: {(log.strip().splitlines() or [''])[-1][:200]}")
+        self.status = status
 
 
 def write_rows(path: Path, rows: torch.Tensor) -> None:
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
 
 
-def launch(folder: Path, overrides: list[str]) -> Outcome:
-    process = subprocess.Popen([sys.executable, LAUNCH, f"output_dir={folder}", *overrides], stdout=sys.stderr)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"launch.py ended with status {process.returncode}")
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return Outcome([line for line in lines if "loss" in line], usage.ru_maxrss * 1024)
+def launch(folder: Path, overrides: Sequence[str], steps: int, **options: Any) -> Outcome:
+    return follow(
+        [LAUNCH, f"output_dir={folder / 'run'}", *overrides], folder / "run" / "metrics.jsonl", steps, **options
+    )
+
+
+def follow(
+    script: Sequence[str | Path], metrics: Path, steps: int, cores: int | None = None, env: Mapping[str, str] = {}
+) -> Outcome:
+    """Stops the process after that many steps, so that no time goes to an export."""
+    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    command = ["taskset", "--cpu-list", allowed, sys.executable, *script]
+    start, first, lines = time.perf_counter(), 0.0, []
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, **env}, process_group=0)
+        try:
+            ended = None
+            while len(lines) < steps and not ended:
+                time.sleep(0.05)
+                ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+                first = first or (time.perf_counter() - start if lines else 0.0)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        log = output.read()
+    print(log, file=sys.stderr, flush=True)
+    if len(lines) < steps:
+        raise Failed(process.returncode, log)
+    return Outcome([json.loads(line) for line in lines[:steps]], first, usage.ru_maxrss * 1024, log)
 
 
 def hardware() -> str:

@@ -64,7 +64,7 @@ def main() -> None:
             *(f"train.batch_size={BATCH}", "train.micro_batch_size=4", f"lr_schedule.warmup_steps={WARM_UP}"),
             *(f"optimizer.lr={LR}", "optimizer.betas=[0.9,0.95]"),
         ]
-        ours = torch.tensor([step["loss"] for step in launch(Path(scratch) / "run", job + overrides).steps])
+        ours = torch.tensor([step["loss"] for step in launch(Path(scratch), job + overrides, arguments.steps).steps])
         autocast, exact = train_plainly(base, rows, autocast=True), train_plainly(base, rows, autocast=False)
     print(hardware(), "", "| Run | First loss | Last loss | Off autocast, mean | At the worst step |", sep="\n")
     print("|---" * 5 + "|")

@@ -2,7 +2,7 @@
 defaults:
   - headrace_schema
   - model: null
-  - swap: prefetch
+  - swap: auto
   - schedule: looped
   - optimizer: adamw
   - lr_schedule: constant

@@ -1,6 +1,7 @@
 # What `make train` runs: a small model learns Python's reference manual, byte by byte.
 defaults:
   - override model: tiny
+  - override swap: prefetch
   - override lr_schedule: cosine
 
 data:

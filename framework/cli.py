@@ -1,21 +1,26 @@
 """The command line."""
 
 import argparse
+import contextlib
+import gc
 import logging
 import os
 import re
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from framework.errors import HeadraceError
+from framework.errors import HeadraceError, require
 from framework.report.lines import write_line
 
-_EXAMPLE = """example:
+_EXAMPLE = """examples:
   torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
+  headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
 """
+_HARDWARE = ("gpus", "tflops", "link", "cores")
 _SECONDS_BEHIND_FIRST_RANK = 5
 
 
@@ -44,17 +49,46 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     # Imported late, so that --help does not wait for torch, nor a misspelt key for transformers.
-    from framework.compose import compose, to_yaml
-    from framework.runtime.world import join, leave
+    with _importing():
+        from framework import ops
+        from framework.compose import compose, to_yaml
+        from framework.runtime.world import join, leave
 
-    config = compose(arguments.overrides, _recipe(arguments.config_dir, arguments.config_name))
+    planning = arguments.overrides[:1] == ["plan"]
+    described = {key: value for key in _HARDWARE if (value := getattr(arguments, key)) is not None}
+    require(planning or not described, f"--{next(iter(described), '')} is an option of `headrace plan`")
+    config = compose(arguments.overrides[planning:], _recipe(arguments.config_dir, arguments.config_name))
     if arguments.cfg:
         print(to_yaml(config), end="")
         return
-    from framework.job import run
+    world = join("cpu" if described else config.device, config.parallel)
+    if planning:
+        with _importing():
+            from framework.preview import preview_for, preview_here
+            from framework.runtime.estimates import Hardware
 
-    run(config, join(config.device, config.parallel))
+        lines = preview_for(config, Hardware(**described)) if described else preview_here(world, config)
+        for line in lines if world.rank == 0 else ():
+            write_line(sys.stdout, line)
+    else:
+        # On an empty cache, the ops build while transformers is imported and the model is compiled.
+        threading.Thread(target=ops.load, daemon=True).start()
+        with _importing():
+            from framework.job import run
+
+        run(config, world)
     leave()
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Modules make a great many lasting objects, and each full garbage collection would stop all lanes to scan them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _recipe(folder: Path | None, name: str | None) -> Path | None:
@@ -70,11 +104,18 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EXAMPLE,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="Hydra overrides, after `plan` to only plan the job"
+    )
     parser.add_argument("--config-name", "-cn", metavar="RECIPE", help="a YAML file to start from")
     parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="the folder of that file")
     parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
+    hardware = parser.add_argument_group("for `plan`, a machine other than this one, with swap.gpu_memory on each GPU")
+    hardware.add_argument("--gpus", type=int, help="1 by default")
+    hardware.add_argument("--tflops", type=float, help="what one sustains on a block; 150 by default")
+    hardware.add_argument("--link", choices=["pcie3", "pcie4", "pcie5"], help="pcie4 by default")
+    hardware.add_argument("--cores", type=int, help="of the whole machine; 16 by default")
     return parser
 
 
@@ -92,5 +133,5 @@ def _set_up_logging(rank: int) -> None:
     log.propagate = False
     if rank:
         # These say the same on every rank.
-        for name in ("framework.data", "framework.job", "framework.prepare"):
+        for name in ("framework.data", "framework.job", "framework.prepare", "framework.report"):
             logging.getLogger(name).setLevel(logging.ERROR)

@@ -22,15 +22,22 @@ class TrainConfig:
     seed: int = 0
     precision: str | None = None
     clip_norm: float | None = 1.0
+    update: str = "late"
     compile: bool | None = None
     eval_every: int | None = None
+    trace_step: int | None = None
 
     def __post_init__(self) -> None:
         require(None in (self.steps, self.epochs), "Give train.steps or train.epochs, and set the other to null")
-        for key in ("steps", "epochs", "batch_size", "micro_batch_size", "clip_norm", "eval_every"):
+        for key in ("steps", "epochs", "batch_size", "micro_batch_size", "clip_norm", "eval_every", "trace_step"):
             value = getattr(self, key)
             require(value is None or 0 < value < math.inf, f"train.{key} is {value}, but must be above 0")
         require(self.seed >= 0, f"train.seed is {self.seed}, but must be 0 or more")
+        require_choice("train.update", self.update, ("late", "early"))
+        require(
+            self.update == "late" or self.clip_norm is None,
+            "train.update=early needs train.clip_norm=null, since it updates weights before the norm is known",
+        )
         if self.precision is not None:
             require_choice("train.precision", self.precision, ("bf16", "fp32"))
 

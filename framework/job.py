@@ -8,15 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from framework import ops
 from framework.compose import to_yaml
 from framework.config import Config
 from framework.errors import require
+from framework.model.flops import Flops
 from framework.ops.device import reserved_memory
 from framework.optim.lr_schedule import lr_factor
-from framework.prepare import Prepared, prepare
+from framework.prepare import Prepared, Target, prepare
 from framework.report.folder import MODEL, claimed, new_folder
 from framework.report.metrics import MetricsWriter, StepMetrics
+from framework.report.plans import describe_forecast, describe_rank, lost_shares
 from framework.report.progress import ProgressDisplay
+from framework.report.summary import Summary
+from framework.report.trace import write_trace
 from framework.runtime.machine import used_host_memory
 from framework.runtime.world import World
 from framework.trainer import Trainer
@@ -24,34 +29,53 @@ from framework.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _NON_FINITE_STEPS = 5  # in a row, which end a run
+_TIMED_EVERY = 20  # steps, from the second. Timing every action costs a little
 
-Reporter = MetricsWriter | ProgressDisplay
+Reporter = MetricsWriter | ProgressDisplay | Summary
 
 
 def run(config: Config, world: World) -> Path:
     """Every rank calls this with the same config. It returns the output folder."""
+    require(config.data.train, "Give data.train, a text or JSON Lines file")
     with contextlib.ExitStack() as stack:
         with world.together():
             folder = stack.enter_context(new_folder(config.output_dir)) if world.rank == 0 else Path()
         folder = world.gather(folder)[0]
+        target = Target.of(world, config)
         with world.together():
-            job = prepare(replace(config, output_dir=str(folder)), world)
-        trainer = Trainer(job.model, job.weights, world, job.settings)
+            job = prepare(replace(config, output_dir=str(folder)), target)
+            weights = job.weights(world.device)
+            traced, steps = job.config.train.trace_step or 0, _steps(job)
+            require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
+        trainer = Trainer(job.model, weights, world, job.settings)
+        _describe(job, trainer)
         reporters: list[Reporter] = []
         with world.together():
             if world.rank == 0:
                 stack.enter_context(claimed(folder, to_yaml(job.config)))
-                reporters += [MetricsWriter(folder), ProgressDisplay(_steps(job))]
+                reporters += [Summary(), MetricsWriter(folder), ProgressDisplay(steps)]
                 for reporter in reporters:
                     stack.callback(reporter.close)
         ended_finite = _train(job, trainer, reporters)
         # Before the last evaluation, whose failure must not cost the weights.
         trainer.export(folder / MODEL, job.tokenizer)
-        _evaluate(job, trainer, reporters, _steps(job))
+        _evaluate(job, trainer, reporters, steps)
         trainer.close()
     log.info("The model is in %s", folder / MODEL)
     require(ended_finite, "The last step was not finite, so the model may have diverged. Lower optimizer.lr.")
     return folder
+
+
+def _describe(job: Prepared, trainer: Trainer) -> None:
+    world, limits = trainer.world, job.batching.limits
+    kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.threads} threads")
+    log.info("swap=%s on %s, in micro-batches of %d", job.config.swap.name, world.device.type, limits.rows)
+    for rank, kernel in enumerate(kernels):
+        log.info("%s\n  CPU          %s", "\n".join(describe_rank(trainer.planned, rank)), kernel)
+    if trainer.planned.forecast:
+        tokens = job.batching.batch_size * limits.length
+        flops = Flops.of(trainer.chain).step(tokens, tokens * limits.length)
+        log.info("%s", "\n".join(describe_forecast(trainer.planned, tokens, flops)))
 
 
 def _train(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter]) -> bool:
@@ -72,13 +96,18 @@ def _train(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter]) -> bo
 
 
 def _take_steps(job: Prepared, trainer: Trainer) -> Iterator[StepMetrics]:
-    config, world = job.config, trainer.world
+    config, world, flops = job.config, trainer.world, Flops.of(trainer.chain)
     steps = job.batching.steps(job.rows, _rows(job), config.train.seed if config.data.shuffle else None)
     start = time.perf_counter()
     for number, step in enumerate(steps, start=1):
         lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, _steps(job))
-        result = trainer.step(step.batches, lr)
-        gpu, host = zip(*world.gather((reserved_memory(world.device), used_host_memory())), strict=True)
+        traced = number == config.train.trace_step
+        result = trainer.step(step.batches, lr, timed=traced or number % _TIMED_EVERY == 2)
+        seconds = time.perf_counter() - start
+        own = reserved_memory(world.device), used_host_memory(), result.timeline
+        gpu, host, timelines = zip(*world.gather(own), strict=True)
+        if traced and result.timeline and world.rank == 0:
+            write_trace(timelines, Path(config.output_dir or "."))
         yield StepMetrics(
             step=number,
             loss=result.loss,
@@ -86,10 +115,12 @@ def _take_steps(job: Prepared, trainer: Trainer) -> Iterator[StepMetrics]:
             lr=lr,
             tokens=step.tokens,
             targets=result.targets,
-            seconds=time.perf_counter() - start,
+            seconds=seconds,
             skipped=result.skipped,
             gpu_bytes=max(gpu),
             host_bytes=sum(host),
+            tflops=flops.step(step.tokens, step.pairs) / seconds / world.size / 1e12,
+            lost=lost_shares(timelines) if result.timeline else {},
         )
         start = time.perf_counter()
 

@@ -12,12 +12,16 @@ from framework.config import Config
 from framework.data.batches import Batching
 from framework.data.rows import Row, RowReader
 from framework.errors import require, warn_once
+from framework.model.chain import Chain
 from framework.model.conversion import StoredWeights
 from framework.model.initialize import random_weights
 from framework.model.source import open_model, weight_files
 from framework.model.tokenizer import Tokenizer
+from framework.runtime.budget import device_budget
+from framework.runtime.planning import seems_to_fit
+from framework.runtime.settings import Settings
 from framework.runtime.world import World
-from framework.trainer import Settings, Weights
+from framework.trainer import Weights
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +32,23 @@ _COMPILED_LENGTH_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
+class Target:
+    """What a job is to run on."""
+
+    on_gpu: bool
+    ranks: int
+    budget: int | None  # each rank's device memory
+
+    @staticmethod
+    def of(world: World, config: Config) -> "Target":
+        budgets = world.gather(device_budget(world, config.swap.gpu_bytes))
+        return Target(world.device.type == "cuda", world.size, min(filter(None, budgets), default=None))
+
+
+@dataclass(frozen=True)
 class Prepared:
     config: Config  # with its open values filled in
     model: Any
-    weights: Weights
     tokenizer: Any  # for the export
     rows: list[Row]
     held_out: list[Row]
@@ -39,33 +56,54 @@ class Prepared:
 
     @property
     def settings(self) -> Settings:
-        config, train = self.config, self.config.train
-        parts = config.optimizer, config.swap, config.schedule
-        return Settings(self.batching.limits, *parts, train.clip_norm, bool(train.compile), train.seed)
+        return _settings(self.config, self.batching)
+
+    def weights(self, device: torch.device) -> Weights:
+        source = self.config.model
+        if not source.pretrained:
+            return functools.partial(random_weights, self.model, self.config.train.seed, device)
+        assert source.path is not None
+        return StoredWeights(self.model, weight_files(source.path))
 
 
-def prepare(config: Config, world: World) -> Prepared:
-    on_gpu, train, data = world.device.type == "cuda", config.train, config.data
-    precision = train.precision or ("bf16" if on_gpu else "fp32")
-    compiled = on_gpu if train.compile is None else train.compile
+def prepare(config: Config, target: Target) -> Prepared:
+    """With no data, rows are taken to be as long as they may be."""
+    train, data = config.train, config.data
+    precision = train.precision or ("bf16" if target.on_gpu else "fp32")
+    train = replace(train, precision=precision, compile=target.on_gpu if train.compile is None else train.compile)
     model, tokenizer = open_model(config.model, _DTYPES[precision]), Tokenizer(config.model)
     log.info("%s: %s parameters, in %s", type(model).__name__, f"{model.num_parameters():,}", precision)
 
-    assert data.train
     seq_len = data.seq_len or min(_SEQ_LEN, _positions(model) or _SEQ_LEN)
     read = RowReader(tokenizer, model.get_input_embeddings().weight.shape[0], seq_len, data.encoding)
-    rows, held_out = read(data.train), read(data.eval) if data.eval else []
-    length = max(len(row.input_ids) for row in rows + held_out)
+    rows, held_out = (read(name) if name else [] for name in (data.train, data.eval))
+    length = max((len(row.input_ids) for row in rows + held_out), default=seq_len)
     _check_positions(model, length)
-    # A pipeline is kept busy by having more micro-batches than ranks.
-    spread = train.batch_size if world.size == 1 else train.batch_size // (2 * world.size)
-    micro_batch_size = train.micro_batch_size or max(min(_MICRO_BATCH_TOKENS // length, spread), 1)
-    batching = Batching(train.batch_size, micro_batch_size, length, _COMPILED_LENGTH_MULTIPLE if compiled else 1)
-
-    rehearse_export(model, tokenizer.for_export())
-    train = replace(train, precision=precision, compile=compiled, micro_batch_size=micro_batch_size)
     config = replace(config, train=train, data=replace(data, seq_len=seq_len))
-    return Prepared(config, model, _weights(config, model, world), tokenizer.for_export(), rows, held_out, batching)
+    batching = _batching(config, model, length, target)
+    config = replace(config, train=replace(train, micro_batch_size=batching.micro_batch_size))
+    rehearse_export(model, tokenizer.for_export())
+    return Prepared(config, model, tokenizer.for_export(), rows, held_out, batching)
+
+
+def _batching(config: Config, model: Any, length: int, target: Target) -> Batching:
+    """Unless it is given, the micro-batch is as large as is of use, and is halved until it fits."""
+    train = config.train
+    # A pipeline is kept busy by having more micro-batches than ranks.
+    spread = train.batch_size if target.ranks == 1 else train.batch_size // (2 * target.ranks)
+    size = train.micro_batch_size or max(min(_MICRO_BATCH_TOKENS // length, spread), 1)
+    batching = Batching(train.batch_size, size, length, _COMPILED_LENGTH_MULTIPLE if train.compile else 1)
+    if train.micro_batch_size is None and target.on_gpu and target.budget is not None and size > 1:
+        chain = Chain(model, torch.device("cpu"), bool(train.compile))
+        while size > 1 and not seems_to_fit(chain, target.ranks, _settings(config, batching), target.budget):
+            size //= 2
+            batching = replace(batching, micro_batch_size=size)
+    return batching
+
+
+def _settings(config: Config, batching: Batching) -> Settings:
+    train, parts = config.train, (config.optimizer, config.swap, config.schedule)
+    return Settings(batching.limits, *parts, train.clip_norm, bool(train.compile), train.seed, train.update == "early")
 
 
 def _positions(model: Any) -> int | None:
@@ -79,10 +117,3 @@ def _check_positions(model: Any, length: int) -> None:
         problem = f"Rows have up to {length} tokens, but the model was made for {positions}"
         require(getattr(model.config.get_text_config(), "rope_parameters", None), f"{problem}. Lower data.seq_len.")
         warn_once(f"{problem}.")
-
-
-def _weights(config: Config, model: Any, world: World) -> Weights:
-    if not config.model.pretrained:
-        return functools.partial(random_weights, model, config.train.seed, world.device)
-    assert config.model.path is not None
-    return StoredWeights(model, weight_files(config.model.path))

@@ -10,7 +10,7 @@ BASE = ["model=tiny", "data.train=a.txt"]
 
 
 def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
-    manual = (ROOT / "docs/configuration.md").read_text().partition("## Budgets")[0]
+    manual = (ROOT / "docs/configuration.md").read_text().partition("## Swap policies")[0]
     listed = set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE))
     assert listed == {key.removesuffix(".name") for key in known_keys()} | {"model"}
     for choices in choices_of([CONFIGS]).values():
@@ -41,7 +41,7 @@ def test_paths_stay_text_also_in_the_saved_config(path, tmp_path):
         ("train.stpes=3", r"Did you mean train\.steps"),
         ("+optimiser.lr=1", r"Did you mean optimizer\.lr"),
         ("lr=1", r"Did you mean optimizer\.lr"),
-        ("swap=prefech", "must be one of: on_demand, prefetch, resident"),
+        ("swap=prefech", "must be one of: auto, direct, on_demand, prefetch, resident"),
         ("model=Qwen/Qwen3-4B", r"use model\.path"),
         ("train.steps=many", r"Cannot set train\.steps"),
         ("train.steps=1,2", "Cannot read the configuration"),

@@ -15,7 +15,7 @@ from tests.support.faults import offloading
 from tests.support.jobs import Job, assert_matches, finish, masters, merged, same_bits, train, train_plainly
 
 CPU = torch.device("cpu")
-POLICIES = ["resident", "on_demand", "prefetch"]
+POLICIES = ["resident", "on_demand", "prefetch", "direct", "auto"]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -115,11 +115,11 @@ def test_offloaded_inputs_match(on_ranks, device, ranks):
 def test_a_tight_budget_offloads_inputs_and_an_impossible_one_is_refused():
     job = Job(changes={"num_hidden_layers": 8})
     with job.trainer(World(CPU)) as trainer:
-        roomy = trainer.plan.device_bytes
+        roomy = trainer.plan.footprint.device
         assert not trainer.plan.training.placement.offloaded
     with dataclasses.replace(job, gpu_memory=f"{roomy - 1}B").trainer(World(CPU)) as trainer:
         assert trainer.plan.training.placement.offloaded
-        assert trainer.plan.device_bytes < roomy
+        assert trainer.plan.footprint.device < roomy
     with pytest.raises(HeadraceError, match=r"needs at least .* but has 1\.0 KiB"):
         dataclasses.replace(job, gpu_memory="1KiB").trainer(World(CPU))
 
@@ -177,7 +177,8 @@ def test_an_error_in_a_layer_reaches_the_caller_and_ends_the_trainer(device):
 def test_an_error_in_the_optimizer_reaches_the_caller(device, monkeypatch):
     job = Job()
     with job.trainer(World(device, timeout=20)) as trainer:
-        monkeypatch.setattr(trainer._optimizer, "apply", lambda bundle: 1 / 0)
+        trainer.step(job.steps()[0], job.lr)
+        monkeypatch.setattr(trainer._optimizer, "apply", lambda *args: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             trainer.step(job.steps()[0], job.lr)
 

@@ -16,6 +16,7 @@ from framework.sizes import round_up
 class Step:
     batches: list[MicroBatch]
     tokens: int  # without padding
+    pairs: int  # the sum of the rows' squared lengths, which attention costs
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Batching:
         rows = sorted((row for row in rows if row.has_targets), key=lambda row: -len(row.input_ids))
         size = self.micro_batch_size
         batches = [self._padded(rows[start : start + size]) for start in range(0, len(rows), size)]
-        return Step(batches, sum(len(row.input_ids) for row in rows))
+        lengths = [len(row.input_ids) for row in rows]
+        return Step(batches, sum(lengths), sum(length**2 for length in lengths))
 
     def _padded(self, rows: list[Row]) -> MicroBatch:
         length = min(round_up(len(rows[0].input_ids), self.multiple), self.length)

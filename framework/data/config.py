@@ -16,7 +16,6 @@ class DataConfig:
     pack: bool = False
 
     def __post_init__(self) -> None:
-        require(self.train, "Give data.train, a text or JSON Lines file")
         require(self.seq_len is None or self.seq_len >= 2, f"data.seq_len is {self.seq_len}, but must be 2 or more")
         require(not self.pack, "data.pack is true, but packing is not supported; use false")
         try:

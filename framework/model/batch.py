@@ -40,6 +40,7 @@ class Feed:
     targets: Tensor
     sides: list[Side] | None = None
     buffers: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # as each layer's forward pass found them
+    graphs: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # the output and input of kept blocks
 
     @staticmethod
     def of(batch: MicroBatch, device: torch.device) -> "Feed":

@@ -27,23 +27,32 @@ class BlockRunner:
             hidden = hidden.detach().requires_grad_(traits.random)
             return self._call(block, hidden.clone() if traits.overwrites_input else hidden, side).detach()
 
+    @torch.enable_grad()
+    def keep(self, block: nn.Module, hidden: Tensor, side: Side, copy: bool) -> tuple[Tensor, Tensor]:
+        """The output with its graph, and the input as that graph's leaf."""
+        hidden = hidden.detach().requires_grad_()
+        return self._call(block, hidden.clone() if copy else hidden, side), hidden
+
     def backward(
         self, block: nn.Module, traits: Traits, hidden: Tensor, side: Side, gradient: Tensor
     ) -> tuple[Tensor, Gradients]:
         """The gradients of the input, and of each parameter that has one, by its name within the block."""
-        weights: Gradients = {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
+        weights = trainable(block)
         # One graph would give zeros for an unused parameter, and cannot write to its inputs.
         if traits.random or traits.overwrites_input or not traits.uses_all_parameters or _has_state(block):
             return self._with_autograd(block, weights, hidden, side, gradient, traits.overwrites_input)
         with torch.no_grad():
             return self._in_one_graph(block, weights, hidden.detach(), side, gradient.detach())
 
-    @torch.enable_grad()
     def _with_autograd(
         self, block: nn.Module, weights: Gradients, hidden: Tensor, side: Side, gradient: Tensor, copy: bool = False
     ) -> tuple[Tensor, Gradients]:
-        hidden = hidden.detach().requires_grad_()
-        return differentiate(self._call(block, hidden.clone() if copy else hidden, side), gradient, hidden, weights)
+        output, leaf = self.keep(block, hidden, side, copy)
+        return differentiate(output, gradient, leaf, weights)
+
+
+def trainable(block: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
 
 
 def differentiate(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from framework.errors import require
 from framework.model.batch import Feed
-from framework.model.blocks import BlockRunner, Gradients, differentiate
+from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
 from framework.model.loss import Loss
 from framework.model.probe import layer_holding, probe
 from framework.model.standins import Absent, Side, standing_in
@@ -25,6 +25,7 @@ Accumulate = Callable[[Gradients], None]
 class Bundle:
     layers: tuple[int, ...]
     layout: Layout
+    gathered: bool
 
 
 class _Reached(Exception):
@@ -35,6 +36,7 @@ class Chain:
     def __init__(self, model: Any, device: torch.device, compiled: bool) -> None:
         self.model = model
         self.device = device
+        self.compiled = compiled
         self.structure = probe(model)
         self.blocks = list(model.get_submodule(self.structure.blocks_path))
         self.head = len(self.blocks) + 1
@@ -59,6 +61,10 @@ class Chain:
         for name, module in model.named_modules():
             if module._non_persistent_buffers_set:
                 self._caches[self._layer_holding(name)].append(module)
+
+    @property
+    def loss_chunk(self) -> int:
+        return self._loss.chunk
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         """Gives parameters or buffers their memory."""
@@ -96,19 +102,23 @@ class Chain:
             feed.sides = sides
         return feed.sides
 
-    def forward(self, layer: int, feed: Feed, hidden: Tensor | None) -> Tensor:
+    def forward(self, layer: int, feed: Feed, hidden: Tensor | None, keep: bool = False) -> Tensor:
+        """With `keep`, a block's input and weights must stay where they are until its backward pass."""
         feed.buffers[layer] = self._buffer_copies(layer)
         if hidden is None:
             return self._stem(feed).detach()
         index = layer - 1
         block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
         with caches_restored(self._caches[layer]):
-            return self._runner.forward(block, traits, hidden, side)
+            if not keep:
+                return self._runner.forward(block, traits, hidden, side)
+            feed.graphs[layer] = self._runner.keep(block, hidden, side, traits.overwrites_input)
+            return feed.graphs[layer][0].detach()
 
     def backward(
         self, layer: int, feed: Feed, hidden: Tensor | None, gradient: Tensor, accumulate: Accumulate
     ) -> Tensor | None:
-        """Recomputes the layer, on copies of its buffers as they were, and returns its input's gradient."""
+        """The input's gradient. A layer that was not kept is recomputed, on copies of its buffers as they were."""
         with substituted(self.model, feed.buffers.pop(layer)), caches_restored(self._caches[layer]):
             if hidden is None:
                 if weights := self._trainable(0):
@@ -116,7 +126,11 @@ class Chain:
                 return None
             index = layer - 1
             block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
-            result, gradients = self._runner.backward(block, traits, hidden, side, gradient)
+            if layer in feed.graphs:
+                output, leaf = feed.graphs.pop(layer)
+                result, gradients = differentiate(output, gradient, leaf, trainable(block))
+            else:
+                result, gradients = self._runner.backward(block, traits, hidden, side, gradient)
         prefix = f"{self.structure.blocks_path}.{index}."
         accumulate({self._first_name[prefix + name]: value for name, value in gradients.items()})
         return result
@@ -201,6 +215,7 @@ class Chain:
         for name, parameter in self.parameters.items():
             supported = parameter.dtype in (torch.float32, torch.bfloat16) or not parameter.requires_grad
             require(supported, f"{name} is {parameter.dtype}, but only fp32 and bf16 parameters can be trained")
-            groups[self.structure.users[name], parameter.dtype, parameter.requires_grad][name] = parameter
-        bundles = [Bundle(layers, Layout.of(parameters)) for (layers, *_), parameters in groups.items()]
+            use = self.structure.users[name], name in self.structure.gathered
+            groups[*use, parameter.dtype, parameter.requires_grad][name] = parameter
+        bundles = [Bundle(layers, Layout.of(members), gathered) for (layers, gathered, *_), members in groups.items()]
         return sorted(bundles, key=lambda bundle: bundle.layers)

@@ -1,6 +1,7 @@
 """torch.compile, with no silent fallback."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,10 +11,32 @@ from framework.errors import first_line, warn_once
 _OPTIONS: dict[str, Any] = {
     # Eager's own random ops, so that no two graphs of a block draw different dropout masks.
     "fallback_random": True,
-    # No pool of worker processes, which would take host memory and fork.
+    # No pool of worker processes, which would take host memory from the store.
     "compile_threads": 1,
 }
 _GRAPH_LIMIT = 64
+_MOST_WORKERS = 8
+
+
+@contextlib.contextmanager
+def with_workers(cores: int) -> Iterator[None]:
+    """Lets kernels compile side by side, in processes that are gone afterwards."""
+    _OPTIONS["compile_threads"] = min(cores, _MOST_WORKERS)
+    try:
+        yield
+    finally:
+        _OPTIONS["compile_threads"] = 1
+        if cores > 1:
+            from torch._inductor.async_compile import shutdown_compile_workers  # a slow import
+
+            shutdown_compile_workers()
+
+
+def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Reads the options at each compilation, where `torch.compile(options=...)` would fix them."""
+    from torch import _inductor
+
+    return _inductor.compile(graph, inputs, dict(_OPTIONS))
 
 
 class Compiled:
@@ -22,7 +45,7 @@ class Compiled:
     def __init__(self, what: str, function: Callable[..., Any], eager: Callable[..., Any], enabled: bool) -> None:
         self._what = what
         self._eager = eager
-        self._compiled = torch.compile(function, fullgraph=True, options=_OPTIONS) if enabled else None
+        self._compiled = torch.compile(function, fullgraph=True, backend=_backend) if enabled else None
 
     @property
     def in_use(self) -> bool:

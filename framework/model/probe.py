@@ -40,6 +40,7 @@ class Structure:
     inputs: dict[int, Boundary]  # of every layer but the stem
     traits: tuple[Traits, ...]
     vocabulary: int
+    gathered: frozenset[str]  # tables of the stem that are only looked up
 
 
 class NotAChain(Exception):
@@ -85,7 +86,10 @@ class _Probe:
         self.note_users(len(self.blocks) + 1)
         # A parameter that nothing uses still needs an owner, to be exported.
         users = {name: tuple(layers or [self.home(name)]) for name, layers in self.users.items()}
-        return Structure(self.path, users, self.inputs, tuple(self.traits), logits.shape[-1])
+        gathered = frozenset(
+            name for name, zeros in self.absent.items() if zeros.only_gathered and self.users[name] == [0]
+        )
+        return Structure(self.path, users, self.inputs, tuple(self.traits), logits.shape[-1], gathered)
 
     def block(self, index: int, hidden: Tensor, side: Side) -> Any:
         if index != len(self.traits):

@@ -38,6 +38,7 @@ class Absent(Tensor):
     """Zeros in place of a weight. They take no memory, and lookups and projections through them cost little."""
 
     used = False
+    only_gathered = True
 
     @staticmethod
     def like(weight: Tensor, device: torch.device, requires_grad: bool = False) -> "Absent":
@@ -64,4 +65,5 @@ class Absent(Tensor):
             for leaf in torch.utils._pytree.tree_leaves((args, kwargs)):
                 if isinstance(leaf, Absent):
                     leaf.used = True
+                    leaf.only_gathered &= func is functional.embedding and kwargs.get("max_norm") is None
         return result

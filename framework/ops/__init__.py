@@ -7,12 +7,13 @@ from torch import Tensor, nn
 from framework.ops import handoff, modules
 from framework.ops.adamw import adamw_, instruction_sets
 from framework.ops.handoff import clear_, fail_, is_cuda_host, record_tensor, record_tensors, sync_device_, sync_tensor_
-from framework.ops.host import pinned_copy, pinned_empty
+from framework.ops.host import can_pin, pinned_copy, pinned_empty
 from framework.ops.library import load
 from framework.ops.modules import clear, pin_memory, synchronize, to_and_record
 
 __all__ = [
     "adamw_",
+    "can_pin",
     "clear",
     "clear_",
     "cuda_host",

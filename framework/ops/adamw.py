@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from framework.ops import library
-from framework.ops.arithmetic import Coefficients, adamw_in_torch
+from framework.ops.arithmetic import Coefficients
+from framework.ops.fused import adamw_on_device_
 
 
 def instruction_sets() -> list[str]:
@@ -26,4 +27,4 @@ def adamw_(
         kernel = instruction_set or instruction_sets()[0]
         library.load().adamw_(weight, remainder, mean, square, gradient, list(coefficients), threads, kernel)
     else:
-        adamw_in_torch(weight, remainder, mean, square, gradient, coefficients)
+        adamw_on_device_(weight, remainder, mean, square, gradient, coefficients)

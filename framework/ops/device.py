@@ -1,7 +1,7 @@
 """What else differs between CUDA and the CPU: memory accounting and random state."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -20,6 +20,18 @@ def generator(device: torch.device) -> torch.Generator:
 def own_random_state(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
         yield
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        torch.backends.cudnn.allow_tf32 = convolution
 
 
 def free_memory(device: torch.device) -> int | None:
@@ -57,6 +69,24 @@ def peak_of(work: Callable[[], object], device: torch.device) -> tuple[int, int]
     after = torch.cuda.memory_stats(device)
     large, small = (after[f"{pool}.peak"] - before[f"{pool}.current"] for pool in pools)
     return large, small
+
+
+def retained_by(work: Callable[[], object], device: torch.device, weights: Iterable[torch.Tensor]) -> int:
+    """The memory of the autograd graph that `work` leaves behind."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.memory_allocated(device) - before
+    sizes: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        work()
+    own = {weight.untyped_storage().data_ptr() for weight in weights}
+    return sum(size for address, size in sizes.items() if address not in own)
 
 
 def set_aside(device: torch.device, large: int, small: int) -> None:

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import math
 import mmap
+import threading
 import weakref
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ from torch import Tensor
 from framework.errors import warn_once
 
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
+_warning = threading.Lock()  # several threads pin the store
 
 
 def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True) -> Tensor:
@@ -34,15 +36,20 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True) -> 
     if pin and torch.cuda.is_available():
         memory[:: mmap.PAGESIZE] = 0  # the driver would fault the pages in on one core, under its lock
         if refusal := _register(memory.data_ptr(), size):
-            warn_once(
-                f"Host memory could not be pinned ({refusal}; `ulimit -l` and WSL limit it). "
-                "Training goes on unpinned, with transfers that are several times slower."
-            )
+            with _warning:
+                warn_once(
+                    f"Host memory could not be pinned ({refusal}; `ulimit -l` and WSL limit it). "
+                    "Training goes on unpinned, with transfers that are several times slower."
+                )
         else:
             # The finalizer holds the pages, so they stay mapped until it has run.
             finalizer = weakref.finalize(owner, _unregister, pages, memory.data_ptr(), torch.cuda.current_device())
             finalizer.atexit = False
     return memory.view(dtype).view(tuple(shape))
+
+
+def can_pin() -> bool:
+    return pinned_empty((1 << 20,), torch.uint8).is_pinned()
 
 
 def pinned_copy(source: Tensor, dtype: torch.dtype | None = None) -> Tensor:

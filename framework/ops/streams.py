@@ -5,6 +5,7 @@ the thread has moved on there is nothing left to wait for.
 """
 
 import contextlib
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,7 +20,8 @@ class Stream:
 
     @staticmethod
     def on(device: torch.device) -> "Stream":
-        return Stream(torch.cuda.Stream(device) if device.type == "cuda" else None)
+        """Its few kernels go ahead of those of the default stream, which may be waiting for them."""
+        return Stream(torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None)
 
     @staticmethod
     def in_use(device: torch.device) -> "Stream":
@@ -38,6 +40,14 @@ class Stream:
             return None
         # A host thread sleeps on a blocking event. Spinning would take a core from the optimizer.
         event = torch.cuda.Event(blocking=True)
+        event.record(self.queue)
+        return event
+
+    def moment(self) -> torch.cuda.Event | float:
+        """When the work so far ends: an event that will know, or the host's clock."""
+        if self.queue is None:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
         event.record(self.queue)
         return event
 

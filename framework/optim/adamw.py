@@ -3,12 +3,16 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
 
 from framework import ops
 from framework.errors import require, require_choice
 from framework.ops.arithmetic import Coefficients
+from framework.sizes import round_up
+from framework.store.layout import ALIGNMENT
 from framework.store.state import State
 
 
@@ -43,40 +47,59 @@ class AdamW:
         self._states = states
         self._threads = threads
         self._counts: Counter[str] = Counter()
-        self._pending: dict[int, Update] = {}
+        self._pending: Update | None = None
 
     def queue(self, lr: float, clip: float, with_gradient: Collection[str]) -> None:
         """As in torch, a parameter with no gradient is left alone, and its count does not advance."""
-        assert not self._pending, "the last update's gradients have been overwritten"
-        self._counts.update(set(with_gradient))
-        update = Update(lr, clip, {name: self._counts[name] for name in with_gradient})
-        self._pending = {bundle: update for bundle, state in self._states.items() if state.layout.trainable}
+        assert self._pending is None, "the last update's gradients have been overwritten"
+        self._pending = self._counted(lr, clip, with_gradient)
 
-    def apply(self, bundle: int) -> None:
-        """Applies the bundle's pending update, if it has one."""
-        if (update := self._pending.pop(bundle, None)) is None:
-            return
-        state = self._states[bundle]
-        assert state.mean is not None and state.square is not None and state.gradient is not None
-        runs = itertools.groupby(state.layout.entries, lambda entry: (update.counts.get(entry.name), entry.decays))
-        for (count, decays), run in runs:
-            if count is None:
-                continue
-            entries = list(run)
-            span = slice(entries[0].start, entries[-1].stop)
-            ops.adamw_(
-                state.weights[span],
-                None if state.remainder is None else state.remainder[span],
-                state.mean[span],
-                state.square[span],
-                state.gradient[span],
-                self._coefficients(update, count, decays),
-                self._threads,
-            )
+    def take(self) -> Update | None:
+        """The pending update, which the caller must now apply to every bundle."""
+        update, self._pending = self._pending, None
+        return update
 
     def flush(self) -> None:
-        for bundle in list(self._pending):
-            self.apply(bundle)
+        if update := self.take():
+            for bundle in self._states:
+                self.apply(bundle, update)
+
+    def apply(self, bundle: int, update: Update, gradient: Tensor | None = None) -> None:
+        """Updates the state where it is."""
+        state = self._states[bundle]
+        state = state if gradient is None else replace(state, gradient=gradient)
+        for span, coefficients in self._runs(state, update):
+            ops.adamw_(*state.operands(span), coefficients, self._threads)
+
+    def apply_now(self, bundle: int, lr: float, names: Collection[str], gradient: Tensor) -> None:
+        """An unclipped update of one bundle, from a gradient that is not in the store."""
+        self.apply(bundle, self._counted(lr, 1.0, names), gradient)
+
+    def relay(self, bundle: int, update: Update, part: int, parts: int, staging: Tensor) -> None:
+        """Updates one of several parts of a bundle on the device, taking it through `staging` piece by piece."""
+        state = self._states[bundle]
+        staged = state.staged_in(staging)
+        for span, coefficients in self._runs(state, update):
+            for piece in _pieces(span, parts, staged.weights.numel())[part::parts]:
+                home, there = state.operands(piece), staged.operands(slice(piece.stop - piece.start))
+                pairs = [(a, b) for a, b in zip(home, there, strict=True) if a is not None and b is not None]
+                for stored, copy in pairs:
+                    copy.copy_(stored, non_blocking=True)
+                ops.adamw_(*there, coefficients, self._threads)
+                for stored, copy in pairs[:-1]:  # all but the gradient
+                    stored.copy_(copy, non_blocking=True)
+
+    def _counted(self, lr: float, clip: float, names: Collection[str]) -> Update:
+        self._counts.update(set(names))
+        return Update(lr, clip, {name: self._counts[name] for name in names})
+
+    def _runs(self, state: State, update: Update) -> Iterator[tuple[slice, Coefficients]]:
+        """Neighbours that are treated alike are updated at once."""
+        runs = itertools.groupby(state.layout.entries, lambda entry: (update.counts.get(entry.name), entry.decays))
+        for (count, decays), run in runs:
+            if count is not None:
+                entries = list(run)
+                yield slice(entries[0].start, entries[-1].stop), self._coefficients(update, count, decays)
 
     def _coefficients(self, update: Update, count: int, decays: bool) -> Coefficients:
         beta1, beta2 = self._config.betas
@@ -91,6 +114,13 @@ class AdamW:
             unbias=(1 - beta2**count) ** -0.5,
             eps=self._config.eps,
         )
+
+
+def _pieces(span: slice, parts: int, limit: int) -> list[slice]:
+    """Of equal size up to `limit`, and as many for each part."""
+    length = span.stop - span.start
+    size = min(round_up(math.ceil(length / round_up(math.ceil(length / limit) or 1, parts)) or 1, ALIGNMENT), limit)
+    return [slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size)]
 
 
 def clip_factor(norm: float, limit: float | None) -> float:

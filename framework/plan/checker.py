@@ -15,6 +15,7 @@ class ProgramError(Exception):
 def check(programs: Sequence[Program], profile: Profile) -> None:
     for program in programs:
         _check_contents(program, profile)
+        _check_graphs(program)
         _check_order(program)
     _check_progress(programs)
 
@@ -43,6 +44,18 @@ def _check_contents(program: Program, profile: Profile) -> None:
                 raise ProgramError(f"{_name(program, position)}: {buffer} is larger than its slot")
         for buffer in action.frees:
             holds.pop(_place(program, buffer), None)
+
+
+def _check_graphs(program: Program) -> None:
+    """Kept activations refer to the input and weights of their forward pass, which must still be where they were."""
+    used: dict[tuple[int, int | None], set[Buffer]] = {}
+    for position, action in enumerate(program.actions):
+        if action.kind is Kind.FORWARD and action.index in program.placement.kept:
+            used[action.index, action.micro_batch] = set(action.reads)
+        elif action.kind is Kind.BACKWARD and not used.get((action.index, action.micro_batch), set()) <= set(
+            action.reads
+        ):
+            raise ProgramError(f"{_name(program, position)}: its graph has outlived a slot")
 
 
 def _check_order(program: Program) -> None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from framework.plan.ownership import Owners, holders
-from framework.plan.policies import Placement
+from framework.plan.placement import Placement
 from framework.plan.profile import Profile
-from framework.plan.program import COMPUTE, DOWNLOAD, OPTIMIZER, UPLOAD, Action, Buffer, Channel, Kind, Role
+from framework.plan.program import COMPUTE, DOWNLOAD, OPTIMIZER, RELAYS, UPLOAD, Action, Buffer, Channel, Kind, Role
 from framework.plan.schedules import Turn
+
+_STAGED_GRADIENTS = 4  # of each size: how far early updates may fall behind
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,23 @@ class Expansion:
 
     def _host_updates(self) -> Iterator[Action]:
         """In the order of need, so that each runs just ahead of its layer's forward pass."""
+        profiles = self.profile.bundles
+        largest = max(sorted(self.placement.relayed), key=lambda bundle: profiles[bundle].state_bytes, default=0)
         for bundle in self._uses:
-            if self._streamed(bundle) and self.profile.bundles[bundle].trainable:
+            if bundle in self.placement.relayed:
+                for part, weights in enumerate(self._stored(bundle)):
+                    reads, staging = (
+                        (weights, Buffer(Role.STORED_GRADIENT, bundle)),
+                        Buffer(Role.STAGING, largest, visit=part),
+                    )
+                    yield Action(Kind.RELAY, f"relay {part}", bundle, reads=reads, writes=(weights, staging))
+            elif self._on_host(bundle) and profiles[bundle].trainable and bundle not in self.placement.early:
                 yield _update(bundle, OPTIMIZER)
 
     def _fetches(self, at: int) -> Iterator[Action]:
         for bundle in self._arriving(at):
-            stored, binding = Buffer(Role.STORED_WEIGHTS, bundle), Buffer(Role.BINDING, bundle)
-            yield Action(Kind.FETCH, self._upload_lane, bundle, None, (stored,), (self._weights(bundle, at), binding))
+            writes = self._weights(bundle, at)[0], Buffer(Role.BINDING, bundle)
+            yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=writes)
 
     def _restores(self, at: int) -> Iterator[Action]:
         turn = self.turns[at]
@@ -67,23 +78,25 @@ class Expansion:
 
     def _prologue(self, at: int) -> Iterator[Action]:
         for bundle in self.profile.bundles_of(self.turns[at].layers):
-            if not self._streamed(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at:
+            if not self._on_host(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at:
                 yield _update(bundle, COMPUTE)
         for bundle in self._arriving(at):
-            yield Action(Kind.ACQUIRE, COMPUTE, bundle, reads=(self._weights(bundle, at), Buffer(Role.BINDING, bundle)))
+            yield Action(
+                Kind.ACQUIRE, COMPUTE, bundle, reads=(*self._weights(bundle, at), Buffer(Role.BINDING, bundle))
+            )
         for bundle, turns in self._gradient_turns.items():
             if turns[0] == at:
                 yield Action(Kind.ZERO, COMPUTE, bundle, writes=(Buffer(Role.ACCUMULATOR, bundle),))
 
     def _passes(self, at: int) -> Iterator[Action]:
         turn = self.turns[at]
+        bundles = {layer: self.profile.bundles_of([layer]) for layer in turn.layers}
+        weights = {layer: [b for bundle in own for b in self._weights(bundle, at)] for layer, own in bundles.items()}
         for micro in turn.micro_batches:
             for layer in turn.layers:
-                yield from self._pass(at, layer, micro)
+                yield from self._pass(at, layer, micro, bundles[layer], weights[layer])
 
-    def _pass(self, at: int, layer: int, micro: int) -> Iterator[Action]:
-        bundles = self.profile.bundles_of([layer])
-        weights = [self._weights(bundle, at) for bundle in bundles]
+    def _pass(self, at: int, layer: int, micro: int, bundles: list[int], weights: list[Buffer]) -> Iterator[Action]:
         own_input = [Buffer(Role.INPUT, layer, micro)] if layer > 0 else []
         forward = self.turns[at].forward and layer != self.profile.head
         if forward:
@@ -110,7 +123,7 @@ class Expansion:
         for bundle in self.profile.bundles_of(self.turns[at].layers):
             if self._streamed(bundle) and self._visit(bundle, at)[-1] == at:
                 binding = Buffer(Role.BINDING, bundle)
-                yield Action(Kind.RELEASE, COMPUTE, bundle, reads=(self._weights(bundle, at),), writes=(binding,))
+                yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, at), writes=(binding,))
         for bundle, turns in self._gradient_turns.items():
             if turns[-1] == at and len(holders(self.profile, self.owners, bundle)) == 1:
                 yield from self._finish(bundle)
@@ -123,14 +136,25 @@ class Expansion:
                 yield from self._finish(bundle)
 
     def _finish(self, bundle: int) -> Iterator[Action]:
-        stored = Buffer(Role.STORED_GRADIENT, bundle)
-        rounded = Buffer(Role.GRADIENT, bundle) if self._streamed(bundle) else stored
+        stored = self._staged_gradients.get(bundle, Buffer(Role.STORED_GRADIENT, bundle))
+        rounded = Buffer(Role.GRADIENT, bundle) if self._on_host(bundle) else stored
         yield Action(Kind.FINISH, COMPUTE, bundle, reads=(Buffer(Role.ACCUMULATOR, bundle),), writes=(rounded,))
-        if self._streamed(bundle):
+        if self._on_host(bundle):
             yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored,))
+        if bundle in self.placement.early:
+            weights = self._stored(bundle)
+            yield Action(Kind.EARLY_UPDATE, OPTIMIZER, bundle, reads=(stored, *weights), writes=weights)
+
+    def _on_host(self, bundle: int) -> bool:
+        return bundle not in self.placement.resident
 
     def _streamed(self, bundle: int) -> bool:
-        return bundle not in self.placement.resident
+        return self._on_host(bundle) and bundle not in self.placement.direct
+
+    def _stored(self, bundle: int) -> tuple[Buffer, ...]:
+        """The bundle's weights in the store, in as many parts as there are lanes that update them."""
+        parts = RELAYS if bundle in self.placement.relayed else 1
+        return tuple(Buffer(Role.STORED_WEIGHTS, bundle, visit=part) for part in range(parts))
 
     def _offloads(self, layer: int) -> bool:
         return self.training and layer in self.placement.offloaded
@@ -138,10 +162,10 @@ class Expansion:
     def _saved_input(self, layer: int, micro: int) -> Buffer:
         return Buffer(Role.INPUT, layer, micro, visit=int(self._offloads(layer)))
 
-    def _weights(self, bundle: int, at: int) -> Buffer:
+    def _weights(self, bundle: int, at: int) -> tuple[Buffer, ...]:
         if not self._streamed(bundle):
-            return Buffer(Role.STORED_WEIGHTS, bundle)
-        return Buffer(Role.WEIGHTS, bundle, visit=self._visit(bundle, at)[0])
+            return self._stored(bundle)
+        return (Buffer(Role.WEIGHTS, bundle, visit=self._visit(bundle, at)[0]),)
 
     def _arriving(self, at: int) -> list[int]:
         bundles = self.profile.bundles_of(self.turns[at].layers)
@@ -176,10 +200,24 @@ class Expansion:
         for bundle, turns in self._uses.items():
             visits[bundle] = [[turns[0]]]
             for at in turns[1:]:
-                if at - visits[bundle][-1][-1] > self.placement.lookahead + 1:
+                if at - visits[bundle][-1][-1] > self.placement.lookahead + 1 and bundle not in self.placement.held:
                     visits[bundle].append([])
                 visits[bundle][-1].append(at)
         return visits
+
+    @cached_property
+    def _staged_gradients(self) -> dict[int, Buffer]:
+        """Like bundles take turns at a few host buffers, in the order that their gradients are finished."""
+        alike: dict[tuple[int, int], list[int]] = {}
+        staged = {}
+        for bundle in sorted(self._gradient_turns, key=lambda bundle: self._gradient_turns[bundle][-1]):
+            if bundle in self.placement.early:
+                group = alike.setdefault(
+                    (self.profile.bundles[bundle].count, self.profile.bundles[bundle].itemsize), []
+                )
+                group.append(bundle)
+                staged[bundle] = Buffer(Role.STAGED_GRADIENT, group[(len(group) - 1) % _STAGED_GRADIENTS])
+        return staged
 
     @cached_property
     def _gradient_turns(self) -> dict[int, list[int]]:

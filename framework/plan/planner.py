@@ -1,30 +1,48 @@
-"""Chooses each rank's placement within its budget, and builds its programs."""
+"""Chooses a rank's placement within its budget, and builds its programs."""
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from framework.errors import HeadraceError
 from framework.plan.checker import check
 from framework.plan.expand import Expansion
-from framework.plan.ownership import Owners, layers_of
-from framework.plan.policies import Placement, Policy
-from framework.plan.profile import Profile
-from framework.plan.program import Program, Role
-from framework.plan.schedules import Schedule
+from framework.plan.ownership import Owners, holders, layers_of
+from framework.plan.placement import Placement, Policy, Request
+from framework.plan.profile import Profile, Rates
+from framework.plan.program import Buffer, Kind, Program, Role
+from framework.plan.schedules import Schedule, in_waves
+from framework.plan.simulator import simulate
 from framework.plan.slots import assign_slots, size_of
 from framework.plan.waits import add_waits
 from framework.sizes import format_size, round_up
 
 SLOT_ALIGNMENT = 512
+_PROGRAMS_AT_HAND = 16  # in a search
 
 
 @dataclass(frozen=True)
 class Room:
-    """A rank's device memory."""
+    """A rank's memory and speeds."""
 
-    budget: int | None = None
-    workspace: int = 0  # the part that goes to temporaries and to whatever is there already
+    budget: int | None = None  # on the device
+    workspace: int = 0  # the part of it that goes to temporaries and to whatever is there already
+    host: int | None = None
+    rates: Rates | None = None
+
+
+class Footprint(NamedTuple):
+    slots: int
+    resident: int
+    kept: int  # activations, at their peak
+    host: int
+
+    @property
+    def device(self) -> int:
+        return self.slots + self.resident + self.kept
 
 
 @dataclass(frozen=True)
@@ -33,9 +51,7 @@ class Plan:
 
     training: Program
     evaluation: Program
-    slot_bytes: int
-    device_bytes: int  # slots and resident state
-    host_bytes: int
+    footprint: Footprint
 
 
 def slot_offsets(program: Program) -> list[int]:
@@ -43,44 +59,105 @@ def slot_offsets(program: Program) -> list[int]:
     return [0, *itertools.accumulate(round_up(size, SLOT_ALIGNMENT) for size in program.slots)]
 
 
-def make_plans(
-    profile: Profile, owners: Owners, micro_batches: int, schedule: Schedule, policy: Policy, rooms: Sequence[Room]
-) -> list[Plan]:
-    """A checked plan for every rank."""
-    plans = []
-    for rank, room in enumerate(rooms):
-        needs = []
-        for placement in policy(profile, layers_of(owners, rank)):
-            plan = make_plan(profile, owners, rank, micro_batches, schedule, placement)
-            needs.append(plan.device_bytes + room.workspace)
-            if room.budget is None or needs[-1] <= room.budget:
-                plans.append(plan)
-                break
-        else:
-            streaming = "use swap=prefetch, " if placement.resident else ""
-            raise HeadraceError(
-                f"Rank {rank} needs at least {format_size(min(needs))} of GPU memory, of which "
-                f"{format_size(room.workspace)} is workspace, but has {format_size(room.budget or 0)}. Raise "
-                f"swap.gpu_memory, {streaming}or lower train.micro_batch_size, train.batch_size or data.seq_len."
-            )
-    check([plan.training for plan in plans], profile)
-    check([plan.evaluation for plan in plans], profile)
-    return plans
+def host_buffers(program: Program) -> list[Buffer]:
+    """Those that the program needs beside the store."""
+    written = (buffer for action in program.actions for buffer in action.writes)
+    return list(dict.fromkeys(b for b in written if b.role in (Role.STORED_INPUT, Role.STAGED_GRADIENT)))
 
 
-def make_plan(
-    profile: Profile, owners: Owners, rank: int, micro_batches: int, schedule: Schedule, placement: Placement
-) -> Plan:
-    def program(training: bool) -> Program:
-        turns = [turn for turn in schedule(owners, rank, micro_batches) if training or turn.forward]
-        expansion = Expansion(profile, owners, rank, turns, placement, training)
-        actions, slots, slot_of = assign_slots(expansion.by_turn(), profile)
-        return Program(rank, placement, add_waits(actions, slot_of), tuple(slots), slot_of)
+@dataclass(frozen=True)
+class Planner:
+    profile: Profile
+    owners: Owners
+    micro_batches: int
+    schedule: Schedule
+    early: bool = False
 
-    training, evaluation = program(True), program(False)
-    slot_bytes = max(slot_offsets(training)[-1], slot_offsets(evaluation)[-1])
-    state = {bundle: profile.bundles[bundle].state_bytes for bundle in profile.bundles_of(layers_of(owners, rank))}
-    resident = sum(state[bundle] for bundle in placement.resident)
-    offloaded = [buffer for action in training.actions for buffer in action.writes if buffer.role is Role.STORED_INPUT]
-    host_bytes = sum(state.values()) - resident + sum(size_of(buffer, profile) for buffer in offloaded)
-    return Plan(training, evaluation, slot_bytes, slot_bytes + resident, host_bytes)
+    def choose(self, rank: int, policy: Policy, room: Room) -> Placement:
+        """The first of the policy's placements that fits."""
+        layers = layers_of(self.owners, rank)
+        bundles = self.profile.bundles_of(layers)
+        shared = frozenset(bundle for bundle in bundles if len(holders(self.profile, self.owners, bundle)) > 1)
+
+        def settled(placement: Placement) -> Placement:
+            """Copies on other ranks need their gradients' sum, which comes last, so they are never early."""
+            late = placement.resident | placement.relayed | shared
+            early = [bundle for bundle in bundles if bundle not in late and self.profile.bundles[bundle].trainable]
+            return replace(placement, early=frozenset(early if self.early else ()))
+
+        @functools.lru_cache(_PROGRAMS_AT_HAND)
+        def laid_out(placement: Placement, training: bool) -> Program:
+            return self._laid_out(rank, settled(placement), training)
+
+        @functools.cache
+        def footprint(placement: Placement) -> Footprint:
+            return self._footprint(laid_out(placement, True), laid_out(_for_evaluation(placement), False))
+
+        def spare(placement: Placement) -> float:
+            return math.inf if room.budget is None else room.budget - room.workspace - footprint(placement).device
+
+        def fits_host(placement: Placement) -> bool:
+            return room.host is None or footprint(placement).host <= room.host
+
+        @functools.cache
+        def seconds(placement: Placement) -> float:
+            assert room.rates is not None
+            return simulate([_with_waits(laid_out(placement, True))], self.profile, [room.rates])[0].seconds
+
+        refused = []
+        request = Request(self.profile, layers, shared, self.micro_batches, self.early, spare, fits_host, seconds)
+        for placement in policy(request):
+            if request.fits(placement):
+                return settled(placement)
+            refused.append(placement)
+        need = min(footprint(placement).device for placement in refused) + room.workspace
+        raise HeadraceError(
+            f"Rank {rank} needs at least {format_size(need)} of GPU memory, of which {format_size(room.workspace)} is "
+            f"workspace, but has {format_size(room.budget or 0)}. Raise swap.gpu_memory, "
+            f"{'use swap=auto, ' if refused[-1].resident else ''}or lower train.micro_batch_size, train.batch_size or "
+            "data.seq_len."
+        )
+
+    def plans(self, placements: Sequence[Placement]) -> list[Plan]:
+        """A checked plan for every rank."""
+        plans = []
+        for rank, placement in enumerate(placements):
+            training, evaluation = (_with_waits(self._laid_out(rank, placement, mode)) for mode in (True, False))
+            plans.append(Plan(training, evaluation, self._footprint(training, evaluation)))
+        check([plan.training for plan in plans], self.profile)
+        check([plan.evaluation for plan in plans], self.profile)
+        return plans
+
+    def _laid_out(self, rank: int, placement: Placement, training: bool) -> Program:
+        """With its slots, but with no waits yet."""
+        placement = placement if training else _for_evaluation(placement)
+        turns = in_waves(self.schedule, self.owners, rank, self.micro_batches, placement.wave)
+        turns = [turn for turn in turns if training or turn.forward]
+        expansion = Expansion(self.profile, self.owners, rank, turns, placement, training)
+        actions, slots, slot_of = assign_slots(expansion.by_turn(), self.profile)
+        return Program(rank, placement, tuple(actions), tuple(slots), slot_of)
+
+    def _footprint(self, training: Program, evaluation: Program) -> Footprint:
+        profile, placement = self.profile, training.placement
+        state = {b: profile.bundles[b].state_bytes for b in profile.bundles_of(layers_of(self.owners, training.rank))}
+        resident = sum(state[bundle] for bundle in placement.resident)
+        host = sum(state.values()) - resident - sum(profile.bundles[bundle].weight_bytes for bundle in placement.early)
+        changes = (
+            profile.layers[action.index].kept_bytes * (1 if action.kind is Kind.FORWARD else -1)
+            for action in training.actions
+            if action.kind in (Kind.FORWARD, Kind.BACKWARD) and action.index in placement.kept
+        )
+        return Footprint(
+            slots=max(slot_offsets(training)[-1], slot_offsets(evaluation)[-1]),
+            resident=resident,
+            kept=max(itertools.accumulate(changes, initial=0)),
+            host=host + sum(size_of(buffer, profile) for buffer in host_buffers(training)),
+        )
+
+
+def _for_evaluation(placement: Placement) -> Placement:
+    return replace(placement, held=frozenset(), kept=frozenset(), offloaded=frozenset(), wave=None)
+
+
+def _with_waits(program: Program) -> Program:
+    return replace(program, actions=add_waits(program.actions, program.slot_of))

@@ -1,8 +1,9 @@
 """What the planner knows of a model."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class BundleProfile:
     count: int
     itemsize: int
     trainable: bool = True
+    gathered: bool = False  # whether its layers only look rows up in it
 
     @property
     def weight_bytes(self) -> int:
@@ -24,10 +26,37 @@ class BundleProfile:
         return self.count * (12 + self.itemsize) if self.trainable else self.weight_bytes
 
 
+class Passes(NamedTuple):
+    """Seconds for the largest micro-batch. The head does all its work in `backward`."""
+
+    forward: float = 0.0
+    backward: float = 0.0
+
+
 @dataclass(frozen=True)
 class LayerProfile:
-    cost: float  # relative compute time
+    cost: float  # relative compute time, known before anything is measured
     input_bytes: int  # the hidden state of the largest micro-batch; 0 for the stem
+    recomputing: Passes = field(default_factory=Passes)
+    keeping: Passes = field(default_factory=Passes)
+    kept_bytes: int = 0  # the activations of that micro-batch
+
+    def measured_as(self, recomputing: Passes) -> "LayerProfile":
+        """The estimate for keeping keeps its ratio."""
+        scale = sum(recomputing) / (sum(self.recomputing) or 1)
+        return replace(self, recomputing=recomputing, keeping=Passes(*(scale * seconds for seconds in self.keeping)))
+
+
+@dataclass(frozen=True)
+class Rates:
+    """In bytes a second, of weights or of optimizer state, each with nothing else running."""
+
+    upload: float
+    download: float
+    host_update: float
+    device_update: float
+    busy_link: float = 1.0  # the share of its rate that is left while both directions and the CPU's update run
+    busy_update: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from framework.plan.policies import Placement
+from framework.plan.placement import Placement
 
 COMPUTE, UPLOAD, DOWNLOAD, OPTIMIZER = "compute", "upload", "download", "optimizer"
+RELAYS = 3  # lanes that take turns, so that one uploads while another updates and the third downloads
 
 
 class Role(StrEnum):
-    # In slots. The owner is a bundle for the first three, and a layer for the others.
+    # In slots. The owner is a bundle for the first four, and a layer for the others.
+    STAGING = auto()  # a relay's, for pieces of any bundle's state
     WEIGHTS = auto()
     ACCUMULATOR = auto()  # a gradient, summed over micro-batches in fp32
     GRADIENT = auto()  # the same, rounded to the weights' dtype
@@ -24,18 +26,19 @@ class Role(StrEnum):
     STORED_WEIGHTS = auto()
     STORED_GRADIENT = auto()
     STORED_INPUT = auto()
+    STAGED_GRADIENT = auto()  # shared by like bundles, whose updates are early
     # Not memory, but where a bundle's parameters point.
     BINDING = auto()
 
 
-IN_SLOTS = (Role.WEIGHTS, Role.ACCUMULATOR, Role.GRADIENT, Role.INPUT, Role.INPUT_GRADIENT)
+IN_SLOTS = (Role.STAGING, Role.WEIGHTS, Role.ACCUMULATOR, Role.GRADIENT, Role.INPUT, Role.INPUT_GRADIENT)
 
 
 class Buffer(NamedTuple):
     role: Role
     owner: int
     micro_batch: int | None = None
-    visit: int = 0  # tells apart the times that the same data comes to the device
+    visit: int = 0  # tells apart the times that the same data comes to the device, or its parts
 
     def __str__(self) -> str:
         return f"{self.role}[{self.owner}{'' if self.micro_batch is None else f'.{self.micro_batch}'}]"
@@ -43,12 +46,14 @@ class Buffer(NamedTuple):
 
 class Kind(StrEnum):
     UPDATE = auto()  # applies the last step's pending update to a bundle
+    RELAY = auto()  # does that for a part of one, on the device
+    EARLY_UPDATE = auto()  # applies this step's gradient at once
     FETCH = auto()  # copies weights into a slot, and points the parameters there with record_tensor
     ACQUIRE = auto()  # waits for that with sync_device_
     RELEASE = auto()  # points them back at the store
     FORWARD = auto()
     LOSS = auto()  # the head: its forward pass and, in training, its backward pass
-    BACKWARD = auto()  # recomputes, then differentiates
+    BACKWARD = auto()  # recomputes, unless the activations were kept, then differentiates
     ZERO = auto()  # starts an accumulator
     REDUCE = auto()  # sums an accumulator over the ranks that hold a copy of its bundle
     FINISH = auto()  # takes an accumulator's norm, and rounds it
@@ -71,7 +76,7 @@ class Channel(NamedTuple):
 Lane = str | Channel
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Action:
     kind: Kind
     lane: Lane

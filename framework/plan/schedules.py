@@ -1,7 +1,7 @@
 """The order in which a rank takes its stages."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework.errors import require_choice
 from framework.plan.ownership import Owners, layers_of
@@ -32,6 +32,16 @@ def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     everyone = range(micro_batches)
     forwards = [Turn(True, (layer,), everyone) for layer in layers]
     return forwards + [Turn(False, (layer,), everyone) for layer in reversed(layers) if layer != len(owners) - 1]
+
+
+def in_waves(schedule: Schedule, owners: Owners, rank: int, micro_batches: int, wave: int | None) -> list[Turn]:
+    """The schedule, once for each wave of micro-batches."""
+    size = wave or micro_batches
+    return [
+        replace(turn, micro_batches=range(first + turn.micro_batches.start, first + turn.micro_batches.stop))
+        for first in range(0, micro_batches, size)
+        for turn in schedule(owners, rank, min(size, micro_batches - first))
+    ]
 
 
 SCHEDULES: dict[str, Schedule] = {"looped": looped}

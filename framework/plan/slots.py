@@ -5,13 +5,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from framework.plan.profile import Profile
-from framework.plan.program import COMPUTE, IN_SLOTS, Action, Buffer, Role
+from framework.plan.program import COMPUTE, IN_SLOTS, RELAYS, Action, Buffer, Role
+from framework.sizes import round_up
+
+_PIECE = 1 << 23  # parameters that a relay takes at once
 
 
 def size_of(buffer: Buffer, profile: Profile) -> int:
     if buffer.role in (Role.INPUT, Role.INPUT_GRADIENT, Role.STORED_INPUT):
         return profile.layers[buffer.owner].input_bytes
     bundle = profile.bundles[buffer.owner]
+    if buffer.role is Role.STAGING:
+        return bundle.state_bytes // bundle.count * min(round_up(-(-bundle.count // RELAYS), 64), _PIECE)
     return bundle.count * 4 if buffer.role is Role.ACCUMULATOR else bundle.weight_bytes
 
 
@@ -21,32 +26,33 @@ def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Acti
     A slot that a transfer frees rests for the whole next turn. So compute seldom waits for a download, and never for a
     send of its own turn, which could deadlock a loop of ranks.
     """
-    listed = [(at, action) for at, actions in enumerate(turns) for action in actions]
-    last_use = {buffer: position for position, (_, action) in enumerate(listed) for buffer in _in_slots(action)}
+    listed = [(at, action, _in_slots(action)) for at, actions in enumerate(turns) for action in actions]
+    last_use = {buffer: position for position, (*_, buffers) in enumerate(listed) for buffer in buffers}
     rounded = _size_classes(size_of(buffer, profile) for buffer in last_use)
     sizes: list[int] = []
     slot_of: dict[Buffer, int] = {}
     free: dict[int, deque[int]] = defaultdict(deque)
     resting: deque[tuple[int, int]] = deque()
     actions = []
-    for position, (at, action) in enumerate(listed):
+    for position, (at, action, buffers) in enumerate(listed):
         while resting and resting[0][0] < at - 1:
             slot = resting.popleft()[1]
             free[sizes[slot]].append(slot)
-        for buffer in _in_slots(action):
+        for buffer in buffers:
             if buffer not in slot_of:
                 size = rounded[size_of(buffer, profile)]
                 if not free[size]:
                     free[size].append(len(sizes))
                     sizes.append(size)
                 slot_of[buffer] = free[size].popleft()
-        frees = tuple(buffer for buffer in _in_slots(action) if last_use[buffer] == position)
+        # Relays are listed first but run throughout, so whoever took their slots would wait long.
+        frees = tuple(b for b in buffers if last_use[b] == position and b.role is not Role.STAGING)
         for slot in (slot_of[buffer] for buffer in frees):
             if action.lane == COMPUTE:
                 free[sizes[slot]].append(slot)
             else:
                 resting.append((at, slot))
-        actions.append(replace(action, frees=frees))
+        actions.append(replace(action, frees=frees) if frees else action)
     return actions, sizes, slot_of
 
 

@@ -22,7 +22,7 @@ def add_waits(actions: Sequence[Action], slot_of: Mapping[Buffer, int]) -> tuple
                     clock[lane] = max(clock.get(lane, -1), done)
         clocks.append(clock)
         latest[action.lane] = clock
-        result.append(replace(action, waits=tuple(waits)))
+        result.append(replace(action, waits=tuple(waits)) if waits else action)
     return tuple(result)
 
 

@@ -2,12 +2,14 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
 from framework.errors import HeadraceError
+from framework.plan.timeline import Cause
 
 METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
 
@@ -24,6 +26,8 @@ class StepMetrics:
     skipped: bool
     gpu_bytes: int  # reserved by torch, on the rank that holds most
     host_bytes: int  # resident, over all ranks
+    tflops: float = 0.0  # of the model, on each rank
+    lost: Mapping[Cause, float] = field(default_factory=dict)  # shares of the step, if it was timed
 
 
 class MetricsWriter:
@@ -32,12 +36,15 @@ class MetricsWriter:
         self._board = SummaryWriter(str(folder / TENSORBOARD), flush_secs=10)
 
     def step(self, metrics: StepMetrics) -> None:
-        self._write(asdict(metrics))
+        figures = {name: value for name, value in vars(metrics).items() if name != "lost"}
+        self._write(figures | {f"lost_to_{cause}": share for cause, share in metrics.lost.items()})
         scalars = {
             "train/loss": metrics.loss,
             "train/grad_norm": metrics.grad_norm,
             "train/lr": metrics.lr,
             "speed/tokens_per_second": metrics.tokens / metrics.seconds,
+            "speed/model_tflops": metrics.tflops,
+            **{f"lost/{cause}": share for cause, share in metrics.lost.items()},
             "memory/gpu_gib": metrics.gpu_bytes / 2**30,
             "memory/host_gib": metrics.host_bytes / 2**30,
         }

@@ -1,34 +1,18 @@
 """Sets a model against the memory that there is, before any weights load."""
 
 import contextlib
-import math
 import socket
 from collections.abc import Iterator
 
 import torch
 
-from framework.errors import HeadraceError, warn_once
-from framework.model.batch import Limits
-from framework.model.chain import Chain
+from framework.errors import HeadraceError, require, warn_once
 from framework.ops.device import free_memory
-from framework.plan.profile import BundleProfile, LayerProfile, Profile
 from framework.runtime import machine
 from framework.runtime.world import World
 from framework.sizes import format_size
 
 _HEADROOM = 1 << 30  # for NCCL's buffers and for kernels that load later, which torch's allocator does not see
-
-
-def profile_of(chain: Chain, limits: Limits) -> Profile:
-    """A layer's cost is its parameter count, as the matmuls' is. The stem only looks rows up."""
-    bundles = [
-        BundleProfile(b.layers, b.layout.count, b.layout.dtype.itemsize, b.layout.trainable) for b in chain.bundles
-    ]
-    layers = [LayerProfile(cost=0, input_bytes=0)]
-    for layer, boundary in sorted(chain.structure.inputs.items()):
-        size = limits.rows * limits.length * math.prod(boundary.features) * boundary.dtype.itemsize
-        layers.append(LayerProfile(sum(bundle.count for bundle in bundles if layer in bundle.layers), size))
-    return Profile(tuple(layers), tuple(bundles))
 
 
 def device_budget(world: World, asked: int | None) -> int | None:
@@ -41,21 +25,37 @@ def device_budget(world: World, asked: int | None) -> int | None:
     return share if asked is None else min(asked, share)
 
 
+def host_share(world: World, asked: int | None) -> int:
+    """This rank's even share of what its machine can still give."""
+    needs, held, supply = _machines(world, 0, asked)[socket.gethostname()]
+    return max(supply - held, 0) // len(needs)
+
+
 def check_host_budget(world: World, need: int, asked: int | None) -> None:
     """The budget is per machine, and covers what the ranks' processes hold already."""
+    for host, (needs, held, supply) in _machines(world, need, asked).items():
+        require_host_memory(sum(needs), held, supply, host, by_config=supply == asked)
+
+
+def require_host_memory(store: int, held: int, supply: int, host: str, by_config: bool) -> None:
+    processes = f" and {format_size(held)} for the processes" if held else ""
+    require(
+        store + held <= supply,
+        f"The job needs {format_size(store + held)} of host memory on {host} ({format_size(store)} for the store"
+        f"{processes}), but has {format_size(supply)}. "
+        f"{'Raise swap.host_memory' if by_config else 'Free some memory, add machines'}, or train a smaller model.",
+    )
+
+
+def _machines(world: World, need: int, asked: int | None) -> dict[str, tuple[tuple[int, ...], int, int]]:
+    """For each machine: its ranks' needs, what they hold, and its supply."""
     reports = world.gather((socket.gethostname(), need, machine.used_host_memory(), machine.free_host_memory()))
+    machines = {}
     for host in dict.fromkeys(report[0] for report in reports):
         _, needs, held, free = zip(*(report for report in reports if report[0] == host), strict=True)
-        total, possible = sum(needs) + sum(held), min(free) + sum(held)
-        by_config = asked is not None and asked < possible
-        supply = possible if asked is None else min(asked, possible)
-        if total > supply:
-            remedy = "Raise swap.host_memory" if by_config else "Free some memory, add machines"
-            raise HeadraceError(
-                f"The job needs {format_size(total)} of host memory on {host} ({format_size(sum(needs))} for the store "
-                f"and {format_size(sum(held))} for the processes), but has {format_size(supply)}. "
-                f"{remedy}, or train a smaller model."
-            )
+        possible = min(free) + sum(held)
+        machines[host] = needs, sum(held), possible if asked is None else min(asked, possible)
+    return machines
 
 
 @contextlib.contextmanager

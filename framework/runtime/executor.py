@@ -12,13 +12,14 @@ from framework.model.batch import Feed, MicroBatch
 from framework.model.chain import Accumulate, Chain
 from framework.model.initialize import seed_from
 from framework.ops.device import generator, own_random_state
-from framework.optim.adamw import AdamW
-from framework.plan.program import Action, Buffer, Channel, Kind, Program, Role
+from framework.ops.fused import accumulate_, finish_
+from framework.optim.adamw import AdamW, Update
+from framework.plan.program import RELAYS, Action, Buffer, Channel, Kind, Program, Role
 from framework.runtime.lanes import Lanes
 from framework.runtime.links import Links
 from framework.runtime.memory import Memory
+from framework.runtime.recorder import Recorder
 from framework.runtime.world import World
-from framework.store.layout import ALIGNMENT
 
 
 @dataclass
@@ -29,9 +30,12 @@ class Run:
     feeds: list[Feed]
     seed: int
     scale: Tensor | None  # multiplies the summed loss before it is differentiated
+    update: Update | None  # the last step's
+    lr: float  # of early updates
     losses: list[Tensor] = field(default_factory=list)
     squares: dict[int, Tensor] = field(default_factory=dict)  # each bundle's squared gradient norm
     with_gradient: set[str] = field(default_factory=set)
+    updated_early: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -45,13 +49,22 @@ class Executor:
     def __post_init__(self) -> None:
         self._lanes = Lanes(self.world.device, self.world.timeout)
 
-    def run(self, program: Program, batches: Sequence[MicroBatch], seed: int, scale: float | None) -> Run:
+    def run(
+        self,
+        program: Program,
+        batches: Sequence[MicroBatch],
+        seed: int,
+        scale: float | None = None,
+        lr: float = 0.0,
+        recorder: Recorder | None = None,
+    ) -> Run:
         device = self.world.device
         # The inputs go first, since all uploads to a GPU share one queue.
         feeds = [Feed.of(batch, device) for batch in batches]
-        run = Run(program, feeds, seed, None if scale is None else torch.tensor(scale, device=device))
+        factor = None if scale is None else torch.tensor(scale, device=device)
+        run = Run(program, feeds, seed, factor, self.optimizer.take(), lr)
         with own_random_state(device):
-            self._lanes.run(program, lambda action: self.perform(run, action), self._abandon)
+            self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
         run.feeds = []
         return run
 
@@ -66,7 +79,19 @@ class Executor:
                 ops.fail_(parameter, error)
 
     def _update(self, run: Run, action: Action) -> None:
-        self.optimizer.apply(action.index)
+        if run.update:
+            self.optimizer.apply(action.index, run.update)
+
+    def _relay(self, run: Run, action: Action) -> None:
+        if run.update:
+            part, staging = action.writes
+            self.optimizer.relay(action.index, run.update, part.visit, RELAYS, self.memory.slot(run.program, staging))
+
+    def _early_update(self, run: Run, action: Action) -> None:
+        names = [name for name in self.chain.bundles[action.index].layout.names if name in run.with_gradient]
+        if names and self.memory.squares[action.index].isfinite():
+            self.optimizer.apply_now(action.index, run.lr, names, self._tensor(run, action.reads[0]))
+            run.updated_early.add(action.index)
 
     def _fetch(self, run: Run, action: Action) -> None:
         self._copy(run, action)
@@ -82,7 +107,8 @@ class Executor:
             ops.clear_(parameter)
 
     def _forward(self, run: Run, action: Action) -> None:
-        output = self.chain.forward(action.index, self._seeded_feed(run, action), self._read(run, action, Role.INPUT))
+        feed, hidden = self._seeded_feed(run, action), self._read(run, action, Role.INPUT)
+        output = self.chain.forward(action.index, feed, hidden, keep=action.index in run.program.placement.kept)
         self._tensor(run, action.writes[0]).copy_(output)
 
     def _loss(self, run: Run, action: Action) -> None:
@@ -108,8 +134,12 @@ class Executor:
         self.links.reduce(action.lane, self._tensor(run, action.writes[0]))
 
     def _finish(self, run: Run, action: Action) -> None:
-        run.squares[action.index] = squared_norm(self._tensor(run, action.reads[0]))
+        run.squares[action.index] = finish_(self._tensor(run, action.reads[0]), self._tensor(run, action.writes[0]))
+
+    def _offload(self, run: Run, action: Action) -> None:
         self._copy(run, action)
+        if action.writes[0].role is Role.STAGED_GRADIENT:
+            self.memory.squares[action.index].copy_(run.squares[action.index], non_blocking=True)
 
     def _copy(self, run: Run, action: Action) -> None:
         self._tensor(run, action.writes[0]).copy_(self._tensor(run, action.reads[0]), non_blocking=True)
@@ -120,6 +150,8 @@ class Executor:
 
     _HANDLERS: ClassVar[Mapping[Kind, Callable[["Executor", Run, Action], None]]] = {
         Kind.UPDATE: _update,
+        Kind.RELAY: _relay,
+        Kind.EARLY_UPDATE: _early_update,
         Kind.FETCH: _fetch,
         Kind.ACQUIRE: _acquire,
         Kind.RELEASE: _release,
@@ -129,7 +161,7 @@ class Executor:
         Kind.ZERO: _zero,
         Kind.REDUCE: _reduce,
         Kind.FINISH: _finish,
-        Kind.OFFLOAD: _copy,
+        Kind.OFFLOAD: _offload,
         Kind.RESTORE: _copy,
         Kind.SEND: _carry,
         Kind.RECEIVE: _carry,
@@ -155,7 +187,7 @@ class Executor:
         def accumulate(gradients: dict[str, Tensor]) -> None:
             run.with_gradient.update(gradients)
             for name, gradient in gradients.items():
-                sums[name].add_(gradient)
+                accumulate_(sums[name], gradient)
 
         return accumulate
 
@@ -169,9 +201,3 @@ class Executor:
         if buffer.micro_batch is None:
             return self.memory.flat(run.program, buffer)
         return self.memory.hidden(run.program, buffer, run.feeds[buffer.micro_batch].input_ids.shape)
-
-
-def squared_norm(flat: Tensor) -> Tensor:
-    """In two levels, because one fp32 sum over millions of elements drifts on the CPU."""
-    rows = torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1)
-    return torch.linalg.vector_norm(rows, dtype=torch.float64).square()

@@ -14,6 +14,7 @@ import torch
 from framework.errors import HeadraceError
 from framework.ops.streams import Event, Stream
 from framework.plan.program import COMPUTE, OPTIMIZER, Action, Channel, Kind, Lane, Program
+from framework.runtime.recorder import Recorder
 
 
 class Lanes:
@@ -23,7 +24,11 @@ class Lanes:
         self._streams: dict[Lane, Stream] = {OPTIMIZER: Stream()}
 
     def run(
-        self, program: Program, perform: Callable[[Action], None], abandon: Callable[[Action, BaseException], None]
+        self,
+        program: Program,
+        perform: Callable[[Action], None],
+        abandon: Callable[[Action, BaseException], None],
+        recorder: Recorder | None = None,
     ) -> None:
         """Returns once every action is done, on the device too. The calling thread is the compute lane.
 
@@ -35,6 +40,8 @@ class Lanes:
                 self._streams[lane] = Stream.on(self._device)
         # Whatever the caller queued, such as the step's inputs, comes before all lanes.
         self._streams[COMPUTE].drain()
+        if recorder:
+            recorder.begin(self._streams[COMPUTE])
         published: dict[int, Future[Event]] = {at: Future() for action in program.actions for at in action.waits}
         ended: dict[Lane, Future[None]] = {lane: Future() for lane in program.lanes}
         failures: list[BaseException] = []
@@ -48,7 +55,10 @@ class Lanes:
                         action = program.actions[todo[-1]]
                         for earlier in () if action.kind is Kind.ACQUIRE else action.waits:
                             stream.wait(self._result(published[earlier], program, action, program.actions[earlier]))
+                        start = stream.moment() if recorder else 0.0
                         perform(action)
+                        if recorder:
+                            recorder.note(todo[-1], start, stream.moment())
                         if todo[-1] in published:
                             published[todo[-1]].set_result(stream.record())
                         todo.pop()

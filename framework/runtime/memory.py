@@ -8,7 +8,7 @@ from torch import Tensor
 
 from framework import ops
 from framework.model.chain import Chain
-from framework.plan.planner import Plan, slot_offsets
+from framework.plan.planner import Plan, host_buffers, slot_offsets
 from framework.plan.profile import Profile
 from framework.plan.program import Buffer, Program, Role
 from framework.plan.slots import size_of
@@ -19,14 +19,13 @@ class Memory:
     def __init__(self, chain: Chain, profile: Profile, plan: Plan, states: Mapping[int, State]) -> None:
         self._chain = chain
         self._states = states
-        arena = torch.empty(plan.slot_bytes, dtype=torch.uint8, device=chain.device).untyped_storage()
+        arena = torch.empty(plan.footprint.slots, dtype=torch.uint8, device=chain.device).untyped_storage()
         self._slots = {id(program): _cut(arena, program) for program in (plan.training, plan.evaluation)}
-        self._stored_inputs = {
-            buffer: ops.pinned_empty((size_of(buffer, profile),), torch.uint8, pin=chain.device.type == "cuda")
-            for action in plan.training.actions
-            for buffer in action.writes
-            if buffer.role is Role.STORED_INPUT
+        pin = chain.device.type == "cuda"
+        self._on_host = {
+            b: ops.pinned_empty((size_of(b, profile),), torch.uint8, pin) for b in host_buffers(plan.training)
         }
+        self.squares = ops.pinned_empty((len(chain.bundles),), torch.float64, pin)  # of gradients that are used early
 
     def slot(self, program: Program, buffer: Buffer) -> Tensor:
         """All the bytes of the buffer's slot."""
@@ -41,13 +40,15 @@ class Memory:
             assert state.gradient is not None
             return state.gradient
         dtype = torch.float32 if buffer.role is Role.ACCUMULATOR else state.layout.dtype
-        return _front(self.slot(program, buffer), (state.layout.count,), dtype)
+        return _front(self._bytes(program, buffer), (state.layout.count,), dtype)
 
     def hidden(self, program: Program, buffer: Buffer, tokens: torch.Size) -> Tensor:
         """A layer's input or its gradient, for a micro-batch of this shape."""
         boundary = self._chain.structure.inputs[buffer.owner]
-        memory = self._stored_inputs[buffer] if buffer.role is Role.STORED_INPUT else self.slot(program, buffer)
-        return _front(memory, (*tokens, *boundary.features), boundary.dtype)
+        return _front(self._bytes(program, buffer), (*tokens, *boundary.features), boundary.dtype)
+
+    def _bytes(self, program: Program, buffer: Buffer) -> Tensor:
+        return self._on_host[buffer] if buffer in self._on_host else self.slot(program, buffer)
 
 
 def _cut(arena: torch.UntypedStorage, program: Program) -> list[Tensor]:

@@ -1,19 +1,25 @@
-"""Runs each kind of layer once before any weights load, to compile it and to measure its temporaries."""
+"""Runs each kind of layer before any weights load, to compile it and to measure its time and its memory."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
+import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from framework.model.batch import Feed, Limits, MicroBatch
 from framework.model.chain import Chain
 from framework.model.tensors import substituted
-from framework.ops.device import own_random_state, peak_of
+from framework.ops.device import own_random_state, peak_of, retained_by
+from framework.ops.fused import accumulate_
+from framework.plan.profile import Passes, Profile
+from framework.runtime.estimates import MIB
+from framework.runtime.stopwatch import Remembered, seconds_of
 from framework.sizes import round_up
 
-_MIB = 1 << 20
+_SECONDS = 0.3  # of a block's timing: long enough for a GPU to settle at the clock that it can sustain
 
 
 @dataclass(frozen=True)
@@ -23,27 +29,136 @@ class Workspace:
     large: int = 0
     small: int = 0
 
+    @staticmethod
+    def around(large: int, small: int = 0) -> "Workspace":
+        """Adds a quarter for fragmentation, and room for updates. Shorter rows turn large blocks into small ones."""
+        return Workspace(round_up(large * 5 // 4 + 192 * MIB, 2 * MIB), round_up(small + 64 * MIB, 2 * MIB))
 
-def rehearse(chain: Chain, layers: Iterable[int], limits: Limits) -> Workspace:
-    """On the CPU, temporaries are ordinary host memory, and are not planned."""
-    device = chain.device
-    if device.type != "cuda":
-        return Workspace()
-    _claim_library_workspaces(device)
-    tokens = torch.ones(limits.rows, limits.length, dtype=torch.int64)
-    feed = Feed.of(MicroBatch(tokens, tokens), device)
-    kinds = {_kind(chain, feed, layer): layer for layer in layers}
-    with own_random_state(device), torch.no_grad():
-        peaks = [_rehearse_layer(chain, feed, layer) for layer in kinds.values()]
-    tensors = [feed.input_ids, feed.positions, feed.targets, *tree_leaves(chain.sides(feed))]
-    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if isinstance(t, Tensor)}
-    feeds = limits.micro_batches * sum(sizes.values())
-    small_feeds = limits.micro_batches * sum(min(size, _MIB) for size in sizes.values())
-    # A quarter more for fragmentation, and room for a resident update's temporaries.
-    large = max(peak for peak, _ in peaks) * 5 // 4 + feeds + 192 * _MIB
-    # Shorter rows turn large blocks into small ones.
-    small = max(peak for _, peak in peaks) * 2 + small_feeds + 64 * _MIB
-    return Workspace(round_up(large, 2 * _MIB), round_up(small, 2 * _MIB))
+
+class Rehearsal:
+    """At the largest shape. On the CPU, temporaries are ordinary host memory, and are not planned."""
+
+    def __init__(self, chain: Chain, limits: Limits, timed: bool) -> None:
+        self._chain = chain
+        self._limits = limits
+        self._timed = timed
+        self._peaks = [(0, 0)]
+        self._feed_sizes: list[int] = []
+        if chain.device.type == "cuda":
+            _claim_library_workspaces(chain.device)
+
+    @property
+    def workspace(self) -> Workspace:
+        if self._chain.device.type != "cuda":
+            return Workspace()
+        feeds, sizes = self._limits.micro_batches, self._feed_sizes
+        large, small = (max(peaks) for peaks in zip(*self._peaks, strict=True))
+        return Workspace.around(large + feeds * sum(sizes), 2 * small + feeds * sum(min(size, MIB) for size in sizes))
+
+    def run(self, profile: Profile, layers: Iterable[int], keep: bool = False) -> Profile:
+        """The profile with what was measured of these layers: recomputing them, or keeping their activations."""
+        chain, measured = self._chain, list(profile.layers)
+        if chain.device.type != "cuda" and not self._timed:
+            return profile
+        # Varied tokens, since one row of an embedding that is hit by all makes its gradient slow.
+        tokens = torch.arange(self._limits.rows * self._limits.length).view(self._limits.rows, -1)
+        tokens = tokens % min(chain.structure.vocabulary, chain.model.get_input_embeddings().weight.shape[0])
+        feed = Feed.of(MicroBatch(tokens, tokens), chain.device)
+        found: dict[object, tuple[Passes | None, int]] = {}
+        with own_random_state(chain.device), torch.no_grad():
+            for layer in layers:
+                if (kind := self._kind(feed, layer)) not in found:
+                    found[kind] = self._measure(feed, layer, kind, keep)
+                passes, kept_bytes = found[kind]
+                if passes and keep:
+                    measured[layer] = replace(measured[layer], keeping=passes, kept_bytes=kept_bytes)
+                elif passes:
+                    measured[layer] = measured[layer].measured_as(passes)
+                elif keep:
+                    measured[layer] = replace(measured[layer], kept_bytes=kept_bytes)
+        tensors = [feed.input_ids, feed.positions, feed.targets, *tree_leaves(chain.sides(feed))]
+        storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
+        self._feed_sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        return replace(profile, layers=tuple(measured))
+
+    def _kind(self, feed: Feed, layer: int) -> object:
+        chain = self._chain
+        if layer in (0, chain.head):
+            return layer
+        block = chain.blocks[layer - 1]
+        weights = tuple((weight.shape, weight.dtype, weight.requires_grad) for weight in block.parameters())
+        sides = tuple(getattr(leaf, "shape", None) for leaf in tree_leaves(chain.sides(feed)[layer - 1]))
+        return type(block).__name__, weights, sides
+
+    def _measure(self, feed: Feed, layer: int, kind: object, keep: bool) -> tuple[Passes | None, int]:
+        """The layer's times, if they are wanted, and what it keeps between its passes."""
+        chain, device = self._chain, self._chain.device
+        with self._standing_in(feed, layer, keep) as (forward, backward):
+
+            def both() -> None:
+                forward()
+                backward()
+
+            if device.type == "cuda" or chain.compiled:
+                both()  # compiling takes time and memory that later runs do not
+            if device.type == "cuda":
+                self._peaks.append(peak_of(both, device))
+            kept_bytes = retained_by(forward, device, chain.parameters.values()) if keep else 0
+            feed.graphs.clear()
+            if not self._timed:
+                return None, kept_bytes
+            config = {key: value for key, value in chain.model.config.to_dict().items() if not key.startswith("_")}
+            facts = transformers.__version__, config, kind, feed.input_ids.shape, chain.compiled, keep
+            remembered = Remembered(device, 2, *facts)
+            if (seconds := remembered.get()) is None:
+                duration = _SECONDS if layer > 0 and device.type == "cuda" else _SECONDS / 10
+                whole, first = seconds_of(both, device, duration), seconds_of(forward, device, duration / 3)
+                seconds = remembered.put([first, max(whole - first, 0.0)])
+            feed.graphs.clear()
+            return Passes(*seconds), kept_bytes
+
+    @contextlib.contextmanager
+    def _standing_in(self, feed: Feed, layer: int, keep: bool) -> Iterator[tuple[Callable[[], None], ...]]:
+        """The layer's two passes, as the executor runs them, on noise."""
+        chain = self._chain
+
+        def noise(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            tensor = torch.zeros(shape, dtype=dtype, device=chain.device)
+            return tensor.normal_(std=0.02) if dtype.is_floating_point else tensor
+
+        def hidden_state(at: int) -> Tensor:
+            boundary = chain.structure.inputs[at]
+            return noise((*feed.input_ids.shape, *boundary.features), boundary.dtype)
+
+        hidden = hidden_state(layer) if layer > 0 else None
+        gradient, scale = hidden_state(min(layer + 1, chain.head)), torch.tensor(1e-4, device=chain.device)
+        output = torch.empty_like(gradient)
+        sums: dict[str, Tensor] = {}
+
+        def accumulate(gradients: dict[str, Tensor]) -> None:
+            for name, part in gradients.items():
+                accumulate_(sums[name], part)
+
+        def forward() -> None:
+            if layer != chain.head:
+                output.copy_(chain.forward(layer, feed, hidden, keep))
+
+        def backward() -> None:
+            if hidden is not None and layer == chain.head:
+                chain.loss_and_gradient(feed, hidden, scale, gradient, accumulate)
+            else:
+                chain.backward(layer, feed, hidden, gradient, accumulate)
+
+        layouts = [bundle.layout for bundle in chain.bundles if layer in bundle.layers]
+        try:
+            for layout in layouts:
+                chain.bind(layout.views(noise((layout.count,), layout.dtype)))
+                if layout.trainable:
+                    sums |= layout.views(torch.zeros(layout.count, device=chain.device))
+            with substituted(chain.model, {name: kept.clone() for name, kept in chain.stored_buffers(layer).items()}):
+                yield forward, backward
+        finally:
+            chain.unbind(name for layout in layouts for name in layout.names)
 
 
 def _claim_library_workspaces(device: torch.device) -> None:
@@ -51,43 +166,3 @@ def _claim_library_workspaces(device: torch.device) -> None:
     weight = torch.ones(16, 16, device=device, requires_grad=True)
     with torch.enable_grad():
         torch.nn.functional.linear(weight, weight, weight[0]).sum().backward()
-
-
-def _kind(chain: Chain, feed: Feed, layer: int) -> object:
-    if layer in (0, chain.head):
-        return layer
-    shapes = tuple(parameter.shape for parameter in chain.blocks[layer - 1].parameters())
-    sides = tuple(getattr(leaf, "shape", None) for leaf in tree_leaves(chain.sides(feed)[layer - 1]))
-    return type(chain.blocks[layer - 1]), shapes, sides
-
-
-def _rehearse_layer(chain: Chain, feed: Feed, layer: int) -> tuple[int, int]:
-    def noise(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.zeros(shape, dtype=dtype, device=chain.device)
-        return tensor.normal_(std=0.02) if dtype.is_floating_point else tensor
-
-    def hidden_state(at: int) -> Tensor:
-        boundary = chain.structure.inputs[at]
-        return noise((*feed.input_ids.shape, *boundary.features), boundary.dtype)
-
-    hidden = hidden_state(layer) if layer > 0 else None
-    gradient = hidden_state(min(layer + 1, chain.head))
-    scale = torch.tensor(1.0, device=chain.device)
-
-    def work() -> None:
-        if hidden is not None and layer == chain.head:
-            chain.loss_and_gradient(feed, hidden, scale, gradient, lambda gradients: None)
-        else:
-            chain.forward(layer, feed, hidden)
-            chain.backward(layer, feed, hidden, gradient, lambda gradients: None)
-
-    layouts = [bundle.layout for bundle in chain.bundles if layer in bundle.layers]
-    for layout in layouts:
-        chain.bind(layout.views(noise((layout.count,), layout.dtype)))
-    buffers = {name: buffer.clone() for name, buffer in chain.stored_buffers(layer).items()}
-    try:
-        with substituted(chain.model, buffers):
-            work()  # compiling takes memory that later runs do not
-            return peak_of(work, chain.device)
-    finally:
-        chain.unbind(name for layout in layouts for name in layout.names)

@@ -9,6 +9,8 @@ from framework import ops
 from framework.ops.arithmetic import join, pieces, split_
 from framework.store.layout import Layout
 
+_STAGING_ALIGNMENT = 16  # in elements; it divides any layout's count
+
 
 @dataclass(frozen=True)
 class State:
@@ -22,12 +24,24 @@ class State:
     remainder: Tensor | None = None  # what bf16 weights lack of the fp32 master weights
 
     @staticmethod
-    def on_host(layout: Layout, pin: bool) -> "State":
-        return _carve(layout, ops.pinned_empty((_size(layout),), torch.uint8, pin))
+    def on_host(layout: Layout, pin: bool, with_gradient: bool = True) -> "State":
+        dtypes = _dtypes(layout, with_gradient)
+        return _carve(layout, dtypes, ops.pinned_empty((layout.count * _itemsize(dtypes),), torch.uint8, pin))
 
     @staticmethod
     def on_device(layout: Layout, device: torch.device) -> "State":
-        return _carve(layout, torch.zeros(_size(layout), dtype=torch.uint8, device=device))
+        dtypes = _dtypes(layout)
+        return _carve(layout, dtypes, torch.zeros(layout.count * _itemsize(dtypes), dtype=torch.uint8, device=device))
+
+    def staged_in(self, memory: Tensor) -> "State":
+        """Buffers of the same dtypes, as long as `memory` allows."""
+        return _carve(self.layout, _dtypes(self.layout), memory)
+
+    def operands(self, span: slice) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]:
+        """In the order that `adamw_` takes them."""
+        assert self.mean is not None and self.square is not None and self.gradient is not None
+        remainder = None if self.remainder is None else self.remainder[span]
+        return self.weights[span], remainder, self.mean[span], self.square[span], self.gradient[span]
 
     def write(self, name: str, value: Tensor) -> None:
         """Sets a master weight from a tensor of any device, dtype and strides."""
@@ -48,19 +62,21 @@ class State:
         return self.weights[span], None if self.remainder is None else self.remainder[span]
 
 
-def _dtypes(layout: Layout) -> list[torch.dtype]:
-    """In the order of State's fields."""
-    if not layout.trainable:
-        return [layout.dtype]
-    remainder = [torch.int16] if layout.dtype == torch.bfloat16 else []
-    return [layout.dtype, layout.dtype, torch.float32, torch.float32, *remainder]
+def _dtypes(layout: Layout, with_gradient: bool = True) -> dict[str, torch.dtype]:
+    """Of the fields that a state has."""
+    dtypes = {"weights": layout.dtype}
+    if layout.trainable:
+        dtypes |= {"mean": torch.float32, "square": torch.float32}
+        dtypes |= {"gradient": layout.dtype} if with_gradient else {}
+        dtypes |= {"remainder": torch.int16} if layout.dtype == torch.bfloat16 else {}
+    return dtypes
 
 
-def _size(layout: Layout) -> int:
-    return layout.count * sum(dtype.itemsize for dtype in _dtypes(layout))
+def _itemsize(dtypes: dict[str, torch.dtype]) -> int:
+    return sum(dtype.itemsize for dtype in dtypes.values())
 
 
-def _carve(layout: Layout, memory: Tensor) -> State:
-    dtypes = _dtypes(layout)
-    parts = memory.split([layout.count * dtype.itemsize for dtype in dtypes])
-    return State(layout, *(part.view(dtype) for part, dtype in zip(parts, dtypes, strict=True)))
+def _carve(layout: Layout, dtypes: dict[str, torch.dtype], memory: Tensor) -> State:
+    count = len(memory) // _itemsize(dtypes) // _STAGING_ALIGNMENT * _STAGING_ALIGNMENT
+    parts = memory[: count * _itemsize(dtypes)].split([count * dtype.itemsize for dtype in dtypes.values()])
+    return State(layout, **{name: part.view(dtype) for part, (name, dtype) in zip(parts, dtypes.items(), strict=True)})

@@ -31,7 +31,7 @@ def test_recomputation_replays_dropout(device, compiled, warnings_logged):
     with job.trainer(World(device)) as trainer:
 
         def loss_after_moving(distance):
-            trainer._optimizer._pending.clear()
+            trainer._optimizer.take()
             trainer._steps = 0
             for bundle, state in trainer.states.items():
                 state.weights.add_(direction[bundle], alpha=distance)

@@ -33,7 +33,7 @@ def test_closing_a_trainer_returns_its_store(device):
         for batches in job.steps():
             trainer.step(batches, job.lr)
         gc.collect()
-        before, store = used_host_memory(), trainer.plan.host_bytes
+        before, store = used_host_memory(), trainer.plan.footprint.host
     assert store > 250 * MIB
     assert before - used_host_memory() > 0.95 * store
 

@@ -6,27 +6,17 @@ from hypothesis import strategies as st
 
 from framework.errors import HeadraceError
 from framework.plan.checker import ProgramError, check
-from framework.plan.ownership import choose_owners, layers_of
-from framework.plan.planner import Room, make_plan, make_plans
-from framework.plan.policies import POLICIES, Placement, prefetch, resident
-from framework.plan.profile import BundleProfile, LayerProfile, Profile
+from framework.plan.fixed import direct, on_demand, prefetch, resident
+from framework.plan.ownership import choose_owners
+from framework.plan.placement import Placement
+from framework.plan.planner import Room
+from framework.plan.profile import LayerProfile, Profile
 from framework.plan.program import COMPUTE, UPLOAD, Channel, Kind
-from framework.plan.schedules import looped
-
-
-def profile_of(blocks, tied=False, head_cost=3):
-    head = blocks + 1
-    ends = [(0, head), (head,)] if tied else [(0,), (head,)]
-    bundles = [BundleProfile(layers, 3072, 2) for layers in ends] + [
-        BundleProfile((n,), 1024, 2) for n in range(1, head)
-    ]
-    layers = [LayerProfile(0, 0), *[LayerProfile(1, 512)] * blocks, LayerProfile(head_cost, 512)]
-    return Profile(tuple(layers), tuple(bundles))
+from tests.plan.models import planner_of, plans_of, profile_of
 
 
 def programs_of(profile, ranks, micro_batches=2, policy=prefetch):
-    plans = make_plans(profile, choose_owners(profile, ranks), micro_batches, looped, policy, [Room()] * ranks)
-    return [plan.training for plan in plans]
+    return [plan.training for plan in plans_of(planner_of(profile, ranks, micro_batches), policy)]
 
 
 def changed(program, position, **changes):
@@ -40,12 +30,26 @@ def test_every_placement_on_any_owners_gives_sound_programs(data, blocks, ranks,
     profile, ranks = profile_of(blocks, tied), min(ranks, blocks + 2)
     others = data.draw(st.lists(st.integers(0, ranks - 1), min_size=blocks + 2 - ranks, max_size=blocks + 2 - ranks))
     owners = tuple(data.draw(st.permutations([*range(ranks), *others])))
-    plans = []
-    for rank in range(ranks):
-        offered = [placement for policy in POLICIES.values() for placement in policy(profile, layers_of(owners, rank))]
-        plans.append(make_plan(profile, owners, rank, micro_batches, looped, data.draw(st.sampled_from(offered))))
-    check([plan.training for plan in plans], profile)
-    check([plan.evaluation for plan in plans], profile)
+
+    def some(values):
+        return frozenset(value for value in values if data.draw(st.booleans()))
+
+    def anything(request):
+        staying, kept = some(request.bundles), some(request.blocks)
+        others = [bundle for bundle in request.bundles if bundle not in staying]
+        yield Placement(
+            resident=staying,
+            direct=some(bundle for bundle in others if profile.bundles[bundle].gathered),
+            held=some(others) | set(profile.bundles_of(kept)),
+            relayed=some(others),
+            kept=kept,
+            offloaded=some(request.blocks) - kept,
+            lookahead=data.draw(st.integers(0, 2)),
+            wave=data.draw(st.integers(1, 5)) if request.alone else None,
+        )
+
+    planner = replace(planner_of(profile, ranks, micro_batches), owners=owners, early=data.draw(st.booleans()))
+    plans = plans_of(planner, anything)  # which checks them
     backwards = [(a.index, a.micro_batch) for plan in plans for a in plan.training.actions if a.kind is Kind.BACKWARD]
     assert sorted(backwards) == [(layer, micro) for layer in range(blocks + 1) for micro in range(micro_batches)]
 
@@ -55,7 +59,7 @@ def test_every_placement_on_any_owners_gives_sound_programs(data, blocks, ranks,
 def test_the_checker_misses_no_wait_that_is_taken_out(ranks, lookahead):
     profile = profile_of(7, tied=True)
     placement = Placement(offloaded=frozenset({1, 2, 7}), lookahead=lookahead)
-    programs = programs_of(profile, ranks, policy=lambda profile, layers: iter([placement]))
+    programs = programs_of(profile, ranks, policy=lambda request: iter([placement]))
     waits = [(p.rank, at, wait) for p in programs for at, action in enumerate(p.actions) for wait in action.waits]
     assert len(waits) > 30
     for rank, at, wait in waits:
@@ -70,6 +74,22 @@ def test_the_checker_finds_a_use_before_arrival():
     fetch = next(at for at, action in enumerate(program.actions) if action.kind is Kind.FETCH)
     with pytest.raises(ProgramError, match="has not arrived"):
         check([changed(program, fetch, writes=())], profile)
+
+
+@pytest.mark.parametrize(
+    "placement", [Placement(kept=frozenset({1})), Placement(kept=frozenset({5}), offloaded=frozenset({5}), lookahead=2)]
+)
+def test_the_checker_finds_a_graph_that_outlives_its_slot(placement):
+    with pytest.raises(ProgramError, match="outlived a slot"):
+        programs_of(profile_of(5), 1, policy=lambda request: iter([placement]))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_only_an_untied_embedding_is_read_in_place(tied):
+    (program,) = programs_of(profile_of(2, tied), 1, policy=direct)
+    assert {action.index for action in program.actions if action.kind is Kind.FETCH} == {1, 2, 3} | (
+        {0} if tied else set()
+    )
 
 
 def test_the_checker_finds_that_one_line_between_two_ranks_cannot_work():
@@ -97,26 +117,26 @@ def test_weights_cross_the_link_at_most_twice_and_gradients_once():
         assert kinds.count(Kind.OFFLOAD) == 1
 
 
-@pytest.mark.parametrize(("policy", "lanes"), [("prefetch", {UPLOAD}), ("on_demand", {COMPUTE}), ("resident", set())])
+@pytest.mark.parametrize(("policy", "lanes"), [(prefetch, {UPLOAD}), (on_demand, {COMPUTE}), (resident, set())])
 def test_the_policy_decides_who_uploads(policy, lanes):
-    (program,) = programs_of(profile_of(4), 1, policy=POLICIES[policy])
+    (program,) = programs_of(profile_of(4), 1, policy=policy)
     assert {action.lane for action in program.actions if action.kind is Kind.FETCH} == lanes
 
 
 def test_every_budget_is_kept_or_refused():
     profile = profile_of(20)
-    owners, offloaded = choose_owners(profile, 1), []
+    planner, offloaded = planner_of(profile, 1, 4), []
     for budget in range(100_000, 0, -4000):
         try:
-            (plan,) = make_plans(profile, owners, 4, looped, prefetch, [Room(budget, workspace=1000)])
+            (plan,) = plans_of(planner, prefetch, Room(budget, workspace=1000))
         except HeadraceError:
             break
-        assert plan.device_bytes + 1000 <= budget
+        assert plan.footprint.device + 1000 <= budget
         offloaded.append(len(plan.training.placement.offloaded))
     assert budget > 4000
     assert offloaded[0] == 0 and max(offloaded) > 10
-    with pytest.raises(HeadraceError, match="use swap=prefetch"):
-        make_plans(profile, owners, 4, looped, resident, [Room(100_000)])
+    with pytest.raises(HeadraceError, match="use swap=auto"):
+        plans_of(planner, resident, Room(100_000))
 
 
 def test_owners_follow_cost():

@@ -9,27 +9,35 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework.errors import HeadraceError
+from framework.plan.timeline import Cause
 from framework.report.folder import claimed, new_folder
 from framework.report.metrics import MetricsWriter, StepMetrics
 from framework.report.progress import ProgressDisplay
 from tests.support.launching import metrics
 
-STEP = StepMetrics(1, 2.5, 0.5, 1e-3, 3000, 2900, 1.5, False, 3 << 30, 5 << 30)
+STEP = StepMetrics(1, 2.5, 0.5, 1e-3, 3000, 2900, 1.5, False, 3 << 30, 5 << 30, 400.0)
 
 
 def test_metrics_go_to_json_lines_and_tensorboard(tmp_path):
     writer = MetricsWriter(tmp_path)
     writer.step(STEP)
-    writer.step(dataclasses.replace(STEP, step=2, loss=1.5, grad_norm=math.inf, skipped=True))
+    writer.step(
+        dataclasses.replace(STEP, step=2, loss=1.5, grad_norm=math.inf, skipped=True, lost={Cause.UPDATES: 0.25})
+    )
     writer.evaluation(2, 1.25)
     writer.close()
     first, second, evaluation = metrics(tmp_path)
-    assert first == dataclasses.asdict(STEP)
+    assert first | {"lost": {}} == dataclasses.asdict(STEP)
+    assert second["lost_to_updates"] == 0.25
     assert (second["grad_norm"], second["skipped"]) == (None, True)
     assert evaluation == {"step": 2, "eval_loss": 1.25}
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in board.Scalars("train/loss")] == [(1, 2.5), (2, 1.5)]
-    assert board.Scalars("eval/loss")[0].value == 1.25
+    assert [board.Scalars(tag)[0].value for tag in ("eval/loss", "lost/updates", "speed/model_tflops")] == [
+        1.25,
+        0.25,
+        400,
+    ]
 
 
 def shown(monkeypatch, terminal):

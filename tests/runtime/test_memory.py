@@ -12,17 +12,19 @@ from framework.model.batch import Limits
 from framework.model.config import ModelConfig
 from framework.model.conversion import StoredWeights
 from framework.model.source import open_model, weight_files
+from framework.plan.policies import SwapConfig
 from framework.runtime.machine import used_host_memory
+from framework.runtime.settings import Settings
 from framework.runtime.world import World
 from framework.sizes import parse_size
-from framework.trainer import Settings, Trainer
+from framework.trainer import Trainer
 from tests.support.jobs import Job, tiny_model
 
 GPU = torch.device("cuda", 0)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("policy", "compiled"), [("prefetch", True), ("prefetch", False), ("resident", False)])
+@pytest.mark.parametrize(("policy", "compiled"), [("prefetch", True), ("prefetch", False), ("auto", False)])
 def test_reserved_memory_does_not_grow_with_ragged_batches(policy, compiled):
     shape = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64, "vocab_size": 32000}
     job = Job("qwen3", shape, dtype=torch.bfloat16, rows=1400, lengths=(4, 1024), batch_size=7, micro_batch_size=4)
@@ -65,7 +67,7 @@ def load_and_export(world, folder):
     stored, read = StoredWeights(model, weight_files(str(folder / "base"))), []
     tensor, stored._tensor = stored._tensor, lambda key: read.append(key) or tensor(key)
     with peak_over_the_start() as loading:
-        trainer = Trainer(model, stored, world, Settings(Limits(1, 1, 8)))
+        trainer = Trainer(model, stored, world, Settings(Limits(1, 1, 8), swap=SwapConfig("prefetch")))
     with contextlib.closing(trainer):
         with peak_over_the_start() as saving:
             trainer.export(folder / "export")

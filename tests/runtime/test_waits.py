@@ -8,31 +8,44 @@ import pytest
 import torch
 
 from framework import ops
+from framework.errors import HeadraceError
 from framework.ops.streams import Stream
 from framework.runtime.world import World
-from tests.support.faults import Delays, MissingWait, offloading, waits_that_alone_keep_order
+from tests.support.faults import Delays, MissingWait, mixing, offloading, waits_that_alone_keep_order
 from tests.support.jobs import Job, Outcome, finish, masters, merged, same_bits
 
 JOB = Job(changes={"num_hidden_layers": 4}, tied=True, rows=8, batch_size=4)
-LANES = ["caller", "compute", "upload", "download", "optimizer", "messages", "any"]
+LANES = ["caller", "compute", "upload", "download", "optimizer", "relay", "messages", "any"]
+
+
+def job_for(ranks, kind):
+    """The stem and the head are on different ranks."""
+    if kind in ("mixed", "early"):
+        changes = {"num_hidden_layers": 6}
+        early = {"early": True, "clip_norm": None} if kind == "early" else {}
+        job = dataclasses.replace(JOB, changes=changes, tied=False, policy="auto", **early)
+    else:
+        job = dataclasses.replace(JOB, policy=kind)
+    return dataclasses.replace(job, owners=[layer % ranks for layer in range(job.changes["num_hidden_layers"] + 2)])
 
 
 @contextlib.contextmanager
 def restartable(world, job):
     """A trainer and a function that takes it back to its start, which is quicker than connecting the ranks anew."""
-    with offloading(), job.trainer(world) as trainer:
+    with mixing() if job.policy == "auto" else offloading(), job.trainer(world) as trainer:
         tensors = [
             tensor for state in trainer.states.values() for tensor in vars(state).values() if torch.is_tensor(tensor)
         ]
         starts = [tensor.clone() for tensor in tensors]
 
         def restart():
-            trainer._optimizer._pending.clear()
+            trainer._optimizer.take()
             trainer._optimizer._counts.clear()
             for tensor, start in zip(tensors, starts, strict=True):
                 tensor.copy_(start)
-            for state in trainer.states.values() if job.policy != "resident" else ():
-                for name in state.layout.names:
+            placement = trainer.plan.training.placement
+            for bundle in trainer.states.keys() - placement.resident - placement.direct:
+                for name in trainer.states[bundle].layout.names:
                     ops.clear_(trainer.chain.parameters[name])
 
         yield trainer, restart
@@ -49,12 +62,12 @@ def train_with_delays(world, job):
     return outcomes
 
 
-@pytest.mark.parametrize(
-    ("ranks", "policy"), [(1, "prefetch"), (1, "on_demand"), (2, "prefetch"), (2, "resident"), (3, "prefetch")]
-)
-def test_delays_and_nan_in_free_slots_change_nothing(on_ranks, device, ranks, policy):
-    owners = [layer % ranks for layer in range(6)]
-    outcomes = on_ranks(ranks, device, train_with_delays, dataclasses.replace(JOB, policy=policy, owners=owners))
+ALONE = [(1, "prefetch"), (1, "on_demand"), (1, "mixed"), (1, "early")]
+
+
+@pytest.mark.parametrize(("ranks", "kind"), [*ALONE, (2, "prefetch"), (2, "resident"), (3, "prefetch")])
+def test_delays_and_nan_in_free_slots_change_nothing(on_ranks, device, ranks, kind):
+    outcomes = on_ranks(ranks, device, train_with_delays, job_for(ranks, kind))
     calm = merged([outcome[None] for outcome in outcomes])
     for lane in LANES:
         assert same_bits(calm, merged([outcome[lane] for outcome in outcomes])), lane
@@ -69,14 +82,19 @@ def unnoticed_removals(world, job):
             trainer.step(first, job.lr)
             faults = MissingWait(plan.training, *((waiter, awaited) if rank == world.rank else (None, None)))
             object.__setattr__(plan.training, "actions", faults.actions)
-            with faults.installed():
-                result = trainer.step(second, job.lr)
-            object.__setattr__(plan.training, "actions", programs[world.rank].actions)
+            try:
+                with faults.installed():
+                    result = trainer.step(second, job.lr)
+            except HeadraceError as error:
+                assert "not finite" in str(error)
+                return None, [error]
+            finally:
+                object.__setattr__(plan.training, "actions", programs[world.rank].actions)
             return Outcome([result.loss], [result.grad_norm], 0, masters(trainer)), faults.complaints
 
         def unnoticed(*wait):
             outcome, complaints = two_steps(*wait)
-            return all(world.gather(same_bits(outcome, intact) and not complaints))
+            return all(world.gather(not complaints and same_bits(outcome, intact)))
 
         programs = world.gather(dataclasses.replace(plan.training))
         intact, _ = two_steps(None, None, None)
@@ -91,10 +109,9 @@ def unnoticed_removals(world, job):
     )
 
 
-@pytest.mark.parametrize(("ranks", "policy"), [(1, "prefetch"), (1, "on_demand"), (2, "prefetch")])
-def test_taking_out_any_wait_of_a_program_spoils_the_result(on_ranks, device, ranks, policy):
-    job = dataclasses.replace(JOB, policy=policy, owners=[layer % ranks for layer in range(6)])
-    tried, total, missed = on_ranks(ranks, device, unnoticed_removals, job)[0]
+@pytest.mark.parametrize(("ranks", "kind"), [*ALONE, (2, "prefetch")])
+def test_taking_out_any_wait_of_a_program_spoils_the_result(on_ranks, device, ranks, kind):
+    tried, total, missed = on_ranks(ranks, device, unnoticed_removals, job_for(ranks, kind))[0]
     print(f"{tried} waits taken out, of {total}")
     assert tried > 20
     assert missed == []
@@ -109,7 +126,7 @@ def _without_the_event_of_sync_device():
     sync = ops.sync_device_
 
     def on_another_stream(*args):
-        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        with torch.cuda.stream(torch.cuda.Stream()):
             sync(*args)
 
     return mock.patch.object(ops, "sync_device_", on_another_stream)

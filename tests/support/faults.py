@@ -12,6 +12,7 @@ import torch
 
 from framework.ops.streams import Stream
 from framework.plan import policies
+from framework.plan.placement import Placement
 from framework.plan.program import Channel, Kind, Role
 from framework.runtime.executor import Executor
 from framework.runtime.lanes import Lanes
@@ -27,13 +28,50 @@ def delay(device, seconds):
         time.sleep(seconds)
 
 
+def placing(**forced):
+    """Makes every policy offer one placement. A value that is a function gets the request."""
+
+    def policy(request):
+        values = {key: value(request) if callable(value) else value for key, value in forced.items()}
+        yield Placement(
+            **{key: frozenset(value) if isinstance(value, list) else value for key, value in values.items()}
+        )
+
+    return mock.patch.dict(policies.POLICIES, dict.fromkeys(policies.POLICIES, policy))
+
+
 def offloading():
     """Makes the streaming policies send every saved input to the host."""
 
     def offload(policy):
-        return lambda profile, layers: iter([max(policy(profile, layers), key=lambda p: len(p.offloaded))])
+        return lambda request: iter([max(policy(request), key=lambda placement: len(placement.offloaded))])
 
-    return mock.patch.dict(policies.POLICIES, {name: offload(policy) for name, policy in policies.POLICIES.items()})
+    names = ("prefetch", "on_demand", "direct")
+    return mock.patch.dict(policies.POLICIES, {name: offload(policies.POLICIES[name]) for name in names})
+
+
+def mixing(wave=None):
+    """Gives a model of six blocks every kind of placement at once. Layers count from the stem."""
+
+    def blocks(*layers):
+        return lambda request: [layer for layer in layers if layer in request.blocks]
+
+    def bundles(*layers):
+        return lambda request: request.profile.bundles_of(blocks(*layers)(request))
+
+    def tables(request):
+        return [bundle for bundle in request.bundles if request.profile.bundles[bundle].gathered]
+
+    return placing(
+        resident=bundles(1, 6),
+        direct=tables,
+        relayed=lambda request: [] if request.early else [*bundles(2, 5)(request), *tables(request)],
+        held=bundles(4, 5),
+        kept=blocks(5, 6),
+        offloaded=blocks(1, 2, 4),
+        lookahead=1,
+        wave=wave,
+    )
 
 
 class Poison:
@@ -105,7 +143,7 @@ class Delays(Poison):
         delay(executor.world.device, 10 * self.seconds if self.lane == "caller" else 0)
 
     def before(self, executor, run, action):
-        lane = "messages" if isinstance(action.lane, Channel) else action.lane
+        lane = "messages" if isinstance(action.lane, Channel) else action.lane.partition(" ")[0]
         if lane == self.lane or (self.lane == "any" and self.random.random() < 0.2):
             delay(torch.device("cpu") if lane == "optimizer" else executor.world.device, self.seconds)
 

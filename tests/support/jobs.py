@@ -15,7 +15,8 @@ from framework.model.source import skeleton
 from framework.optim.adamw import AdamWConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
-from framework.trainer import Settings, Trainer
+from framework.runtime.settings import Settings
+from framework.trainer import Trainer
 
 VOCABULARY = 131
 _ATTENTION = {
@@ -72,6 +73,7 @@ class Job:
     frozen: str | None = None
     compiled: bool = False
     seed: int = 0
+    early: bool = False
 
     def model(self):
         return self.freeze(tiny_model(self.architecture, tie_word_embeddings=self.tied, **self.changes))
@@ -97,7 +99,8 @@ class Job:
 
     def settings(self):
         swap, schedule = SwapConfig(self.policy, self.gpu_memory), ScheduleConfig(owners=self.owners)
-        return Settings(self.batching.limits, self.optimizer, swap, schedule, self.clip_norm, self.compiled, self.seed)
+        rest = self.clip_norm, self.compiled, self.seed, self.early
+        return Settings(self.batching.limits, self.optimizer, swap, schedule, *rest)
 
     def trainer(self, world):
         plain = self.model()

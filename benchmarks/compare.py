@@ -1,0 +1,106 @@
+"""Times Headrace beside other systems, and prints tables. Logs go to standard error.
+
+The peers are optional: pip install -r benchmarks/requirements.txt
+"""
+
+import argparse
+import functools
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError
+
+from launching import Failed, hardware
+from systems import AUTO, EARLY, FSDP2, NO_OFFLOAD, ROUNDPIPE, ZERO3, Headrace, Peer, Timing
+from workload import Workload
+
+BUDGETS = (8, 16, 24, 48)
+CACHES = ("HEADRACE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+
+Table = Iterator[list[str]]
+
+
+@functools.cache
+def timing(system: Headrace | Peer, work: Workload) -> Timing | str:
+    """Or why there is none. Tables share their runs."""
+    try:
+        return system.time(work)
+    except PackageNotFoundError as error:
+        return f"needs {error.name}"
+    except Failed as error:
+        return str(error).replace("|", "/")
+
+
+def side_by_side(work: Workload, *systems: Headrace | Peer) -> Table:
+    yield ["System", "tokens/s", "Step (s)", "GPU (GiB)", "Host (GiB)"]
+    for system in systems:
+        if isinstance(result := timing(system, work), str):
+            yield [system.name, result]
+        else:
+            spread = f"{min(result.seconds):.2f}-{max(result.seconds):.2f}"
+            host = result.outcome.peak_host_bytes / 2**30
+            yield [result.name, f"{result.speed:,.0f}", spread, f"{result.gpu_gib:.1f}", f"{host:.1f}"]
+
+
+def start(work: Workload) -> Table:
+    """It comes first, while the caches are empty."""
+    yield ["Caches", "From launch to the end of step 1 (s)"]
+    for caches, job in (("empty", replace(work, warm_up=0, timed_steps=1)), ("warm", work)):
+        result = timing(AUTO, job)
+        yield [caches, result if isinstance(result, str) else f"{result.outcome.first_step_seconds:.0f}"]
+
+
+def budgets(work: Workload) -> Table:
+    yield ["Budget (GiB)", "`swap=`", "tokens/s", "Step (s)", "Predicted", "GPU (GiB)", "Predicted"]
+    for gib in BUDGETS:
+        for policy in ("auto", "prefetch"):
+            system = AUTO if policy == "auto" else Headrace(policy, (f"swap={policy}",))
+            if isinstance(result := timing(system, replace(work, gpu_gib=gib)), str):
+                yield [str(gib), policy, result]
+                continue
+            patterns = r"Predicted for full rows: (\S+) s", r"Rank 0: (\S+) GiB"
+            seconds, memory = ("".join(re.findall(pattern, result.outcome.log)) for pattern in patterns)
+            speed = f"{result.speed:,.0f}", f"{result.mean_seconds:.2f}"
+            yield [str(gib), policy, *speed, seconds, f"{result.gpu_gib:.1f}", memory]
+
+
+TABLES: dict[str, Callable[[Workload], Table]] = {
+    "start": start,
+    "exact": lambda work: side_by_side(work, AUTO, ZERO3, FSDP2),
+    "unclipped": lambda work: side_by_side(work, EARLY, ROUNDPIPE),
+    "whole-gpu": lambda work: side_by_side(replace(work, gpu_gib=None), AUTO, NO_OFFLOAD),
+    "four-cores": lambda work: side_by_side(replace(work, cores=4), AUTO),
+    "four-rows": lambda work: side_by_side(replace(work, batch=4), AUTO, ZERO3),
+    "budgets": budgets,
+}
+
+
+def show(name: str, rows: Table) -> None:
+    head = next(rows)
+    print(f"\n{name}\n\n| {' | '.join(head)} |\n|---{'|---:' * (len(head) - 1)}|", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)}; by default, all")
+    for name in ("model", "batch", "length", "gpu_gib", "timed_steps"):
+        default = getattr(Workload, name)
+        parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
+    arguments = vars(parser.parse_args())
+    if unknown := set(tables := arguments.pop("tables") or list(TABLES)) - TABLES.keys():
+        sys.exit(f"There is no table named {min(unknown)}. Choose from {', '.join(TABLES)}.")
+    print(hardware())
+    with tempfile.TemporaryDirectory() as folder:
+        if "start" in tables:
+            os.environ.update({name: f"{folder}/{name}" for name in CACHES})
+        for name in filter(tables.__contains__, TABLES):
+            show(name, TABLES[name](Workload(**arguments)))
+
+
+if __name__ == "__main__":
+    main()

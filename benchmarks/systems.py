@@ -1,0 +1,96 @@
+"""Headrace and its peers, each timed in a process of its own."""
+
+import dataclasses
+import importlib.metadata
+import json
+import math
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from launching import Failed, Outcome, follow, launch, write_rows
+from workload import CLIP, LR, OUT_OF_MEMORY, Workload
+
+PEERS = Path(__file__).with_name("peers.py")
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    work: Workload
+    outcome: Outcome
+
+    def __post_init__(self) -> None:
+        if not all(step["loss"] is not None and math.isfinite(step["loss"]) for step in self.outcome.steps):
+            raise Failed(0, "the loss is not finite")
+
+    @property
+    def seconds(self) -> list[float]:
+        return [step["seconds"] for step in self.outcome.steps[self.work.warm_up :]]
+
+    @property
+    def mean_seconds(self) -> float:
+        return sum(self.seconds) / len(self.seconds)
+
+    @property
+    def speed(self) -> float:
+        return self.work.batch * self.work.length / self.mean_seconds
+
+    @property
+    def gpu_gib(self) -> float:
+        return max(step["gpu_bytes"] for step in self.outcome.steps) / 2**30
+
+
+@dataclass(frozen=True)
+class Headrace:
+    name: str
+    overrides: tuple[str, ...] = ()
+
+    def time(self, work: Workload) -> Timing:
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = Path(scratch) / "rows.jsonl"
+            write_rows(rows, work.tokens().flatten(0, 1))
+            job = [
+                *(f"model={work.model}", "model.init=random", f"data.train={rows}", f"data.seq_len={work.length}"),
+                *(f"train.batch_size={work.batch}", "train.precision=bf16", f"optimizer.lr={LR}"),
+                *(f"train.clip_norm={CLIP}", f"swap.gpu_memory={f'{work.gpu_gib:g}GiB' if work.gpu_gib else 'null'}"),
+            ]
+            return Timing(self.name, work, launch(Path(scratch), [*job, *self.overrides], work.steps, cores=work.cores))
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    function: str  # in peers.py
+    packages: tuple[str, ...]
+    rows: int  # of the micro-batch that it tries first, and halves until it fits
+
+    def time(self, work: Workload) -> Timing:
+        versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in self.packages)
+        rows = min(self.rows, work.batch)
+        while True:
+            try:
+                return Timing(f"{self.name} ({versions}; {rows} rows at a time)", work, self._run(work, rows))
+            except Failed as failure:
+                if failure.status != OUT_OF_MEMORY or rows == 1:
+                    raise
+                rows //= 2
+
+    def _run(self, work: Workload, rows: int) -> Outcome:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        with tempfile.TemporaryDirectory() as scratch:
+            metrics = Path(scratch) / "metrics.jsonl"
+            script = [PEERS, self.function, str(rows), json.dumps(dataclasses.asdict(work)), metrics]
+            alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+            return follow(script, metrics, work.steps, work.cores, address | alone)
+
+
+AUTO = Headrace("Headrace")
+EARLY = Headrace("Headrace, `train.update=early`", ("train.update=early", "train.clip_norm=null"))
+ZERO3 = Peer("ZeRO-3 offload", "zero3", ("deepspeed", "liger-kernel"), rows=16)
+FSDP2 = Peer("FSDP2 offload", "fsdp2", ("liger-kernel",), rows=16)
+ROUNDPIPE = Peer("RoundPipe, stale and unclipped", "roundpipe", ("roundpipe",), rows=4)
+NO_OFFLOAD = Peer("No offload, pure bf16, no recomputation", "no_offload", ("liger-kernel",), rows=4)

@@ -1,0 +1,2 @@
+# As prefetch, but untied embeddings are read in place from host memory.
+name: direct

@@ -1,0 +1,32 @@
+"""A model's useful arithmetic, by the usual convention: its matmuls and causal attention, with no recomputation."""
+
+from dataclasses import dataclass
+
+from framework.model.chain import Chain
+
+
+@dataclass(frozen=True)
+class Flops:
+    weights: dict[int, float]  # how many of each layer's parameters a token is multiplied by
+    attention: dict[int, int]  # the width of each block's attention
+
+    @staticmethod
+    def of(chain: Chain) -> "Flops":
+        config = chain.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", None) or 0
+        width = heads * (getattr(config, "head_dim", None) or 0) or (getattr(config, "hidden_size", 0) if heads else 0)
+        chosen = getattr(config, "num_experts_per_tok", None)
+        weights = dict.fromkeys(range(1, chain.head + 1), 0.0)
+        for name, layers in chain.structure.users.items():
+            weight = chain.parameters[name]
+            share = chosen / len(weight) if weight.ndim == 3 and isinstance(chosen, int) and "expert" in name else 1
+            for layer in weights.keys() & layers:
+                weights[layer] += weight.numel() * share
+        return Flops(weights, dict.fromkeys(range(1, chain.head), width))
+
+    def forward(self, layer: int, tokens: int, pairs: int) -> float:
+        """`pairs` is the sum of the rows' squared lengths."""
+        return 2 * self.weights.get(layer, 0) * tokens + 2 * self.attention.get(layer, 0) * pairs
+
+    def step(self, tokens: int, pairs: int) -> float:
+        return 3 * sum(self.forward(layer, tokens, pairs) for layer in self.weights)

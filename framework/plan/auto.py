@@ -1,0 +1,163 @@
+"""The policy that searches for the fastest placement, by simulating candidates.
+
+Spare device memory can buy two things. A resident bundle needs no CPU update, which the forward pass would wait for;
+the first ones are worth most, since nothing has run yet to hide them. A kept block needs no recomputation; the last
+ones are freed first. So a candidate names how many blocks to keep, and fills what is left with resident bundles.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from framework.plan import fixed
+from framework.plan.placement import Placement, Request
+
+_GAIN = 0.998  # a candidate must beat the best by this factor, so that noise does not buy complexity
+_EIGHTHS = (2, 4, 6, 8)
+
+
+def auto(request: Request) -> Iterator[Placement]:
+    search = _Search(request)
+    if (best := search.best()) is not None:
+        yield best
+    yield from _plain(request)  # so that a refusal names the least that would do
+
+
+def _plain(request: Request) -> list[Placement]:
+    """The best that fits of each fixed way to stream, or its most frugal."""
+    found = []
+    for placements in (list(policy(request)) for policy in (fixed.direct, fixed.on_demand)):
+        found.append(next(filter(request.fits, placements)) if request.fits(placements[-1]) else placements[-1])
+    return found
+
+
+@dataclass(frozen=True)
+class _Choice:
+    kept: int = 0
+    offload: bool = False
+    lookahead: int = 2
+    wave: int | None = None
+
+
+class _Search:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        # Copies on several ranks stay bit-equal only if the same kernel updates them all.
+        self._own = [bundle for bundle in request.bundles if bundle not in request.shared]
+        self._candidate = functools.cache(self._filled)
+
+    def best(self) -> Placement | None:
+        request = self._request
+        starts = [_Choice(), _Choice(offload=True)]
+        if not any(map(self._candidate, starts)):
+            starts = [_Choice(offload=True, lookahead=1)]
+        # One micro-batch at a time needs room for every fp32 gradient at once, but for far fewer activations.
+        if request.alone and request.micro_batches > 1:
+            starts.append(_Choice(wave=1))
+        # No fixed policy may be faster.
+        plain = next(filter(request.fits, _plain(request)), None)
+        return self._fastest([*map(self._with_kept_blocks, starts), plain and self._with_relays(plain)])
+
+    def _with_kept_blocks(self, start: _Choice) -> Placement | None:
+        if self._candidate(start) is None:
+            return None
+        blocks = len(self._request.blocks)
+        resident = len(self._resident_of(start))
+
+        def most_beside(resident: int) -> int:
+            return _most(blocks, lambda kept: self._request.spare(self._placed(replace(start, kept=kept), resident)))
+
+        free, most = most_beside(resident), most_beside(0)
+        counts = sorted({free + round((most - free) * share) for share in (0, 0.25, 0.5, 0.75, 1)})
+        best = self._while_faster(self._candidate(replace(start, kept=kept)) for kept in counts)
+        # Even the blocks that displace no bundle may take the relays' room.
+        return self._fastest(self._fewest_offloaded(found) for found in (self._candidate(start), best) if found)
+
+    def _resident_of(self, choice: _Choice) -> list[int]:
+        count = _most(len(self._own), lambda count: self._request.spare(self._placed(choice, count)))
+        return self._own[:count]
+
+    def _filled(self, choice: _Choice) -> Placement | None:
+        placement = self._placed(choice, len(self._resident_of(choice)))
+        return self._with_relays(placement) if self._request.fits(placement) else None
+
+    def _placed(self, choice: _Choice, count: int) -> Placement:
+        profile, blocks = self._request.profile, self._request.blocks
+        resident, kept = frozenset(self._own[:count]), frozenset(blocks[len(blocks) - choice.kept :])
+        on_host = [bundle for bundle in self._request.bundles if bundle not in resident]
+        return Placement(
+            resident=resident,
+            direct=frozenset(bundle for bundle in on_host if profile.bundles[bundle].gathered),
+            held=frozenset(on_host if choice.wave else set(profile.bundles_of(kept)) - resident),
+            kept=kept,
+            offloaded=frozenset(blocks) - kept if choice.offload else frozenset(),
+            lookahead=choice.lookahead,
+            wave=choice.wave,
+        )
+
+    def _with_relays(self, placement: Placement) -> Placement | None:
+        """Gives the link more and more of the updates, for as long as that helps."""
+        if self._request.early:
+            return placement
+        return self._while_faster([placement, *(self._relaying(placement, eighths / 8) for eighths in _EIGHTHS)])
+
+    def _relaying(self, placement: Placement, share: float) -> Placement | None:
+        """Spreads the share evenly, so that the CPU and the link keep pace with each other."""
+        bundles = self._request.profile.bundles
+        resident = [bundle for bundle in self._own if bundle in placement.resident]
+        while True:
+            relayed, owed = set(), 0.0
+            for bundle in self._own:
+                if bundle not in placement.resident and bundles[bundle].trainable:
+                    owed += share * bundles[bundle].count
+                    if owed >= bundles[bundle].count / 2:
+                        relayed.add(bundle)
+                        owed -= bundles[bundle].count
+            candidate = replace(placement, relayed=frozenset(relayed))
+            if self._request.fits(candidate):
+                return candidate
+            if not resident:
+                return None
+            placement = self._evicting(placement, resident.pop())  # the relays need slots
+
+    def _evicting(self, placement: Placement, bundle: int) -> Placement:
+        pinned = placement.wave or bundle in self._request.profile.bundles_of(placement.kept)
+        held = placement.held | {bundle} if pinned else placement.held
+        return replace(placement, resident=placement.resident - {bundle}, held=held)
+
+    def _fewest_offloaded(self, placement: Placement) -> Placement:
+        blocks = sorted(placement.offloaded)
+
+        def staying(count: int) -> Placement:
+            return replace(placement, offloaded=frozenset(blocks[: len(blocks) - count]))
+
+        return staying(_most(len(blocks), lambda count: self._request.spare(staying(count))))
+
+    def _while_faster(self, candidates: Iterable[Placement | None]) -> Placement | None:
+        best = None
+        for candidate in candidates:
+            if candidate is None or candidate == best:
+                continue
+            if self._fastest([best, candidate]) is not candidate:
+                break
+            best = candidate
+        return best
+
+    def _fastest(self, candidates: Iterable[Placement | None]) -> Placement | None:
+        request, best, score = self._request, None, (True, float("inf"))
+        for candidate in filter(None, candidates):
+            crowded, seconds = not request.fits_host(candidate), request.seconds(candidate)
+            if (crowded, seconds / _GAIN) < score:
+                best, score = candidate, (crowded, seconds)
+        return best
+
+
+def _most(limit: int, spare: Callable[[int], float]) -> int:
+    """The largest count up to `limit` that fits, or 0. Memory grows about evenly with it, so guesses interpolate."""
+    if spare(limit) >= 0:
+        return limit
+    low, high = 0, limit if spare(0) >= 0 else 0
+    while high - low > 1:
+        guess = low + max(int((high - low) * spare(low) / (spare(low) - spare(high))), 1)
+        low, high = (guess, high) if spare(guess) >= 0 else (low, guess)
+    return low

@@ -1,0 +1,54 @@
+"""Where a rank's weights, optimizer state and activations live."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from framework.plan.profile import Profile
+
+
+@dataclass(frozen=True)
+class Placement:
+    """By default a bundle streams and is updated by the CPU, and a layer keeps its input and recomputes."""
+
+    resident: frozenset[int] = frozenset()  # bundles whose weights and state stay on the device
+    direct: frozenset[int] = frozenset()  # bundles that kernels read in place from the store
+    held: frozenset[int] = frozenset()  # bundles whose weights stay in their slot from first use to last
+    relayed: frozenset[int] = frozenset()  # bundles whose state passes through the device to be updated
+    early: frozenset[int] = frozenset()  # bundles that the CPU updates under the backward pass
+    kept: frozenset[int] = frozenset()  # blocks that keep their activations. Their weights must not move meanwhile
+    offloaded: frozenset[int] = frozenset()  # blocks whose saved inputs wait on the host
+    lookahead: int = 0  # how many turns early an upload is queued; with 0, the compute stream does it
+    wave: int | None = None  # how many micro-batches go forward and back before the next start; by default, all
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a policy may ask about one rank."""
+
+    profile: Profile
+    layers: list[int]
+    shared: frozenset[int]  # bundles that other ranks have copies of
+    micro_batches: int
+    early: bool
+    spare: Callable[[Placement], float]  # the bytes of the device's budget that are left, or missing if negative
+    fits_host: Callable[[Placement], bool]
+    seconds: Callable[[Placement], float]  # of a step, were other ranks never late
+
+    def fits(self, placement: Placement) -> bool:
+        return self.spare(placement) >= 0
+
+    @property
+    def alone(self) -> bool:
+        return len(self.layers) == len(self.profile.layers)
+
+    @property
+    def blocks(self) -> list[int]:
+        return [layer for layer in self.layers if 0 < layer < self.profile.head]
+
+    @property
+    def bundles(self) -> list[int]:
+        """In the order of first use."""
+        return self.profile.bundles_of(self.layers)
+
+
+Policy = Callable[[Request], Iterator[Placement]]

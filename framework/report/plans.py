@@ -1,0 +1,111 @@
+"""Puts plans and timelines into words."""
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from framework.plan.ownership import layers_of
+from framework.plan.timeline import Cause, Timeline
+from framework.runtime.planning import Planned
+from framework.sizes import format_size
+
+_REMEDIES = {
+    Cause.UPDATES: "more cores or GPU memory, a larger train.batch_size, or train.update=early",
+    Cause.TRANSFERS: "a larger train.batch_size, more GPU memory, or a faster link",
+    Cause.PIPELINE: "more micro-batches: a larger train.batch_size or a smaller train.micro_batch_size",
+}
+_NOTABLE = 0.05  # of a step
+
+
+def describe_rank(planned: Planned, rank: int) -> Iterator[str]:
+    profile, room, plan = planned.planner.profile, planned.rooms[rank], planned.plans[rank]
+    placement, footprint = plan.training.placement, plan.footprint
+    layers = layers_of(planned.planner.owners, rank)
+    bundles = set(profile.bundles_of(layers))
+    blocks = {layer for layer in layers if 0 < layer < profile.head}
+    trained = {bundle for bundle in bundles if profile.bundles[bundle].trainable}
+
+    # A layer goes by its largest bundle, so that a norm does not speak for the head.
+    main = {n: max(own, key=lambda b: profile.bundles[b].count) for n in layers if (own := profile.bundles_of([n]))}
+
+    def of_bundles(groups: Mapping[str, Collection[int]]) -> str:
+        return of_layers({how: [layer for layer in main if main[layer] in some] for how, some in groups.items()})
+
+    def of_layers(groups: Mapping[str, Iterable[int]]) -> str:
+        own = {how: sorted(some) for how, some in groups.items()}
+        return "; ".join(f"{_ranges(some, profile.head)} {how}" for how, some in own.items() if some) or "none"
+
+    budget = "" if room.budget is None else f" of {format_size(room.budget)}"
+    parts = {
+        "resident": footprint.resident,
+        "slots": footprint.slots,
+        "kept": footprint.kept,
+        "workspace": room.workspace,
+    }
+    device, host = format_size(planned.device_bytes(rank)), format_size(footprint.host)
+    yield f"Rank {rank}: {device}{budget} on the device, {host} on the host"
+    yield "  device       " + ", ".join(f"{format_size(size)} {name}" for name, size in parts.items() if size)
+    yield "  weights      " + of_bundles(
+        {
+            "resident": placement.resident,
+            "read in place": placement.direct,
+            "streamed once": placement.held - placement.direct,
+            "streamed": bundles - placement.resident - placement.direct - placement.held,
+        }
+    )
+    yield "  updates      " + of_bundles(
+        {
+            "on the device": trained & placement.resident,
+            "relayed through the device": placement.relayed,
+            "early on the CPU": placement.early,
+            "on the CPU": trained - placement.resident - placement.relayed - placement.early,
+        }
+    )
+    yield "  activations  " + of_layers(
+        {
+            "recomputed from inputs on the host": placement.offloaded,
+            "recomputed": blocks - placement.offloaded - placement.kept,
+            "kept" + (f", {placement.wave} micro-batch at a time" if placement.wave else ""): placement.kept,
+        }
+    )
+
+
+def lost_shares(timelines: Sequence[Timeline]) -> dict[Cause, float]:
+    """As shares of the step, over all ranks. One that ends early waits for the pipeline."""
+    seconds, shares = max(timeline.seconds for timeline in timelines), dict.fromkeys(Cause, 0.0)
+    for timeline in timelines:
+        lost = timeline.lost()
+        lost[Cause.PIPELINE] += seconds - timeline.seconds
+        for cause in Cause:
+            shares[cause] += lost[cause] / seconds / len(timelines)
+    return shares
+
+
+def describe_losses(shares: Mapping[Cause, float]) -> str:
+    return ", ".join(f"{share:.1%} to {cause}" for cause, share in shares.items())
+
+
+def describe_forecast(planned: Planned, tokens: int, flops: float) -> Iterator[str]:
+    assert planned.forecast is not None
+    seconds, shares = max(timeline.seconds for timeline in planned.forecast), lost_shares(planned.forecast)
+    del shares[Cause.LAUNCHES]  # the layers' times include them
+    tflops = flops / seconds / len(planned.plans) / 1e12
+    speed = f"{tokens / seconds:,.0f} tokens/s, {tflops:.3g} model TFLOP/s on each rank"
+    yield f"Predicted for full rows: {seconds:.3g} s a step, {speed}"
+    yield f"  lost         {describe_losses(shares)}"
+    worst = max(shares, key=lambda cause: shares[cause])
+    if shares[worst] > _NOTABLE:
+        yield f"  bottleneck   {worst}. What would lift it: {_REMEDIES[worst]}"
+    else:
+        kept = sum(len(plan.training.placement.kept) for plan in planned.plans)
+        recomputes = kept < planned.planner.profile.head - 1
+        remedy = "more GPU memory, which spares recomputation, or more GPUs" if recomputes else "more or faster GPUs"
+        yield f"  bottleneck   compute. What would lift it: {remedy}"
+
+
+def _ranges(some: Sequence[int], head: int) -> str:
+    """Blocks count from 0, as in the model's own names."""
+    runs = [list(run) for chosen, run in itertools.groupby(range(1, head), lambda layer: layer in some) if chosen]
+    spans = [f"{run[0] - 1}" if len(run) == 1 else f"{run[0] - 1}-{run[-1] - 1}" for run in runs]
+    count = sum(map(len, runs))
+    named = f"{count} blocks" if len(spans) > 5 else f"block{'s' * (count > 1)} {','.join(spans)}"
+    return ", ".join([*["stem"] * (0 in some), *[named] * bool(runs), *["head"] * (head in some)])

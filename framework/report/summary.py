@@ -1,0 +1,35 @@
+"""Where a run's time went."""
+
+import logging
+from collections.abc import Mapping
+
+from framework.plan.timeline import Cause
+from framework.report.metrics import StepMetrics
+from framework.report.plans import describe_losses
+
+log = logging.getLogger(__name__)
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._steps, self._tokens, self._seconds, self._flops = 0, 0, 0.0, 0.0
+        self._lost: list[Mapping[Cause, float]] = []
+
+    def step(self, metrics: StepMetrics) -> None:
+        if metrics.step > 1:  # the first warms up, and has no update to apply
+            self._steps += 1
+            self._tokens += metrics.tokens
+            self._seconds += metrics.seconds
+            self._flops += metrics.tflops * metrics.seconds
+            self._lost += [metrics.lost] if metrics.lost else []
+
+    def evaluation(self, step: int, loss: float) -> None:
+        pass
+
+    def close(self) -> None:
+        if self._steps:
+            speed = f"{self._tokens / self._seconds:,.0f} tokens/s, {self._flops / self._seconds:.3g} model TFLOP/s"
+            log.info("After the first step: %.3g s a step, %s on each rank", self._seconds / self._steps, speed)
+        if self._lost:
+            shares = {cause: sum(lost[cause] for lost in self._lost) / len(self._lost) for cause in Cause}
+            log.info("Of that time, compute lost %s", describe_losses(shares))

@@ -1,0 +1,84 @@
+"""What a model costs, worked out from its shapes alone, for hardware that is absent or not yet measured."""
+
+import math
+from dataclasses import dataclass
+
+from framework.errors import require
+from framework.model.batch import Limits
+from framework.model.chain import Chain
+from framework.model.flops import Flops
+from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
+
+MIB = 1 << 20
+LINKS = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 55e9}  # bytes a second, each way
+
+_BACKWARD, _RECOMPUTATION = 2.1, 0.8  # in forward passes. A recomputation drops its last matmul
+_CORE_UPDATE, _MACHINE_UPDATE = 7e9, 63e9  # bytes of state a second, from one core, and where memory is the limit
+_BYTES_PER_FLOP = 1 / 180  # a GPU's memory bandwidth goes roughly with its arithmetic
+_EAGER_ACTIVATIONS = 1.6
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A described machine, with a GPU for each rank."""
+
+    gpus: int = 1
+    tflops: float = 150.0  # what a GPU sustains on a block, in the training precision
+    link: str = "pcie4"
+    cores: int = 16
+
+    def __post_init__(self) -> None:
+        for name in ("gpus", "tflops", "cores"):
+            require(0 < getattr(self, name) < math.inf, f"--{name} is {getattr(self, name)}, but must be above 0")
+
+    @property
+    def rates(self) -> Rates:
+        update = min(self.cores * _CORE_UPDATE, _MACHINE_UPDATE) / self.gpus
+        link = LINKS[self.link]
+        return Rates(link, link, update, self.tflops * 1e12 * _BYTES_PER_FLOP / 2, busy_link=0.7, busy_update=0.6)
+
+
+def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware) -> Profile:
+    """A layer's cost is its arithmetic. The stem only looks rows up."""
+    bundles = [
+        BundleProfile(b.layers, b.layout.count, b.layout.dtype.itemsize, b.layout.trainable, b.gathered)
+        for b in chain.bundles
+    ]
+    flops, speed = Flops.of(chain), hardware.tflops * 1e12
+    tokens = limits.rows * limits.length
+    layers = [LayerProfile(cost=0, input_bytes=0)]
+    for layer, boundary in sorted(chain.structure.inputs.items()):
+        count = sum(bundle.count for bundle in bundles if layer in bundle.layers)
+        forward = flops.forward(layer, tokens, tokens * limits.length) / speed
+        summing = 10 * count / (speed * _BYTES_PER_FLOP)  # a gradient into its accumulator
+        backward = forward * _BACKWARD + summing
+        layers.append(
+            LayerProfile(
+                cost=count,
+                input_bytes=tokens * math.prod(boundary.features) * boundary.dtype.itemsize,
+                recomputing=Passes(forward, backward + forward * (1 if layer == chain.head else _RECOMPUTATION)),
+                keeping=Passes(forward, backward),
+                kept_bytes=0 if layer == chain.head else _activations(chain, layer, tokens),
+            )
+        )
+    return Profile(tuple(layers), tuple(bundles))
+
+
+def estimated_temporaries(chain: Chain, limits: Limits, profile: Profile) -> int:
+    """The most that one pass of one layer holds."""
+
+    def gradients(layer: int) -> int:
+        return sum(profile.bundles[bundle].weight_bytes for bundle in profile.bundles_of([layer]))
+
+    itemsize = chain.structure.inputs[chain.head].dtype.itemsize
+    logits = min(chain.loss_chunk, limits.rows * limits.length) * chain.structure.vocabulary
+    head = logits * (2 * itemsize + (0 if chain.compiled else 12)) + gradients(chain.head)
+    blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
+    return max(head, *blocks) + 4 * profile.layers[1].input_bytes
+
+
+def _activations(chain: Chain, layer: int, tokens: int) -> int:
+    """A compiled block saves about the input and the output of each of its matrices."""
+    matrices = [weight for weight in chain.blocks[layer - 1].parameters() if weight.ndim > 1]
+    size = tokens * sum(sum(weight.shape[-2:]) * weight.itemsize for weight in matrices)
+    return int(size * (1 if chain.compiled else _EAGER_ACTIVATIONS))

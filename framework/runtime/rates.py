@@ -1,0 +1,77 @@
+"""Measures the link and the optimizer, with all ranks loading the machine at once."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from framework import ops
+from framework.ops.arithmetic import Coefficients
+from framework.ops.streams import Stream
+from framework.plan.profile import Rates
+from framework.runtime.stopwatch import Remembered, seconds_of
+from framework.runtime.world import World
+from framework.store.layout import Entry, Layout
+from framework.store.state import State
+
+_SECONDS = 0.12  # of each measurement
+_STILL = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1, step=0, unbias=1, eps=1)
+
+
+def measure_rates(world: World, dtype: torch.dtype) -> Rates:
+    remembered = Remembered(world.device, 6, "rates", dtype, world.size, world.threads, ops.instruction_sets()[0])
+    values = remembered.get()
+    if not all(world.gather(values is not None)) or values is None:
+        values = remembered.put(_measure(world, dtype))
+    return Rates(*values)
+
+
+def _measure(world: World, dtype: torch.dtype) -> list[float]:
+    device, on_gpu = world.device, world.device.type == "cuda"
+
+    def layout(count: int) -> Layout:
+        return Layout(dtype, True, (Entry("probe", (count,), 0),))
+
+    def size(state: State) -> int:
+        return state.weights.untyped_storage().nbytes()
+
+    # Large enough to leave the caches, on a machine with a GPU.
+    stored = State.on_host(layout(1 << (26 if on_gpu else 21)), pin=on_gpu)
+    staged = State.on_device(layout(1 << (23 if on_gpu else 20)), device)
+    assert staged.mean is not None and staged.square is not None
+    host = ops.pinned_empty((2, staged.mean.numel()), torch.float32, pin=on_gpu)
+    up, down = staged.mean, staged.square
+    loads: list[tuple[int, Callable[[], object]]] = [
+        (up.nbytes, lambda: up.copy_(host[0], non_blocking=True)),
+        (down.nbytes, lambda: host[1].copy_(down, non_blocking=True)),
+        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.threads)),
+    ]
+
+    def rate(load: tuple[int, Callable[[], object]]) -> float:
+        stream, start, runs = Stream.on(device), time.perf_counter(), 0
+        with stream.current():
+            previous = stream.record()
+            while time.perf_counter() - start < _SECONDS:
+                load[1]()
+                # One run stays queued behind the one that is awaited, so the link never rests.
+                awaited, previous = previous, stream.record()
+                Stream().wait(awaited)
+                runs += 1
+            stream.drain()
+        return load[0] * runs / (time.perf_counter() - start)
+
+    def update_on_device() -> None:
+        ops.adamw_(*staged.operands(slice(None)), _STILL, world.threads)
+
+    for _, work in [*loads, (0, update_on_device)]:
+        work()
+    on_device = size(staged) / seconds_of(update_on_device, device, _SECONDS / 4)
+    alone = []
+    for load in loads:
+        world.gather(None)
+        alone.append(rate(load))
+    world.gather(None)
+    with ThreadPoolExecutor(len(loads)) as pool:
+        slowed = [min(busy / quiet, 1.0) for busy, quiet in zip(pool.map(rate, loads), alone, strict=True)]
+    return [*alone, on_device, (slowed[0] + slowed[1]) / 2, slowed[2]]

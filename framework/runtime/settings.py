@@ -1,0 +1,24 @@
+"""How a trainer is to run."""
+
+from dataclasses import dataclass, field
+
+from framework.errors import require
+from framework.model.batch import Limits
+from framework.optim.adamw import AdamWConfig
+from framework.plan.policies import SwapConfig
+from framework.plan.schedules import ScheduleConfig
+
+
+@dataclass(frozen=True)
+class Settings:
+    limits: Limits
+    optimizer: AdamWConfig = field(default_factory=AdamWConfig)
+    swap: SwapConfig = field(default_factory=SwapConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    clip_norm: float | None = 1.0
+    compiled: bool = False
+    seed: int = 0
+    early: bool = False  # whether updates run under the backward pass
+
+    def __post_init__(self) -> None:
+        require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")

@@ -1,0 +1,61 @@
+"""Timings for the planner, and the cache that keeps them, so that a repeated job is placed the same way."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+
+import torch
+
+from framework.errors import warn_once
+from framework.ops.builder import cache_folder
+from framework.ops.streams import Stream
+
+_FORMAT = 1  # changes with what is measured
+
+
+def seconds_of(work: Callable[[], object], device: torch.device, duration: float) -> float:
+    """The mean of as many runs as fill `duration`, queued back to back as in a step."""
+
+    def mean_of(runs: int) -> float:
+        start = time.perf_counter()
+        for _ in range(runs):
+            work()
+        Stream.in_use(device).drain()
+        return (time.perf_counter() - start) / runs
+
+    Stream.in_use(device).drain()
+    once = mean_of(1)
+    return once if once > duration else mean_of(min(math.ceil(duration / once), 200))
+
+
+class Remembered:
+    """Some timings, filed under everything that they depend on."""
+
+    def __init__(self, device: torch.device, count: int, *facts: object) -> None:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+        digest = hashlib.sha256(repr((_FORMAT, os.uname().nodename, name, torch.__version__, facts)).encode())
+        self._path = cache_folder() / "timings" / f"{digest.hexdigest()[:16]}.json"
+        self._count = count
+
+    def get(self) -> list[float] | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            values = [float(value) for value in json.loads(self._path.read_bytes())]
+            if len(values) == self._count and all(0 <= value < math.inf for value in values):
+                return values
+        return None
+
+    def put(self, values: list[float]) -> list[float]:
+        scratch = self._path.with_suffix(f".{os.getpid()}")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.write_text(json.dumps(values))
+            scratch.replace(self._path)
+        except OSError as error:
+            warn_once(
+                f"Timings cannot be kept in {self._path.parent} ({error.strerror}), so each start takes them anew."
+            )
+        return values

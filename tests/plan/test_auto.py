@@ -1,0 +1,77 @@
+import contextlib
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from framework.errors import HeadraceError
+from framework.plan.auto import auto
+from framework.plan.planner import Room
+from framework.plan.policies import POLICIES
+from framework.plan.profile import Rates
+from framework.plan.simulator import simulate
+from tests.plan.models import planner_of, plans_of, profile_of
+
+RATES = Rates(upload=2e4, download=2e4, host_update=4e3, device_update=1e6, busy_link=0.8, busy_update=0.6)
+PLANNER = planner_of(profile_of(8), micro_batches=3)
+
+
+def placed(budget, planner=PLANNER, host=None, **rates):
+    (plan, *_) = plans_of(planner, auto, Room(budget, host=host, rates=replace(RATES, **rates)))
+    return plan
+
+
+@settings(max_examples=20)
+@given(
+    st.integers(30_000, 400_000),
+    st.sampled_from([5e2, 4e3, 1e5]),
+    st.sampled_from([1e3, 2e4]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_auto_keeps_its_budget_and_is_not_behind_a_fixed_policy_that_fits(budget, cpu, link, tied, early):
+    planner = replace(planner_of(profile_of(8, tied), micro_batches=3), early=early)
+    rates, seconds = replace(RATES, host_update=cpu, upload=link, download=link), {}
+    for name, policy in POLICIES.items():
+        with contextlib.suppress(HeadraceError):
+            (plan,) = plans_of(planner, policy, Room(budget, 1000, rates=rates))
+            assert plan.footprint.device + 1000 <= budget
+            seconds[name] = simulate([plan.training], planner.profile, [rates])[0].seconds
+    assert not seconds or seconds["auto"] <= 1.01 * min(seconds.values())
+
+
+def test_with_room_for_everything_nothing_is_streamed_or_recomputed():
+    placement = placed(10**7).training.placement
+    assert (len(placement.resident), len(placement.kept), placement.wave) == (10, 8, None)
+
+
+def test_with_room_for_one_micro_batchs_activations_they_go_one_at_a_time():
+    placement = placed(340_000, upload=2e3, download=2e3).training.placement
+    assert (len(placement.resident), len(placement.kept), placement.wave) == (10, 8, 1)
+
+
+def test_spare_memory_goes_to_the_first_layers_and_the_last_blocks():
+    placement = placed(150_000, upload=2e3, download=2e3, host_update=1e3).training.placement
+    assert (placement.resident, placement.kept) == ({0, 2}, {8})
+
+
+def test_the_slower_the_cpu_the_more_updates_cross_the_link():
+    counts = [len(placed(120_000, host_update=cpu, upload=5e3).training.placement.relayed) for cpu in (1e6, 2e3, 1e1)]
+    assert 0 == counts[0] < counts[1] < counts[2]
+
+
+def test_a_host_budget_comes_before_speed():
+    free = placed(150_000, host_update=1e6)
+    assert placed(150_000, host=free.footprint.host - 1, host_update=1e6).footprint.host < free.footprint.host
+
+
+def test_copies_on_several_ranks_are_updated_by_the_same_kernel():
+    planner = replace(planner_of(profile_of(4, tied=True), 2), owners=(0, 0, 1, 0, 1, 1))
+    for plan in plans_of(planner, auto, Room(10**7, rates=replace(RATES, host_update=1))):
+        assert 0 not in plan.training.placement.resident | plan.training.placement.relayed
+
+
+def test_a_refusal_names_the_least_that_would_do():
+    with pytest.raises(HeadraceError, match=r"needs at least \d+\.\d KiB .* has 1000 B"):
+        placed(1000)

@@ -1,0 +1,68 @@
+"""`headrace plan`."""
+
+import re
+
+import pytest
+import torch
+
+from framework.compose import compose
+from framework.errors import HeadraceError
+from framework.model.chain import Chain
+from framework.model.flops import Flops
+from framework.prepare import Target, prepare
+from framework.preview import preview_for, preview_here
+from framework.runtime.estimates import Hardware
+from tests.support.jobs import tiny_model
+from tests.support.launching import run_launch
+
+QWEN = ["model=qwen3_4b", "model.init=random"]
+
+
+def test_a_described_machine_is_planned_with_no_weights_data_or_network(tmp_path):
+    words = ["plan", "model=qwen3_8b", "model.init=random", "swap.gpu_memory=24GiB", "--gpus=8", "--link=pcie4"]
+    text = run_launch(words, tmp_path, HF_HUB_OFFLINE="1").stdout
+    assert text.startswith("Estimated, not measured")
+    sizes = re.findall(r"Rank \d: (\S+) GiB of 24.0 GiB on the device", text)
+    assert len(sizes) == 8 and max(map(float, sizes)) <= 24
+    assert "tokens/s" in text and "bottleneck   pipeline. What would lift it" in text
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_this_machine_is_planned_from_a_folder_with_no_weights(on_ranks, device, tmp_path):
+    tiny_model().config.save_pretrained(tmp_path)
+    config = compose([f"model.path={tmp_path}", "data.seq_len=16", "swap=on_demand", "train.compile=false"])
+    first, second = on_ranks(2, device, preview_here, config)
+    assert first == second
+    assert first[0].startswith("Measured")
+    assert sum(line.startswith("Rank") for line in first) == 2
+
+
+def test_few_cores_are_named_as_the_bottleneck():
+    lines = preview_for(compose([*QWEN, "swap=prefetch", "swap.gpu_memory=24GiB"]), Hardware(tflops=600, cores=2))
+    assert "bottleneck   updates. What would lift it: more cores" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["swap.gpu_memory=2GiB"], r"needs at least \d\.\d GiB of GPU memory, .* but has 2\.0 GiB"),
+        (["swap.gpu_memory=24GiB", "swap.host_memory=16GiB"], r"needs \d\d\.\d GiB of host memory .* has 16\.0 GiB"),
+        ([], "Give the memory of each GPU"),
+    ],
+)
+def test_a_job_that_cannot_fit_is_refused(words, message):
+    with pytest.raises(HeadraceError, match=message):
+        preview_for(compose([*QWEN, *words]), Hardware())
+
+
+def test_the_micro_batch_shrinks_to_fit_unless_it_is_given():
+    def size(gib, *words):
+        return prepare(compose([*QWEN, *words]), Target(True, 1, int(gib * 2**30))).config.train.micro_batch_size
+
+    assert (size(24), size(7.5), size(7.5, "train.micro_batch_size=4")) == (4, 1, 4)
+
+
+def test_model_flops_follow_the_usual_convention():
+    model = prepare(compose(QWEN), Target(False, 1, None)).model
+    flops = Flops.of(Chain(model, torch.device("cpu"), compiled=False))
+    assert flops.step(2048, 2048**2) == 2048 * (6 * model.num_parameters() + 6 * 36 * 2048 * 32 * 128)
