@@ -68,7 +68,7 @@ def run(config: Config, world: World) -> Path:
 
 def _describe(job: Prepared, trainer: Trainer) -> None:
     world, limits = trainer.world, job.batching.limits
-    kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.threads} threads")
+    kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.update_threads} threads")
     log.info("swap=%s on %s, in micro-batches of %d", job.config.swap.name, world.device.type, limits.rows)
     for rank, kernel in enumerate(kernels):
         log.info("%s\n  CPU          %s", "\n".join(describe_rank(trainer.planned, rank)), kernel)

@@ -20,17 +20,17 @@ SIX = Job(changes={"num_hidden_layers": 6})
 EARLY = dataclasses.replace(SIX, early=True, clip_norm=None)
 
 
-def train_mixed(world, job, wave=None):
-    with mixing(wave), job.trainer(world) as trainer:
+def train_mixed(world, job, waves=()):
+    with mixing(*waves), job.trainer(world) as trainer:
         return finish(trainer, job), dataclasses.asdict(trainer.plan.training.placement)
 
 
-@pytest.mark.parametrize(("ranks", "wave"), [(1, None), (1, 1), (1, 2), (2, None)])
+@pytest.mark.parametrize(("ranks", "waves"), [(1, ()), (1, (1, 5)), (1, (2, 0)), (2, ())], ids=str)
 @pytest.mark.parametrize("job", [SIX, EARLY], ids=["late", "early"])
-def test_all_kinds_mixed_in_one_model(on_ranks, device, job, ranks, wave):
-    outcomes, placements = zip(*on_ranks(ranks, device, train_mixed, job, wave), strict=True)
+def test_all_kinds_mixed_in_one_model(on_ranks, device, job, ranks, waves):
+    outcomes, placements = zip(*on_ranks(ranks, device, train_mixed, job, waves), strict=True)
     unused = {kind for kind in placements[0] if not any(placement[kind] for placement in placements)}
-    assert unused - {"wave"} == {"relayed" if job.early else "early"}
+    assert unused - {"wave", "wave_start"} == {"relayed" if job.early else "early"}
     assert_matches(job, merged(outcomes), train_plainly(job))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from framework.model.compiler import Compiled
 from framework.model.probe import Traits
@@ -56,10 +57,10 @@ def trainable(block: nn.Module) -> dict[str, Tensor]:
 
 
 def differentiate(
-    output: Tensor, gradient: Tensor, hidden: Tensor | None, weights: Mapping[str, Tensor]
+    output: Tensor | GradientEdge, gradient: Tensor, hidden: Tensor | None, weights: Mapping[str, Tensor]
 ) -> tuple[Any, Gradients]:
     inputs = [*weights.values(), *([] if hidden is None else [hidden])]
-    results = torch.autograd.grad(output, inputs, gradient, allow_unused=True)
+    results = torch.autograd.grad([output], inputs, [gradient], allow_unused=True)
     named = {name: result for name, result in zip(weights, results, strict=False) if result is not None}
     return None if hidden is None else results[-1], named
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from framework.errors import require
 from framework.model.batch import Feed
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
 from framework.model.loss import Loss
 from framework.model.probe import layer_holding, probe
-from framework.model.standins import Absent, Side, standing_in
+from framework.model.standins import Absent, Side, masks_unread, standing_in
 from framework.model.tensors import aliases, caches_restored, install, substituted
 from framework.store.layout import Layout
 
@@ -154,7 +155,10 @@ class Chain:
             logits = self._logits(states)
             loss, logits_gradient = self._loss(logits, targets, scale)
             assert logits_gradient is not None
-            states_gradient, gradients = differentiate(logits, logits_gradient, states, weights)
+            edge = get_gradient_edge(logits)
+            del logits  # which makes room for the head's gradient
+            states_gradient, gradients = differentiate(edge, logits_gradient, states, weights)
+            del logits_gradient
             gradient.flatten(0, 1).index_copy_(0, positions, states_gradient)
             accumulate(gradients)
             return loss
@@ -170,7 +174,8 @@ class Chain:
             found.append(hidden)
             raise _Reached
 
-        self._run(feed.input_ids, stop)
+        with masks_unread():
+            self._run(feed.input_ids, stop)
         return found.pop()
 
     def _logits(self, states: Tensor) -> Tensor:
@@ -182,7 +187,7 @@ class Chain:
         def skip(index: int, hidden: Tensor, side: Side) -> Any:
             return self._as_result(index, states[:, None].clone() if index == len(self.blocks) - 1 else hidden)
 
-        with substituted(self.model, absent | self._buffer_copies(0)):
+        with substituted(self.model, absent | self._buffer_copies(0)), masks_unread():
             return self._run(input_ids, skip).logits.flatten(0, 1)
 
     def _run(self, input_ids: Tensor, stand_in: Callable[[int, Tensor, Side], Any]) -> Any:

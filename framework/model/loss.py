@@ -19,8 +19,8 @@ class Loss:
     @property
     def chunk(self) -> int:
         """Fewer chunks mean fewer passes over the head's gradient. Eager code holds several fp32 copies of one."""
-        logits = 1 << (29 if self._compiled else 26)
-        return min(max(logits // self._vocabulary // 128, 1) * 128, 4096)
+        logits = 3 << (27 if self._compiled else 25)
+        return next((tokens for tokens in (4096, 2048, 1024, 512, 256) if tokens * self._vocabulary <= logits), 128)
 
     @torch.no_grad()
     def __call__(self, logits: Tensor, targets: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import masking_utils
 
 
 class Side(NamedTuple):
@@ -32,6 +33,17 @@ def standing_in(blocks: Sequence[nn.Module], stand_in: Callable[[int, Tensor, Si
     finally:
         for block in blocks:
             vars(block).pop("forward", None)
+
+
+@contextlib.contextmanager
+def masks_unread() -> Iterator[None]:
+    """transformers looks for packed rows by reading a value from the device, which waits for all queued transfers."""
+    original = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = original
 
 
 class Absent(Tensor):

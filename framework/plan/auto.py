@@ -36,7 +36,7 @@ class _Choice:
     kept: int = 0
     offload: bool = False
     lookahead: int = 2
-    wave: int | None = None
+    waves_throughout: bool = False
 
 
 class _Search:
@@ -53,7 +53,7 @@ class _Search:
             starts = [_Choice(offload=True, lookahead=1)]
         # One micro-batch at a time needs room for every fp32 gradient at once, but for far fewer activations.
         if request.alone and request.micro_batches > 1:
-            starts.append(_Choice(wave=1))
+            starts.append(_Choice(waves_throughout=True))
         # No fixed policy may be faster.
         plain = next(filter(request.fits, _plain(request)), None)
         return self._fastest([*map(self._with_kept_blocks, starts), plain and self._with_relays(plain)])
@@ -85,15 +85,26 @@ class _Search:
         profile, blocks = self._request.profile, self._request.blocks
         resident, kept = frozenset(self._own[:count]), frozenset(blocks[len(blocks) - choice.kept :])
         on_host = [bundle for bundle in self._request.bundles if bundle not in resident]
+        start = 0 if choice.waves_throughout else min(kept) if kept and self._keeps_in_waves else None
+        pinned = profile.bundles_of(kept if start is None else self._request.layers[start:])
         return Placement(
             resident=resident,
             direct=frozenset(bundle for bundle in on_host if profile.bundles[bundle].gathered),
-            held=frozenset(on_host if choice.wave else set(profile.bundles_of(kept)) - resident),
+            held=frozenset(pinned) - resident,
             kept=kept,
             offloaded=frozenset(blocks) - kept if choice.offload else frozenset(),
             lookahead=choice.lookahead,
-            wave=choice.wave,
+            wave=None if start is None else 1,
+            wave_start=start or 0,
         )
+
+    @functools.cached_property
+    def _keeps_in_waves(self) -> bool:
+        """In waves a block keeps one micro-batch's activations, but holds its fp32 gradient throughout."""
+        request, profile = self._request, self._request.profile
+        bundles = [profile.bundles[bundle] for bundle in profile.bundles_of(request.blocks)]
+        spared = (request.micro_batches - 1) * sum(profile.layers[block].kept_bytes for block in request.blocks)
+        return request.alone and spared > sum(4 * bundle.count for bundle in bundles if bundle.trainable)
 
     def _with_relays(self, placement: Placement) -> Placement | None:
         """Gives the link more and more of the updates, for as long as that helps."""
@@ -121,8 +132,8 @@ class _Search:
             placement = self._evicting(placement, resident.pop())  # the relays need slots
 
     def _evicting(self, placement: Placement, bundle: int) -> Placement:
-        pinned = placement.wave or bundle in self._request.profile.bundles_of(placement.kept)
-        held = placement.held | {bundle} if pinned else placement.held
+        pinned = self._request.layers[placement.wave_start :] if placement.wave else placement.kept
+        held = placement.held | ({bundle} & set(self._request.profile.bundles_of(pinned)))
         return replace(placement, resident=placement.resident - {bundle}, held=held)
 
     def _fewest_offloaded(self, placement: Placement) -> Placement:

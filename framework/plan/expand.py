@@ -210,13 +210,15 @@ class Expansion:
         """Like bundles take turns at a few host buffers, in the order that their gradients are finished."""
         alike: dict[tuple[int, int], list[int]] = {}
         staged = {}
+        # The last wave finishes its kept blocks in quick succession.
+        count = _STAGED_GRADIENTS + (len(self.placement.kept) // 2 if self.placement.wave else 0)
         for bundle in sorted(self._gradient_turns, key=lambda bundle: self._gradient_turns[bundle][-1]):
             if bundle in self.placement.early:
                 group = alike.setdefault(
                     (self.profile.bundles[bundle].count, self.profile.bundles[bundle].itemsize), []
                 )
                 group.append(bundle)
-                staged[bundle] = Buffer(Role.STAGED_GRADIENT, group[(len(group) - 1) % _STAGED_GRADIENTS])
+                staged[bundle] = Buffer(Role.STAGED_GRADIENT, group[(len(group) - 1) % count])
         return staged
 
     @cached_property

@@ -19,6 +19,7 @@ class Placement:
     offloaded: frozenset[int] = frozenset()  # blocks whose saved inputs wait on the host
     lookahead: int = 0  # how many turns early an upload is queued; with 0, the compute stream does it
     wave: int | None = None  # how many micro-batches go forward and back before the next start; by default, all
+    wave_start: int = 0  # the first layer that runs in waves
 
 
 @dataclass(frozen=True)

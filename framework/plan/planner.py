@@ -131,7 +131,7 @@ class Planner:
     def _laid_out(self, rank: int, placement: Placement, training: bool) -> Program:
         """With its slots, but with no waits yet."""
         placement = placement if training else _for_evaluation(placement)
-        turns = in_waves(self.schedule, self.owners, rank, self.micro_batches, placement.wave)
+        turns = in_waves(self.schedule(self.owners, rank, self.micro_batches), placement.wave, placement.wave_start)
         turns = [turn for turn in turns if training or turn.forward]
         expansion = Expansion(self.profile, self.owners, rank, turns, placement, training)
         actions, slots, slot_of = assign_slots(expansion.by_turn(), self.profile)

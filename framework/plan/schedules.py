@@ -34,14 +34,20 @@ def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     return forwards + [Turn(False, (layer,), everyone) for layer in reversed(layers) if layer != len(owners) - 1]
 
 
-def in_waves(schedule: Schedule, owners: Owners, rank: int, micro_batches: int, wave: int | None) -> list[Turn]:
-    """The schedule, once for each wave of micro-batches."""
-    size = wave or micro_batches
-    return [
-        replace(turn, micro_batches=range(first + turn.micro_batches.start, first + turn.micro_batches.stop))
-        for first in range(0, micro_batches, size)
-        for turn in schedule(owners, rank, min(size, micro_batches - first))
+def in_waves(turns: list[Turn], wave: int | None, start: int) -> list[Turn]:
+    """The layers from `start` on take one wave of micro-batches forward and back before the next. For a single rank.
+
+    0a 0b 1a 1b  2a 3a 2a  2b 3b 2b  1a 1b 0a 0b        waves of one, from layer 2
+    """
+    if wave is None:
+        return turns
+    inner = [at for at, turn in enumerate(turns) if min(turn.layers) >= start]
+    waves = [
+        replace(turns[at], micro_batches=turns[at].micro_batches[first : first + wave])
+        for first in range(0, len(turns[inner[0]].micro_batches), wave)
+        for at in inner
     ]
+    return turns[: inner[0]] + waves + turns[inner[-1] + 1 :]
 
 
 SCHEDULES: dict[str, Schedule] = {"looped": looped}

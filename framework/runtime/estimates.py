@@ -72,7 +72,7 @@ def estimated_temporaries(chain: Chain, limits: Limits, profile: Profile) -> int
 
     itemsize = chain.structure.inputs[chain.head].dtype.itemsize
     logits = min(chain.loss_chunk, limits.rows * limits.length) * chain.structure.vocabulary
-    head = logits * (2 * itemsize + (0 if chain.compiled else 12)) + gradients(chain.head)
+    head = logits * itemsize + max(logits * (itemsize + (0 if chain.compiled else 12)), gradients(chain.head))
     blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
     return max(head, *blocks) + 4 * profile.layers[1].input_bytes
 

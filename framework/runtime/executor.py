@@ -13,6 +13,7 @@ from framework.model.chain import Accumulate, Chain
 from framework.model.initialize import seed_from
 from framework.ops.device import generator, own_random_state
 from framework.ops.fused import accumulate_, finish_
+from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, Update
 from framework.plan.program import RELAYS, Action, Buffer, Channel, Kind, Program, Role
 from framework.runtime.lanes import Lanes
@@ -64,6 +65,10 @@ class Executor:
         factor = None if scale is None else torch.tensor(scale, device=device)
         run = Run(program, feeds, seed, factor, self.optimizer.take(), lr)
         with own_random_state(device):
+            # Before the lanes start, since a model may read from the device here, and would wait for their transfers.
+            for micro_batch, feed in enumerate(feeds):
+                generator(device).manual_seed(seed_from(seed, micro_batch))
+                self.chain.sides(feed)
             self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
         run.feeds = []
         return run
@@ -84,6 +89,8 @@ class Executor:
 
     def _relay(self, run: Run, action: Action) -> None:
         if run.update:
+            # Queueing all relays at once would take the interpreter from the compute lane when it has no lead yet.
+            Stream.in_use(self.world.device).drain()
             part, staging = action.writes
             self.optimizer.relay(action.index, run.update, part.visit, RELAYS, self.memory.slot(run.program, staging))
 
@@ -170,13 +177,8 @@ class Executor:
     def _seeded_feed(self, run: Run, action: Action) -> Feed:
         """Seeds dropout, so that a recomputation replays it, and so that it does not depend on the layout."""
         assert action.micro_batch is not None
-        feed = run.feeds[action.micro_batch]
-        random = generator(self.world.device)
-        if feed.sides is None:
-            random.manual_seed(seed_from(run.seed, action.micro_batch))
-            self.chain.sides(feed)
-        random.manual_seed(seed_from(run.seed, action.index, action.micro_batch))
-        return feed
+        generator(self.world.device).manual_seed(seed_from(run.seed, action.index, action.micro_batch))
+        return run.feeds[action.micro_batch]
 
     def _accumulate(self, run: Run, action: Action) -> Accumulate:
         sums: dict[str, Tensor] = {}

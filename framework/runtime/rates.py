@@ -20,7 +20,9 @@ _STILL = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1
 
 
 def measure_rates(world: World, dtype: torch.dtype) -> Rates:
-    remembered = Remembered(world.device, 6, "rates", dtype, world.size, world.threads, ops.instruction_sets()[0])
+    remembered = Remembered(
+        world.device, 6, "rates", dtype, world.size, world.update_threads, ops.instruction_sets()[0]
+    )
     values = remembered.get()
     if not all(world.gather(values is not None)) or values is None:
         values = remembered.put(_measure(world, dtype))
@@ -45,7 +47,7 @@ def _measure(world: World, dtype: torch.dtype) -> list[float]:
     loads: list[tuple[int, Callable[[], object]]] = [
         (up.nbytes, lambda: up.copy_(host[0], non_blocking=True)),
         (down.nbytes, lambda: host[1].copy_(down, non_blocking=True)),
-        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.threads)),
+        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.update_threads)),
     ]
 
     def rate(load: tuple[int, Callable[[], object]]) -> float:
@@ -62,7 +64,7 @@ def _measure(world: World, dtype: torch.dtype) -> list[float]:
         return load[0] * runs / (time.perf_counter() - start)
 
     def update_on_device() -> None:
-        ops.adamw_(*staged.operands(slice(None)), _STILL, world.threads)
+        ops.adamw_(*staged.operands(slice(None)), _STILL, world.update_threads)
 
     for _, work in [*loads, (0, update_on_device)]:
         work()

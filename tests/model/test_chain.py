@@ -138,3 +138,22 @@ def test_a_model_that_computes_between_its_blocks_is_refused():
     model.model.layers[0].register_forward_hook(lambda block, args, output: output * 2)
     with pytest.raises(HeadraceError, match="computes between blocks 0 and 1"):
         Chain(model, CPU, compiled=False)
+
+
+def test_only_the_side_arguments_read_a_value_from_the_device():
+    """Such a read waits behind every queued transfer."""
+    reads = []
+
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            reads.extend([function] * (function is torch.ops.aten._local_scalar_dense.default))
+            return function(*args, **(kwargs or {}))
+
+    job = Job(policy="resident")
+    with job.trainer(World(CPU)) as trainer, Reads():
+        feed = Feed.of(job.steps()[0][0], CPU)
+        trainer.chain.sides(feed)
+        assert reads
+        reads.clear()
+        trainer.chain.loss(feed, trainer.chain.forward(1, feed, trainer.chain.forward(0, feed, None)))
+    assert not reads

@@ -43,7 +43,7 @@ def test_auto_keeps_its_budget_and_is_not_behind_a_fixed_policy_that_fits(budget
 
 def test_with_room_for_everything_nothing_is_streamed_or_recomputed():
     placement = placed(10**7).training.placement
-    assert (len(placement.resident), len(placement.kept), placement.wave) == (10, 8, None)
+    assert (len(placement.resident), len(placement.kept)) == (10, 8)
 
 
 def test_with_room_for_one_micro_batchs_activations_they_go_one_at_a_time():
@@ -53,7 +53,15 @@ def test_with_room_for_one_micro_batchs_activations_they_go_one_at_a_time():
 
 def test_spare_memory_goes_to_the_first_layers_and_the_last_blocks():
     placement = placed(150_000, upload=2e3, download=2e3, host_update=1e3).training.placement
-    assert (placement.resident, placement.kept) == ({0, 2}, {8})
+    assert (placement.resident, placement.kept) == ({0, 2}, {6, 7, 8})
+    assert (placement.wave, placement.wave_start) == (1, 6)
+
+
+def test_blocks_with_more_gradient_than_activations_are_not_kept_in_waves():
+    layers = [replace(layer, kept_bytes=layer.kept_bytes // 8) for layer in PLANNER.profile.layers]
+    planner = replace(PLANNER, profile=replace(PLANNER.profile, layers=tuple(layers)))
+    placement = placed(150_000, planner, host_update=1e6).training.placement
+    assert (len(placement.kept), placement.wave) == (8, None)
 
 
 def test_the_slower_the_cpu_the_more_updates_cross_the_link():

@@ -46,6 +46,7 @@ def test_every_placement_on_any_owners_gives_sound_programs(data, blocks, ranks,
             offloaded=some(request.blocks) - kept,
             lookahead=data.draw(st.integers(0, 2)),
             wave=data.draw(st.integers(1, 5)) if request.alone else None,
+            wave_start=data.draw(st.integers(0, blocks + 1)),
         )
 
     planner = replace(planner_of(profile, ranks, micro_batches), owners=owners, early=data.draw(st.booleans()))

@@ -50,7 +50,7 @@ def offloading():
     return mock.patch.dict(policies.POLICIES, {name: offload(policies.POLICIES[name]) for name in names})
 
 
-def mixing(wave=None):
+def mixing(wave=None, wave_start=0):
     """Gives a model of six blocks every kind of placement at once. Layers count from the stem."""
 
     def blocks(*layers):
@@ -71,6 +71,7 @@ def mixing(wave=None):
         offloaded=blocks(1, 2, 4),
         lookahead=1,
         wave=wave,
+        wave_start=wave_start,
     )
 
 
