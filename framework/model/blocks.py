@@ -60,7 +60,7 @@ def differentiate(
     output: Tensor | GradientEdge, gradient: Tensor, hidden: Tensor | None, weights: Mapping[str, Tensor]
 ) -> tuple[Any, Gradients]:
     inputs = [*weights.values(), *([] if hidden is None else [hidden])]
-    results = torch.autograd.grad([output], inputs, [gradient], allow_unused=True)
+    results = torch.autograd.grad(output, inputs, gradient, allow_unused=True)
     named = {name: result for name, result in zip(weights, results, strict=False) if result is not None}
     return None if hidden is None else results[-1], named
 
