@@ -1,6 +1,7 @@
 """A whole training run, from a config to an exported model."""
 
 import contextlib
+import gc
 import logging
 import math
 import time
@@ -49,6 +50,7 @@ def run(config: Config, world: World) -> Path:
             require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
         trainer = Trainer(job.model, weights, world, job.settings)
         _describe(job, trainer)
+        gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
         reporters: list[Reporter] = []
         with world.together():
             if world.rank == 0:
@@ -68,7 +70,7 @@ def run(config: Config, world: World) -> Path:
 
 def _describe(job: Prepared, trainer: Trainer) -> None:
     world, limits = trainer.world, job.batching.limits
-    kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.update_threads} threads")
+    kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.threads} threads")
     log.info("swap=%s on %s, in micro-batches of %d", job.config.swap.name, world.device.type, limits.rows)
     for rank, kernel in enumerate(kernels):
         log.info("%s\n  CPU          %s", "\n".join(describe_rank(trainer.planned, rank)), kernel)

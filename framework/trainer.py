@@ -57,7 +57,7 @@ class Trainer:
         self.states: dict[int, State] = {}
         self._steps = 0
         self._executor: Executor | None = None
-        self._optimizer = AdamW(settings.optimizer, self.states, world.update_threads)
+        self._optimizer = AdamW(settings.optimizer, self.states, world.threads)
         self._budget = budget.device_budget(world, settings.swap.gpu_bytes)
         with contextlib.ExitStack() as on_failure, without_tf32():
             on_failure.callback(self._release)

@@ -1,6 +1,7 @@
 """torch.compile, with no silent fallback."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,11 +17,14 @@ _OPTIONS: dict[str, Any] = {
 }
 _GRAPH_LIMIT = 64
 _MOST_WORKERS = 8
+_exits: list[threading.Thread] = []
 
 
 @contextlib.contextmanager
 def with_workers(cores: int) -> Iterator[None]:
-    """Lets kernels compile side by side, in processes that are gone afterwards."""
+    """Lets kernels compile side by side, in processes that exit afterwards. Their exit is not awaited."""
+    while _exits:
+        _exits.pop().join()
     _OPTIONS["compile_threads"] = min(cores, _MOST_WORKERS)
     try:
         yield
@@ -29,7 +33,8 @@ def with_workers(cores: int) -> Iterator[None]:
         if cores > 1:
             from torch._inductor.async_compile import shutdown_compile_workers  # a slow import
 
-            shutdown_compile_workers()
+            _exits.append(threading.Thread(target=shutdown_compile_workers))
+            _exits[-1].start()
 
 
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

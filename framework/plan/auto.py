@@ -13,6 +13,7 @@ from framework.plan import fixed
 from framework.plan.placement import Placement, Request
 
 _GAIN = 0.998  # a candidate must beat the best by this factor, so that noise does not buy complexity
+_TOLERANCE = 0.99
 _EIGHTHS = (2, 4, 6, 8)
 
 
@@ -48,15 +49,25 @@ class _Search:
 
     def best(self) -> Placement | None:
         request = self._request
-        starts = [_Choice(), _Choice(offload=True)]
-        if not any(map(self._candidate, starts)):
-            starts = [_Choice(offload=True, lookahead=1)]
+        starts = [self._way_to_save_inputs()]
         # One micro-batch at a time needs room for every fp32 gradient at once, but for far fewer activations.
         if request.alone and request.micro_batches > 1:
             starts.append(_Choice(waves_throughout=True))
         # No fixed policy may be faster.
         plain = next(filter(request.fits, _plain(request)), None)
-        return self._fastest([*map(self._with_kept_blocks, starts), plain and self._with_relays(plain)])
+        found = [self._candidate(_Choice()), *map(self._with_kept_blocks, starts)]
+        return self._fastest([*found, plain and self._with_relays(plain)])
+
+    def _way_to_save_inputs(self) -> _Choice:
+        """Offloading leaves more room to search in, and what turns out not to need it is taken back afterwards."""
+        request, staying, offloading = self._request, _Choice(), _Choice(offload=True)
+        with_offload, without = self._candidate(offloading), self._candidate(staying)
+        if with_offload is None:
+            return replace(offloading, lookahead=1) if without is None else staying
+        if without is None:
+            return offloading
+        slower = request.seconds(with_offload) * _TOLERANCE > request.seconds(without)
+        return staying if slower or not request.fits_host(with_offload) else offloading
 
     def _with_kept_blocks(self, start: _Choice) -> Placement | None:
         if self._candidate(start) is None:

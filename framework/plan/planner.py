@@ -86,12 +86,16 @@ class Planner:
             return replace(placement, early=frozenset(early if self.early else ()))
 
         @functools.lru_cache(_PROGRAMS_AT_HAND)
-        def laid_out(placement: Placement, training: bool) -> Program:
-            return self._laid_out(rank, settled(placement), training)
+        def laid_out(placement: Placement) -> Program:
+            return self._laid_out(rank, settled(placement), True)
+
+        @functools.cache
+        def evaluation_slots(placement: Placement) -> int:
+            return slot_offsets(self._laid_out(rank, settled(placement), False))[-1]
 
         @functools.cache
         def footprint(placement: Placement) -> Footprint:
-            return self._footprint(laid_out(placement, True), laid_out(_for_evaluation(placement), False))
+            return self._footprint(laid_out(placement), evaluation_slots(_for_evaluation(placement)))
 
         def spare(placement: Placement) -> float:
             return math.inf if room.budget is None else room.budget - room.workspace - footprint(placement).device
@@ -102,7 +106,7 @@ class Planner:
         @functools.cache
         def seconds(placement: Placement) -> float:
             assert room.rates is not None
-            return simulate([_with_waits(laid_out(placement, True))], self.profile, [room.rates])[0].seconds
+            return simulate([_with_waits(laid_out(placement))], self.profile, [room.rates])[0].seconds
 
         refused = []
         request = Request(self.profile, layers, shared, self.micro_batches, self.early, spare, fits_host, seconds)
@@ -123,7 +127,7 @@ class Planner:
         plans = []
         for rank, placement in enumerate(placements):
             training, evaluation = (_with_waits(self._laid_out(rank, placement, mode)) for mode in (True, False))
-            plans.append(Plan(training, evaluation, self._footprint(training, evaluation)))
+            plans.append(Plan(training, evaluation, self._footprint(training, slot_offsets(evaluation)[-1])))
         check([plan.training for plan in plans], self.profile)
         check([plan.evaluation for plan in plans], self.profile)
         return plans
@@ -137,7 +141,7 @@ class Planner:
         actions, slots, slot_of = assign_slots(expansion.by_turn(), self.profile)
         return Program(rank, placement, tuple(actions), tuple(slots), slot_of)
 
-    def _footprint(self, training: Program, evaluation: Program) -> Footprint:
+    def _footprint(self, training: Program, evaluation_slots: int) -> Footprint:
         profile, placement = self.profile, training.placement
         state = {b: profile.bundles[b].state_bytes for b in profile.bundles_of(layers_of(self.owners, training.rank))}
         resident = sum(state[bundle] for bundle in placement.resident)
@@ -148,7 +152,7 @@ class Planner:
             if action.kind in (Kind.FORWARD, Kind.BACKWARD) and action.index in placement.kept
         )
         return Footprint(
-            slots=max(slot_offsets(training)[-1], slot_offsets(evaluation)[-1]),
+            slots=max(slot_offsets(training)[-1], evaluation_slots),
             resident=resident,
             kept=max(itertools.accumulate(changes, initial=0)),
             host=host + sum(size_of(buffer, profile) for buffer in host_buffers(training)),
@@ -156,7 +160,7 @@ class Planner:
 
 
 def _for_evaluation(placement: Placement) -> Placement:
-    return replace(placement, held=frozenset(), kept=frozenset(), offloaded=frozenset(), wave=None)
+    return replace(placement, held=frozenset(), kept=frozenset(), offloaded=frozenset(), wave=None, wave_start=0)
 
 
 def _with_waits(program: Program) -> Program:

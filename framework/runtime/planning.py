@@ -1,5 +1,7 @@
 """Plans a job for all its ranks before any weights load: from measurements, or from a description of the hardware."""
 
+import itertools
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,6 +28,7 @@ from framework.runtime.world import World
 
 _ROUNDING = 256 * MIB  # what the CUDA allocator may add by rounding each long-lived block up to a segment
 _DOUBT = 1.15  # how far a measured workspace may exceed its estimate
+_NEAR = 0.1
 
 
 @dataclass(frozen=True)
@@ -72,17 +75,19 @@ def _measured_plan(chain: Chain, world: World, settings: Settings, device_budget
     if device.type == "cpu" and device_budget is None and settings.swap.name == "auto":
         device_budget = host // 2  # the "device" is host memory too
 
-    def choose(profile: Profile) -> tuple[Room, Placement]:
+    def choose(profile: Profile, *preferred: Placement) -> tuple[Room, Placement]:
         workspace = held_memory(device) + _with_rounding(rehearsal.workspace) if device.type == "cuda" else 0
-        room = Room(device_budget, workspace, host, rates)
-        return room, replace(planner, profile=profile).choose(world.rank, POLICIES[settings.swap.name], room)
+        room, policy = Room(device_budget, workspace, host, rates), POLICIES[settings.swap.name]
+        measured = replace(planner, profile=profile)
+        return room, measured.choose(world.rank, lambda request: itertools.chain(preferred, policy(request)), room)
 
     with world.together(), budget.explaining_out_of_memory(device_budget):
         room, placement = choose(profile)
         if placement.kept:
             # Keeping compiles graphs of its own, so it is estimated until it turns out to be of use.
+            guessed = profile
             profile = rehearsal.run(profile, [layer for layer in layers if 0 < layer < chain.head], keep=True)
-            room, placement = choose(profile)
+            room, placement = choose(profile, *[placement] * _keeps_alike(guessed, profile))
 
     profiles, rooms, placements = zip(*world.gather((profile, room, placement)), strict=True)
     merged = tuple(profiles[owner].layers[layer] for layer, owner in enumerate(planner.owners))
@@ -113,6 +118,15 @@ def seems_to_fit(chain: Chain, ranks: int, settings: Settings, device_budget: in
     except HeadraceError:
         return False
     return True
+
+
+def _keeps_alike(guessed: Profile, measured: Profile) -> bool:
+    """Whether the guess was so near that a second search would not be worth its seconds."""
+    return all(
+        math.isclose(a.kept_bytes, b.kept_bytes, rel_tol=_NEAR)
+        and math.isclose(sum(a.keeping), sum(b.keeping), rel_tol=_NEAR)
+        for a, b in zip(guessed.layers, measured.layers, strict=True)
+    )
 
 
 def _planner(profile: Profile, ranks: int, settings: Settings) -> Planner:

@@ -1,5 +1,6 @@
 """Measures the link and the optimizer, with all ranks loading the machine at once."""
 
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +21,7 @@ _STILL = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1
 
 
 def measure_rates(world: World, dtype: torch.dtype) -> Rates:
-    remembered = Remembered(
-        world.device, 6, "rates", dtype, world.size, world.update_threads, ops.instruction_sets()[0]
-    )
+    remembered = Remembered(world.device, 6, "rates", dtype, world.size, world.threads, ops.instruction_sets()[0])
     values = remembered.get()
     if not all(world.gather(values is not None)) or values is None:
         values = remembered.put(_measure(world, dtype))
@@ -42,12 +41,13 @@ def _measure(world: World, dtype: torch.dtype) -> list[float]:
     stored = State.on_host(layout(1 << (26 if on_gpu else 21)), pin=on_gpu)
     staged = State.on_device(layout(1 << (23 if on_gpu else 20)), device)
     assert staged.mean is not None and staged.square is not None
-    host = ops.pinned_empty((2, staged.mean.numel()), torch.float32, pin=on_gpu)
+    host = ops.pinned_empty((2, 8, staged.mean.numel()), torch.float32, pin=on_gpu)
+    sources, targets = map(itertools.cycle, host)
     up, down = staged.mean, staged.square
     loads: list[tuple[int, Callable[[], object]]] = [
-        (up.nbytes, lambda: up.copy_(host[0], non_blocking=True)),
-        (down.nbytes, lambda: host[1].copy_(down, non_blocking=True)),
-        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.update_threads)),
+        (up.nbytes, lambda: up.copy_(next(sources), non_blocking=True)),
+        (down.nbytes, lambda: next(targets).copy_(down, non_blocking=True)),
+        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.threads)),
     ]
 
     def rate(load: tuple[int, Callable[[], object]]) -> float:
@@ -64,7 +64,7 @@ def _measure(world: World, dtype: torch.dtype) -> list[float]:
         return load[0] * runs / (time.perf_counter() - start)
 
     def update_on_device() -> None:
-        ops.adamw_(*staged.operands(slice(None)), _STILL, world.update_threads)
+        ops.adamw_(*staged.operands(slice(None)), _STILL, world.threads)
 
     for _, work in [*loads, (0, update_on_device)]:
         work()

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from framework import ops
 from framework.model.batch import Feed, Limits, MicroBatch
 from framework.model.chain import Chain
 from framework.model.tensors import substituted
@@ -111,6 +112,7 @@ class Rehearsal:
             facts = transformers.__version__, config, kind, feed.input_ids.shape, chain.compiled, keep
             remembered = Remembered(device, 2, *facts)
             if (seconds := remembered.get()) is None:
+                ops.load()  # or their build, in the background, would slow the timing
                 duration = _SECONDS if layer > 0 and device.type == "cuda" else _SECONDS / 10
                 whole, first = seconds_of(both, device, duration), seconds_of(forward, device, duration / 3)
                 seconds = remembered.put([first, max(whole - first, 0.0)])

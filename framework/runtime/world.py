@@ -41,11 +41,6 @@ class World:
         """Every rank's value, on every rank. It is also a barrier."""
         return _gather(value, self.size)
 
-    @property
-    def update_threads(self) -> int:
-        """Leaves room for the threads that feed a GPU."""
-        return self.threads - min(self.threads // 4, 2) if self.device.type == "cuda" else self.threads
-
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """A barrier after work that needs no other rank. If any rank is refused in it, all raise that error."""
