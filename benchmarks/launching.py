@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 LAUNCH = Path(__file__).resolve().parent.parent / "launch.py"
+_PATIENCE = 300  # seconds for a step, or for the start
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Outcome:
 class Failed(Exception):
     def __init__(self, status: int, log: str) -> None:
         super().__init__(f"ended with status {status}: {(log.strip().splitlines() or [''])[-1][:200]}")
-        self.status = status
+        self.out_of_memory = "out of memory" in log
 
 
 def write_rows(path: Path, rows: torch.Tensor) -> None:
@@ -49,23 +50,24 @@ def follow(
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     command = ["taskset", "--cpu-list", allowed, sys.executable, *script]
     start, first, lines = time.perf_counter(), 0.0, []
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated"))  # so that the process is stopped too
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, **env}, process_group=0)
         try:
-            ended = None
-            while len(lines) < steps and not ended:
+            ended, progressed = None, start
+            while len(lines) < steps and not ended and time.perf_counter() - progressed < _PATIENCE:
                 time.sleep(0.05)
                 ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+                known, lines = len(lines), metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+                progressed = time.perf_counter() if len(lines) > known else progressed
                 first = first or (time.perf_counter() - start if lines else 0.0)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        log = output.read()
-    print(log, file=sys.stderr, flush=True)
+            output.seek(0)
+            print(log := output.read(), file=sys.stderr, flush=True)
     if len(lines) < steps:
         raise Failed(process.returncode, log)
     return Outcome([json.loads(line) for line in lines[:steps]], first, usage.ru_maxrss * 1024, log)

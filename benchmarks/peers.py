@@ -5,7 +5,6 @@ All use SDPA. Those with no fused loss of their own get Liger's kernels.
 
 import importlib
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.masking_utils import create_causal_mask
-from workload import CLIP, LR, OUT_OF_MEMORY, Workload
+from workload import CLIP, LR, Workload
 
 Step = Callable[[Tensor], Tensor]  # from a step's tokens to one of its losses
 
@@ -138,11 +137,12 @@ def _adapt_roundpipe(model: Any) -> None:
 
 def main() -> None:
     name, rows, work, metrics = sys.argv[1], int(sys.argv[2]), Workload(**json.loads(sys.argv[3])), Path(sys.argv[4])
-    if work.gpu_gib:
-        torch.cuda.set_per_process_memory_fraction(min(work.gpu_gib * 2**30 / torch.cuda.mem_get_info()[1], 1.0))
     torch.manual_seed(0)
     step = {system.__name__: system for system in (no_offload, fsdp2, zero3, roundpipe)}[name](work, rows)
     torch.cuda.empty_cache()
+    # Only now, since the model is built on the GPU.
+    if work.gpu_gib:
+        torch.cuda.set_per_process_memory_fraction(min(work.gpu_gib * 2**30 / torch.cuda.mem_get_info()[1], 1.0))
     torch.cuda.reset_peak_memory_stats()
     for tokens in work.tokens():
         start = time.perf_counter()
@@ -154,7 +154,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except torch.OutOfMemoryError:
-        os._exit(OUT_OF_MEMORY)
+    main()

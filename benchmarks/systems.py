@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launching import Failed, Outcome, follow, launch, write_rows
-from workload import CLIP, LR, OUT_OF_MEMORY, Workload
+from workload import CLIP, LR, Workload
 
 PEERS = Path(__file__).with_name("peers.py")
 
@@ -65,15 +65,16 @@ class Peer:
     function: str  # in peers.py
     packages: tuple[str, ...]
     rows: int  # of the micro-batch that it tries first, and halves until it fits
+    extra_warm_up: int = 0
 
     def time(self, work: Workload) -> Timing:
         versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in self.packages)
-        rows = min(self.rows, work.batch)
+        rows, work = min(self.rows, work.batch), dataclasses.replace(work, warm_up=work.warm_up + self.extra_warm_up)
         while True:
             try:
                 return Timing(f"{self.name} ({versions}; {rows} rows at a time)", work, self._run(work, rows))
             except Failed as failure:
-                if failure.status != OUT_OF_MEMORY or rows == 1:
+                if not failure.out_of_memory or rows == 1:
                     raise
                 rows //= 2
 
@@ -92,5 +93,6 @@ AUTO = Headrace("Headrace")
 EARLY = Headrace("Headrace, `train.update=early`", ("train.update=early", "train.clip_norm=null"))
 ZERO3 = Peer("ZeRO-3 offload", "zero3", ("deepspeed", "liger-kernel"), rows=16)
 FSDP2 = Peer("FSDP2 offload", "fsdp2", ("liger-kernel",), rows=16)
-ROUNDPIPE = Peer("RoundPipe, stale and unclipped", "roundpipe", ("roundpipe",), rows=4)
-NO_OFFLOAD = Peer("No offload, pure bf16, no recomputation", "no_offload", ("liger-kernel",), rows=4)
+# It times its first steps, and then plans anew.
+ROUNDPIPE = Peer("RoundPipe, stale and unclipped", "roundpipe", ("roundpipe",), rows=4, extra_warm_up=2)
+NO_OFFLOAD = Peer("No offload, pure bf16, no recomputation", "no_offload", ("liger-kernel",), rows=8)

@@ -9,7 +9,6 @@ import yaml
 
 PRESETS = Path(__file__).resolve().parent.parent / "configs" / "model"
 LR, CLIP = 1e-5, 1.0
-OUT_OF_MEMORY = 3  # the exit status of a peer that does not fit
 
 
 @dataclass(frozen=True)

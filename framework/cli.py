@@ -30,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.environ.setdefault("LOCAL_RANK", str(arguments.local_rank))
     rank = int(os.environ.get("RANK", 0))
     _set_up_logging(rank)
+    # Before torch loads. OpenMP threads that spin make a step many times slower once another thread needs a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
         _run(arguments)
         return
@@ -133,5 +135,11 @@ def _set_up_logging(rank: int) -> None:
     log.propagate = False
     if rank:
         # These say the same on every rank.
-        for name in ("framework.data", "framework.job", "framework.prepare", "framework.report"):
+        for name in (
+            "framework.data",
+            "framework.job",
+            "framework.prepare",
+            "framework.report",
+            "framework.runtime.planning",
+        ):
             logging.getLogger(name).setLevel(logging.ERROR)

@@ -77,7 +77,7 @@ def _describe(job: Prepared, trainer: Trainer) -> None:
     if trainer.planned.forecast:
         tokens = job.batching.batch_size * limits.length
         flops = Flops.of(trainer.chain).step(tokens, tokens * limits.length)
-        log.info("%s", "\n".join(describe_forecast(trainer.planned, tokens, flops)))
+        log.info("%s", "\n".join(describe_forecast(trainer.planned, limits.rows, tokens, flops)))
 
 
 def _train(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter]) -> bool:

@@ -40,5 +40,5 @@ def _lines(job: Prepared, chain: Chain, planned: Planned) -> list[str]:
     return [
         f"swap={job.config.swap.name}, {limits.micro_batches} micro-batch(es) of {shape} tokens",
         *(line for rank in range(len(planned.plans)) for line in describe_rank(planned, rank)),
-        *describe_forecast(planned, tokens, Flops.of(chain).step(tokens, tokens * limits.length)),
+        *describe_forecast(planned, limits.rows, tokens, Flops.of(chain).step(tokens, tokens * limits.length)),
     ]

@@ -12,6 +12,8 @@ from framework.model.flops import Flops
 from framework.prepare import Target, prepare
 from framework.preview import preview_for, preview_here
 from framework.runtime.estimates import Hardware
+from framework.runtime.rehearsal import Rehearsal
+from framework.runtime.world import World
 from tests.support.jobs import tiny_model
 from tests.support.launching import run_launch
 
@@ -46,7 +48,10 @@ def test_few_cores_are_named_as_the_bottleneck():
     ("words", "message"),
     [
         (["swap.gpu_memory=2GiB"], r"needs at least \d\.\d GiB of GPU memory, .* but has 2\.0 GiB"),
-        (["swap.gpu_memory=24GiB", "swap.host_memory=16GiB"], r"needs \d\d\.\d GiB of host memory .* has 16\.0 GiB"),
+        (
+            ["swap.gpu_memory=24GiB", "swap.host_memory=16GiB"],
+            r"needs at least \d\d\.\d GiB of host memory .* has 16\.0 GiB",
+        ),
         ([], "Give the memory of each GPU"),
     ],
 )
@@ -59,10 +64,25 @@ def test_the_micro_batch_shrinks_to_fit_unless_it_is_given():
     def size(gib, *words):
         return prepare(compose([*QWEN, *words]), Target(True, 1, int(gib * 2**30))).config.train.micro_batch_size
 
-    assert (size(24), size(7.5), size(7.5, "train.micro_batch_size=4")) == (4, 1, 4)
+    assert (size(24), size(6), size(6, "train.micro_batch_size=4")) == (4, 1, 4)
 
 
 def test_model_flops_follow_the_usual_convention():
     model = prepare(compose(QWEN), Target(False, 1, None)).model
     flops = Flops.of(Chain(model, torch.device("cpu"), compiled=False))
     assert flops.step(2048, 2048**2) == 2048 * (6 * model.num_parameters() + 6 * 36 * 2048 * 32 * 128)
+
+
+def test_remedies_that_are_in_use_are_not_offered():
+    words = [*QWEN, "swap=prefetch", "swap.gpu_memory=24GiB", "train.clip_norm=null"]
+    late, early = (
+        preview_for(compose([*words, f"train.update={update}"]), Hardware(tflops=600, cores=1))[-1]
+        for update in ("late", "early")
+    )
+    assert late == f"{early}; train.update=early"
+
+
+def test_a_model_that_the_host_cannot_hold_is_refused_before_it_is_measured(monkeypatch):
+    monkeypatch.delattr(Rehearsal, "run")
+    with pytest.raises(HeadraceError, match=r"59\.9 GiB for the store"):
+        preview_here(World(torch.device("cpu")), compose([*QWEN, "swap.host_memory=8GiB"]))

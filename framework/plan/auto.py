@@ -6,6 +6,7 @@ ones are freed first. So a candidate names how many blocks to keep, and fills wh
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -26,10 +27,10 @@ def auto(request: Request) -> Iterator[Placement]:
 
 def _plain(request: Request) -> list[Placement]:
     """The best that fits of each fixed way to stream, or its most frugal."""
-    found = []
-    for placements in (list(policy(request)) for policy in (fixed.direct, fixed.on_demand)):
-        found.append(next(filter(request.fits, placements)) if request.fits(placements[-1]) else placements[-1])
-    return found
+    policies = fixed.direct, fixed.on_demand
+    return [
+        next(filter(request.fits, policy(request)), None) or fixed.most_frugal(policy, request) for policy in policies
+    ]
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class _Search:
         if without is None:
             return offloading
         slower = request.seconds(with_offload) * _TOLERANCE > request.seconds(without)
-        return staying if slower or not request.fits_host(with_offload) else offloading
+        return staying if slower or request.host_excess(with_offload) else offloading
 
     def _with_kept_blocks(self, start: _Choice) -> Placement | None:
         if self._candidate(start) is None:
@@ -166,11 +167,11 @@ class _Search:
         return best
 
     def _fastest(self, candidates: Iterable[Placement | None]) -> Placement | None:
-        request, best, score = self._request, None, (True, float("inf"))
+        request, best, score = self._request, None, (math.inf, math.inf)
         for candidate in filter(None, candidates):
-            crowded, seconds = not request.fits_host(candidate), request.seconds(candidate)
-            if (crowded, seconds / _GAIN) < score:
-                best, score = candidate, (crowded, seconds)
+            excess, seconds = request.host_excess(candidate), request.seconds(candidate)
+            if (excess, seconds / _GAIN) < score:
+                best, score = candidate, (excess, seconds)
         return best
 
 

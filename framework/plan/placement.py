@@ -32,7 +32,7 @@ class Request:
     micro_batches: int
     early: bool
     spare: Callable[[Placement], float]  # the bytes of the device's budget that are left, or missing if negative
-    fits_host: Callable[[Placement], bool]
+    host_excess: Callable[[Placement], int]  # the bytes beyond the host's budget
     seconds: Callable[[Placement], float]  # of a step, were other ranks never late
 
     def fits(self, placement: Placement) -> bool:

@@ -32,6 +32,10 @@ class Room:
     workspace: int = 0  # the part of it that goes to temporaries and to whatever is there already
     host: int | None = None
     rates: Rates | None = None
+    device_is_host: bool = False
+
+    def host_need(self, footprint: "Footprint") -> int:
+        return footprint.host + footprint.device * self.device_is_host
 
 
 class Footprint(NamedTuple):
@@ -100,8 +104,8 @@ class Planner:
         def spare(placement: Placement) -> float:
             return math.inf if room.budget is None else room.budget - room.workspace - footprint(placement).device
 
-        def fits_host(placement: Placement) -> bool:
-            return room.host is None or footprint(placement).host <= room.host
+        def host_excess(placement: Placement) -> int:
+            return 0 if room.host is None else max(room.host_need(footprint(placement)) - room.host, 0)
 
         @functools.cache
         def seconds(placement: Placement) -> float:
@@ -109,7 +113,7 @@ class Planner:
             return simulate([_with_waits(laid_out(placement))], self.profile, [room.rates])[0].seconds
 
         refused = []
-        request = Request(self.profile, layers, shared, self.micro_batches, self.early, spare, fits_host, seconds)
+        request = Request(self.profile, layers, shared, self.micro_batches, self.early, spare, host_excess, seconds)
         for placement in policy(request):
             if request.fits(placement):
                 return settled(placement)
@@ -121,6 +125,11 @@ class Planner:
             f"{'use swap=auto, ' if refused[-1].resident else ''}or lower train.micro_batch_size, train.batch_size or "
             "data.seq_len."
         )
+
+    def least_state(self, rank: int) -> int:
+        """The bytes that the rank's bundles take, wherever they are placed."""
+        bundles = [self.profile.bundles[bundle] for bundle in self.profile.bundles_of(layers_of(self.owners, rank))]
+        return sum(bundle.state_bytes - bundle.weight_bytes * (self.early and bundle.trainable) for bundle in bundles)
 
     def plans(self, placements: Sequence[Placement]) -> list[Plan]:
         """A checked plan for every rank."""

@@ -1,11 +1,13 @@
 """When each action of a step ran, as measured or simulated, and what compute lost meanwhile."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import NamedTuple
 
-from framework.plan.program import COMPUTE, Action, Channel, Kind, Program
+from framework.plan.program import COMPUTE, Action, Channel, Kind, Lane, Program
 
 _UPDATES = (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY)
 _TRANSFERS = (Kind.FETCH, Kind.RESTORE, Kind.OFFLOAD)
@@ -52,17 +54,22 @@ class Timeline:
         return lost
 
     def _culprit(self, waits: Iterable[int], since: float) -> Cause:
-        """Who kept the compute lane idle. An upload that came straight after a longer update counts as that update."""
-        last = self._last(waits)
-        if last is None or self.spans[last].end <= since:
-            return Cause.LAUNCHES
-        action, span = self.program.actions[last], self.spans[last]
-        before = self._last(action.waits)
-        if before is not None and self.program.actions[before].kind in _UPDATES:
-            update = self.spans[before]
-            if span.start - update.end < span.seconds < update.seconds:
-                return Cause.UPDATES
-        return _cause(action) or Cause.LAUNCHES
+        """Who kept the compute lane idle: what took most of that time, along the chain of actions that ended it."""
+        spent: dict[Cause, float] = defaultdict(float)
+        at = self._last(waits)
+        while at is not None and (span := self.spans[at]).end > since:
+            spent[_cause(self.program.actions[at]) or Cause.LAUNCHES] += span.end - max(span.start, since)
+            at = self._last(self._before[at])
+        return max(spent, key=spent.__getitem__, default=Cause.LAUNCHES)
+
+    @cached_property
+    def _before(self) -> list[tuple[int, ...]]:
+        """What each action follows: its waits, and the one ahead of it on its lane."""
+        before, ahead = [], dict[Lane, tuple[int, ...]]()
+        for at, action in enumerate(self.program.actions):
+            before.append(action.waits + ahead.get(action.lane, ()))
+            ahead[action.lane] = (at,)
+        return before
 
     def _last(self, positions: Iterable[int]) -> int | None:
         return max(positions, key=lambda at: self.spans[at].end, default=None)

@@ -8,11 +8,6 @@ from framework.plan.timeline import Cause, Timeline
 from framework.runtime.planning import Planned
 from framework.sizes import format_size
 
-_REMEDIES = {
-    Cause.UPDATES: "more cores or GPU memory, a larger train.batch_size, or train.update=early",
-    Cause.TRANSFERS: "a larger train.batch_size, more GPU memory, or a faster link",
-    Cause.PIPELINE: "more micro-batches: a larger train.batch_size or a smaller train.micro_batch_size",
-}
 _NOTABLE = 0.05  # of a step
 
 
@@ -84,7 +79,7 @@ def describe_losses(shares: Mapping[Cause, float]) -> str:
     return ", ".join(f"{share:.1%} to {cause}" for cause, share in shares.items())
 
 
-def describe_forecast(planned: Planned, tokens: int, flops: float) -> Iterator[str]:
+def describe_forecast(planned: Planned, rows: int, tokens: int, flops: float) -> Iterator[str]:
     assert planned.forecast is not None
     seconds, shares = max(timeline.seconds for timeline in planned.forecast), lost_shares(planned.forecast)
     del shares[Cause.LAUNCHES]  # the layers' times include them
@@ -93,13 +88,21 @@ def describe_forecast(planned: Planned, tokens: int, flops: float) -> Iterator[s
     yield f"Predicted for full rows: {seconds:.3g} s a step, {speed}"
     yield f"  lost         {describe_losses(shares)}"
     worst = max(shares, key=lambda cause: shares[cause])
-    if shares[worst] > _NOTABLE:
-        yield f"  bottleneck   {worst}. What would lift it: {_REMEDIES[worst]}"
-    else:
-        kept = sum(len(plan.training.placement.kept) for plan in planned.plans)
-        recomputes = kept < planned.planner.profile.head - 1
-        remedy = "more GPU memory, which spares recomputation, or more GPUs" if recomputes else "more or faster GPUs"
-        yield f"  bottleneck   compute. What would lift it: {remedy}"
+    cause = worst if shares[worst] > _NOTABLE else None
+    yield f"  bottleneck   {cause or 'compute'}. What would lift it: {_remedies(planned, cause, rows)}"
+
+
+def _remedies(planned: Planned, cause: Cause | None, micro_batch_rows: int) -> str:
+    """Those that the job has not taken already."""
+    planner, larger = planned.planner, "a larger train.batch_size"
+    recomputes = sum(len(plan.training.placement.kept) for plan in planned.plans) < planner.profile.head - 1
+    remedies = {
+        Cause.UPDATES: ["more cores", "more GPU memory", larger, *["train.update=early"] * (not planner.early)],
+        Cause.TRANSFERS: [larger, "more GPU memory", "a faster link"],
+        Cause.PIPELINE: [larger, *["a smaller train.micro_batch_size"] * (micro_batch_rows > 1)],
+        None: [*["more GPU memory, to recompute less"] * recomputes, "more or faster GPUs"],
+    }
+    return "; ".join(remedies[cause])
 
 
 def _ranges(some: Sequence[int], head: int) -> str:

@@ -41,9 +41,10 @@ def require_host_memory(store: int, held: int, supply: int, host: str, by_config
     processes = f" and {format_size(held)} for the processes" if held else ""
     require(
         store + held <= supply,
-        f"The job needs {format_size(store + held)} of host memory on {host} ({format_size(store)} for the store"
-        f"{processes}), but has {format_size(supply)}. "
-        f"{'Raise swap.host_memory' if by_config else 'Free some memory, add machines'}, or train a smaller model.",
+        f"The job needs at least {format_size(store + held)} of host memory on {host} "
+        f"({format_size(store)} for the store{processes}), but has {format_size(supply)}. "
+        f"{'Raise swap.host_memory' if by_config else 'Free some memory, add machines'}, give swap=auto more GPU "
+        "memory, or train a smaller model or batch.",
     )
 
 

@@ -1,6 +1,7 @@
 """Plans a job for all its ranks before any weights load: from measurements, or from a description of the hardware."""
 
 import itertools
+import logging
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from framework.model.batch import Limits
 from framework.model.chain import Chain
 from framework.model.compiler import with_workers
 from framework.ops.device import held_memory
+from framework.plan.fixed import most_frugal
 from framework.plan.ownership import choose_owners, layers_of
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
@@ -25,6 +27,8 @@ from framework.runtime.rates import measure_rates
 from framework.runtime.rehearsal import Rehearsal, Workspace
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
+
+log = logging.getLogger(__name__)
 
 _ROUNDING = 256 * MIB  # what the CUDA allocator may add by rounding each long-lived block up to a segment
 _DOUBT = 1.15  # how far a measured workspace may exceed its estimate
@@ -52,8 +56,7 @@ def plan_here(chain: Chain, world: World, settings: Settings, device_budget: int
     """Every rank calls this. With `timed`, speeds are measured even if the policy has no use for them."""
     with with_workers(world.threads if chain.compiled and world.device.type == "cuda" else 1):
         planned = _measured_plan(chain, world, settings, device_budget, timed or settings.swap.name == "auto")
-    footprint = planned.plans[world.rank].footprint
-    need = footprint.host + (footprint.device if world.device.type == "cpu" else 0)
+    need = planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint)
     budget.check_host_budget(world, need, settings.swap.host_bytes)
     return planned
 
@@ -64,6 +67,12 @@ def _measured_plan(chain: Chain, world: World, settings: Settings, device_budget
         _without_unreadable_tables(estimated_profile(chain, settings.limits, Hardware()), world), world.size, settings
     )
     layers = layers_of(planner.owners, world.rank)
+    # A hopeless job is refused before the minute that measuring may take.
+    on_device = device_budget if device.type == "cuda" and settings.swap.name in ("auto", "resident") else 0
+    budget.check_host_budget(
+        world, max(planner.least_state(world.rank) - (on_device or 0), 0), settings.swap.host_bytes
+    )
+    log.info("Measuring the layers, and placing them")
     with world.together(), budget.explaining_out_of_memory(device_budget):
         chain.move_buffers(layers)
         rehearsal = Rehearsal(chain, settings.limits, timed)
@@ -77,7 +86,7 @@ def _measured_plan(chain: Chain, world: World, settings: Settings, device_budget
 
     def choose(profile: Profile, *preferred: Placement) -> tuple[Room, Placement]:
         workspace = held_memory(device) + _with_rounding(rehearsal.workspace) if device.type == "cuda" else 0
-        room, policy = Room(device_budget, workspace, host, rates), POLICIES[settings.swap.name]
+        room, policy = Room(device_budget, workspace, host, rates, device.type == "cpu"), POLICIES[settings.swap.name]
         measured = replace(planner, profile=profile)
         return room, measured.choose(world.rank, lambda request: itertools.chain(preferred, policy(request)), room)
 
@@ -114,7 +123,7 @@ def seems_to_fit(chain: Chain, ranks: int, settings: Settings, device_budget: in
     policy = POLICIES["direct" if settings.swap.name == "auto" else settings.swap.name]
     try:
         for rank in range(ranks):
-            planner.choose(rank, lambda request: iter(list(policy(request))[-1:]), room)  # the most frugal
+            planner.choose(rank, lambda request: iter([most_frugal(policy, request)]), room)
     except HeadraceError:
         return False
     return True

@@ -74,6 +74,16 @@ def test_a_host_budget_comes_before_speed():
     assert placed(150_000, host=free.footprint.host - 1, host_update=1e6).footprint.host < free.footprint.host
 
 
+def test_where_nothing_fits_the_host_the_least_is_asked_of_it():
+    assert placed(150_000, host=1, host_update=1e6).footprint.host <= placed(150_000, host=60_000).footprint.host
+
+
+def test_on_the_cpu_the_devices_memory_counts_against_the_host():
+    (free,) = plans_of(PLANNER, auto, room := Room(10**7, rates=RATES, device_is_host=True))
+    (plan,) = plans_of(PLANNER, auto, replace(room, host=free.footprint.device - 1))
+    assert plan.footprint.host + plan.footprint.device < free.footprint.device
+
+
 def test_copies_on_several_ranks_are_updated_by_the_same_kernel():
     planner = replace(planner_of(profile_of(4, tied=True), 2), owners=(0, 0, 1, 0, 1, 1))
     for plan in plans_of(planner, auto, Room(10**7, rates=replace(RATES, host_update=1))):

@@ -175,6 +175,10 @@ class MissingWait(Poison):
                 if "modified by an inplace operation" not in str(error):
                     raise
                 self.complaints.append(f"autograd saw a race at {action}")
+            except KeyError:
+                if action.kind is not Kind.OFFLOAD:
+                    raise
+                self.complaints.append(f"there was no norm yet at {action}")
         elif action is not self.waiter:
             # Spares the time-out, where a race has undone the fetch.
             for at in action.waits:
