@@ -99,7 +99,8 @@ class Trainer:
         finite = math.isfinite(norm) and math.isfinite(loss)
         if finite:
             with_gradient = run.with_gradient | {name for name, flag in zip(shared, flags, strict=True) if flag}
-            with_gradient -= {name for bundle in run.updated_early for name in self.chain.bundles[bundle].layout.names}
+            early = self.plan.training.placement.early
+            with_gradient -= {name for bundle in early for name in self.chain.bundles[bundle].layout.names}
             self._optimizer.queue(lr, clip_factor(norm, self.settings.clip_norm), with_gradient)
         elif self.settings.early and (updated_early or math.isfinite(loss)):
             raise HeadraceError(
