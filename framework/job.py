@@ -75,9 +75,8 @@ def _describe(job: Prepared, trainer: Trainer) -> None:
     for rank, kernel in enumerate(kernels):
         log.info("%s\n  CPU          %s", "\n".join(describe_rank(trainer.planned, rank)), kernel)
     if trainer.planned.forecast:
-        tokens = job.batching.batch_size * limits.length
-        flops = Flops.of(trainer.chain).step(tokens, tokens * limits.length)
-        log.info("%s", "\n".join(describe_forecast(trainer.planned, limits.rows, tokens, flops)))
+        lines = describe_forecast(trainer.planned, Flops.of(trainer.chain), limits, job.batching.batch_size)
+        log.info("%s", "\n".join(lines))
 
 
 def _train(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter]) -> bool:

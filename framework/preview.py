@@ -35,10 +35,10 @@ def preview_for(config: Config, hardware: Hardware) -> list[str]:
 
 
 def _lines(job: Prepared, chain: Chain, planned: Planned) -> list[str]:
-    limits, rows = job.batching.limits, job.batching.batch_size
-    tokens, shape = rows * limits.length, f"{limits.rows} x {limits.length}"
+    limits = job.batching.limits
+    shape = f"{limits.rows} x {limits.length}"
     return [
         f"swap={job.config.swap.name}, {limits.micro_batches} micro-batch(es) of {shape} tokens",
         *(line for rank in range(len(planned.plans)) for line in describe_rank(planned, rank)),
-        *describe_forecast(planned, limits.rows, tokens, Flops.of(chain).step(tokens, tokens * limits.length)),
+        *describe_forecast(planned, Flops.of(chain), limits, job.batching.batch_size),
     ]

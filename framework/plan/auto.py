@@ -6,6 +6,7 @@ ones are freed first. So a candidate names how many blocks to keep, and fills wh
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from framework.plan import fixed
 from framework.plan.placement import Placement, Request
 
 _GAIN = 0.998  # a candidate must beat the best by this factor, so that noise does not buy complexity
-_TOLERANCE = 0.99
+_TOLERANCE = 0.99  # offloading may start this far behind, since the room that it leaves can make up for it
 _EIGHTHS = (2, 4, 6, 8)
 
 
@@ -98,17 +99,21 @@ class _Search:
         resident, kept = frozenset(self._own[:count]), frozenset(blocks[len(blocks) - choice.kept :])
         on_host = [bundle for bundle in self._request.bundles if bundle not in resident]
         start = 0 if choice.waves_throughout else min(kept) if kept and self._keeps_in_waves else None
-        pinned = profile.bundles_of(kept if start is None else self._request.layers[start:])
-        return Placement(
+        placement = Placement(
             resident=resident,
             direct=frozenset(bundle for bundle in on_host if profile.bundles[bundle].gathered),
-            held=frozenset(pinned) - resident,
             kept=kept,
             offloaded=frozenset(blocks) - kept if choice.offload else frozenset(),
             lookahead=choice.lookahead,
             wave=None if start is None else 1,
             wave_start=start or 0,
         )
+        return self._holding(placement)
+
+    def _holding(self, placement: Placement) -> Placement:
+        """Streamed weights stay in their slots for as long as waves or kept activations need them."""
+        layers = self._request.layers[placement.wave_start :] if placement.wave else placement.kept
+        return replace(placement, held=frozenset(self._request.profile.bundles_of(layers)) - placement.resident)
 
     @functools.cached_property
     def _keeps_in_waves(self) -> bool:
@@ -122,7 +127,8 @@ class _Search:
         """Gives the link more and more of the updates, for as long as that helps."""
         if self._request.early:
             return placement
-        return self._while_faster([placement, *(self._relaying(placement, eighths / 8) for eighths in _EIGHTHS)])
+        relaying = (self._relaying(placement, eighths / 8) for eighths in _EIGHTHS)
+        return self._while_faster(itertools.chain([placement], relaying))
 
     def _relaying(self, placement: Placement, share: float) -> Placement | None:
         """Spreads the share evenly, so that the CPU and the link keep pace with each other."""
@@ -141,12 +147,8 @@ class _Search:
                 return candidate
             if not resident:
                 return None
-            placement = self._evicting(placement, resident.pop())  # the relays need slots
-
-    def _evicting(self, placement: Placement, bundle: int) -> Placement:
-        pinned = self._request.layers[placement.wave_start :] if placement.wave else placement.kept
-        held = placement.held | ({bundle} & set(self._request.profile.bundles_of(pinned)))
-        return replace(placement, resident=placement.resident - {bundle}, held=held)
+            # The relays need slots.
+            placement = self._holding(replace(placement, resident=placement.resident - {resident.pop()}))
 
     def _fewest_offloaded(self, placement: Placement) -> Placement:
         blocks = sorted(placement.offloaded)

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from framework.model.batch import Limits
+from framework.model.flops import Flops
 from framework.plan.ownership import layers_of
 from framework.plan.timeline import Cause, Timeline
 from framework.runtime.planning import Planned
@@ -79,17 +81,18 @@ def describe_losses(shares: Mapping[Cause, float]) -> str:
     return ", ".join(f"{share:.1%} to {cause}" for cause, share in shares.items())
 
 
-def describe_forecast(planned: Planned, rows: int, tokens: int, flops: float) -> Iterator[str]:
+def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size: int) -> Iterator[str]:
     assert planned.forecast is not None
+    tokens = batch_size * limits.length
     seconds, shares = max(timeline.seconds for timeline in planned.forecast), lost_shares(planned.forecast)
     del shares[Cause.LAUNCHES]  # the layers' times include them
-    tflops = flops / seconds / len(planned.plans) / 1e12
+    tflops = flops.step(tokens, tokens * limits.length) / seconds / len(planned.plans) / 1e12
     speed = f"{tokens / seconds:,.0f} tokens/s, {tflops:.3g} model TFLOP/s on each rank"
     yield f"Predicted for full rows: {seconds:.3g} s a step, {speed}"
     yield f"  lost         {describe_losses(shares)}"
     worst = max(shares, key=lambda cause: shares[cause])
     cause = worst if shares[worst] > _NOTABLE else None
-    yield f"  bottleneck   {cause or 'compute'}. What would lift it: {_remedies(planned, cause, rows)}"
+    yield f"  bottleneck   {cause or 'compute'}. What would lift it: {_remedies(planned, cause, limits.rows)}"
 
 
 def _remedies(planned: Planned, cause: Cause | None, micro_batch_rows: int) -> str:

@@ -45,7 +45,7 @@ def _events(timelines: Sequence[Timeline]) -> Iterator[dict[str, object]]:
             where = {"pid": rank, "tid": 1000 * rank + number}
             yield {"ph": "M", "name": "thread_name", **where, "args": {"name": lane}}
             for action, span in items:
-                when = {"ts": span.start * 1e6, "dur": (span.end - span.start) * 1e6}
+                when = {"ts": span.start * 1e6, "dur": span.seconds * 1e6}
                 yield {
                     "ph": "X",
                     "name": f"{action.kind} {action.index}",
@@ -70,7 +70,7 @@ def _picture(timelines: Sequence[Timeline]) -> Element:
         text(4, (row + 1) * _ROW, label)
         for action, span in items:
             if action.kind in colour_of:
-                left, width = _MARGIN + span.start / seconds * _WIDTH, (span.end - span.start) / seconds * _WIDTH
+                left, width = _MARGIN + span.start / seconds * _WIDTH, span.seconds / seconds * _WIDTH
                 place = {"x": f"{left:.2f}", "y": str(row * _ROW + 8), "width": f"{width:.2f}", "height": str(_ROW - 4)}
                 SubElement(svg, "rect", place, fill=colour_of[action.kind])
     for tick in range(6):
