@@ -14,7 +14,7 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError
 
 from launching import Failed, hardware
-from systems import AUTO, EARLY, FSDP2, NO_OFFLOAD, ROUNDPIPE, ZERO3, Headrace, Peer, Timing
+from systems import AUTO, EARLY, FSDP2, NO_OFFLOAD, ON_DEMAND, PREFETCH, ROUNDPIPE, ZERO3, Headrace, Peer, Timing
 from workload import Workload
 
 BUDGETS = (8, 16, 24, 48)
@@ -56,8 +56,7 @@ def start(work: Workload) -> Table:
 def budgets(work: Workload) -> Table:
     yield ["Budget (GiB)", "`swap=`", "tokens/s", "Step (s)", "Predicted", "GPU (GiB)", "Predicted"]
     for gib in BUDGETS:
-        for policy in ("auto", "prefetch"):
-            system = AUTO if policy == "auto" else Headrace(policy, (f"swap={policy}",))
+        for policy, system in (("auto", AUTO), ("prefetch", PREFETCH)):
             if isinstance(result := timing(system, replace(work, gpu_gib=gib)), str):
                 yield [str(gib), policy, result]
                 continue
@@ -69,7 +68,7 @@ def budgets(work: Workload) -> Table:
 
 TABLES: dict[str, Callable[[Workload], Table]] = {
     "start": start,
-    "exact": lambda work: side_by_side(work, AUTO, ZERO3, FSDP2),
+    "exact": lambda work: side_by_side(work, AUTO, PREFETCH, ON_DEMAND, ZERO3, FSDP2),
     "unclipped": lambda work: side_by_side(work, EARLY, ROUNDPIPE),
     "whole-gpu": lambda work: side_by_side(replace(work, gpu_gib=None), AUTO, NO_OFFLOAD),
     "four-cores": lambda work: side_by_side(replace(work, cores=4), AUTO),

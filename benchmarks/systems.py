@@ -90,6 +90,8 @@ class Peer:
 
 
 AUTO = Headrace("Headrace")
+PREFETCH = Headrace("Headrace, `swap=prefetch`", ("swap=prefetch",))
+ON_DEMAND = Headrace("Headrace, `swap=on_demand`", ("swap=on_demand",))
 EARLY = Headrace("Headrace, `train.update=early`", ("train.update=early", "train.clip_norm=null"))
 ZERO3 = Peer("ZeRO-3 offload", "zero3", ("deepspeed", "liger-kernel"), rows=16)
 FSDP2 = Peer("FSDP2 offload", "fsdp2", ("liger-kernel",), rows=16)

@@ -175,7 +175,14 @@ class Trainer:
                 for name, value in weights(list(buffers)):
                     buffers[name].copy_(value)
 
-    def _run(self, program: Program, batches: Sequence[MicroBatch], *training: Any) -> Run:
+    def _run(
+        self,
+        program: Program,
+        batches: Sequence[MicroBatch],
+        scale: float | None = None,
+        lr: float = 0.0,
+        recorder: Recorder | None = None,
+    ) -> Run:
         executor, limits = self._open_executor(), self.settings.limits
         shapes = [tuple(batch.input_ids.shape) for batch in batches]
         fits = all(0 < rows * length <= limits.rows * limits.length for rows, length in shapes)
@@ -183,7 +190,7 @@ class Trainer:
         with without_tf32(), budget.explaining_out_of_memory(self._budget):
             # A step that fails leaves slots and peers in no known state, so it also ends the trainer.
             self._executor = None
-            run = executor.run(program, batches, seed_from(self.settings.seed, self._steps), *training)
+            run = executor.run(program, batches, seed_from(self.settings.seed, self._steps), scale, lr, recorder)
             self._executor = executor
         return run
 

@@ -55,9 +55,9 @@ class Executor:
         program: Program,
         batches: Sequence[MicroBatch],
         seed: int,
-        scale: float | None = None,
-        lr: float = 0.0,
-        recorder: Recorder | None = None,
+        scale: float | None,
+        lr: float,
+        recorder: Recorder | None,
     ) -> Run:
         device = self.world.device
         # The inputs go first, since all uploads to a GPU share one queue.
