@@ -58,7 +58,8 @@ def _blocks(tensor: Tensor) -> int:
 def _launch(name: str, *tensors: Tensor, scalars: tuple[float, ...] = ()) -> None:
     kernel = getattr(_kernels(), name)[(_blocks(tensors[0]),)]
     with _launching:
-        kernel(*tensors, tensors[0].numel(), *scalars, BLOCK=_kernels().BLOCK)
+        # The compiler would fuse other products for some elements of a block than for the rest.
+        kernel(*tensors, tensors[0].numel(), *scalars, BLOCK=_kernels().BLOCK, enable_fp_fusion=False)
 
 
 @functools.cache

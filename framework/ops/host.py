@@ -39,7 +39,7 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True) -> 
             with _warning:
                 warn_once(
                     f"Host memory could not be pinned ({refusal}; `ulimit -l` and WSL limit it). "
-                    "Training goes on unpinned, with transfers that are several times slower."
+                    "Training goes on unpinned: transfers are several times slower, and nothing is read in place."
                 )
         else:
             # The finalizer holds the pages, so they stay mapped until it has run.

@@ -18,7 +18,7 @@ def adamw(
     clip, beta1, rest1, beta2, rest2, keep, step, unbias, eps,
     SPLIT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The arithmetic of `csrc/adamw_pass.h`. Split weights come as 16-bit integers."""
+    """The arithmetic of `csrc/adamw_pass.h`, to the bit above denormals. Split weights come as 16-bit integers."""
     at, inside = _span(count, BLOCK)
     if SPLIT:
         high, low = tl.load(weight + at, inside).to(tl.int32), tl.load(remainder + at, inside).to(tl.int32)
@@ -28,7 +28,7 @@ def adamw(
     clipped = tl.load(gradient + at, inside).to(tl.float32) * clip
     first = tl.load(mean + at, inside) * beta1 + clipped * rest1
     second = tl.load(square + at, inside) * beta2 + clipped * clipped * rest2
-    master = master * keep - first * step / (tl.sqrt_rn(second) * unbias + eps)
+    master = master * keep - tl.div_rn(first * step, tl.sqrt_rn(second) * unbias + eps)
     tl.store(mean + at, first, inside)
     tl.store(square + at, second, inside)
     if SPLIT:

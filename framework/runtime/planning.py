@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from framework import ops
-from framework.errors import HeadraceError, warn_once
+from framework.errors import HeadraceError
 from framework.model.batch import Limits
 from framework.model.chain import Chain
 from framework.model.compiler import with_workers
@@ -152,9 +152,8 @@ def _with_rounding(workspace: Workspace) -> int:
 
 
 def _without_unreadable_tables(profile: Profile, world: World) -> Profile:
-    """A GPU cannot read unpinned memory in place."""
+    """A GPU cannot read unpinned memory in place. The failed attempt to pin has said so."""
     tables = any(bundle.gathered for bundle in profile.bundles)
     if not tables or world.device.type != "cuda" or all(world.gather(ops.can_pin())):
         return profile
-    warn_once("With no pinned memory, embeddings are streamed and not read in place.")
     return replace(profile, bundles=tuple(replace(bundle, gathered=False) for bundle in profile.bundles))

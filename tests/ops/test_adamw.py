@@ -59,6 +59,18 @@ def test_the_default_kernel_of_each_device_matches_torch(device, size, dtype):
     torch.testing.assert_close(*three_steps(ops.adamw_, size, dtype, device), rtol=1e-6, atol=2e-7)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gpu_gives_the_bits_of_the_cpu(dtype):
+    torch.manual_seed(0)
+    master, *gradients = torch.randn(4, 100_003)
+    states = {device: buffers(master.to(device), dtype) for device in ("cpu", "cuda")}
+    for device, state in states.items():
+        for count, gradient in enumerate(gradients, start=1):
+            ops.adamw_(*state, gradient.to(device, dtype), coefficients(count))
+    torch.testing.assert_close(states["cuda"], states["cpu"], rtol=0, atol=0, check_device=False)
+
+
 @given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1))
 def test_a_bf16_and_its_remainder_hold_any_fp32_exactly(values):
     master = torch.tensor(values)
