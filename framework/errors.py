@@ -3,14 +3,22 @@
 import functools
 import logging
 import re
+import threading
+
+_warning = threading.Lock()
 
 
 class HeadraceError(Exception):
     """A problem that the user can fix. The command line prints the message without a traceback."""
 
 
-@functools.cache
 def warn_once(message: str) -> None:
+    with _warning:  # a cache alone would let two threads through
+        _warn(message)
+
+
+@functools.cache
+def _warn(message: str) -> None:
     logging.getLogger("framework").warning("%s", message)
 
 

@@ -45,10 +45,10 @@ def run(config: Config, world: World) -> Path:
         target = Target.of(world, config)
         with world.together():
             job = prepare(replace(config, output_dir=str(folder)), target)
-            weights = job.weights(world.device)
+            weights = job.weights()
             traced, steps = job.config.train.trace_step or 0, _steps(job)
             require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
-        trainer = Trainer(job.model, weights, world, job.settings)
+        trainer = Trainer(job.chain, weights, world, job.settings)
         _describe(job, trainer)
         gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
         reporters: list[Reporter] = []

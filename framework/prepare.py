@@ -18,7 +18,7 @@ from framework.model.initialize import random_weights
 from framework.model.source import open_model, weight_files
 from framework.model.tokenizer import Tokenizer
 from framework.runtime.budget import device_budget
-from framework.runtime.planning import seems_to_fit
+from framework.runtime.planning import seems_roomy, seems_to_fit
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
 from framework.trainer import Weights
@@ -26,6 +26,7 @@ from framework.trainer import Weights
 log = logging.getLogger(__name__)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_CPU = torch.device("cpu")
 _SEQ_LEN = 2048
 _MICRO_BATCH_TOKENS = 8192
 _COMPILED_LENGTH_MULTIPLE = 64
@@ -38,17 +39,18 @@ class Target:
     on_gpu: bool
     ranks: int
     budget: int | None  # each rank's device memory
+    device: torch.device = _CPU  # of this process, which may only be describing GPUs
 
     @staticmethod
     def of(world: World, config: Config) -> "Target":
         budgets = world.gather(device_budget(world, config.swap.gpu_bytes))
-        return Target(world.device.type == "cuda", world.size, min(filter(None, budgets), default=None))
+        return Target(world.device.type == "cuda", world.size, min(filter(None, budgets), default=None), world.device)
 
 
 @dataclass(frozen=True)
 class Prepared:
     config: Config  # with its open values filled in
-    model: Any
+    chain: Chain
     tokenizer: Any  # for the export
     rows: list[Row]
     held_out: list[Row]
@@ -58,12 +60,12 @@ class Prepared:
     def settings(self) -> Settings:
         return _settings(self.config, self.batching)
 
-    def weights(self, device: torch.device) -> Weights:
-        source = self.config.model
+    def weights(self) -> Weights:
+        source, model = self.config.model, self.chain.model
         if not source.pretrained:
-            return functools.partial(random_weights, self.model, self.config.train.seed, device)
+            return functools.partial(random_weights, model, self.config.train.seed, self.chain.device)
         assert source.path is not None
-        return StoredWeights(self.model, weight_files(source.path))
+        return StoredWeights(model, weight_files(source.path))
 
 
 def prepare(config: Config, target: Target) -> Prepared:
@@ -80,30 +82,36 @@ def prepare(config: Config, target: Target) -> Prepared:
     length = max((len(row.input_ids) for row in rows + held_out), default=seq_len)
     _check_positions(model, length)
     config = replace(config, train=train, data=replace(data, seq_len=seq_len))
-    batching = _batching(config, model, length, target)
+    chain = Chain(model, target.device, bool(train.compile))
+    batching = _batching(config, chain, length, target)
     config = replace(config, train=replace(train, micro_batch_size=batching.micro_batch_size))
     rehearse_export(model, tokenizer.for_export())
-    return Prepared(config, model, tokenizer.for_export(), rows, held_out, batching)
+    return Prepared(config, chain, tokenizer.for_export(), rows, held_out, batching)
 
 
-def _batching(config: Config, model: Any, length: int, target: Target) -> Batching:
-    """Unless it is given, the micro-batch is as large as is of use, and is halved until it fits."""
-    train = config.train
+def _batching(config: Config, chain: Chain, length: int, target: Target) -> Batching:
+    """A micro-batch size that is not given is chosen by estimate, since measuring one means compiling for it."""
+    train, budget = config.train, target.budget
+
+    def of_size(size: int) -> Batching:
+        return Batching(train.batch_size, size, length, _COMPILED_LENGTH_MULTIPLE if train.compile else 1)
+
     # A pipeline is kept busy by having more micro-batches than ranks.
     spread = train.batch_size if target.ranks == 1 else train.batch_size // (2 * target.ranks)
-    size = train.micro_batch_size or max(min(_MICRO_BATCH_TOKENS // length, spread), 1)
-    batching = Batching(train.batch_size, size, length, _COMPILED_LENGTH_MULTIPLE if train.compile else 1)
-    if train.micro_batch_size is None and target.on_gpu and target.budget is not None and size > 1:
-        chain = Chain(model, torch.device("cpu"), bool(train.compile))
-        while size > 1 and not seems_to_fit(chain, target.ranks, _settings(config, batching), target.budget):
-            size //= 2
-            batching = replace(batching, micro_batch_size=size)
-    return batching
+    size, larger = (max(min(tokens // length, spread), 1) for tokens in (_MICRO_BATCH_TOKENS, 2 * _MICRO_BATCH_TOKENS))
+    if train.micro_batch_size or not target.on_gpu or budget is None:
+        return of_size(train.micro_batch_size or size)
+    # Twice the tokens run a few percent faster, which is less than the memory would buy by keeping blocks.
+    if larger > size and target.ranks == 1 and seems_roomy(chain, _settings(config, of_size(larger)), budget):
+        return of_size(larger)
+    while size > 1 and not seems_to_fit(chain, target.ranks, _settings(config, of_size(size)), budget):
+        size //= 2
+    return of_size(size)
 
 
 def _settings(config: Config, batching: Batching) -> Settings:
     train, parts = config.train, (config.optimizer, config.swap, config.schedule)
-    return Settings(batching.limits, *parts, train.clip_norm, bool(train.compile), train.seed, train.update == "early")
+    return Settings(batching.limits, *parts, train.clip_norm, train.seed, train.update == "early")
 
 
 def _positions(model: Any) -> int | None:

@@ -48,21 +48,20 @@ class StepResult:
 
 
 class Trainer:
-    """Every rank makes the same calls with the same batches. `model` has its parameters on the meta device."""
+    """Every rank makes the same calls with the same batches. The chain's parameters are on the meta device."""
 
-    def __init__(self, model: Any, weights: Weights, world: World, settings: Settings) -> None:
+    def __init__(self, chain: Chain, weights: Weights, world: World, settings: Settings) -> None:
         self.world = world
         self.settings = settings
-        self.chain = Chain(model, world.device, settings.compiled)
+        self.chain = chain
         self.states: dict[int, State] = {}
         self._steps = 0
         self._executor: Executor | None = None
         self._optimizer = AdamW(settings.optimizer, self.states, world.threads)
-        self._budget = budget.device_budget(world, settings.swap.gpu_bytes)
-        with contextlib.ExitStack() as on_failure, without_tf32():
+        with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._release)
-            limit_memory(world.device, self._budget)
-            self.planned = plan_here(self.chain, world, settings, self._budget, timed=False)
+            self.planned = plan_here(chain, world, settings, timed=False)
+            self._budget = self.planned.rooms[world.rank].budget
             self.plan, self._profile = self.planned.plans[world.rank], self.planned.planner.profile
             self._owners = self.planned.planner.owners
             self._layers = layers_of(self._owners, world.rank)
@@ -91,14 +90,14 @@ class Trainer:
         copies = {bundle: holders(self._profile, self._owners, bundle) for bundle in range(len(self.chain.bundles))}
         squares = [square for bundle, square in run.squares.items() if copies[bundle][0] == self.world.rank]
         shared = [name for b, ranks in copies.items() if len(ranks) > 1 for name in self.chain.bundles[b].layout.names]
-        flags = [float(name in run.with_gradient) for name in shared]
+        flags = [float(name in run.sums.names) for name in shared]
         sums = self.world.sum([_total(run.losses), _total(squares), len(run.updated_early), *flags])
         loss, square, updated_early, *flags = sums
 
         norm = math.sqrt(square)
         finite = math.isfinite(norm) and math.isfinite(loss)
         if finite:
-            with_gradient = run.with_gradient | {name for name, flag in zip(shared, flags, strict=True) if flag}
+            with_gradient = run.sums.names | {name for name, flag in zip(shared, flags, strict=True) if flag}
             early = self.plan.training.placement.early
             with_gradient -= {name for bundle in early for name in self.chain.bundles[bundle].layout.names}
             self._optimizer.queue(lr, clip_factor(norm, self.settings.clip_norm), with_gradient)

@@ -5,7 +5,7 @@ import torch
 import transformers
 from hypothesis import settings
 
-from framework.errors import warn_once
+from framework import errors
 from tests.support.ranks import Pools
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -33,7 +33,7 @@ def on_ranks():
 
 @pytest.fixture
 def warnings_logged(caplog):
-    warn_once.cache_clear()
+    errors._warn.cache_clear()
     caplog.set_level(logging.INFO, "framework")
     return lambda: [
         text for name, level, text in caplog.record_tuples if name.startswith("framework") and level == logging.WARNING

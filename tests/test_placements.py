@@ -69,6 +69,14 @@ def test_relayed_updates_in_small_pieces_equal_resident_ones_bit_for_bit(device,
         assert same_bits(resident, train(World(device), job))
 
 
+def test_summing_several_parts_at_once_changes_no_bit(device):
+    job = Job(dtype=torch.bfloat16, micro_batch_size=1)
+    with placing(parts=4):
+        at_once = train(World(device), job)
+    with placing(parts=1):
+        assert same_bits(at_once, train(World(device), job))
+
+
 def test_direct_reads_both_of_gpt2s_tables_in_place(device):
     job = Job("gpt2", policy="direct")
     with job.trainer(World(device)) as trainer:

@@ -7,7 +7,6 @@ import torch
 
 from framework.compose import compose
 from framework.errors import HeadraceError
-from framework.model.chain import Chain
 from framework.model.flops import Flops
 from framework.prepare import Target, prepare
 from framework.preview import preview_for, preview_here
@@ -60,17 +59,17 @@ def test_a_job_that_cannot_fit_is_refused(words, message):
         preview_for(compose([*QWEN, *words]), Hardware())
 
 
-def test_the_micro_batch_shrinks_to_fit_unless_it_is_given():
+def test_the_micro_batch_follows_the_budget_unless_it_is_given():
     def size(gib, *words):
         return prepare(compose([*QWEN, *words]), Target(True, 1, int(gib * 2**30))).config.train.micro_batch_size
 
-    assert (size(24), size(6), size(6, "train.micro_batch_size=4")) == (4, 1, 4)
+    assert (size(138), size(80), size(24), size(6), size(6, "train.micro_batch_size=4")) == (8, 4, 4, 1, 4)
 
 
 def test_model_flops_follow_the_usual_convention():
-    model = prepare(compose(QWEN), Target(False, 1, None)).model
-    flops = Flops.of(Chain(model, torch.device("cpu"), compiled=False))
-    assert flops.step(2048, 2048**2) == 2048 * (6 * model.num_parameters() + 6 * 36 * 2048 * 32 * 128)
+    chain = prepare(compose(QWEN), Target(False, 1, None)).chain
+    parameters = chain.model.num_parameters()
+    assert Flops.of(chain).step(2048, 2048**2) == 2048 * (6 * parameters + 6 * 36 * 2048 * 32 * 128)
 
 
 def test_remedies_that_are_in_use_are_not_offered():

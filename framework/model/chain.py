@@ -63,9 +63,8 @@ class Chain:
             if module._non_persistent_buffers_set:
                 self._caches[self._layer_holding(name)].append(module)
 
-    @property
-    def loss_chunk(self) -> int:
-        return self._loss.chunk
+    def loss_chunk(self, tokens: int) -> int:
+        return self._loss.chunk(tokens)
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         """Gives parameters or buffers their memory."""
@@ -117,24 +116,16 @@ class Chain:
             return feed.graphs[layer][0].detach()
 
     def backward(
-        self, layer: int, feed: Feed, hidden: Tensor | None, gradient: Tensor, accumulate: Accumulate
-    ) -> Tensor | None:
-        """The input's gradient. A layer that was not kept is recomputed, on copies of its buffers as they were."""
-        with substituted(self.model, feed.buffers.pop(layer)), caches_restored(self._caches[layer]):
-            if hidden is None:
-                if weights := self._trainable(0):
-                    accumulate(differentiate(self._stem(feed), gradient, None, weights)[1])
-                return None
-            index = layer - 1
-            block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
-            if layer in feed.graphs:
-                output, leaf = feed.graphs.pop(layer)
-                result, gradients = differentiate(output, gradient, leaf, trainable(block))
-            else:
-                result, gradients = self._runner.backward(block, traits, hidden, side, gradient)
-        prefix = f"{self.structure.blocks_path}.{index}."
-        accumulate({self._first_name[prefix + name]: value for name, value in gradients.items()})
-        return result
+        self, layer: int, feed: Feed, hidden: Tensor | None, gradient: Tensor
+    ) -> tuple[Tensor | None, Gradients]:
+        """The gradients of the input and of the parameters. The latter outlast `gradient`'s memory."""
+        result, gradients = self._backward(layer, feed, hidden, gradient)
+        # A parameter that is added to the output as it is gets a view of the output's gradient.
+        address = gradient.untyped_storage().data_ptr()
+        return result, {
+            name: part.clone() if part.untyped_storage().data_ptr() == address else part
+            for name, part in gradients.items()
+        }
 
     def loss(self, feed: Feed, hidden: Tensor) -> Tensor:
         """The loss, summed over the targets."""
@@ -165,6 +156,24 @@ class Chain:
 
         gradient.zero_()
         return self._total([one_chunk(positions, targets) for positions, targets in self._chunks(feed)])
+
+    def _backward(
+        self, layer: int, feed: Feed, hidden: Tensor | None, gradient: Tensor
+    ) -> tuple[Tensor | None, Gradients]:
+        """A layer that was not kept is recomputed, on copies of its buffers as they were."""
+        with substituted(self.model, feed.buffers.pop(layer)), caches_restored(self._caches[layer]):
+            if hidden is None:
+                weights = self._trainable(0)
+                return differentiate(self._stem(feed), gradient, None, weights) if weights else (None, {})
+            index = layer - 1
+            block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
+            if layer in feed.graphs:
+                output, leaf = feed.graphs.pop(layer)
+                result, gradients = differentiate(output, gradient, leaf, trainable(block))
+            else:
+                result, gradients = self._runner.backward(block, traits, hidden, side, gradient)
+        prefix = f"{self.structure.blocks_path}.{index}."
+        return result, {self._first_name[prefix + name]: value for name, value in gradients.items()}
 
     @torch.enable_grad()
     def _stem(self, feed: Feed) -> Tensor:
@@ -199,7 +208,7 @@ class Chain:
         return hidden if extras is None else (hidden, *[None] * extras)
 
     def _chunks(self, feed: Feed) -> list[tuple[Tensor, Tensor]]:
-        starts = range(0, len(feed.targets), self._loss.chunk)
+        starts = range(0, len(feed.targets), self._loss.chunk(feed.input_ids.numel()))
         return [(feed.positions[at : at + starts.step], feed.targets[at : at + starts.step]) for at in starts]
 
     def _total(self, parts: list[Tensor]) -> Tensor:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from framework.model.compiler import Compiled
 
+_MANY_TOKENS = 16384
+
 
 class Loss:
     def __init__(self, vocabulary: int, compiled: bool) -> None:
@@ -16,11 +18,11 @@ class Loss:
     def _compiled(self) -> bool:
         return self._with_gradient.in_use and self._alone.in_use
 
-    @property
-    def chunk(self) -> int:
-        """Fewer chunks mean fewer passes over the head's gradient. Eager code holds several fp32 copies of one."""
-        logits = 3 << (27 if self._compiled else 25)
-        return next((tokens for tokens in (4096, 2048, 1024, 512, 256) if tokens * self._vocabulary <= logits), 128)
+    def chunk(self, tokens: int) -> int:
+        """Of a micro-batch of so many tokens. Fewer chunks mean fewer passes over the head's gradient."""
+        # Eager code holds several fp32 copies. A large micro-batch's blocks need the room for twice as much anyway.
+        logits = (3 << (27 if self._compiled else 25)) * (2 if tokens >= _MANY_TOKENS else 1)
+        return next((size for size in (4096, 2048, 1024, 512, 256) if size * self._vocabulary <= logits), 128)
 
     @torch.no_grad()
     def __call__(self, logits: Tensor, targets: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -2,15 +2,16 @@
 
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.errors import first_line, warn_once
-from framework.ops.arithmetic import Coefficients, adamw_in_torch
+from framework.ops.arithmetic import Coefficients, adamw_in_torch, pieces
 
-_SMALL = 1 << 16  # up to this size, the launch costs more than the pass
+_MOST_PARTS = 4
 _ROW = 64
 _launching = threading.Lock()  # several lanes may need a kernel that is still to be compiled
 
@@ -20,29 +21,46 @@ def adamw_on_device_(
 ) -> None:
     if not _has_kernels(weight.device):
         adamw_in_torch(weight, remainder, mean, square, gradient, k)
-    elif remainder is None:
-        _launch("adamw", weight, weight, mean, square, gradient, scalars=(*map(float, k), False))
-    else:
-        _launch("adamw", weight.view(torch.int16), remainder, mean, square, gradient, scalars=(*map(float, k), True))
+        return
+    weights = (weight, weight) if remainder is None else (weight.view(torch.int16), remainder)
+    count = weight.numel()
+    _launch("adamw", count, *weights, mean, square, gradient, count, *map(float, k), remainder is not None)
 
 
-def accumulate_(total: Tensor, part: Tensor) -> None:
-    """Adds to a contiguous fp32 sum. torch's own kernel for mixed dtypes runs at half of the memory's speed."""
-    if part.dtype != total.dtype and part.numel() > _SMALL and part.is_contiguous() and _has_kernels(total.device):
-        _launch("accumulate", total, part)
-    else:
-        total.add_(part)
-
-
-def finish_(total: Tensor, rounded: Tensor) -> Tensor:
-    """Copies a flat sum into `rounded`, and returns its squared norm. In two levels, since one fp32 sum would drift."""
+def accumulate_(total: Tensor, parts: Sequence[Tensor], started: bool) -> None:
+    """Adds up to four flat parts, in order, to a flat fp32 sum, or starts it with them. It may be longer than they."""
     if _has_kernels(total.device):
-        squares = total.new_empty(_blocks(total))
-        _launch("finish", total, rounded, squares)
-        return squares.sum(dtype=torch.float64)
-    rounded.copy_(total)
-    rows = torch.linalg.vector_norm(total.view(-1, _ROW), dim=1)
-    return torch.linalg.vector_norm(rows, dtype=torch.float64).square()
+        _add_up(total, total, total, parts, started, final=False)
+        return
+    if not started:
+        total.zero_()
+    for part in parts:
+        total[: len(part)].add_(part)
+
+
+def finish_(total: Tensor | None, parts: Sequence[Tensor], rounded: Tensor) -> Tensor:
+    """Writes such a sum to `rounded` instead. Returns its pieces' squared norms, since one fp32 sum would drift."""
+    if _has_kernels(rounded.device):
+        squares = rounded.new_empty(_blocks(len(rounded)), dtype=torch.float32)
+        _add_up(squares if total is None else total, rounded, squares, parts, total is not None, final=True)
+        return squares
+    norms = []
+    for piece in pieces(len(rounded), rounded.device):
+        values = torch.zeros_like(rounded[piece], dtype=torch.float32) if total is None else total[piece].clone()
+        for part in parts:
+            values[: len(part[piece])].add_(part[piece])
+        rounded[piece].copy_(values)
+        norms.append(
+            torch.linalg.vector_norm(torch.linalg.vector_norm(values.view(-1, _ROW), dim=1), dtype=torch.float64)
+        )
+    return torch.stack(norms).square()
+
+
+def _add_up(total: Tensor, out: Tensor, squares: Tensor, parts: Sequence[Tensor], started: bool, final: bool) -> None:
+    """A tensor that is not read has another in its place, so that one kernel serves any number of parts."""
+    assert len(parts) <= _MOST_PARTS
+    filled = [*parts, *[parts[0] if parts else out] * (_MOST_PARTS - len(parts))]
+    _launch("add_up", len(out), total, out, squares, *filled, len(out), len(filled[0]), len(parts), int(started), final)
 
 
 def _kernels() -> Any:
@@ -51,15 +69,15 @@ def _kernels() -> Any:
     return kernels
 
 
-def _blocks(tensor: Tensor) -> int:
-    return -(-tensor.numel() // _kernels().BLOCK)
+def _blocks(count: int) -> int:
+    return -(-count // _kernels().BLOCK)
 
 
-def _launch(name: str, *tensors: Tensor, scalars: tuple[float, ...] = ()) -> None:
-    kernel = getattr(_kernels(), name)[(_blocks(tensors[0]),)]
+def _launch(name: str, count: int, *arguments: Tensor | float) -> None:
+    kernel = getattr(_kernels(), name)[(_blocks(count),)]
     with _launching:
         # The compiler would fuse other products for some elements of a block than for the rest.
-        kernel(*tensors, tensors[0].numel(), *scalars, BLOCK=_kernels().BLOCK, enable_fp_fusion=False)
+        kernel(*arguments, BLOCK=_kernels().BLOCK, enable_fp_fusion=False)
 
 
 @functools.cache
@@ -67,7 +85,8 @@ def _has_kernels(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     try:
-        _launch("accumulate", torch.zeros(16, device=device), torch.zeros(16, dtype=torch.bfloat16, device=device))
+        total = torch.zeros(16, device=device)
+        _add_up(total, total, total, [total.bfloat16()], started=False, final=False)
     except Exception as error:  # Triton needs a C compiler and a recent GPU, and fails in many ways without
         warn_once(f"Triton cannot run ({first_line(error)}), so updates and gradient sums on the GPU are slower.")
         return False

@@ -9,7 +9,6 @@ import ctypes
 import functools
 import math
 import mmap
-import threading
 import weakref
 from collections.abc import Sequence
 
@@ -20,7 +19,6 @@ from torch import Tensor
 from framework.errors import warn_once
 
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
-_warning = threading.Lock()  # several threads pin the store
 
 
 def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True) -> Tensor:
@@ -36,11 +34,10 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True) -> 
     if pin and torch.cuda.is_available():
         memory[:: mmap.PAGESIZE] = 0  # the driver would fault the pages in on one core, under its lock
         if refusal := _register(memory.data_ptr(), size):
-            with _warning:
-                warn_once(
-                    f"Host memory could not be pinned ({refusal}; `ulimit -l` and WSL limit it). "
-                    "Training goes on unpinned: transfers are several times slower, and nothing is read in place."
-                )
+            warn_once(
+                f"Host memory could not be pinned ({refusal}; `ulimit -l` and WSL limit it). "
+                "Training goes on unpinned: transfers are several times slower, and nothing is read in place."
+            )
         else:
             # The finalizer holds the pages, so they stay mapped until it has run.
             finalizer = weakref.finalize(owner, _unregister, pages, memory.data_ptr(), torch.cuda.current_device())

@@ -39,15 +39,20 @@ def adamw(
         tl.store(weight + at, master, inside)
 
 
-@triton.jit
-def accumulate(total, part, count, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["parts", "started"])
+def add_up(
+    total, rounded, squares, first, second, third, fourth, count, length, parts, started,
+    FINAL: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The parts have `length` elements, and count as zeros from there on."""
     at, inside = _span(count, BLOCK)
-    tl.store(total + at, tl.load(total + at, inside) + tl.load(part + at, inside).to(tl.float32), inside)
-
-
-@triton.jit
-def finish(total, rounded, squares, count, BLOCK: tl.constexpr):
-    at, inside = _span(count, BLOCK)
-    values = tl.load(total + at, inside, other=0.0)
-    tl.store(rounded + at, values.to(rounded.dtype.element_ty), inside)
-    tl.store(squares + tl.program_id(0), tl.sum(values * values))
+    values = tl.load(total + at, inside & (started > 0), other=0.0)
+    values += tl.load(first + at, (at < length) & (parts > 0), other=0.0).to(tl.float32)
+    values += tl.load(second + at, (at < length) & (parts > 1), other=0.0).to(tl.float32)
+    values += tl.load(third + at, (at < length) & (parts > 2), other=0.0).to(tl.float32)
+    values += tl.load(fourth + at, (at < length) & (parts > 3), other=0.0).to(tl.float32)
+    if FINAL:
+        tl.store(rounded + at, values.to(rounded.dtype.element_ty), inside)
+        tl.store(squares + tl.program_id(0), tl.sum(values * values))
+    else:
+        tl.store(total + at, values, inside)

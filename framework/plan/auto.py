@@ -39,6 +39,7 @@ class _Choice:
     kept: int = 0
     offload: bool = False
     lookahead: int = 2
+    parts: int = 4
     waves_throughout: bool = False
 
 
@@ -65,7 +66,7 @@ class _Search:
         request, staying, offloading = self._request, _Choice(), _Choice(offload=True)
         with_offload, without = self._candidate(offloading), self._candidate(staying)
         if with_offload is None:
-            return replace(offloading, lookahead=1) if without is None else staying
+            return replace(offloading, lookahead=1, parts=1) if without is None else staying
         if without is None:
             return offloading
         slower = request.seconds(with_offload) * _TOLERANCE > request.seconds(without)
@@ -105,6 +106,7 @@ class _Search:
             kept=kept,
             offloaded=frozenset(blocks) - kept if choice.offload else frozenset(),
             lookahead=choice.lookahead,
+            parts=choice.parts,
             wave=None if start is None else 1,
             wave_start=start or 0,
         )

@@ -16,6 +16,7 @@ def check(programs: Sequence[Program], profile: Profile) -> None:
     for program in programs:
         _check_contents(program, profile)
         _check_graphs(program)
+        _check_parts(program)
         _check_order(program)
     _check_progress(programs)
 
@@ -56,6 +57,20 @@ def _check_graphs(program: Program) -> None:
             action.reads
         ):
             raise ProgramError(f"{_name(program, position)}: its graph has outlived a slot")
+
+
+def _check_parts(program: Program) -> None:
+    """Each part of a gradient is summed once, and so is an accumulator that has been started."""
+    open_terms: set[Buffer] = set()
+    for position, action in enumerate(program.actions):
+        if action.kind in (Kind.SUM, Kind.FINISH):
+            terms = {buffer for buffer in open_terms if buffer.owner == action.index}
+            if terms != set(action.reads):
+                raise ProgramError(f"{_name(program, position)}: does not sum what is waiting")
+            open_terms -= terms
+        open_terms.update(buffer for buffer in action.writes if buffer.role in (Role.PART, Role.ACCUMULATOR))
+    if open_terms:
+        raise ProgramError(f"rank {program.rank} never sums {min(open_terms)}")
 
 
 def _check_order(program: Program) -> None:

@@ -32,8 +32,9 @@ class Expansion:
             for action in self._restores(at):
                 listed[max(early, self._forward_turns[action.index, action.micro_batch] + 1)].append(action)
             listed[max(at - 1, 0)] += self._receives(at)
+        summed: set[int] = set()
         for at in range(len(self.turns)):
-            listed[at] += [*self._prologue(at), *self._passes(at), *self._epilogue(at)]
+            listed[at] += self._compute(at, summed)
         # A reduction needs the other ranks' backward passes, so nothing else may queue behind it.
         listed[-1] += self._reductions()
         return listed
@@ -76,40 +77,61 @@ class Expansion:
                 buffer = _output(turn.forward, source, micro)
                 yield Action(Kind.RECEIVE, channel, buffer.owner, micro, writes=(buffer,))
 
-    def _prologue(self, at: int) -> Iterator[Action]:
-        for bundle in self.profile.bundles_of(self.turns[at].layers):
-            if not self._on_host(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at:
-                yield _update(bundle, COMPUTE)
-        for bundle in self._arriving(at):
-            yield Action(
-                Kind.ACQUIRE, COMPUTE, bundle, reads=(*self._weights(bundle, at), Buffer(Role.BINDING, bundle))
-            )
-        for bundle, turns in self._gradient_turns.items():
-            if turns[0] == at:
-                yield Action(Kind.ZERO, COMPUTE, bundle, writes=(Buffer(Role.ACCUMULATOR, bundle),))
+    def _compute(self, at: int, summed: set[int]) -> Iterator[Action]:
+        """A bundle is awaited just before the turn's first pass over it, and let go just after the last.
 
-    def _passes(self, at: int) -> Iterator[Action]:
+        `summed` collects the bundles that have an accumulator.
+        """
         turn = self.turns[at]
         bundles = {layer: self.profile.bundles_of([layer]) for layer in turn.layers}
         weights = {layer: [b for bundle in own for b in self._weights(bundle, at)] for layer, own in bundles.items()}
-        for micro in turn.micro_batches:
-            for layer in turn.layers:
-                yield from self._pass(at, layer, micro, bundles[layer], weights[layer])
+        passes = [(layer, micro) for micro in turn.micro_batches for layer in turn.layers]
+        last = {bundle: position for position, (layer, _) in enumerate(passes) for bundle in bundles[layer]}
+        waiting: dict[int, list[Buffer]] = {}
+        for position, (layer, micro) in enumerate(passes):
+            for bundle in bundles[layer]:
+                if bundle not in waiting:
+                    waiting[bundle] = []
+                    yield from self._arrival(bundle, at)
+            for action in self._pass(at, layer, micro, bundles[layer], weights[layer]):
+                for buffer in action.writes:
+                    if buffer.role is Role.PART:
+                        waiting[buffer.owner].append(buffer)
+                    elif buffer.role is Role.ACCUMULATOR:
+                        summed.add(buffer.owner)
+                yield action
+            # The stem's gradient is a whole table, which is too large to have several of.
+            most = self.placement.parts if layer > 0 and len(turn.layers) == 1 else 1
+            for bundle in bundles[layer]:
+                if position == last[bundle]:
+                    yield from self._departure(bundle, at, waiting[bundle], summed)
+                elif len(waiting[bundle]) == most:
+                    yield _sum(bundle, waiting[bundle], summed)
+                    waiting[bundle] = []
+
+    def _arrival(self, bundle: int, at: int) -> Iterator[Action]:
+        if not self._on_host(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at:
+            yield _update(bundle, COMPUTE)
+        if self._streamed(bundle) and self._visit(bundle, at)[0] == at:
+            yield Action(
+                Kind.ACQUIRE, COMPUTE, bundle, reads=(*self._weights(bundle, at), Buffer(Role.BINDING, bundle))
+            )
 
     def _pass(self, at: int, layer: int, micro: int, bundles: list[int], weights: list[Buffer]) -> Iterator[Action]:
         own_input = [Buffer(Role.INPUT, layer, micro)] if layer > 0 else []
         forward = self.turns[at].forward and layer != self.profile.head
+        trained = [bundle for bundle in bundles if bundle in self._gradient_turns]
         if forward:
             kind, reads, sums = Kind.FORWARD, own_input, []
+        elif layer == self.profile.head:
+            # It sums chunk by chunk.
+            kind, reads, sums = Kind.LOSS, own_input, [Buffer(Role.ACCUMULATOR, bundle) for bundle in trained]
         else:
-            sums = [Buffer(Role.ACCUMULATOR, bundle) for bundle in bundles if bundle in self._gradient_turns]
-            if layer == self.profile.head:
-                kind, reads = Kind.LOSS, own_input
-            else:
-                saved = [self._saved_input(layer, micro)] if layer > 0 else []
-                kind, reads = Kind.BACKWARD, [*saved, Buffer(Role.INPUT_GRADIENT, layer + 1, micro)]
+            saved = [self._saved_input(layer, micro)] if layer > 0 else []
+            kind, reads = Kind.BACKWARD, [*saved, Buffer(Role.INPUT_GRADIENT, layer + 1, micro)]
+            sums = [Buffer(Role.PART, bundle, micro) for bundle in trained]
         outputs = [_output(forward, layer, micro)] if forward or (self.training and layer > 0) else []
-        yield Action(kind, COMPUTE, layer, micro, (*reads, *weights, *sums), (*outputs, *sums))
+        yield Action(kind, COMPUTE, layer, micro, (*reads, *weights), (*outputs, *sums))
 
         target = layer + 1 if forward else layer - 1
         if outputs and self.owners[target] != self.rank:
@@ -119,26 +141,27 @@ class Expansion:
             stored = Buffer(Role.STORED_INPUT, layer, micro)
             yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, tuple(own_input), (stored,))
 
-    def _epilogue(self, at: int) -> Iterator[Action]:
-        for bundle in self.profile.bundles_of(self.turns[at].layers):
-            if self._streamed(bundle) and self._visit(bundle, at)[-1] == at:
-                binding = Buffer(Role.BINDING, bundle)
-                yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, at), writes=(binding,))
-        for bundle, turns in self._gradient_turns.items():
-            if turns[-1] == at and len(holders(self.profile, self.owners, bundle)) == 1:
-                yield from self._finish(bundle)
+    def _departure(self, bundle: int, at: int, parts: list[Buffer], summed: set[int]) -> Iterator[Action]:
+        if self._streamed(bundle) and self._visit(bundle, at)[-1] == at:
+            binding = Buffer(Role.BINDING, bundle)
+            yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, at), writes=(binding,))
+        complete = self._gradient_turns.get(bundle, [None])[-1] == at
+        if complete and len(holders(self.profile, self.owners, bundle)) == 1:
+            yield from self._finish(bundle, (*parts, *[Buffer(Role.ACCUMULATOR, bundle)] * (bundle in summed)))
+        elif complete or parts:
+            yield _sum(bundle, parts, summed)
 
     def _reductions(self) -> Iterator[Action]:
         for bundle in sorted(self._gradient_turns):
             if len(ranks := holders(self.profile, self.owners, bundle)) > 1:
                 total = (Buffer(Role.ACCUMULATOR, bundle),)
                 yield Action(Kind.REDUCE, Channel("reduce", ranks), bundle, reads=total, writes=total)
-                yield from self._finish(bundle)
+                yield from self._finish(bundle, total)
 
-    def _finish(self, bundle: int) -> Iterator[Action]:
+    def _finish(self, bundle: int, terms: tuple[Buffer, ...]) -> Iterator[Action]:
         stored = self._staged_gradients.get(bundle, Buffer(Role.STORED_GRADIENT, bundle))
         rounded = Buffer(Role.GRADIENT, bundle) if self._on_host(bundle) else stored
-        yield Action(Kind.FINISH, COMPUTE, bundle, reads=(Buffer(Role.ACCUMULATOR, bundle),), writes=(rounded,))
+        yield Action(Kind.FINISH, COMPUTE, bundle, reads=terms, writes=(rounded,))
         if self._on_host(bundle):
             yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored,))
         if bundle in self.placement.early:
@@ -236,6 +259,13 @@ class Expansion:
 def _update(bundle: int, lane: str) -> Action:
     weights = Buffer(Role.STORED_WEIGHTS, bundle)
     return Action(Kind.UPDATE, lane, bundle, reads=(weights, Buffer(Role.STORED_GRADIENT, bundle)), writes=(weights,))
+
+
+def _sum(bundle: int, parts: list[Buffer], summed: set[int]) -> Action:
+    total = Buffer(Role.ACCUMULATOR, bundle)
+    reads = (*parts, *[total] * (bundle in summed))
+    summed.add(bundle)
+    return Action(Kind.SUM, COMPUTE, bundle, reads=reads, writes=(total,))
 
 
 def _output(forward: bool, layer: int, micro: int) -> Buffer:

@@ -18,6 +18,7 @@ class Placement:
     kept: frozenset[int] = frozenset()  # blocks that keep their activations. Their weights must not move meanwhile
     offloaded: frozenset[int] = frozenset()  # blocks whose saved inputs wait on the host
     lookahead: int = 0  # how many turns early an upload is queued; with 0, the compute stream does it
+    parts: int = 1  # how many micro-batches' gradients a block sums in one pass, up to 4
     wave: int | None = None  # how many micro-batches go forward and back before the next start; by default, all
     wave_start: int = 0  # the first layer that runs in waves
 
@@ -44,7 +45,7 @@ class Request:
 
     @property
     def blocks(self) -> list[int]:
-        return [layer for layer in self.layers if 0 < layer < self.profile.head]
+        return self.profile.blocks_of(self.layers)
 
     @property
     def bundles(self) -> list[int]:

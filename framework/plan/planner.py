@@ -41,7 +41,7 @@ class Room:
 class Footprint(NamedTuple):
     slots: int
     resident: int
-    kept: int  # activations, at their peak
+    kept: int  # activations and waiting gradients, at their peak
     host: int
 
     @property
@@ -155,21 +155,31 @@ class Planner:
         state = {b: profile.bundles[b].state_bytes for b in profile.bundles_of(layers_of(self.owners, training.rank))}
         resident = sum(state[bundle] for bundle in placement.resident)
         host = sum(state.values()) - resident - sum(profile.bundles[bundle].weight_bytes for bundle in placement.early)
-        changes = (
-            profile.layers[action.index].kept_bytes * (1 if action.kind is Kind.FORWARD else -1)
-            for action in training.actions
-            if action.kind in (Kind.FORWARD, Kind.BACKWARD) and action.index in placement.kept
-        )
         return Footprint(
             slots=max(slot_offsets(training)[-1], evaluation_slots),
             resident=resident,
-            kept=max(itertools.accumulate(changes, initial=0)),
+            kept=_most_kept(training, profile),
             host=host + sum(size_of(buffer, profile) for buffer in host_buffers(training)),
         )
 
 
+def _most_kept(program: Program, profile: Profile) -> int:
+    """Beside the temporaries of the pass that is running, which include its own gradients."""
+    held = most = 0
+    for action in program.actions:
+        if action.kind in (Kind.SUM, Kind.FINISH):
+            held -= sum(size_of(buffer, profile) for buffer in action.reads if buffer.role is Role.PART)
+        elif action.kind in (Kind.FORWARD, Kind.BACKWARD):
+            kept = profile.layers[action.index].kept_bytes * (action.index in program.placement.kept)
+            most = max(most, held + kept * (action.kind is Kind.FORWARD))
+            held += kept if action.kind is Kind.FORWARD else -kept
+            held += sum(size_of(buffer, profile) for buffer in action.writes if buffer.role is Role.PART)
+    return most
+
+
 def _for_evaluation(placement: Placement) -> Placement:
-    return replace(placement, held=frozenset(), kept=frozenset(), offloaded=frozenset(), wave=None, wave_start=0)
+    none = frozenset[int]()
+    return replace(placement, held=none, kept=none, offloaded=none, parts=1, wave=None, wave_start=0)
 
 
 def _with_waits(program: Program) -> Program:

@@ -68,6 +68,9 @@ class Profile:
     def head(self) -> int:
         return len(self.layers) - 1
 
+    def blocks_of(self, layers: Iterable[int]) -> list[int]:
+        return [layer for layer in layers if 0 < layer < self.head]
+
     def bundles_of(self, layers: Iterable[int]) -> list[int]:
         """In the order of first use."""
         return list(dict.fromkeys(bundle for layer in layers for bundle in self._bundles_by_layer[layer]))

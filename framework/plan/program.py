@@ -27,6 +27,8 @@ class Role(StrEnum):
     STORED_GRADIENT = auto()
     STORED_INPUT = auto()
     STAGED_GRADIENT = auto()  # shared by like bundles, whose updates are early
+    # Among the temporaries.
+    PART = auto()  # what one micro-batch adds to a bundle's gradient
     # Not memory, but where a bundle's parameters point.
     BINDING = auto()
 
@@ -54,9 +56,9 @@ class Kind(StrEnum):
     FORWARD = auto()
     LOSS = auto()  # the head: its forward pass and, in training, its backward pass
     BACKWARD = auto()  # recomputes, unless the activations were kept, then differentiates
-    ZERO = auto()  # starts an accumulator
+    SUM = auto()  # adds parts to an accumulator, or starts it
     REDUCE = auto()  # sums an accumulator over the ranks that hold a copy of its bundle
-    FINISH = auto()  # takes an accumulator's norm, and rounds it
+    FINISH = auto()  # adds the last parts, takes the gradient's norm, and rounds it
     OFFLOAD = auto()
     RESTORE = auto()
     SEND = auto()
@@ -83,7 +85,7 @@ class Action:
     index: int  # the layer or the bundle
     micro_batch: int | None = None
     reads: tuple[Buffer, ...] = ()
-    writes: tuple[Buffer, ...] = ()  # a buffer that is added to is also read
+    writes: tuple[Buffer, ...] = ()
     frees: tuple[Buffer, ...] = ()  # their slots may be overwritten once this action is done
     waits: tuple[int, ...] = ()  # positions of earlier actions, on other lanes
 

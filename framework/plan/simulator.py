@@ -129,9 +129,9 @@ def _device_seconds(program: Program, action: Action, profile: Profile, rates: R
         return in_place + (passes.forward if kind is Kind.FORWARD else passes.backward)
     if kind is Kind.UPDATE:
         return profile.bundles[action.index].state_bytes / rates.device_update
-    if kind in (Kind.ZERO, Kind.FINISH):
-        # An update reads and writes each byte of state, and these passes do one or the other.
-        return profile.bundles[action.index].count * (4 if kind is Kind.ZERO else 6) / rates.device_update / 2
+    if kind in (Kind.SUM, Kind.FINISH):
+        # An update both reads and writes each byte of state.
+        return sum(size_of(buffer, profile) for buffer in action.reads + action.writes) / rates.device_update / 2
     if isinstance(action.lane, Channel):
         return size_of((action.reads + action.writes)[0], profile) / rates.upload
     return 0.0

@@ -18,7 +18,7 @@ def describe_rank(planned: Planned, rank: int) -> Iterator[str]:
     placement, footprint = plan.training.placement, plan.footprint
     layers = layers_of(planned.planner.owners, rank)
     bundles = set(profile.bundles_of(layers))
-    blocks = {layer for layer in layers if 0 < layer < profile.head}
+    blocks = set(profile.blocks_of(layers))
     trained = {bundle for bundle in bundles if profile.bundles[bundle].trainable}
 
     # A layer goes by its largest bundle, so that a norm does not speak for the head.

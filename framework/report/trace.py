@@ -14,7 +14,7 @@ TRACE, PICTURE = "trace.json", "timeline.svg"
 _COLOURS = {
     "forward": ("#4c78a8", (Kind.FORWARD,)),
     "loss": ("#b279a2", (Kind.LOSS,)),
-    "backward": ("#2a4a73", (Kind.BACKWARD, Kind.ZERO, Kind.FINISH)),
+    "backward": ("#2a4a73", (Kind.BACKWARD, Kind.SUM, Kind.FINISH)),
     "update": ("#e45756", (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY)),
     "upload": ("#54a24b", (Kind.FETCH, Kind.RESTORE)),
     "download": ("#eeca3b", (Kind.OFFLOAD,)),

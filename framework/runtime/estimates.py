@@ -50,8 +50,9 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware) -> Profi
     for layer, boundary in sorted(chain.structure.inputs.items()):
         count = sum(bundle.count for bundle in bundles if layer in bundle.layers)
         forward = flops.forward(layer, tokens, tokens * limits.length) / speed
-        summing = 10 * count / (speed * _BYTES_PER_FLOP)  # a gradient into its accumulator
-        backward = forward * _BACKWARD + summing
+        # The head adds each chunk's gradient to its accumulator. Other sums are actions of their own.
+        chunks = math.ceil(tokens / chain.loss_chunk(tokens)) if layer == chain.head else 0
+        backward = forward * _BACKWARD + chunks * 10 * count / (speed * _BYTES_PER_FLOP)
         layers.append(
             LayerProfile(
                 cost=count,
@@ -71,7 +72,8 @@ def estimated_temporaries(chain: Chain, limits: Limits, profile: Profile) -> int
         return sum(profile.bundles[bundle].weight_bytes for bundle in profile.bundles_of([layer]))
 
     itemsize = chain.structure.inputs[chain.head].dtype.itemsize
-    logits = min(chain.loss_chunk, limits.rows * limits.length) * chain.structure.vocabulary
+    tokens = limits.rows * limits.length
+    logits = min(chain.loss_chunk(tokens), tokens) * chain.structure.vocabulary
     head = logits * itemsize + max(logits * (itemsize + (0 if chain.compiled else 12)), gradients(chain.head))
     blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
     return max(head, *blocks) + 4 * profile.layers[1].input_bytes

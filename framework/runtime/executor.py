@@ -9,10 +9,9 @@ from torch import Tensor
 
 from framework import ops
 from framework.model.batch import Feed, MicroBatch
-from framework.model.chain import Accumulate, Chain
+from framework.model.chain import Chain
 from framework.model.initialize import seed_from
 from framework.ops.device import generator, own_random_state
-from framework.ops.fused import accumulate_, finish_
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, Update
 from framework.plan.program import RELAYS, Action, Buffer, Channel, Kind, Program, Role
@@ -20,6 +19,7 @@ from framework.runtime.lanes import Lanes
 from framework.runtime.links import Links
 from framework.runtime.memory import Memory
 from framework.runtime.recorder import Recorder
+from framework.runtime.sums import Sums
 from framework.runtime.world import World
 
 
@@ -35,7 +35,7 @@ class Run:
     lr: float  # of early updates
     losses: list[Tensor] = field(default_factory=list)
     squares: dict[int, Tensor] = field(default_factory=dict)  # each bundle's squared gradient norm
-    with_gradient: set[str] = field(default_factory=set)
+    sums: Sums = field(default_factory=Sums)
     updated_early: set[int] = field(default_factory=set)
 
 
@@ -95,7 +95,7 @@ class Executor:
             self.optimizer.relay(action.index, run.update, part.visit, RELAYS, self.memory.slot(run.program, staging))
 
     def _early_update(self, run: Run, action: Action) -> None:
-        names = [name for name in self.chain.bundles[action.index].layout.names if name in run.with_gradient]
+        names = [name for name in self.chain.bundles[action.index].layout.names if name in run.sums.names]
         if names and self.memory.squares[action.index].isfinite():
             self.optimizer.apply_now(action.index, run.lr, names, self._tensor(run, action.reads[0]))
             run.updated_early.add(action.index)
@@ -122,26 +122,36 @@ class Executor:
         feed, hidden = self._seeded_feed(run, action), self._tensor(run, action.reads[0])
         if run.scale is None:
             run.losses.append(self.chain.loss(feed, hidden))
-        else:
-            gradient, accumulate = self._tensor(run, action.writes[0]), self._accumulate(run, action)
-            run.losses.append(self.chain.loss_and_gradient(feed, hidden, run.scale, gradient, accumulate))
+            return
+
+        def accumulate(gradients: Mapping[str, Tensor]) -> None:
+            run.sums.take(gradients)
+            self._sum(run, action)
+
+        gradient = self._tensor(run, action.writes[0])
+        run.losses.append(self.chain.loss_and_gradient(feed, hidden, run.scale, gradient, accumulate))
 
     def _backward(self, run: Run, action: Action) -> None:
         hidden, gradient = (self._read(run, action, role) for role in (Role.INPUT, Role.INPUT_GRADIENT))
         assert gradient is not None
-        feed, accumulate = self._seeded_feed(run, action), self._accumulate(run, action)
-        if (result := self.chain.backward(action.index, feed, hidden, gradient, accumulate)) is not None:
+        result, gradients = self.chain.backward(action.index, self._seeded_feed(run, action), hidden, gradient)
+        run.sums.take(gradients)
+        if result is not None:
             self._tensor(run, action.writes[0]).copy_(result)
 
-    def _zero(self, run: Run, action: Action) -> None:
-        self._tensor(run, action.writes[0]).zero_()
+    def _sum(self, run: Run, action: Action) -> None:
+        for buffer in action.writes:
+            if buffer.role is Role.ACCUMULATOR:
+                run.sums.add_up(buffer.owner, self.chain.bundles[buffer.owner].layout, self._tensor(run, buffer))
 
     def _reduce(self, run: Run, action: Action) -> None:
         assert isinstance(action.lane, Channel)
         self.links.reduce(action.lane, self._tensor(run, action.writes[0]))
 
     def _finish(self, run: Run, action: Action) -> None:
-        run.squares[action.index] = finish_(self._tensor(run, action.reads[0]), self._tensor(run, action.writes[0]))
+        total, rounded = self._read(run, action, Role.ACCUMULATOR), self._tensor(run, action.writes[0])
+        layout = self.chain.bundles[action.index].layout
+        run.squares[action.index] = run.sums.finish(action.index, layout, total, rounded)
 
     def _offload(self, run: Run, action: Action) -> None:
         self._copy(run, action)
@@ -165,7 +175,7 @@ class Executor:
         Kind.FORWARD: _forward,
         Kind.LOSS: _loss,
         Kind.BACKWARD: _backward,
-        Kind.ZERO: _zero,
+        Kind.SUM: _sum,
         Kind.REDUCE: _reduce,
         Kind.FINISH: _finish,
         Kind.OFFLOAD: _offload,
@@ -179,19 +189,6 @@ class Executor:
         assert action.micro_batch is not None
         generator(self.world.device).manual_seed(seed_from(run.seed, action.index, action.micro_batch))
         return run.feeds[action.micro_batch]
-
-    def _accumulate(self, run: Run, action: Action) -> Accumulate:
-        sums: dict[str, Tensor] = {}
-        for buffer in action.writes:
-            if buffer.role is Role.ACCUMULATOR:
-                sums |= self.chain.bundles[buffer.owner].layout.views(self._tensor(run, buffer))
-
-        def accumulate(gradients: dict[str, Tensor]) -> None:
-            run.with_gradient.update(gradients)
-            for name, gradient in gradients.items():
-                accumulate_(sums[name], gradient)
-
-        return accumulate
 
     def _parameters(self, bundle: int) -> dict[str, Tensor]:
         return {name: self.chain.parameters[name] for name in self.chain.bundles[bundle].layout.names}

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,10 +12,10 @@ from framework.errors import HeadraceError
 from framework.model.batch import Limits
 from framework.model.chain import Chain
 from framework.model.compiler import with_workers
-from framework.ops.device import held_memory
+from framework.ops.device import held_memory, limit_memory, without_tf32
 from framework.plan.fixed import most_frugal
 from framework.plan.ownership import choose_owners, layers_of
-from framework.plan.placement import Placement
+from framework.plan.placement import Placement, Request
 from framework.plan.planner import Plan, Planner, Room
 from framework.plan.policies import POLICIES
 from framework.plan.profile import Profile
@@ -52,9 +53,11 @@ class Planned:
         return simulate([plan.training for plan in self.plans], self.planner.profile, rates) if rates else None
 
 
-def plan_here(chain: Chain, world: World, settings: Settings, device_budget: int | None, timed: bool) -> Planned:
-    """Every rank calls this. With `timed`, speeds are measured even if the policy has no use for them."""
-    with with_workers(world.threads if chain.compiled and world.device.type == "cuda" else 1):
+def plan_here(chain: Chain, world: World, settings: Settings, timed: bool) -> Planned:
+    """Every rank calls this, and is then held to its budget. With `timed`, speeds are measured under any policy."""
+    device_budget = budget.device_budget(world, settings.swap.gpu_bytes)
+    limit_memory(world.device, device_budget)
+    with with_workers(world.threads if chain.compiled and world.device.type == "cuda" else 1), without_tf32():
         planned = _measured_plan(chain, world, settings, device_budget, timed or settings.swap.name == "auto")
     need = planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint)
     budget.check_host_budget(world, need, settings.swap.host_bytes)
@@ -95,7 +98,7 @@ def _measured_plan(chain: Chain, world: World, settings: Settings, device_budget
         if placement.kept:
             # Keeping compiles graphs of its own, so it is estimated until it turns out to be of use.
             guessed = profile
-            profile = rehearsal.run(profile, [layer for layer in layers if 0 < layer < chain.head], keep=True)
+            profile = rehearsal.run(profile, profile.blocks_of(layers), keep=True)
             room, placement = choose(profile, *[placement] * _keeps_alike(guessed, profile))
 
     profiles, rooms, placements = zip(*world.gather((profile, room, placement)), strict=True)
@@ -116,14 +119,29 @@ def plan_for(chain: Chain, hardware: Hardware, settings: Settings) -> Planned:
 
 
 def seems_to_fit(chain: Chain, ranks: int, settings: Settings, device_budget: int) -> bool:
-    """By estimate, since measuring a micro-batch size would mean compiling for it."""
+    policy = POLICIES["direct" if settings.swap.name == "auto" else settings.swap.name]
+    return _seems_possible(chain, ranks, settings, device_budget, lambda request: most_frugal(policy, request))
+
+
+def seems_roomy(chain: Chain, settings: Settings, device_budget: int) -> bool:
+    """Whether `auto`, on a single rank, would have all the state on the device and hardly recompute."""
+
+    def placement(request: Request) -> Placement:
+        kept = request.blocks[len(request.blocks) // 10 :]
+        return Placement(resident=frozenset(request.bundles), kept=frozenset(kept), wave=1)
+
+    return settings.swap.name == "auto" and _seems_possible(chain, 1, settings, device_budget, placement)
+
+
+def _seems_possible(
+    chain: Chain, ranks: int, settings: Settings, device_budget: int, placement: Callable[[Request], Placement]
+) -> bool:
     profile = estimated_profile(chain, settings.limits, Hardware())
     planner, room = _planner(profile, ranks, settings), _estimated_room(chain, settings.limits, profile, device_budget)
     room = replace(room, workspace=int(room.workspace * _DOUBT))
-    policy = POLICIES["direct" if settings.swap.name == "auto" else settings.swap.name]
     try:
         for rank in range(ranks):
-            planner.choose(rank, lambda request: iter([most_frugal(policy, request)]), room)
+            planner.choose(rank, lambda request: iter([placement(request)]), room)
     except HeadraceError:
         return False
     return True

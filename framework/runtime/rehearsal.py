@@ -139,7 +139,7 @@ class Rehearsal:
 
         def accumulate(gradients: dict[str, Tensor]) -> None:
             for name, part in gradients.items():
-                accumulate_(sums[name], part)
+                accumulate_(sums[name].view(-1), [part.contiguous().view(-1)], started=True)
 
         def forward() -> None:
             if layer != chain.head:
@@ -149,13 +149,13 @@ class Rehearsal:
             if hidden is not None and layer == chain.head:
                 chain.loss_and_gradient(feed, hidden, scale, gradient, accumulate)
             else:
-                chain.backward(layer, feed, hidden, gradient, accumulate)
+                chain.backward(layer, feed, hidden, gradient)
 
         layouts = [bundle.layout for bundle in chain.bundles if layer in bundle.layers]
         try:
             for layout in layouts:
                 chain.bind(layout.views(noise((layout.count,), layout.dtype)))
-                if layout.trainable:
+                if layout.trainable and layer == chain.head:
                     sums |= layout.views(torch.zeros(layout.count, device=chain.device))
             with substituted(chain.model, {name: kept.clone() for name, kept in chain.stored_buffers(layer).items()}):
                 yield forward, backward

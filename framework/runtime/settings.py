@@ -16,7 +16,6 @@ class Settings:
     swap: SwapConfig = field(default_factory=SwapConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     clip_norm: float | None = 1.0
-    compiled: bool = False
     seed: int = 0
     early: bool = False  # whether updates run under the backward pass
 

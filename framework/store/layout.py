@@ -23,6 +23,10 @@ class Entry:
         return self.start + math.prod(self.shape)
 
     @property
+    def with_gap(self) -> slice:
+        return slice(self.start, round_up(self.stop, ALIGNMENT))
+
+    @property
     def decays(self) -> bool:
         return len(self.shape) >= 2
 

@@ -10,13 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from framework.errors import HeadraceError
-from framework.model.batch import Feed
+from framework.model.batch import Feed, MicroBatch
 from framework.model.chain import Chain
 from framework.model.compiler import Compiled
 from framework.model.source import skeleton
 from framework.runtime.world import World
 from framework.trainer import Trainer
-from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, tiny_config, train, train_plainly
+from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, tiny_config, tiny_model, train, train_plainly
 
 CPU = torch.device("cpu")
 
@@ -60,7 +60,8 @@ def test_running_statistics_are_updated_once_for_each_micro_batch(device):
     for each in (plain, model):
         each.model.layers[1].mlp = Normalized(each.model.layers[1].mlp)
     values, batches = copy.deepcopy(plain.state_dict()), job.steps()[0]
-    trainer = Trainer(model, lambda names: [(name, values[name]) for name in names], World(device), job.settings())
+    chain = Chain(model, device, compiled=False)
+    trainer = Trainer(chain, lambda names: [(name, values[name]) for name in names], World(device), job.settings())
     with contextlib.closing(trainer):
         trainer.step(batches, job.lr)
     for batch in batches:
@@ -68,6 +69,21 @@ def test_running_statistics_are_updated_once_for_each_micro_batch(device):
     ours, theirs = (dict(each.model.layers[1].named_buffers()) for each in (model, plain))
     assert ours["mlp.norm.num_batches_tracked"] == 3
     torch.testing.assert_close(ours, theirs, check_device=False)
+
+
+def test_a_parameters_gradient_is_never_a_view_of_the_outputs():
+    """That one's slot is reused while the parameter's waits to be summed."""
+    model = tiny_model()
+    block = model.model.layers[0]
+    block.shift = nn.Parameter(torch.zeros(32))
+    block.mlp.register_forward_hook(lambda mlp, args, output: output + block.shift.view(1, 1, -1))
+    ids, hidden = torch.ones(1, 1, dtype=torch.int64), torch.randn(1, 1, 32)
+    chain = Chain(model, CPU, compiled=False)
+    feed, gradient = Feed.of(MicroBatch(ids, ids), CPU), torch.ones_like(hidden)
+    chain.forward(1, feed, hidden)
+    part = chain.backward(1, feed, hidden, gradient)[1]["model.layers.0.shift"]
+    gradient.zero_()
+    assert part.tolist() == [1] * 32
 
 
 class LogitRows(TorchDispatchMode):

@@ -45,6 +45,7 @@ def test_every_placement_on_any_owners_gives_sound_programs(data, blocks, ranks,
             kept=kept,
             offloaded=some(request.blocks) - kept,
             lookahead=data.draw(st.integers(0, 2)),
+            parts=data.draw(st.integers(1, 4)),
             wave=data.draw(st.integers(1, 5)) if request.alone else None,
             wave_start=data.draw(st.integers(0, blocks + 1)),
         )
@@ -75,6 +76,23 @@ def test_the_checker_finds_a_use_before_arrival():
     fetch = next(at for at, action in enumerate(program.actions) if action.kind is Kind.FETCH)
     with pytest.raises(ProgramError, match="has not arrived"):
         check([changed(program, fetch, writes=())], profile)
+
+
+@pytest.mark.parametrize("kind", [Kind.SUM, Kind.FINISH])
+def test_the_checker_finds_a_gradient_that_is_left_out(kind):
+    profile = profile_of(3)
+    (program,) = programs_of(profile, 1)
+    at = max(at for at, action in enumerate(program.actions) if action.kind is kind)
+    with pytest.raises(ProgramError, match="does not sum what is waiting"):
+        check([changed(program, at, reads=program.actions[at].reads[1:])], profile)
+
+
+def test_gradients_that_wait_to_be_summed_count_as_memory_and_need_no_accumulator():
+    def plan(parts):
+        return plans_of(planner_of(profile_of(3), 1, 4), lambda request: iter([Placement(parts=parts)]))[0]
+
+    assert [plan(parts).footprint.kept for parts in (1, 2, 4)] == [0, 2048, 3 * 2048]
+    assert {action.index for action in plan(4).training.actions if action.kind is Kind.SUM} == {0}
 
 
 @pytest.mark.parametrize(

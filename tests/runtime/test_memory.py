@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from framework.model.batch import Limits
+from framework.model.chain import Chain
 from framework.model.config import ModelConfig
 from framework.model.conversion import StoredWeights
 from framework.model.source import open_model, weight_files
@@ -67,7 +68,9 @@ def load_and_export(world, folder):
     stored, read = StoredWeights(model, weight_files(str(folder / "base"))), []
     tensor, stored._tensor = stored._tensor, lambda key: read.append(key) or tensor(key)
     with peak_over_the_start() as loading:
-        trainer = Trainer(model, stored, world, Settings(Limits(1, 1, 8), swap=SwapConfig("prefetch")))
+        trainer = Trainer(
+            Chain(model, world.device, False), stored, world, Settings(Limits(1, 1, 8), swap=SwapConfig("prefetch"))
+        )
     with contextlib.closing(trainer):
         with peak_over_the_start() as saving:
             trainer.export(folder / "export")

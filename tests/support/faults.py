@@ -70,6 +70,7 @@ def mixing(wave=None, wave_start=0):
         kept=blocks(5, 6),
         offloaded=blocks(1, 2, 4),
         lookahead=1,
+        parts=2,
         wave=wave,
         wave_start=wave_start,
     )

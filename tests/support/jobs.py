@@ -11,6 +11,7 @@ import transformers
 
 from framework.data.batches import Batching
 from framework.data.rows import Row
+from framework.model.chain import Chain
 from framework.model.source import skeleton
 from framework.optim.adamw import AdamWConfig
 from framework.plan.policies import SwapConfig
@@ -99,13 +100,14 @@ class Job:
 
     def settings(self):
         swap, schedule = SwapConfig(self.policy, self.gpu_memory), ScheduleConfig(owners=self.owners)
-        rest = self.clip_norm, self.compiled, self.seed, self.early
+        rest = self.clip_norm, self.seed, self.early
         return Settings(self.batching.limits, self.optimizer, swap, schedule, *rest)
 
     def trainer(self, world):
         plain = self.model()
         values, model = plain.state_dict(), self.freeze(skeleton(copy.deepcopy(plain.config), self.dtype))
-        trainer = Trainer(model, lambda names: [(name, values[name]) for name in names], world, self.settings())
+        chain = Chain(model, world.device, self.compiled)
+        trainer = Trainer(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
         return contextlib.closing(trainer)
 
 

@@ -1,0 +1,40 @@
+"""Sums a step's gradients over its micro-batches, in fp32."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from framework.ops.fused import accumulate_, finish_
+from framework.store.layout import Layout
+
+
+class Sums:
+    """Each micro-batch's part waits until it is asked for, so that one pass over memory can add several."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()  # of the parameters that have had a gradient
+        self._waiting: dict[str, list[Tensor]] = defaultdict(list)
+        self._started: set[int] = set()
+
+    def take(self, gradients: Mapping[str, Tensor]) -> None:
+        self.names.update(gradients)
+        for name, gradient in gradients.items():
+            self._waiting[name].append(gradient.contiguous().view(-1))
+
+    def add_up(self, bundle: int, layout: Layout, total: Tensor) -> None:
+        """Moves the waiting parts into the accumulator, which needs no clearing first."""
+        started = bundle in self._started
+        for entry in layout.entries:
+            if (parts := self._waiting.pop(entry.name, [])) or not started:
+                accumulate_(total[entry.with_gap], parts, started)
+        self._started.add(bundle)
+
+    def finish(self, bundle: int, layout: Layout, total: Tensor | None, rounded: Tensor) -> Tensor:
+        """Rounds the sum of the accumulator and the waiting parts, and returns its squared norm."""
+        squares = []
+        for entry in layout.entries:
+            so_far = total[entry.with_gap] if total is not None and bundle in self._started else None
+            squares.append(finish_(so_far, self._waiting.pop(entry.name, []), rounded[entry.with_gap]))
+        return torch.cat(squares).sum(dtype=torch.float64)
