@@ -18,7 +18,7 @@ from framework.model.initialize import random_weights
 from framework.model.source import open_model, weight_files
 from framework.model.tokenizer import Tokenizer
 from framework.runtime.budget import device_budget
-from framework.runtime.planning import seems_roomy, seems_to_fit
+from framework.runtime.planning import likely_seconds, seems_to_fit
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
 from framework.trainer import Weights
@@ -98,11 +98,18 @@ def _batching(config: Config, chain: Chain, length: int, target: Target) -> Batc
 
     # A pipeline is kept busy by having more micro-batches than ranks.
     spread = train.batch_size if target.ranks == 1 else train.batch_size // (2 * target.ranks)
-    size, larger = (max(min(tokens // length, spread), 1) for tokens in (_MICRO_BATCH_TOKENS, 2 * _MICRO_BATCH_TOKENS))
+    size = max(min(_MICRO_BATCH_TOKENS // length, spread), 1)
+    larger = 2 * size
     if train.micro_batch_size or not target.on_gpu or budget is None:
         return of_size(train.micro_batch_size or size)
-    # Twice the tokens run a few percent faster, which is less than the memory would buy by keeping blocks.
-    if larger > size and target.ranks == 1 and seems_roomy(chain, _settings(config, of_size(larger)), budget):
+
+    def seconds(size: int) -> float:
+        """Longer steps only repeat this one, and take longer to plan."""
+        short = replace(of_size(size), batch_size=min(train.batch_size, 2 * larger))
+        return likely_seconds(chain, _settings(config, short), budget)
+
+    # More tokens at once run a little faster, but leave less memory for keeping blocks.
+    if target.ranks == 1 and larger <= train.batch_size and seconds(larger) < seconds(size):
         return of_size(larger)
     while size > 1 and not seems_to_fit(chain, target.ranks, _settings(config, of_size(size)), budget):
         size //= 2

@@ -16,6 +16,7 @@ _BACKWARD, _RECOMPUTATION = 2.1, 0.8  # in forward passes. A recomputation drops
 _CORE_UPDATE, _MACHINE_UPDATE = 7e9, 63e9  # bytes of state a second, from one core, and where memory is the limit
 _BYTES_PER_FLOP = 1 / 180  # a GPU's memory bandwidth goes roughly with its arithmetic
 _EAGER_ACTIVATIONS = 1.6
+_RAMP_TOKENS = 512  # what a pass loses at the starts and ends of its kernels, in tokens' worth of time
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware) -> Profi
     layers = [LayerProfile(cost=0, input_bytes=0)]
     for layer, boundary in sorted(chain.structure.inputs.items()):
         count = sum(bundle.count for bundle in bundles if layer in bundle.layers)
-        forward = flops.forward(layer, tokens, tokens * limits.length) / speed
+        forward = flops.forward(layer, 1, limits.length) * (tokens + _RAMP_TOKENS) / speed
         # The head adds each chunk's gradient to its accumulator. Other sums are actions of their own.
         chunks = math.ceil(tokens / chain.loss_chunk(tokens)) if layer == chain.head else 0
         backward = forward * _BACKWARD + chunks * 10 * count / (speed * _BYTES_PER_FLOP)

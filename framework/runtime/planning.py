@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,7 +14,7 @@ from framework.model.compiler import with_workers
 from framework.ops.device import held_memory, limit_memory, without_tf32
 from framework.plan.fixed import most_frugal
 from framework.plan.ownership import choose_owners, layers_of
-from framework.plan.placement import Placement, Request
+from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
 from framework.plan.policies import POLICIES
 from framework.plan.profile import Profile
@@ -27,6 +26,7 @@ from framework.runtime.estimates import MIB, Hardware, estimated_profile, estima
 from framework.runtime.rates import measure_rates
 from framework.runtime.rehearsal import Rehearsal, Workspace
 from framework.runtime.settings import Settings
+from framework.runtime.stopwatch import Remembered
 from framework.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _ROUNDING = 256 * MIB  # what the CUDA allocator may add by rounding each long-lived block up to a segment
 _DOUBT = 1.15  # how far a measured workspace may exceed its estimate
 _NEAR = 0.1
+_FAST = Hardware(tflops=620, link="pcie5")  # where device memory is worth most
 
 
 @dataclass(frozen=True)
@@ -119,32 +120,32 @@ def plan_for(chain: Chain, hardware: Hardware, settings: Settings) -> Planned:
 
 
 def seems_to_fit(chain: Chain, ranks: int, settings: Settings, device_budget: int) -> bool:
+    planner, room = _doubtful(chain, ranks, settings, device_budget)
     policy = POLICIES["direct" if settings.swap.name == "auto" else settings.swap.name]
-    return _seems_possible(chain, ranks, settings, device_budget, lambda request: most_frugal(policy, request))
-
-
-def seems_roomy(chain: Chain, settings: Settings, device_budget: int) -> bool:
-    """Whether `auto`, on a single rank, would have all the state on the device and hardly recompute."""
-
-    def placement(request: Request) -> Placement:
-        kept = request.blocks[len(request.blocks) // 10 :]
-        return Placement(resident=frozenset(request.bundles), kept=frozenset(kept), wave=1)
-
-    return settings.swap.name == "auto" and _seems_possible(chain, 1, settings, device_budget, placement)
-
-
-def _seems_possible(
-    chain: Chain, ranks: int, settings: Settings, device_budget: int, placement: Callable[[Request], Placement]
-) -> bool:
-    profile = estimated_profile(chain, settings.limits, Hardware())
-    planner, room = _planner(profile, ranks, settings), _estimated_room(chain, settings.limits, profile, device_budget)
-    room = replace(room, workspace=int(room.workspace * _DOUBT))
     try:
         for rank in range(ranks):
-            planner.choose(rank, lambda request: iter([placement(request)]), room)
+            planner.choose(rank, lambda request: iter([most_frugal(policy, request)]), room)
     except HeadraceError:
         return False
     return True
+
+
+def likely_seconds(chain: Chain, settings: Settings, device_budget: int) -> float:
+    """Of a step on one rank of a fixed machine, so that what is chosen by it does not follow the noise of timings."""
+    if not seems_to_fit(chain, 1, settings, device_budget):
+        return math.inf
+    planner, room = _doubtful(chain, 1, settings, device_budget)
+    remembered = Remembered(chain.device, 1, planner.profile, room, settings.limits, settings.swap.name, settings.early)
+    if (seconds := remembered.get()) is None:
+        (plan,) = planner.plans([planner.choose(0, POLICIES[settings.swap.name], room)])
+        seconds = remembered.put([simulate([plan.training], planner.profile, [_FAST.rates])[0].seconds])
+    return seconds[0]
+
+
+def _doubtful(chain: Chain, ranks: int, settings: Settings, device_budget: int) -> tuple[Planner, Room]:
+    profile = estimated_profile(chain, settings.limits, _FAST)
+    room = _estimated_room(chain, settings.limits, profile, device_budget)
+    return _planner(profile, ranks, settings), replace(room, workspace=int(room.workspace * _DOUBT), rates=_FAST.rates)
 
 
 def _keeps_alike(guessed: Profile, measured: Profile) -> bool:
