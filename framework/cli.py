@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from framework.errors import HeadraceError, require
@@ -20,7 +21,7 @@ _EXAMPLE = """examples:
   torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
 """
-_HARDWARE = ("gpus", "tflops", "link", "cores")
+_HARDWARE = ("gpus", "tflops", "link", "peer_link", "cores", "measure")
 _SECONDS_BEHIND_FIRST_RANK = 5
 
 
@@ -58,18 +59,26 @@ def _run(arguments: argparse.Namespace) -> None:
 
     planning = arguments.overrides[:1] == ["plan"]
     described = {key: value for key in _HARDWARE if (value := getattr(arguments, key)) is not None}
-    require(planning or not described, f"--{next(iter(described), '')} is an option of `headrace plan`")
+    option = next(iter(described), "").replace("_", "-")
+    require(planning or not described, f"--{option} is an option of `headrace plan`")
     config = compose(arguments.overrides[planning:], _recipe(arguments.config_dir, arguments.config_name))
     if arguments.cfg:
         print(to_yaml(config), end="")
         return
-    world = join("cpu" if described else config.device, config.parallel)
+    elsewhere, measure = bool(described), described.pop("measure", False)
+    if elsewhere:
+        world = join(config.device if measure else "cpu", replace(config.parallel, data=1))
+    else:
+        world = join(config.device, config.parallel)
     if planning:
         with _importing():
             from framework.preview import preview_for, preview_here
             from framework.runtime.estimates import Hardware
 
-        lines = preview_for(config, Hardware(**described)) if described else preview_here(world, config)
+        if elsewhere:
+            lines = preview_for(config, Hardware(**described), *([world] if measure else []))
+        else:
+            lines = preview_here(world, config)
         for line in lines if world.rank == 0 else ():
             write_line(sys.stdout, line)
     else:
@@ -117,7 +126,14 @@ def _parser() -> argparse.ArgumentParser:
     hardware.add_argument("--gpus", type=int, help="1 by default")
     hardware.add_argument("--tflops", type=float, help="what one sustains on a block; 150 by default")
     hardware.add_argument("--link", choices=["pcie3", "pcie4", "pcie5"], help="pcie4 by default")
+    hardware.add_argument("--peer-link", type=float, help="GB/s between two GPUs; that of --link by default")
     hardware.add_argument("--cores", type=int, help="of the whole machine; 16 by default")
+    hardware.add_argument(
+        "--measure",
+        action="store_true",
+        default=None,
+        help="time the layers on this machine's device, in place of --tflops",
+    )
     return parser
 
 

@@ -4,12 +4,14 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from framework.errors import HeadraceError, require, warn_once
 from framework.runtime import machine
@@ -24,22 +26,67 @@ class ParallelConfig:
     timeout: float = 1800.0
 
     def __post_init__(self) -> None:
-        require(self.data == 1, f"parallel.data is {self.data}, but data parallelism is not supported; use 1")
+        require(self.data >= 1, f"parallel.data is {self.data}, but must be at least 1")
         require(0 < self.timeout <= 1e6, f"parallel.timeout is {self.timeout}, but must be above 0 and at most 1e6")
 
 
 @dataclass(frozen=True)
 class World:
+    """The replicas of one position in the pipeline are neighbours, so that they share a machine where they can."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
     threads: int = 1
     gpu_sharers: int = 1
     timeout: float = ParallelConfig.timeout
+    replicas: int = 1
+    mesh: DeviceMesh | None = field(default=None, compare=False)
+
+    @property
+    def depth(self) -> int:
+        return self.size // self.replicas
+
+    @property
+    def position(self) -> int:
+        return self.rank // self.replicas
+
+    @property
+    def replica(self) -> int:
+        return self.rank % self.replicas
+
+    def on_mesh(self, replicas: int) -> "World":
+        """The same ranks as `replicas` pipelines. Every rank calls this."""
+        _require_whole_pipelines(self.size, replicas)
+        if self.size == 1:
+            return self
+        grid = torch.arange(self.size).view(-1, replicas)
+        # A mesh that made its own groups would give them torch's default time-out.
+        groups = [
+            dist.new_subgroups_by_enumeration(lines.tolist(), timedelta(seconds=self.timeout), "gloo")[0]
+            for lines in (grid.T, grid)
+        ]
+        mesh = DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=("pipeline", "data"))
+        return replace(self, replicas=replicas, mesh=mesh)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank. It is also a barrier."""
         return _gather(value, self.size)
+
+    def gather_replicas(self, value: Value) -> list[Value]:
+        """`gather` among the ranks at this position."""
+        if self.replicas == 1:
+            return [value]
+        assert self.mesh is not None
+        return _gather(value, self.replicas, self.mesh.get_group("data"))
+
+    def carry(self, tensor: Tensor, source: int, target: int) -> None:
+        """Sends a contiguous CPU tensor, or receives into it. Only those two ranks call this."""
+        data = tensor.detach().view(-1).view(torch.uint8)
+        if self.rank == source:
+            dist.send(data, target)
+        else:
+            dist.recv(data, source)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -63,6 +110,7 @@ class World:
 def join(device_name: str, config: ParallelConfig) -> World:
     """Joins the ranks that torchrun started, if any. The default group is gloo; only `links` uses NCCL."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    _require_whole_pipelines(size, config.data)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = choose_device(device_name, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.share_gpu)
     if size > 1 and not dist.is_initialized():
@@ -81,7 +129,7 @@ def join(device_name: str, config: ParallelConfig) -> World:
     cores = machine.cores_near(device)
     threads = machine.share_of(_gather((socket.gethostname(), cores), size), rank, machine.cpu_quota())
     machine.run_on(cores, threads)
-    return World(device, rank, size, threads, sharers, config.timeout)
+    return World(device, rank, size, threads, sharers, config.timeout).on_mesh(config.data)
 
 
 def leave() -> None:
@@ -104,8 +152,15 @@ def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) 
     return torch.device("cuda", local_rank % gpus)
 
 
-def _gather(value: Value, size: int) -> list[Value]:
+def _require_whole_pipelines(size: int, replicas: int) -> None:
+    require(
+        size % replicas == 0,
+        f"parallel.data is {replicas}, which does not divide the {size} rank(s). Start a multiple of {replicas} ranks.",
+    )
+
+
+def _gather(value: Value, size: int, group: dist.ProcessGroup | None = None) -> list[Value]:
     values: list[Any] = [value] * size
     if size > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group)
     return values

@@ -2,12 +2,18 @@
 
 import contextlib
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from framework.ops.streams import Stream
+from framework.plan.program import Channel
+from framework.runtime import links as links_module
+from framework.runtime.links import Links
 from tests.support.faults import Delays
 from tests.support.jobs import Job, assert_matches, finish, merged, train_plainly
 
@@ -46,6 +52,64 @@ def test_a_rank_has_one_message_in_flight(on_ranks, device):
     outcomes, sizes = zip(*on_ranks(2, device, train_watching_messages, job, "messages"), strict=True)
     assert len(sizes[0]) == 9 * (6 + 3)
     assert_matches(job, merged(outcomes), train_plainly(job))
+
+
+def use_collectives(world, ranks):
+    gather, scatter = Channel("gather", ranks), Channel("scatter", ranks)
+    with contextlib.closing(Links(world, [gather, scatter])) as links:
+        if world.rank not in ranks:
+            return None
+        weights = torch.full((len(ranks), 3), torch.nan, dtype=torch.bfloat16, device=world.device)
+        weights[ranks.index(world.rank)] = world.rank
+        gradient = torch.arange(2.0 * len(ranks), device=world.device) * 10**world.rank
+        if world.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        links.gather(gather, weights.view(-1))
+        links.scatter(scatter, gradient)
+        assert world.device.type == "cpu" or torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        shard = gradient.view(-1, 2)[ranks.index(world.rank)]
+        return weights.tolist(), shard.tolist(), links.tally(scatter, [world.rank, 0.5])
+
+
+@pytest.mark.parametrize("ranks", [(0, 1, 2), (1, 2)])
+def test_collectives_work_in_place(on_ranks, device, ranks):
+    results, factor = on_ranks(3, device, use_collectives, ranks), sum(10**rank for rank in ranks)
+    for place, rank in enumerate(ranks):
+        weights, shard, sums = results[rank]
+        assert weights == [[other] * 3 for other in ranks]
+        assert shard == [2 * place * factor, (2 * place + 1) * factor]
+        assert sums == [sum(ranks), len(ranks) / 2]
+
+
+def gather_on_all_channels_at_once(world, channels):
+    """Gives the most gathers that were ever in flight on this rank."""
+    in_flight, counts, all_gather = [], [], getattr(dist, links_module._ALL_GATHER)
+
+    def watched(*args, **kwargs):
+        in_flight.append(None)
+        time.sleep(0.002)
+        counts.append(len(in_flight))
+        all_gather(*args, **kwargs)
+        in_flight.pop()
+
+    def serve(channel):
+        with Stream.on(world.device).current():
+            for _ in range(20):
+                links.gather(channel, torch.zeros(6, device=world.device))
+
+    own = [channel for channel in channels if world.rank in channel.ranks]
+    with (
+        contextlib.closing(Links(world, channels)) as links,
+        mock.patch.object(dist, links_module._ALL_GATHER, watched),
+        ThreadPoolExecutor(len(own)) as threads,
+    ):
+        list(threads.map(serve, own))
+    return max(counts)
+
+
+def test_channels_that_overlap_in_a_ring_take_turns(on_ranks, device):
+    channels = [Channel("gather", ranks) for ranks in [(0, 1), (1, 2), (0, 2), (0, 1, 2)]]
+    assert on_ranks(3, device, gather_on_all_channels_at_once, channels) == [1, 1, 1]
 
 
 @pytest.mark.gpu
