@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import re
 import sys
 import threading
 import time
@@ -36,17 +35,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         _run(arguments)
         return
+    # These are errors from before the ranks have joined. Later ones go to the watch.
     except HeadraceError as error:
-        # Most errors strike all ranks alike. The launcher then stops the others before they repeat the first one's.
+        # Most strike all ranks alike. The launcher then stops the others before they repeat the first one's.
         time.sleep(_SECONDS_BEHIND_FIRST_RANK if int(os.environ.get("LOCAL_RANK", 0)) else 0)
         message, status = f"error{f' on rank {rank}' if rank else ''}: {error}", 1
     except KeyboardInterrupt:
         message, status = f"Rank {rank} was interrupted", 130
-    except Exception as error:
-        lost_peer = re.search("Connection (closed|reset) by peer", str(error)) and "gloo" in str(error)
-        message, status = f"Rank {rank} stops, because another has" if lost_peer else traceback.format_exc(), 1
+    except Exception:
+        message, status = traceback.format_exc(), 1
     write_line(sys.stderr, message)
-    # Lanes may be waiting for other ranks inside torch, where an orderly exit would hang or abort.
+    # A thread may still be connecting inside torch, where an orderly exit would hang or abort.
     os._exit(status)
 
 
@@ -55,7 +54,7 @@ def _run(arguments: argparse.Namespace) -> None:
     with _importing():
         from framework import ops
         from framework.compose import compose, to_yaml
-        from framework.runtime.world import join, leave
+        from framework.runtime.world import joined
 
     planning = arguments.overrides[:1] == ["plan"]
     described = {key: value for key in _HARDWARE if (value := getattr(arguments, key)) is not None}
@@ -66,29 +65,26 @@ def _run(arguments: argparse.Namespace) -> None:
         print(to_yaml(config), end="")
         return
     elsewhere, measure = bool(described), described.pop("measure", False)
-    if elsewhere:
-        world = join(config.device if measure else "cpu", replace(config.parallel, data=1))
-    else:
-        world = join(config.device, config.parallel)
-    if planning:
-        with _importing():
-            from framework.preview import preview_for, preview_here
-            from framework.runtime.estimates import Hardware
+    device = "cpu" if elsewhere and not measure else config.device
+    with joined(device, replace(config.parallel, data=1) if elsewhere else config.parallel) as world:
+        if planning:
+            with _importing():
+                from framework.preview import preview_for, preview_here
+                from framework.runtime.estimates import Hardware
 
-        if elsewhere:
-            lines = preview_for(config, Hardware(**described), *([world] if measure else []))
+            if elsewhere:
+                lines = preview_for(config, Hardware(**described), *([world] if measure else []))
+            else:
+                lines = preview_here(world, config)
+            for line in lines if world.rank == 0 else ():
+                write_line(sys.stdout, line)
         else:
-            lines = preview_here(world, config)
-        for line in lines if world.rank == 0 else ():
-            write_line(sys.stdout, line)
-    else:
-        # On an empty cache, the ops build while transformers is imported and the model is compiled.
-        threading.Thread(target=ops.load, daemon=True).start()
-        with _importing():
-            from framework.job import run
+            # On an empty cache, the ops build while transformers is imported and the model is compiled.
+            threading.Thread(target=ops.load, daemon=True).start()
+            with _importing():
+                from framework.job import run
 
-        run(config, world)
-    leave()
+            run(config, world)
 
 
 @contextlib.contextmanager

@@ -2,23 +2,28 @@
 
 The event protocol, in full: after an action that another waits for, its lane records an event on its stream and
 publishes it. The waiter's thread sleeps until then, and makes its own stream wait for the event; a lane that works on
-the host waits for the event itself. Only `acquire` differs: its wait is `sync_device_`, inside the action.
+the host waits for the event itself. Only `acquire` differs: its stream waits through `sync_device_`, inside the action.
+
+No wait here has a time-out, since the awaited lane may be behind a rank that compiles. The watch ends a stall.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, InvalidStateError, wait
 
 import torch
 
-from framework.errors import HeadraceError
 from framework.ops.streams import Event, Stream
 from framework.plan.program import COMPUTE, OPTIMIZER, Action, Channel, Kind, Lane, Program
+from framework.runtime import activity
+from framework.runtime.activity import For
 from framework.runtime.recorder import Recorder
 
 
 class Lanes:
     def __init__(self, device: torch.device, timeout: float) -> None:
+        """After a failure, `timeout` is how long a lane gets to finish the action that it is in."""
         self._device = device
         self._timeout = timeout
         self._streams: dict[Lane, Stream] = {OPTIMIZER: Stream()}
@@ -32,7 +37,7 @@ class Lanes:
     ) -> None:
         """Returns once every action is done, on the device too. The calling thread is the compute lane.
 
-        When a lane fails, its remaining actions go to `abandon`, and whoever waits for them fails with the same error.
+        When a lane fails, all stop with the same error, and their remaining actions go to `abandon`.
         """
         self._streams[COMPUTE] = Stream.in_use(self._device)
         for lane in program.lanes:
@@ -50,11 +55,14 @@ class Lanes:
             stream = self._streams[lane]
             todo = [at for at, action in enumerate(program.actions) if action.lane == lane][::-1]
             try:
-                with stream.current(), torch.no_grad():
+                with stream.current(), torch.no_grad(), activity.doing(lane):
                     while todo:
                         action = program.actions[todo[-1]]
-                        for earlier in () if action.kind is Kind.ACQUIRE else action.waits:
-                            stream.wait(self._result(published[earlier], program, action, program.actions[earlier]))
+                        activity.turn_to(action)
+                        for earlier in action.waits:
+                            _await(published[earlier], program.actions[earlier], action, stream)
+                        if failures:
+                            raise failures[0]
                         start = stream.moment() if recorder else 0.0
                         perform(action)
                         if recorder:
@@ -62,14 +70,19 @@ class Lanes:
                         if todo[-1] in published:
                             published[todo[-1]].set_result(stream.record())
                         todo.pop()
-                    stream.drain()
+                    with activity.waiting(For.DEVICE, "the device"):
+                        stream.drain()
                 ended[lane].set_result(None)
             except BaseException as error:
+                if not failures:
+                    activity.failure = error
                 failures.append(error)
+                # Those of other lanes too, since a channel may be waiting for a peer that will never come.
+                for future in published.values():
+                    with contextlib.suppress(InvalidStateError):
+                        future.set_exception(failures[0])
                 for at in todo:
-                    abandon(program.actions[at], error)
-                    if at in published and not published[at].done():
-                        published[at].set_exception(error)
+                    abandon(program.actions[at], failures[0])
                 ended[lane].set_exception(error)
 
         threads = {
@@ -79,22 +92,25 @@ class Lanes:
         }
         for thread in threads.values():
             thread.start()
-        serve(COMPUTE)
-        unfinished = wait(ended.values(), self._timeout, FIRST_EXCEPTION).not_done
-        for lane, thread in threads.items():
-            # After a failure, a channel may be waiting for a peer that will never come.
-            if not unfinished or (failures and not isinstance(lane, Channel)):
-                thread.join(self._timeout)
+        try:
+            serve(COMPUTE)
+            with activity.waiting(For.LANE, "its lanes to end"):
+                wait(ended.values(), return_when=FIRST_EXCEPTION)
+            for lane, thread in threads.items():
+                if not (failures and isinstance(lane, Channel)):
+                    thread.join(self._timeout)
+        finally:
+            activity.failure = None
         if failures:
             raise failures[0]
-        if unfinished:
-            stuck = ", ".join(str(lane) for lane, future in ended.items() if future in unfinished)
-            raise HeadraceError(f"Rank {program.rank} waited {self._timeout:g} s for these lanes to end: {stuck}")
 
-    def _result(self, future: Future[Event], program: Program, waiter: Action, awaited: Action) -> Event:
-        try:
-            return future.result(self._timeout)
-        except TimeoutError:
-            raise HeadraceError(
-                f"Rank {program.rank} waited {self._timeout:g} s (parallel.timeout) at {waiter} for {awaited}"
-            ) from None
+
+def _await(published: Future[Event], awaited: Action, waiter: Action, stream: Stream) -> None:
+    if not published.done():
+        with activity.waiting(For.LANE, awaited):
+            published.result()
+    event = published.result()
+    if event is None or waiter.kind is Kind.ACQUIRE:
+        return
+    with activity.waiting(For.DEVICE, awaited) if stream.queue is None else contextlib.nullcontext():
+        stream.wait(event)

@@ -13,7 +13,7 @@ So the ranks first agree on the host, and each has at most one NCCL kernel in fl
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,12 +21,31 @@ from torch import Tensor
 
 from framework.ops.streams import Stream
 from framework.plan.program import Channel
+from framework.runtime import activity, patterns
+from framework.runtime.activity import For
+from framework.runtime.causes import Refusal, listed
+from framework.runtime.membership import NEVER
 from framework.runtime.world import World
 
 # torch 2.13 renames these two, and warns of the old names.
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 _TOKEN_TAG = 1
+
+
+class _Words(NamedTuple):
+    """What a channel's lane may be waiting for. They are made once, since every message needs them at hand."""
+
+    peers: list[int]
+    meeting: str
+    transfer: str
+
+    @staticmethod
+    def of(channel: Channel, world: World) -> "_Words":
+        peers = [rank for rank in channel.ranks if rank != world.rank]
+        transfer = f"data between {listed(channel.ranks)} ({channel.purpose}), which hangs."
+        meeting = f"{listed(peers)} to come to the {channel.purpose} channel"
+        return _Words(peers, meeting, f"{transfer} {patterns.advice(world.device)}")
 
 
 class Links:
@@ -37,15 +56,21 @@ class Links:
         self._world = world
         self._in_flight = threading.Lock()
         self._groups: dict[Channel, dist.ProcessGroup] = {}
+        self._words = {channel: _Words.of(channel, world) for channel in set(channels)}
         backend = "cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo"
         # Connecting blocks until the peers connect too, so all ranks do it in one order.
-        for channel in sorted(set(channels)):
-            group = dist.new_group(sorted(channel.ranks), timedelta(seconds=world.timeout), backend)
-            if world.rank in channel.ranks:
-                self._groups[channel] = group
-                collectives = {"reduce": self.reduce, "gather": self.gather, "scatter": self.scatter}
-                exchange = collectives.get(channel.purpose, self.carry)
-                exchange(channel, torch.zeros(len(channel.ranks), device=world.device))
+        faults = []
+        for channel in sorted(self._words):
+            with activity.doing("the start-up check of the links"):
+                with self._meeting(channel):
+                    group = dist.new_group(sorted(channel.ranks), NEVER, backend)
+                if world.rank in channel.ranks:
+                    self._groups[channel] = group
+                    faults.append(self._try(channel))
+        for rank, theirs in enumerate(world.gather(list(filter(None, faults)))):
+            if theirs:
+                self.close()
+                raise Refusal(theirs[0], rank)
 
     def carry(self, channel: Channel, tensor: Tensor) -> None:
         """Sends `tensor` or receives into it, according to which end of the channel this rank is."""
@@ -74,12 +99,30 @@ class Links:
     def tally(self, channel: Channel, values: list[float]) -> list[float]:
         """Sums on the host, and so needs no lock. All ranks get the same bits."""
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, group=self._groups[channel])
+        with self._meeting(channel):
+            dist.all_reduce(tensor, group=self._groups[channel])
         return tensor.tolist()
 
     def close(self) -> None:
         while self._groups:
             dist.destroy_process_group(self._groups.pop(min(self._groups)))
+
+    def _try(self, channel: Channel) -> str | None:
+        """Says what is wrong, if known values do not cross intact. A hang is for the watch to find."""
+        world = self._world
+        given, part, expected = patterns.trial(channel, world.rank)
+        tensor = given.to(world.device)
+        collectives = {"reduce": self.reduce, "gather": self.gather, "scatter": self.scatter}
+        collectives.get(channel.purpose, self.carry)(channel, tensor)
+        if wrong := int((tensor.cpu()[part] != expected).sum()):
+            return (
+                f"The link between {listed(channel.ranks)} ({channel.purpose}) corrupts data: {wrong} of "
+                f"{len(expected)} known values reached rank {world.rank} changed. {patterns.advice(world.device)}"
+            )
+        return None
+
+    def _meeting(self, channel: Channel) -> contextlib.AbstractContextManager[None]:
+        return activity.waiting(For.PEERS, self._words[channel].meeting, self._words[channel].peers)
 
     def _shard(self, channel: Channel, whole: Tensor) -> Tensor:
         """NCCL works in place when the shard lies at its rank's offset in the whole."""
@@ -90,13 +133,17 @@ class Links:
         group, stream = self._groups[channel], Stream.in_use(self._world.device)
         ranks, token = sorted(channel.ranks), torch.zeros(1)
         place = ranks.index(self._world.rank)
-        stream.drain()
-        dist.gather(token, None if place else list(torch.empty(len(ranks), 1)), ranks[0], group)
-        if place:
-            group.recv([token], place - 1, _TOKEN_TAG).wait()
-        with self._in_flight:
-            if place + 1 < len(ranks):
-                group.send([token], place + 1, _TOKEN_TAG).wait()
-            dist.broadcast(token, ranks[-1], group)
-            yield group
+        with activity.waiting(For.DEVICE, "the device"):
             stream.drain()
+        with contextlib.ExitStack() as held:
+            with self._meeting(channel):
+                dist.gather(token, None if place else list(torch.empty(len(ranks), 1)), ranks[0], group)
+                if place:
+                    group.recv([token], place - 1, _TOKEN_TAG).wait()
+                held.enter_context(self._in_flight)
+                if place + 1 < len(ranks):
+                    group.send([token], place + 1, _TOKEN_TAG).wait()
+                dist.broadcast(token, ranks[-1], group)
+            with activity.waiting(For.TRANSFER, self._words[channel].transfer):
+                yield group
+                stream.drain()

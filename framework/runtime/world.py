@@ -3,9 +3,10 @@
 import contextlib
 import os
 import socket
+import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +15,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from framework.errors import HeadraceError, require, warn_once
-from framework.runtime import machine
+from framework.runtime import activity, machine, membership, signals
+from framework.runtime.activity import For
+from framework.runtime.causes import Refusal
+from framework.runtime.membership import NEVER
 
 Value = TypeVar("Value")
 
@@ -23,7 +27,7 @@ Value = TypeVar("Value")
 class ParallelConfig:
     data: int = 1
     share_gpu: bool = False
-    timeout: float = 1800.0
+    timeout: float = 120.0
 
     def __post_init__(self) -> None:
         require(self.data >= 1, f"parallel.data is {self.data}, but must be at least 1")
@@ -62,10 +66,8 @@ class World:
             return self
         grid = torch.arange(self.size).view(-1, replicas)
         # A mesh that made its own groups would give them torch's default time-out.
-        groups = [
-            dist.new_subgroups_by_enumeration(lines.tolist(), timedelta(seconds=self.timeout), "gloo")[0]
-            for lines in (grid.T, grid)
-        ]
+        with _meeting():
+            groups = [dist.new_subgroups_by_enumeration(lines.tolist(), NEVER, "gloo")[0] for lines in (grid.T, grid)]
         mesh = DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=("pipeline", "data"))
         return replace(self, replicas=replicas, mesh=mesh)
 
@@ -84,9 +86,11 @@ class World:
         """Sends a contiguous CPU tensor, or receives into it. Only those two ranks call this."""
         data = tensor.detach().view(-1).view(torch.uint8)
         if self.rank == source:
-            dist.send(data, target)
+            with activity.waiting(For.PEERS, f"rank {target} to take a tensor", [target]):
+                dist.send(data, target)
         else:
-            dist.recv(data, source)
+            with activity.waiting(For.PEERS, f"rank {source} to send a tensor", [source]):
+                dist.recv(data, source)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -96,25 +100,29 @@ class World:
             yield
         except HeadraceError as error:
             refusal = error
-        if first := next(filter(None, self.gather(refusal and str(refusal))), None):
-            raise HeadraceError(first) from refusal
+        for rank, message in enumerate(self.gather(refusal and str(refusal))):
+            if message:
+                raise Refusal(message, rank) from refusal
 
     def sum(self, values: list[float]) -> list[float]:
         """Elementwise over the ranks, which all get the same bits."""
         tensor = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
-            dist.all_reduce(tensor)
+            with _meeting():
+                dist.all_reduce(tensor)
         return tensor.tolist()
 
 
 def join(device_name: str, config: ParallelConfig) -> World:
-    """Joins the ranks that torchrun started, if any. The default group is gloo; only `links` uses NCCL."""
+    """Joins the ranks that torchrun started, if any. The default group is gloo; only `links` uses NCCL.
+
+    From here until `leave`, a failure on any rank ends this process.
+    """
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     _require_whole_pipelines(size, config.data)
+    membership.begin(rank, size, config.timeout)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = choose_device(device_name, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.share_gpu)
-    if size > 1 and not dist.is_initialized():
-        dist.init_process_group("gloo", timeout=timedelta(seconds=config.timeout))
     sharers = 1
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -133,8 +141,23 @@ def join(device_name: str, config: ParallelConfig) -> World:
 
 
 def leave() -> None:
+    """Every rank calls this, and waits for the others."""
+    membership.end()
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def joined(device_name: str, config: ParallelConfig) -> Iterator[World]:
+    """`join` and `leave` around a whole program, whose errors and signals then become the job's cause of failure."""
+    try:
+        world = join(device_name, config)
+        signals.catch(membership.report)
+        yield world
+        leave()
+        signals.release()
+    except BaseException as error:
+        membership.fail(error)
 
 
 def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) -> torch.device:
@@ -152,6 +175,17 @@ def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) 
     return torch.device("cuda", local_rank % gpus)
 
 
+def _meeting() -> contextlib.AbstractContextManager[None]:
+    """Notes the caller, since ranks that stall here have usually taken different paths."""
+    places = ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    callers = (
+        f"{code.co_name} ({os.path.basename(code.co_filename)}:{line})"
+        for code, line in places
+        if code.co_filename not in (__file__, contextlib.__file__)
+    )
+    return activity.waiting(For.ALL, f"the other ranks, in {next(callers)}")
+
+
 def _require_whole_pipelines(size: int, replicas: int) -> None:
     require(
         size % replicas == 0,
@@ -162,5 +196,6 @@ def _require_whole_pipelines(size: int, replicas: int) -> None:
 def _gather(value: Value, size: int, group: dist.ProcessGroup | None = None) -> list[Value]:
     values: list[Any] = [value] * size
     if size > 1:
-        dist.all_gather_object(values, value, group)
+        with _meeting():
+            dist.all_gather_object(values, value, group)
     return values

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from framework.errors import HeadraceError
 from framework.ops.streams import Stream
 from framework.plan.program import Channel
 from framework.runtime import links as links_module
@@ -110,6 +111,38 @@ def gather_on_all_channels_at_once(world, channels):
 def test_channels_that_overlap_in_a_ring_take_turns(on_ranks, device):
     channels = [Channel("gather", ranks) for ranks in [(0, 1), (1, 2), (0, 2), (0, 1, 2)]]
     assert on_ranks(3, device, gather_on_all_channels_at_once, channels) == [1, 1, 1]
+
+
+def start_with_a_bad_link(world, channel, name):
+    """The last rank passes one changed value to torch."""
+    real, sizes = getattr(dist, name), []
+
+    def corrupting(*args, **kwargs):
+        tensor = args[0] if name == "send" else args[1]
+        sizes.append(args[0].nbytes if name == links_module._ALL_GATHER else tensor.nbytes)
+        if world.rank == 2:
+            tensor[1000] += 1
+        real(*args, **kwargs)
+
+    with mock.patch.object(dist, name, corrupting), pytest.raises(HeadraceError) as refusal:
+        Links(world, [Channel("forward", (0, 1)), channel])
+    assert min(sizes, default=1 << 20) == 1 << 20
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("channel", "name"),
+    [
+        (Channel("backward", (2, 1)), "send"),
+        (Channel("gather", (1, 2)), links_module._ALL_GATHER),
+        (Channel("scatter", (1, 2)), links_module._REDUCE_SCATTER),
+    ],
+)
+def test_a_link_that_corrupts_is_refused_on_all_ranks(on_ranks, device, channel, name):
+    (message,) = set(on_ranks(3, device, start_with_a_bad_link, channel, name))
+    assert f"ranks {channel.ranks[0]}, {channel.ranks[1]} ({channel.purpose}) corrupts data: 1 of" in message
+    assert "reached rank 1 changed" in message
+    assert ("NCCL_P2P_DISABLE=1" in message) == (device.type == "cuda")
 
 
 @pytest.mark.gpu

@@ -79,6 +79,8 @@ class Pools:
         return [results[connection] for connection in connections]
 
     def _stop(self, key):
-        for process, _ in self._pools.pop(key):
+        pool = self._pools.pop(key)
+        for process, _ in pool:  # all at once, or the rest would report the first one's death
             process.kill()
+        for process, _ in pool:
             process.join()

@@ -1,0 +1,82 @@
+"""This process's time among the ranks: connecting to them, and keeping its one watch."""
+
+import atexit
+import os
+import socket
+import sys
+import threading
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from framework.errors import HeadraceError, first_line
+from framework.runtime.watch import Machine, Watch
+
+# The time-out of every process group, since torch cannot tell a slow rank from a dead one. Its milliseconds fit an int.
+NEVER = timedelta(days=20)
+_LEAST_SECONDS_TO_JOIN = 60.0  # ranks start apart, and have no heartbeat yet
+_watch: Watch | None = None
+
+
+def begin(rank: int, size: int, timeout: float) -> None:
+    global _watch
+    if _watch is None:
+        group, machines = _connect(rank, size, max(timeout, _LEAST_SECONDS_TO_JOIN))
+        _watch = Watch(group, rank, machines, timeout)
+        atexit.register(_at_exit)
+
+
+def end() -> None:
+    global _watch
+    if _watch is not None:
+        _watch.leave()
+        _watch = None
+
+
+def report(error: BaseException) -> None:
+    if watch := _watch:
+        watch.report(error)
+
+
+def fail(error: BaseException) -> NoReturn:
+    """Ends the job. Before the ranks have joined or after they have left, the error is the caller's."""
+    if _watch is None:
+        raise error
+    _watch.fail(error)
+
+
+def _connect(rank: int, size: int, seconds: float) -> tuple[dist.ProcessGroup | None, list[Machine]]:
+    """The default group, then the watch's. torch has one time-out for connecting and for use, so a thread connects."""
+    own = Machine(socket.gethostname(), os.environ.get("GROUP_RANK", ""))
+    if size == 1:
+        return None, [own]
+    machines: list[Any] = [own] * size
+    group: Future[dist.ProcessGroup] = Future()
+
+    def connect() -> None:
+        try:
+            if not dist.is_initialized():
+                dist.init_process_group("gloo", timeout=NEVER)
+            dist.all_gather_object(machines, own)
+            group.set_result(dist.new_group(timeout=NEVER, backend="gloo"))
+        except Exception as error:
+            group.set_exception(error)
+
+    threading.Thread(target=connect, name="headrace join", daemon=True).start()
+    try:
+        return group.result(seconds), machines
+    except (TimeoutError, RuntimeError, ValueError) as error:
+        reason = first_line(error) if group.done() else f"not all {size} came in {seconds:g} s"
+        raise HeadraceError(
+            f"Rank {rank} ({own.host}) cannot join the other ranks: {reason}. Look for an error on the other machines, "
+            "and set GLOO_SOCKET_IFNAME to the network interface that joins them."
+        ) from error
+
+
+def _at_exit() -> None:
+    """For a script that does not leave. The interpreter cannot end while the watch is inside gloo."""
+    if _watch is not None and (error := getattr(sys, "last_value", None)):
+        _watch.fail(error)
+    end()

@@ -1,0 +1,35 @@
+"""Known values for trying a channel, since a link can lose or spoil data with no error."""
+
+import torch
+from torch import Tensor
+
+from framework.plan.program import Channel
+
+_COUNT = 1 << 18  # 1 MiB, which is past what transports carry inline, and still in the allocator's pool of small blocks
+
+
+def trial(channel: Channel, rank: int) -> tuple[Tensor, slice, Tensor]:
+    """What `rank` passes to the channel, the part of it that is defined afterwards, and what that must be."""
+    ranks = channel.ranks
+    width, place = _COUNT // len(ranks), ranks.index(rank)
+    whole, shard = slice(0, width * len(ranks)), slice(width * place, width * (place + 1))
+
+    def pattern(owner: int, part: slice) -> Tensor:
+        """Whole numbers, small enough that fp32 sums them exactly in any order."""
+        return ((torch.arange(part.start, part.stop) * 40503 + owner * 7919) % ((1 << 24) // len(ranks) - 1)).float()
+
+    if channel.purpose in ("scatter", "reduce"):
+        part = shard if channel.purpose == "scatter" else whole
+        return pattern(rank, whole), part, torch.stack([pattern(owner, part) for owner in ranks]).sum(0)
+    expected, given = pattern(ranks[0], whole), torch.full((whole.stop,), torch.nan)
+    if channel.purpose == "gather":
+        given[shard] = expected[shard]
+    elif place == 0:
+        given.copy_(expected)
+    return given, whole, expected
+
+
+def advice(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "Check the network between them."
+    return "Within a machine, try NCCL_P2P_DISABLE=1. Between machines, set NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1."
