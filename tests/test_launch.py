@@ -87,6 +87,26 @@ def test_an_error_is_printed_once_with_no_traceback(tmp_path):
     assert list((tmp_path / "runs").iterdir()) == []
 
 
+# Runs launch.py with a preview that prints its arguments.
+ECHOED = f"""
+import runpy, sys
+sys.path.insert(0, {str(ROOT)!r})
+from framework import preview
+from framework.runtime import estimates
+
+estimates.Hardware = dict
+preview.preview_for = lambda config, hardware, world: [f"{{config.parallel.data}} {{hardware}} {{world.replicas}}"]
+runpy.run_path({str(LAUNCH)!r}, run_name="__main__")
+"""
+
+
+def test_one_process_measures_for_described_hardware_with_replicas(tmp_path):
+    (tmp_path / "echoed.py").write_text(ECHOED)
+    words = "plan model=tiny device=cpu parallel.data=2 --gpus 4 --peer-link 300 --measure"
+    result = run_launch(words.split(), tmp_path, script=tmp_path / "echoed.py")
+    assert result.stdout == "2 {'gpus': 4, 'peer_link': 300.0} 1\n"
+
+
 def run_expecting_a_refusal(world, config):
     with pytest.raises(HeadraceError) as refusal:
         jobs.run(config, world)
