@@ -71,9 +71,11 @@ def run(config: Config, world: World) -> Path:
 def _describe(job: Prepared, trainer: Trainer) -> None:
     world, limits = trainer.world, job.batching.limits
     kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.threads} threads")
-    log.info("swap=%s on %s, in micro-batches of %d", job.config.swap.name, world.device.type, limits.rows)
-    for rank, kernel in enumerate(kernels):
-        log.info("%s\n  CPU          %s", "\n".join(describe_rank(trainer.planned, rank)), kernel)
+    config, layout = job.config, f"a pipeline of {world.depth} x {world.replicas} replica(s)"
+    layout = f"schedule={config.schedule.name} on {layout}, " if world.size > 1 else ""
+    log.info("swap=%s on %s, %sin micro-batches of %d", config.swap.name, world.device.type, layout, limits.rows)
+    for rank in trainer.planned.planner.owners.first_replica:
+        log.info("%s\n  CPU          %s", "\n".join(describe_rank(trainer.planned, rank)), kernels[rank])
     if trainer.planned.forecast:
         lines = describe_forecast(trainer.planned, Flops.of(trainer.chain), limits, job.batching.batch_size)
         log.info("%s", "\n".join(lines))

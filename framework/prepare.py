@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +19,10 @@ from framework.model.initialize import random_weights
 from framework.model.source import open_model, weight_files
 from framework.model.tokenizer import Tokenizer
 from framework.runtime.budget import device_budget
-from framework.runtime.planning import likely_seconds, seems_to_fit
+from framework.runtime.foresight import likely_seconds, seems_to_fit
 from framework.runtime.settings import Settings
+from framework.runtime.shards import Weights
 from framework.runtime.world import World
-from framework.trainer import Weights
 
 log = logging.getLogger(__name__)
 
@@ -96,22 +97,24 @@ def _batching(config: Config, chain: Chain, length: int, target: Target) -> Batc
     def of_size(size: int) -> Batching:
         return Batching(train.batch_size, size, length, _COMPILED_LENGTH_MULTIPLE if train.compile else 1)
 
-    # A pipeline is kept busy by having more micro-batches than ranks.
-    spread = train.batch_size if target.ranks == 1 else train.batch_size // (2 * target.ranks)
-    size = max(min(_MICRO_BATCH_TOKENS // length, spread), 1)
-    larger = 2 * size
+    replicas = config.parallel.data
+    depth, rows = target.ranks // replicas, math.ceil(train.batch_size / replicas)
+    # A pipeline is kept busy by having more micro-batches than positions.
+    most = max(min(_MICRO_BATCH_TOKENS // length, rows if depth == 1 else rows // (2 * depth)), 1)
+    # As many micro-batches for each replica, where that can be.
+    size = math.ceil(rows / math.ceil(rows / most)) if replicas > 1 else most
     if train.micro_batch_size or not target.on_gpu or budget is None:
         return of_size(train.micro_batch_size or size)
 
-    def seconds(size: int) -> float:
+    def seconds(tried: int) -> float:
         """Longer steps only repeat this one, and take longer to plan."""
-        short = replace(of_size(size), batch_size=min(train.batch_size, 2 * larger))
-        return likely_seconds(chain, _settings(config, short), budget)
+        short = replace(of_size(tried), batch_size=min(train.batch_size, 4 * size * replicas))
+        return likely_seconds(chain, _settings(config, short), replicas, budget)
 
     # More tokens at once run a little faster, but leave less memory for keeping blocks.
-    if target.ranks == 1 and larger <= train.batch_size and seconds(larger) < seconds(size):
-        return of_size(larger)
-    while size > 1 and not seems_to_fit(chain, target.ranks, _settings(config, of_size(size)), budget):
+    if depth == 1 and 2 * size <= rows and seconds(2 * size) < seconds(size):
+        return of_size(2 * size)
+    while size > 1 and not seems_to_fit(chain, _settings(config, of_size(size)), depth, replicas, budget):
         size //= 2
     return of_size(size)
 

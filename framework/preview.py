@@ -1,12 +1,17 @@
 """`headrace plan`: what a job would do, without loading its weights."""
 
+import torch
+
 from framework.config import Config
-from framework.errors import require
+from framework.errors import HeadraceError, require
 from framework.model.flops import Flops
 from framework.prepare import Prepared, Target, prepare
+from framework.report.layouts import describe_layouts, recommendation
 from framework.report.plans import describe_forecast, describe_rank
+from framework.runtime.budget import device_budget
 from framework.runtime.estimates import Hardware
-from framework.runtime.planning import Planned, plan_for, plan_here
+from framework.runtime.foresight import Basis, layouts
+from framework.runtime.planning import Planned, plan_here, tightest
 from framework.runtime.world import World
 
 
@@ -16,21 +21,41 @@ def preview_here(world: World, config: Config) -> list[str]:
     with world.together():
         job = prepare(config, target)
     planned = plan_here(job.chain, world, job.settings, timed=True)
-    return [f"Measured on this machine, with {world.size} rank(s) on {world.device.type}", *_lines(job, planned)]
+    lines = [f"Measured on this machine, with {world.size} rank(s) on {world.device.type}", *_lines(job, planned)]
+    return lines + _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), world.size)
 
 
-def preview_for(config: Config, hardware: Hardware) -> list[str]:
-    require(config.swap.gpu_bytes, "Give the memory of each GPU, such as swap.gpu_memory=24GiB")
-    job = prepare(config, Target(on_gpu=True, ranks=hardware.gpus, budget=config.swap.gpu_bytes))
-    machine = f"{hardware.gpus} GPU(s) of {hardware.tflops:g} TFLOP/s on {hardware.link}, and {hardware.cores} cores"
-    return [f"Estimated, not measured, for {machine}", *_lines(job, plan_for(job.chain, hardware, job.settings))]
+def preview_for(config: Config, hardware: Hardware, world: World | None = None) -> list[str]:
+    """Given a world, the layers are timed on its device."""
+    budget = config.swap.gpu_bytes or (device_budget(world, None) if world else None)
+    require(budget, "Give the memory of each GPU, such as swap.gpu_memory=24GiB")
+    replicas = config.parallel.data
+    require(hardware.gpus % replicas == 0, f"parallel.data is {replicas}, which does not divide --gpus {hardware.gpus}")
+    job = prepare(config, Target(True, hardware.gpus, budget, world.device if world else torch.device("cpu")))
+    basis = Basis.estimated(job.chain, job.settings, hardware, budget)
+    rest = f"on {hardware.link}, {hardware.rates.peer / 1e9:g} GB/s apart, and {hardware.cores} cores"
+    title = f"Estimated, not measured, for {hardware.gpus} GPU(s) of {hardware.tflops:g} TFLOP/s {rest}"
+    if world:
+        basis = basis.measured(job.chain, job.settings, world.threads)
+        title = f"Simulated from layers timed on this {world.device.type} device, for {hardware.gpus} such {rest}"
+    try:
+        planned = basis.plan(job.settings, hardware.gpus // replicas, replicas)
+    except HeadraceError as error:
+        better = hardware.gpus > 1 and recommendation(list(layouts(basis, job.settings, hardware.gpus)))
+        raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
+    return [title, *_lines(job, planned), *_comparison(job, basis, hardware.gpus)]
 
 
 def _lines(job: Prepared, planned: Planned) -> list[str]:
-    limits = job.batching.limits
-    shape = f"{limits.rows} x {limits.length}"
+    config, limits = job.config, job.batching.limits
+    choices = f"swap={config.swap.name} schedule={config.schedule.name} parallel.data={config.parallel.data}"
     return [
-        f"swap={job.config.swap.name}, {limits.micro_batches} micro-batch(es) of {shape} tokens",
-        *(line for rank in range(len(planned.plans)) for line in describe_rank(planned, rank)),
+        f"{choices}, {limits.micro_batches} micro-batch(es) of {limits.rows} x {limits.length} tokens",
+        *(line for rank in planned.planner.owners.first_replica for line in describe_rank(planned, rank)),
         *describe_forecast(planned, Flops.of(job.chain), limits, job.batching.batch_size),
     ]
+
+
+def _comparison(job: Prepared, basis: Basis, ranks: int) -> list[str]:
+    tokens = job.batching.batch_size * job.batching.length
+    return list(describe_layouts(list(layouts(basis, job.settings, ranks)), ranks, tokens)) if ranks > 1 else []

@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,6 @@ from framework.model.initialize import seed_from
 from framework.ops.device import held_memory, limit_memory, set_aside, without_tf32
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, clip_factor
-from framework.plan.ownership import holders, layers_of
 from framework.plan.program import Channel, Program
 from framework.plan.timeline import Timeline
 from framework.runtime import budget
@@ -31,11 +28,9 @@ from framework.runtime.memory import Memory
 from framework.runtime.planning import plan_here
 from framework.runtime.recorder import Recorder
 from framework.runtime.settings import Settings
+from framework.runtime.shards import Shards, Weights
 from framework.runtime.world import World
 from framework.store.state import State
-
-# Yields the first values of the named tensors. It may leave out a buffer, which then keeps the value that it has.
-Weights = Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -62,20 +57,19 @@ class Trainer:
             on_failure.callback(self._release)
             self.planned = plan_here(chain, world, settings, timed=False)
             self._budget = self.planned.rooms[world.rank].budget
-            self.plan, self._profile = self.planned.plans[world.rank], self.planned.planner.profile
-            self._owners = self.planned.planner.owners
-            self._layers = layers_of(self._owners, world.rank)
+            self.plan, planner = self.planned.plans[world.rank], self.planned.planner
+            self._shards = Shards(chain, world, planner.owners, self.states)
             lanes = (lane for plan in self.planned.plans for lane in plan.training.lanes)
             links = Links(world, (lane for lane in lanes if isinstance(lane, Channel)))
             ops.load()
             with world.together(), budget.explaining_out_of_memory(self._budget):
                 held_memory(world.device)
-                self._load(weights)
+                self._shards.load(weights, self.plan.training.placement)
                 held_memory(world.device)
-                memory = Memory(self.chain, self._profile, self.plan, self.states)
+                memory = Memory(self.chain, planner.profile, self.plan, self.states)
                 workspace = self.planned.workspace
                 set_aside(world.device, workspace.large + self.plan.footprint.kept, workspace.small)
-            self._executor = Executor(world, self.chain, memory, links, self._optimizer)
+            self._executor = Executor(world, self.chain, memory, links, self._optimizer, self._shards)
             on_failure.pop_all()
 
     def step(self, batches: Sequence[MicroBatch], lr: float, timed: bool = False) -> StepResult:
@@ -87,19 +81,14 @@ class Trainer:
         recorder = Recorder(self.plan.training) if timed else None
         run = self._run(self.plan.training, batches, 1 / targets, lr, recorder)
 
-        copies = {bundle: holders(self._profile, self._owners, bundle) for bundle in range(len(self.chain.bundles))}
-        squares = [square for bundle, square in run.squares.items() if copies[bundle][0] == self.world.rank]
-        shared = [name for b, ranks in copies.items() if len(ranks) > 1 for name in self.chain.bundles[b].layout.names]
-        flags = [float(name in run.sums.names) for name in shared]
-        sums = self.world.sum([_total(run.losses), _total(squares), len(run.updated_early), *flags])
-        loss, square, updated_early, *flags = sums
-
+        loss, square, updated_early = self.world.sum(
+            [_total(run.losses), _total(list(run.squares.values())), len(run.updated_early)]
+        )
         norm = math.sqrt(square)
         finite = math.isfinite(norm) and math.isfinite(loss)
         if finite:
-            with_gradient = run.sums.names | {name for name, flag in zip(shared, flags, strict=True) if flag}
             early = self.plan.training.placement.early
-            with_gradient -= {name for bundle in early for name in self.chain.bundles[bundle].layout.names}
+            with_gradient = run.sums.names - {name for b in early for name in self.chain.bundles[b].layout.names}
             self._optimizer.queue(lr, clip_factor(norm, self.settings.clip_norm), with_gradient)
         elif self.settings.early and (updated_early or math.isfinite(loss)):
             raise HeadraceError(
@@ -130,49 +119,16 @@ class Trainer:
         """Writes a Hugging Face folder in the training precision."""
         self._open_executor()
         self.flush()
-        tensors: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for bundle, state in self.states.items():
-            tensors[self.chain.bundles[bundle].layers[0]] |= state.layout.views(state.weights)
-        layers = {layer: tensors[layer] | self.chain.stored_buffers(layer) for layer in self._layers}
-        export(self.world, self.chain.model, tokenizer, {layer: own for layer, own in layers.items() if own}, folder)
+        chain = self.chain
+        with_weights = {bundle.layers[0] for bundle in chain.bundles}
+        layers = [layer for layer in range(chain.head + 1) if layer in with_weights or chain.stored_buffers(layer)]
+        export(self.world, chain.model, tokenizer, layers, self._shards.layer_on_first_rank, folder)
 
     def close(self) -> None:
         """Returns the memory and the process groups."""
         if self._executor is not None:
             self._executor.links.close()
         self._release()
-
-    def _load(self, weights: Weights) -> None:
-        device, placement = self.world.device, self.plan.training.placement
-        bundles, stream = self._profile.bundles_of(self._layers), Stream.in_use(device)
-
-        def allocate(bundle: int) -> State:
-            layout = self.chain.bundles[bundle].layout
-            with stream.current():
-                if bundle in placement.resident:
-                    return State.on_device(layout, device)
-                return State.on_host(layout, device.type == "cuda", bundle not in placement.early)
-
-        # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
-        with ThreadPoolExecutor(2) as pool:
-            for bundle, state in zip(bundles, pool.map(allocate, bundles), strict=True):
-                self.states[bundle] = state
-                for name, value in weights(state.layout.names):
-                    state.write(name, value)
-                    del value  # before the next one is read
-        # Only now, since initialisers count on the other parameters being on the meta device.
-        for bundle, state in self.states.items():
-            flat = state.weights
-            if bundle in placement.direct and device.type == "cuda":
-                require(flat.is_pinned(), "An embedding could not be pinned, to be read in place. Use swap=prefetch.")
-                flat = ops.cuda_host(flat)
-            self.chain.bind(state.layout.views(flat))
-            for name in () if bundle in placement.resident | placement.direct else state.layout.names:
-                ops.clear_(self.chain.parameters[name])
-        for layer in {0, *self._layers}:
-            if buffers := self.chain.stored_buffers(layer):
-                for name, value in weights(list(buffers)):
-                    buffers[name].copy_(value)
 
     def _run(
         self,

@@ -63,7 +63,7 @@ def test_bf16_matches_autocast(on_ranks, device, ranks, policy):
 def test_in_bf16_the_policy_and_the_ranks_change_no_bit(on_ranks):
     job = Job(dtype=torch.bfloat16, clip_norm=None)
     alone = train(World(CPU), dataclasses.replace(job, policy="resident"))
-    piped = merged(on_ranks(3, CPU, train, job))
+    piped = merged(on_ranks(3, CPU, train, dataclasses.replace(job, owners=[0, 1, 2, 0, 1])))
     assert all(torch.equal(weight, piped.weights[name]) for name, weight in alone.weights.items())
 
 
@@ -71,14 +71,15 @@ def train_and_export(world, job, folder):
     with job.trainer(world) as trainer:
         outcome = finish(trainer, job)
         trainer.export(folder)
-        return outcome
+        entries = [entry for state in trainer.states.values() for entry in state.layout.entries]
+        return outcome, sum(entry.stop - entry.start for entry in entries if "embed_tokens" in entry.name)
 
 
 @pytest.mark.parametrize("policy", ["resident", "prefetch"])
-def test_weights_tied_across_ranks_stay_equal_and_export_tied(on_ranks, device, policy, tmp_path):
+def test_weights_tied_across_ranks_are_stored_once_and_export_tied(on_ranks, device, policy, tmp_path):
     job = Job(tied=True, owners=[0, 1, 2, 0, 1], policy=policy)
-    outcomes = on_ranks(3, device, train_and_export, job, tmp_path / "model")
-    assert ["model.embed_tokens.weight" in outcome.weights for outcome in outcomes] == [True, True, False]
+    outcomes, stored = zip(*on_ranks(3, device, train_and_export, job, tmp_path / "model"), strict=True)
+    assert stored == (2112, 131 * 32 - 2112, 0)
     outcome = merged(outcomes)
     assert_matches(job, outcome, train_plainly(job))
 

@@ -1,10 +1,10 @@
-"""Writes a Hugging Face folder. Each rank writes its own layers, a file for each, straight from the store."""
+"""Writes a Hugging Face folder. The first rank writes a file for each layer, so no other needs to see its disk."""
 
 import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +17,28 @@ from framework.model.source import INDEX
 from framework.runtime.world import World
 
 
-def export(world: World, model: Any, tokenizer: Any, layers: Mapping[int, dict[str, Tensor]], folder: Path) -> None:
-    """`layers` holds this rank's tensors, each in one layer only. The folder appears once it is whole."""
+def export(
+    world: World,
+    model: Any,
+    tokenizer: Any,
+    layers: Sequence[int],
+    read: Callable[[int], dict[str, Tensor]],
+    folder: Path,
+) -> None:
+    """Every rank calls `read` for each layer. The folder appears once it is whole."""
     require(not world.gather(folder.exists())[0], f"{folder} exists already, and is not overwritten")
     partial = folder.with_name(f"{folder.name}.partial")
-    numbers = sorted(layer for theirs in world.gather(list(layers)) for layer in theirs)
     with world.together(), _writing(partial):
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
     written: dict[str, tuple[str, int]] = {}
-    with world.together(), _writing(partial):
-        for layer, tensors in layers.items():
-            name = f"model-{numbers.index(layer) + 1:05}-of-{len(numbers):05}.safetensors"
-            written |= _write_layer(model, tensors, partial / name)
-    written = {key: where for theirs in world.gather(written) for key, where in theirs.items()}
+    for number, layer in enumerate(layers, start=1):
+        tensors = read(layer)
+        with world.together(), _writing(partial):
+            if world.rank == 0:
+                written |= _write_layer(model, tensors, partial / f"model-{number:05}-of-{len(layers):05}.safetensors")
+        del tensors  # before the next layer is read
     with world.together(), _writing(partial):
         if world.rank == 0:
             _write_the_rest(model, tokenizer, written, partial)
@@ -53,7 +60,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _write_layer(model: Any, tensors: dict[str, Tensor], path: Path) -> dict[str, tuple[str, int]]:
-    stored = as_stored(model, {name: tensor.detach().cpu() for name, tensor in tensors.items()})
+    stored = as_stored(model, tensors)
     save_file({key: tensor.contiguous() for key, tensor in stored.items()}, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
     return {key: (path.name, tensor.nbytes) for key, tensor in stored.items()}

@@ -1,6 +1,6 @@
 """What a chain is fed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -29,6 +29,10 @@ class Limits:
     micro_batches: int
     rows: int  # in a micro-batch
     length: int
+
+    def shared_by(self, replicas: int) -> "Limits":
+        """Those of one replica."""
+        return replace(self, micro_batches=-(-self.micro_batches // replicas))
 
 
 @dataclass

@@ -11,8 +11,8 @@ from torch import Tensor
 from framework import ops
 from framework.errors import require, require_choice
 from framework.ops.arithmetic import Coefficients
+from framework.plan.profile import ALIGNMENT
 from framework.sizes import round_up
-from framework.store.layout import ALIGNMENT
 from framework.store.state import State
 
 

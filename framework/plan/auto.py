@@ -46,15 +46,14 @@ class _Choice:
 class _Search:
     def __init__(self, request: Request) -> None:
         self._request = request
-        # Copies on several ranks stay bit-equal only if the same kernel updates them all.
-        self._own = [bundle for bundle in request.bundles if bundle not in request.shared]
+        self._bundles = request.bundles
         self._candidate = functools.cache(self._filled)
 
     def best(self) -> Placement | None:
         request = self._request
         starts = [self._way_to_save_inputs()]
         # One micro-batch at a time needs room for every fp32 gradient at once, but for far fewer activations.
-        if request.alone and request.micro_batches > 1:
+        if request.allows_waves and request.micro_batches > 1:
             starts.append(_Choice(waves_throughout=True))
         # No fixed policy may be faster.
         plain = next(filter(request.fits, _plain(request)), None)
@@ -88,8 +87,8 @@ class _Search:
         return self._fastest(self._fewest_offloaded(found) for found in (self._candidate(start), best) if found)
 
     def _resident_of(self, choice: _Choice) -> list[int]:
-        count = _most(len(self._own), lambda count: self._request.spare(self._placed(choice, count)))
-        return self._own[:count]
+        count = _most(len(self._bundles), lambda count: self._request.spare(self._placed(choice, count)))
+        return self._bundles[:count]
 
     def _filled(self, choice: _Choice) -> Placement | None:
         placement = self._placed(choice, len(self._resident_of(choice)))
@@ -97,12 +96,12 @@ class _Search:
 
     def _placed(self, choice: _Choice, count: int) -> Placement:
         profile, blocks = self._request.profile, self._request.blocks
-        resident, kept = frozenset(self._own[:count]), frozenset(blocks[len(blocks) - choice.kept :])
+        resident, kept = frozenset(self._bundles[:count]), frozenset(blocks[len(blocks) - choice.kept :])
         on_host = [bundle for bundle in self._request.bundles if bundle not in resident]
         start = 0 if choice.waves_throughout else min(kept) if kept and self._keeps_in_waves else None
         placement = Placement(
             resident=resident,
-            direct=frozenset(bundle for bundle in on_host if profile.bundles[bundle].gathered),
+            direct=frozenset(bundle for bundle in on_host if profile.bundles[bundle].readable_in_place),
             kept=kept,
             offloaded=frozenset(blocks) - kept if choice.offload else frozenset(),
             lookahead=choice.lookahead,
@@ -113,9 +112,9 @@ class _Search:
         return self._holding(placement)
 
     def _holding(self, placement: Placement) -> Placement:
-        """Streamed weights stay in their slots for as long as waves or kept activations need them."""
+        """Weights stay in their slots for as long as waves or kept activations need them."""
         layers = self._request.layers[placement.wave_start :] if placement.wave else placement.kept
-        return replace(placement, held=frozenset(self._request.profile.bundles_of(layers)) - placement.resident)
+        return replace(placement, held=frozenset(self._request.profile.bundles_of(layers)))
 
     @functools.cached_property
     def _keeps_in_waves(self) -> bool:
@@ -123,7 +122,7 @@ class _Search:
         request, profile = self._request, self._request.profile
         bundles = [profile.bundles[bundle] for bundle in profile.bundles_of(request.blocks)]
         spared = (request.micro_batches - 1) * sum(profile.layers[block].kept_bytes for block in request.blocks)
-        return request.alone and spared > sum(4 * bundle.count for bundle in bundles if bundle.trainable)
+        return request.allows_waves and spared > sum(4 * bundle.count for bundle in bundles if bundle.trainable)
 
     def _with_relays(self, placement: Placement) -> Placement | None:
         """Gives the link more and more of the updates, for as long as that helps."""
@@ -135,10 +134,10 @@ class _Search:
     def _relaying(self, placement: Placement, share: float) -> Placement | None:
         """Spreads the share evenly, so that the CPU and the link keep pace with each other."""
         bundles = self._request.profile.bundles
-        resident = [bundle for bundle in self._own if bundle in placement.resident]
+        resident = [bundle for bundle in self._bundles if bundle in placement.resident]
         while True:
             relayed, owed = set(), 0.0
-            for bundle in self._own:
+            for bundle in self._bundles:
                 if bundle not in placement.resident and bundles[bundle].trainable:
                     owed += share * bundles[bundle].count
                     if owed >= bundles[bundle].count / 2:
@@ -150,7 +149,7 @@ class _Search:
             if not resident:
                 return None
             # The relays need slots.
-            placement = self._holding(replace(placement, resident=placement.resident - {resident.pop()}))
+            placement = replace(placement, resident=placement.resident - {resident.pop()})
 
     def _fewest_offloaded(self, placement: Placement) -> Placement:
         blocks = sorted(placement.offloaded)

@@ -17,6 +17,7 @@ def check(programs: Sequence[Program], profile: Profile) -> None:
         _check_contents(program, profile)
         _check_graphs(program)
         _check_parts(program)
+        _check_shards(program, profile)
         _check_order(program)
     _check_progress(programs)
 
@@ -73,6 +74,19 @@ def _check_parts(program: Program) -> None:
         raise ProgramError(f"rank {program.rank} never sums {min(open_terms)}")
 
 
+def _check_shards(program: Program, profile: Profile) -> None:
+    """Weights are whole before they are used, and a gradient is summed over its ranks before it is finished."""
+    partial: set[Buffer] = set()
+    for position, action in enumerate(program.actions):
+        if action.kind in (Kind.GATHER, Kind.SCATTER):
+            partial -= set(action.reads)
+        elif action.kind is not Kind.SUM and (early := partial.intersection(action.reads)):
+            raise ProgramError(f"{_name(program, position)}: reads {min(early)}, which lacks the other ranks' part")
+        else:
+            written = (buffer for buffer in action.writes if buffer.role in (Role.WEIGHTS, Role.ACCUMULATOR))
+            partial.update(buffer for buffer in written if profile.bundles[buffer.owner].shards > 1)
+
+
 def _check_order(program: Program) -> None:
     """Lanes and waits keep the order of the list between any two actions that conflict. Sets are bit masks."""
     before: list[int] = []  # per action, itself and those that are sure to be done
@@ -126,6 +140,7 @@ def _check_progress(programs: Sequence[Program]) -> None:
 def _check_match(programs: Sequence[Program], heads: list[tuple[int, int]]) -> None:
     actions = [programs[rank].actions[position] for rank, position in heads]
     kinds = [action.kind for action in actions]
-    paired = kinds == [Kind.SEND, Kind.RECEIVE] or set(kinds) == {Kind.REDUCE}
-    if not paired or len({(action.reads + action.writes)[0] for action in actions}) > 1:
+    paired = kinds == [Kind.SEND, Kind.RECEIVE] or set(kinds) in ({Kind.GATHER}, {Kind.SCATTER})
+    # Each rank numbers its own visits.
+    if not paired or len({(action.reads + action.writes)[0]._replace(visit=0) for action in actions}) > 1:
         raise ProgramError(f"messages do not match: {'; '.join(_name(programs[rank], at) for rank, at in heads)}")

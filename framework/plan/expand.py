@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from framework.plan.ownership import Owners, holders
+from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.plan.profile import Profile
 from framework.plan.program import COMPUTE, DOWNLOAD, OPTIMIZER, RELAYS, UPLOAD, Action, Buffer, Channel, Kind, Role
@@ -26,24 +26,28 @@ class Expansion:
         """The actions of each turn. Transfers for a later turn are listed early, which is when they get their slots."""
         listed: list[list[Action]] = [[] for _ in self.turns]
         listed[0] += self._host_updates()
+        for bundle in self._fetched_first:
+            listed[0] += self._fetch(bundle, self._uses[bundle][0])
         for at in range(len(self.turns)):
             early = max(at - self.placement.lookahead, 0)
-            listed[early] += self._fetches(at)
+            for bundle in self._arriving(at):
+                listed[early] += self._fetch(bundle, at)
             for action in self._restores(at):
                 listed[max(early, self._forward_turns[action.index, action.micro_batch] + 1)].append(action)
             listed[max(at - 1, 0)] += self._receives(at)
         summed: set[int] = set()
         for at in range(len(self.turns)):
             listed[at] += self._compute(at, summed)
-        # A reduction needs the other ranks' backward passes, so nothing else may queue behind it.
-        listed[-1] += self._reductions()
+        # These need backward passes at other positions, so nothing else may queue behind them.
+        for bundle in sorted(self._spanning & self._gradient_turns.keys()):
+            listed[-1] += self._scatter(bundle)
         return listed
 
     def _host_updates(self) -> Iterator[Action]:
         """In the order of need, so that each runs just ahead of its layer's forward pass."""
         profiles = self.profile.bundles
         largest = max(sorted(self.placement.relayed), key=lambda bundle: profiles[bundle].state_bytes, default=0)
-        for bundle in self._uses:
+        for bundle in dict.fromkeys([*self._fetched_first, *self._uses]):
             if bundle in self.placement.relayed:
                 for part, weights in enumerate(self._stored(bundle)):
                     reads, staging = (
@@ -54,10 +58,17 @@ class Expansion:
             elif self._on_host(bundle) and profiles[bundle].trainable and bundle not in self.placement.early:
                 yield _update(bundle, OPTIMIZER)
 
-    def _fetches(self, at: int) -> Iterator[Action]:
-        for bundle in self._arriving(at):
-            writes = self._weights(bundle, at)[0], Buffer(Role.BINDING, bundle)
-            yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=writes)
+    def _fetch(self, bundle: int, at: int) -> Iterator[Action]:
+        if self._updates_on_device(bundle, at):
+            yield _update(bundle, self._upload_lane)
+        weights, binding = self._weights(bundle, at), Buffer(Role.BINDING, bundle)
+        if self._sharded(bundle):
+            yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=weights)
+            yield Action(
+                Kind.GATHER, self._among(Kind.GATHER, bundle), bundle, reads=weights, writes=(*weights, binding)
+            )
+        else:
+            yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=(*weights, binding))
 
     def _restores(self, at: int) -> Iterator[Action]:
         turn = self.turns[at]
@@ -71,11 +82,12 @@ class Expansion:
         turn = self.turns[at]
         layer = turn.layers[0]
         source = layer - 1 if turn.forward else layer + 1
-        if source >= 0 and self.owners[source] != self.rank:
-            channel = _channel(turn.forward, self.owners[source], self.rank)
-            for micro in turn.micro_batches:
+        for micro in turn.micro_batches if source >= 0 else ():
+            if (sender := self.owners.peer(self.rank, source, micro)) != self.rank:
                 buffer = _output(turn.forward, source, micro)
-                yield Action(Kind.RECEIVE, channel, buffer.owner, micro, writes=(buffer,))
+                yield Action(
+                    Kind.RECEIVE, _channel(turn.forward, sender, self.rank), buffer.owner, micro, writes=(buffer,)
+                )
 
     def _compute(self, at: int, summed: set[int]) -> Iterator[Action]:
         """A bundle is awaited just before the turn's first pass over it, and let go just after the last.
@@ -110,7 +122,7 @@ class Expansion:
                     waiting[bundle] = []
 
     def _arrival(self, bundle: int, at: int) -> Iterator[Action]:
-        if not self._on_host(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at:
+        if not self._streamed(bundle) and self._updates_on_device(bundle, at):
             yield _update(bundle, COMPUTE)
         if self._streamed(bundle) and self._visit(bundle, at)[0] == at:
             yield Action(
@@ -134,9 +146,8 @@ class Expansion:
         yield Action(kind, COMPUTE, layer, micro, (*reads, *weights), (*outputs, *sums))
 
         target = layer + 1 if forward else layer - 1
-        if outputs and self.owners[target] != self.rank:
-            channel = _channel(forward, self.rank, self.owners[target])
-            yield Action(Kind.SEND, channel, outputs[0].owner, micro, reads=tuple(outputs))
+        if outputs and (receiver := self.owners.peer(self.rank, target, micro)) != self.rank:
+            yield Action(Kind.SEND, _channel(forward, self.rank, receiver), outputs[0].owner, micro, tuple(outputs))
         if forward and self._offloads(layer):
             stored = Buffer(Role.STORED_INPUT, layer, micro)
             yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, tuple(own_input), (stored,))
@@ -146,22 +157,23 @@ class Expansion:
             binding = Buffer(Role.BINDING, bundle)
             yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, at), writes=(binding,))
         complete = self._gradient_turns.get(bundle, [None])[-1] == at
-        if complete and len(holders(self.profile, self.owners, bundle)) == 1:
-            yield from self._finish(bundle, (*parts, *[Buffer(Role.ACCUMULATOR, bundle)] * (bundle in summed)))
+        if complete and not self._sharded(bundle):
+            yield from self._finish(bundle, (*parts, *[Buffer(Role.ACCUMULATOR, bundle)] * (bundle in summed)), COMPUTE)
         elif complete or parts:
             yield _sum(bundle, parts, summed)
+            if complete and bundle not in self._spanning:
+                yield from self._scatter(bundle)
 
-    def _reductions(self) -> Iterator[Action]:
-        for bundle in sorted(self._gradient_turns):
-            if len(ranks := holders(self.profile, self.owners, bundle)) > 1:
-                total = (Buffer(Role.ACCUMULATOR, bundle),)
-                yield Action(Kind.REDUCE, Channel("reduce", ranks), bundle, reads=total, writes=total)
-                yield from self._finish(bundle, total)
+    def _scatter(self, bundle: int) -> Iterator[Action]:
+        """The compute lane goes on meanwhile."""
+        total = (Buffer(Role.ACCUMULATOR, bundle),)
+        yield Action(Kind.SCATTER, self._among(Kind.SCATTER, bundle), bundle, reads=total, writes=total)
+        yield from self._finish(bundle, total, DOWNLOAD)
 
-    def _finish(self, bundle: int, terms: tuple[Buffer, ...]) -> Iterator[Action]:
+    def _finish(self, bundle: int, terms: tuple[Buffer, ...], lane: str) -> Iterator[Action]:
         stored = self._staged_gradients.get(bundle, Buffer(Role.STORED_GRADIENT, bundle))
         rounded = Buffer(Role.GRADIENT, bundle) if self._on_host(bundle) else stored
-        yield Action(Kind.FINISH, COMPUTE, bundle, reads=terms, writes=(rounded,))
+        yield Action(Kind.FINISH, lane, bundle, reads=terms, writes=(rounded,))
         if self._on_host(bundle):
             yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored,))
         if bundle in self.placement.early:
@@ -172,7 +184,17 @@ class Expansion:
         return bundle not in self.placement.resident
 
     def _streamed(self, bundle: int) -> bool:
-        return self._on_host(bundle) and bundle not in self.placement.direct
+        """Whether its weights pass through a slot."""
+        return self._sharded(bundle) or (self._on_host(bundle) and bundle not in self.placement.direct)
+
+    def _sharded(self, bundle: int) -> bool:
+        return self.profile.bundles[bundle].shards > 1
+
+    def _updates_on_device(self, bundle: int, at: int) -> bool:
+        return not self._on_host(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at
+
+    def _among(self, purpose: Kind, bundle: int) -> Channel:
+        return Channel(str(purpose), self.owners.holders(self.profile.bundles[bundle].layers))
 
     def _stored(self, bundle: int) -> tuple[Buffer, ...]:
         """The bundle's weights in the store, in as many parts as there are lanes that update them."""
@@ -191,7 +213,7 @@ class Expansion:
         return (Buffer(Role.WEIGHTS, bundle, visit=self._visit(bundle, at)[0]),)
 
     def _arriving(self, at: int) -> list[int]:
-        bundles = self.profile.bundles_of(self.turns[at].layers)
+        bundles = (b for b in self.profile.bundles_of(self.turns[at].layers) if b not in self._fetched_first)
         return [bundle for bundle in bundles if self._streamed(bundle) and self._visit(bundle, at)[0] == at]
 
     def _visit(self, bundle: int, at: int) -> list[int]:
@@ -200,6 +222,16 @@ class Expansion:
     @property
     def _upload_lane(self) -> str:
         return UPLOAD if self.placement.lookahead else COMPUTE
+
+    @cached_property
+    def _spanning(self) -> set[int]:
+        """Bundles that other positions use too. They are gathered once a step."""
+        return {bundle for bundle in self._uses if self.owners.spans_positions(self.profile.bundles[bundle].layers)}
+
+    @cached_property
+    def _fetched_first(self) -> list[int]:
+        """Positions reach different layers at different times, so they gather what those share when the step starts."""
+        return sorted(bundle for bundle in self._spanning if len(self.profile.bundles[bundle].layers) > 1)
 
     @cached_property
     def _forward_turns(self) -> dict[tuple[int, int | None], int]:
@@ -220,10 +252,11 @@ class Expansion:
     def _visits(self) -> dict[int, list[list[int]]]:
         """Those turns, grouped by upload. Weights stay if they would be fetched again by the time that they leave."""
         visits: dict[int, list[list[int]]] = {}
+        held = self.placement.held | self._spanning
         for bundle, turns in self._uses.items():
             visits[bundle] = [[turns[0]]]
             for at in turns[1:]:
-                if at - visits[bundle][-1][-1] > self.placement.lookahead + 1 and bundle not in self.placement.held:
+                if at - visits[bundle][-1][-1] > self.placement.lookahead + 1 and bundle not in held:
                     visits[bundle].append([])
                 visits[bundle][-1].append(at)
         return visits
@@ -238,7 +271,7 @@ class Expansion:
         for bundle in sorted(self._gradient_turns, key=lambda bundle: self._gradient_turns[bundle][-1]):
             if bundle in self.placement.early:
                 group = alike.setdefault(
-                    (self.profile.bundles[bundle].count, self.profile.bundles[bundle].itemsize), []
+                    (self.profile.bundles[bundle].shard, self.profile.bundles[bundle].itemsize), []
                 )
                 group.append(bundle)
                 staged[bundle] = Buffer(Role.STAGED_GRADIENT, group[(len(group) - 1) % count])

@@ -8,7 +8,10 @@ from framework.plan.placement import Placement, Policy, Request
 
 
 def resident(request: Request) -> Iterator[Placement]:
-    yield Placement(resident=frozenset(request.bundles))
+    """Where ranks shard a bundle, its gathered weights stay for the backward pass if there is room."""
+    everything = frozenset(request.bundles)
+    yield Placement(resident=everything, held=everything, lookahead=2)
+    yield Placement(resident=everything, lookahead=2)
 
 
 def on_demand(request: Request) -> Iterator[Placement]:
@@ -21,7 +24,7 @@ def prefetch(request: Request) -> Iterator[Placement]:
 
 
 def direct(request: Request) -> Iterator[Placement]:
-    tables = frozenset(bundle for bundle in request.bundles if request.profile.bundles[bundle].gathered)
+    tables = frozenset(bundle for bundle in request.bundles if request.profile.bundles[bundle].readable_in_place)
     yield from _streamed(request, lookahead=2, direct=tables)
     yield from _streamed(request, lookahead=1, direct=tables)
 

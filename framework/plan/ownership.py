@@ -1,51 +1,54 @@
-"""Which rank owns each layer."""
+"""Which ranks run each layer, and so which hold a shard of each bundle."""
 
-from collections.abc import Sequence
-
-from framework.errors import require
-from framework.plan.profile import Profile
-
-Owners = tuple[int, ...]
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 
-def choose_owners(profile: Profile, ranks: int, chosen: Sequence[int] | None = None) -> Owners:
-    count = len(profile.layers)
-    require(
-        ranks <= count,
-        f"There are {ranks} ranks, but the model has only {count} layers (a stem, {count - 2} blocks and a head). "
-        f"Use at most {count} ranks.",
-    )
-    if chosen is None:
-        return _keep_ties_together(profile, _deal(profile, ranks))
-    require(
-        len(chosen) == count and set(chosen) == set(range(ranks)),
-        f"schedule.owners must give a rank for each of the {count} layers (a stem, {count - 2} blocks and a head), "
-        f"and use every rank from 0 to {ranks - 1}",
-    )
-    return tuple(chosen)
+@dataclass(frozen=True)
+class Owners:
+    """Ranks form a grid: `replicas` neighbours at each position of the pipeline."""
 
+    positions: tuple[tuple[int, ...], ...]  # of each layer. Where there are several, they take turns by micro-batch
+    replicas: int = 1
 
-def layers_of(owners: Owners, rank: int) -> list[int]:
-    return [layer for layer, owner in enumerate(owners) if owner == rank]
+    @staticmethod
+    def of(positions: Sequence[int], head: Sequence[int] = (), replicas: int = 1) -> "Owners":
+        """One position for each layer, and more for the head."""
+        *others, last = positions
+        return Owners((*((position,) for position in others), tuple(dict.fromkeys((last, *head)))), replicas)
 
+    @property
+    def head(self) -> int:
+        return len(self.positions) - 1
 
-def holders(profile: Profile, owners: Owners, bundle: int) -> tuple[int, ...]:
-    """The ranks that have a copy of the bundle."""
-    return tuple(sorted({owners[layer] for layer in profile.bundles[bundle].layers}))
+    @property
+    def depth(self) -> int:
+        return max(map(max, self.positions)) + 1
 
+    @property
+    def ranks(self) -> range:
+        return range(self.depth * self.replicas)
 
-def _deal(profile: Profile, ranks: int) -> Owners:
-    """Each layer goes to the rank with the least work so far, so that like blocks go round in turn."""
-    loads = [(0.0, 0)] * ranks
-    owners = []
-    for layer in profile.layers:
-        rank = loads.index(min(loads))
-        loads[rank] = (loads[rank][0] + layer.cost, loads[rank][1] + 1)
-        owners.append(rank)
-    return tuple(owners)
+    @property
+    def first_replica(self) -> range:
+        return self.ranks[:: self.replicas]
 
+    def layers_of(self, rank: int) -> list[int]:
+        return [layer for layer, positions in enumerate(self.positions) if rank // self.replicas in positions]
 
-def _keep_ties_together(profile: Profile, owners: Owners) -> Owners:
-    """The stem costs next to nothing to run, and beside a tied head it saves a copy of the table and a reduction."""
-    tied = any({0, profile.head} <= set(bundle.layers) for bundle in profile.bundles)
-    return (owners[-1], *owners[1:]) if tied and owners[0] in owners[1:] else owners
+    def micro_batches_of(self, rank: int, layer: int, count: int) -> range:
+        positions = self.positions[layer]
+        return range(positions.index(rank // self.replicas), count, len(positions))
+
+    def peer(self, rank: int, layer: int, micro_batch: int) -> int:
+        """The rank of the same replica that takes the micro-batch across the layer."""
+        positions = self.positions[layer]
+        return positions[micro_batch % len(positions)] * self.replicas + rank % self.replicas
+
+    def holders(self, layers: Iterable[int]) -> tuple[int, ...]:
+        """The ranks that run any of the layers, in the order of their shards."""
+        positions = sorted({position for layer in layers for position in self.positions[layer]})
+        return tuple(position * self.replicas + replica for position in positions for replica in range(self.replicas))
+
+    def spans_positions(self, layers: Iterable[int]) -> bool:
+        return len(self.holders(layers)) > self.replicas

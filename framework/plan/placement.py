@@ -10,7 +10,7 @@ from framework.plan.profile import Profile
 class Placement:
     """By default a bundle streams and is updated by the CPU, and a layer keeps its input and recomputes."""
 
-    resident: frozenset[int] = frozenset()  # bundles whose weights and state stay on the device
+    resident: frozenset[int] = frozenset()  # bundles whose state stays on the device
     direct: frozenset[int] = frozenset()  # bundles that kernels read in place from the store
     held: frozenset[int] = frozenset()  # bundles whose weights stay in their slot from first use to last
     relayed: frozenset[int] = frozenset()  # bundles whose state passes through the device to be updated
@@ -29,7 +29,7 @@ class Request:
 
     profile: Profile
     layers: list[int]
-    shared: frozenset[int]  # bundles that other ranks have copies of
+    allows_waves: bool
     micro_batches: int
     early: bool
     spare: Callable[[Placement], float]  # the bytes of the device's budget that are left, or missing if negative
@@ -38,10 +38,6 @@ class Request:
 
     def fits(self, placement: Placement) -> bool:
         return self.spare(placement) >= 0
-
-    @property
-    def alone(self) -> bool:
-        return len(self.layers) == len(self.profile.layers)
 
     @property
     def blocks(self) -> list[int]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from framework.errors import HeadraceError
 from framework.plan.checker import check
 from framework.plan.expand import Expansion
-from framework.plan.ownership import Owners, holders, layers_of
+from framework.plan.ownership import Owners
 from framework.plan.placement import Placement, Policy, Request
 from framework.plan.profile import Profile, Rates
 from framework.plan.program import Buffer, Kind, Program, Role
@@ -73,21 +73,28 @@ def host_buffers(program: Program) -> list[Buffer]:
 class Planner:
     profile: Profile
     owners: Owners
-    micro_batches: int
+    micro_batches: int  # of each replica
     schedule: Schedule
     early: bool = False
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "profile", self.profile.sharded(self.owners))
+
     def choose(self, rank: int, policy: Policy, room: Room) -> Placement:
         """The first of the policy's placements that fits."""
-        layers = layers_of(self.owners, rank)
-        bundles = self.profile.bundles_of(layers)
-        shared = frozenset(bundle for bundle in bundles if len(holders(self.profile, self.owners, bundle)) > 1)
+        layers = self.owners.layers_of(rank)
+        bundles = frozenset(self.profile.bundles_of(layers))
+        # A gradient that is summed across positions comes last, so there is nothing for its update to run under.
+        may_be_early = frozenset(
+            bundle
+            for bundle in bundles
+            if self.profile.bundles[bundle].trainable
+            and not self.owners.spans_positions(self.profile.bundles[bundle].layers)
+        )
 
         def settled(placement: Placement) -> Placement:
-            """Copies on other ranks need their gradients' sum, which comes last, so they are never early."""
-            late = placement.resident | placement.relayed | shared
-            early = [bundle for bundle in bundles if bundle not in late and self.profile.bundles[bundle].trainable]
-            return replace(placement, early=frozenset(early if self.early else ()))
+            early = may_be_early - placement.resident - placement.relayed if self.early else frozenset()
+            return replace(placement, early=early, held=bundles if self.schedule.one_stage else placement.held)
 
         @functools.lru_cache(_PROGRAMS_AT_HAND)
         def laid_out(placement: Placement) -> Program:
@@ -113,28 +120,32 @@ class Planner:
             return simulate([_with_waits(laid_out(placement))], self.profile, [room.rates])[0].seconds
 
         refused = []
-        request = Request(self.profile, layers, shared, self.micro_batches, self.early, spare, host_excess, seconds)
+        waves = self.owners.depth == 1 and not self.schedule.one_stage
+        request = Request(self.profile, layers, waves, self.micro_batches, self.early, spare, host_excess, seconds)
         for placement in policy(request):
             if request.fits(placement):
                 return settled(placement)
             refused.append(placement)
         need = min(footprint(placement).device for placement in refused) + room.workspace
+        remedies = ["use swap=auto, "] * bool(refused[-1].resident) + [
+            "use schedule=looped, "
+        ] * self.schedule.one_stage
         raise HeadraceError(
             f"Rank {rank} needs at least {format_size(need)} of GPU memory, of which {format_size(room.workspace)} is "
-            f"workspace, but has {format_size(room.budget or 0)}. Raise swap.gpu_memory, "
-            f"{'use swap=auto, ' if refused[-1].resident else ''}or lower train.micro_batch_size, train.batch_size or "
-            "data.seq_len."
+            f"workspace, but has {format_size(room.budget or 0)}. Raise swap.gpu_memory, {''.join(remedies)}"
+            "or lower train.micro_batch_size, train.batch_size or data.seq_len."
         )
 
     def least_state(self, rank: int) -> int:
         """The bytes that the rank's bundles take, wherever they are placed."""
-        bundles = [self.profile.bundles[bundle] for bundle in self.profile.bundles_of(layers_of(self.owners, rank))]
-        return sum(bundle.state_bytes - bundle.weight_bytes * (self.early and bundle.trainable) for bundle in bundles)
+        bundles = [self.profile.bundles[bundle] for bundle in self.profile.bundles_of(self.owners.layers_of(rank))]
+        return sum(bundle.state_bytes - bundle.shard_bytes * (self.early and bundle.trainable) for bundle in bundles)
 
     def plans(self, placements: Sequence[Placement]) -> list[Plan]:
-        """A checked plan for every rank."""
+        """A checked plan for every rank, from a placement for each position."""
         plans = []
-        for rank, placement in enumerate(placements):
+        for rank in self.owners.ranks:
+            placement = placements[rank // self.owners.replicas]
             training, evaluation = (_with_waits(self._laid_out(rank, placement, mode)) for mode in (True, False))
             plans.append(Plan(training, evaluation, self._footprint(training, slot_offsets(evaluation)[-1])))
         check([plan.training for plan in plans], self.profile)
@@ -144,7 +155,9 @@ class Planner:
     def _laid_out(self, rank: int, placement: Placement, training: bool) -> Program:
         """With its slots, but with no waits yet."""
         placement = placement if training else _for_evaluation(placement)
-        turns = in_waves(self.schedule(self.owners, rank, self.micro_batches), placement.wave, placement.wave_start)
+        turns = in_waves(
+            self.schedule.turns(self.owners, rank, self.micro_batches), placement.wave, placement.wave_start
+        )
         turns = [turn for turn in turns if training or turn.forward]
         expansion = Expansion(self.profile, self.owners, rank, turns, placement, training)
         actions, slots, slot_of = assign_slots(expansion.by_turn(), self.profile)
@@ -152,9 +165,9 @@ class Planner:
 
     def _footprint(self, training: Program, evaluation_slots: int) -> Footprint:
         profile, placement = self.profile, training.placement
-        state = {b: profile.bundles[b].state_bytes for b in profile.bundles_of(layers_of(self.owners, training.rank))}
+        state = {b: profile.bundles[b].state_bytes for b in profile.bundles_of(self.owners.layers_of(training.rank))}
         resident = sum(state[bundle] for bundle in placement.resident)
-        host = sum(state.values()) - resident - sum(profile.bundles[bundle].weight_bytes for bundle in placement.early)
+        host = sum(state.values()) - resident - sum(profile.bundles[bundle].shard_bytes for bundle in placement.early)
         return Footprint(
             slots=max(slot_offsets(training)[-1], evaluation_slots),
             resident=resident,

@@ -1,9 +1,19 @@
 """What the planner knows of a model."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
+
+from framework.plan.ownership import Owners
+from framework.sizes import round_up
+
+ALIGNMENT = 64  # of parameters and shards, in elements. Compiled kernels and tensor cores want aligned addresses
+
+
+def shard_length(count: int, shards: int) -> int:
+    return round_up(-(-count // shards), ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -15,15 +25,28 @@ class BundleProfile:
     itemsize: int
     trainable: bool = True
     gathered: bool = False  # whether its layers only look rows up in it
+    shards: int = 1  # each rank that runs it stores one
+
+    @property
+    def readable_in_place(self) -> bool:
+        return self.gathered and self.shards == 1
+
+    @cached_property
+    def shard(self) -> int:
+        return shard_length(self.count, self.shards)
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.shard * self.itemsize
 
     @property
     def weight_bytes(self) -> int:
-        return self.count * self.itemsize
+        return self.shard_bytes * self.shards
 
     @property
     def state_bytes(self) -> int:
-        """The fp32 master weight, two fp32 moments and the gradient. A frozen bundle has only its weights."""
-        return self.count * (12 + self.itemsize) if self.trainable else self.weight_bytes
+        """Of a shard: fp32 master weights, two fp32 moments and the gradient. A frozen one has only its weights."""
+        return self.shard_bytes + 12 * self.shard * self.trainable
 
 
 class Passes(NamedTuple):
@@ -35,7 +58,6 @@ class Passes(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerProfile:
-    cost: float  # relative compute time, known before anything is measured
     input_bytes: int  # the hidden state of the largest micro-batch; 0 for the stem
     recomputing: Passes = field(default_factory=Passes)
     keeping: Passes = field(default_factory=Passes)
@@ -57,6 +79,8 @@ class Rates:
     device_update: float
     busy_link: float = 1.0  # the share of its rate that is left while both directions and the CPU's update run
     busy_update: float = 1.0
+    peer: float = math.inf  # from one rank to another
+    latency: float = 0.0  # the seconds that two ranks take to agree on a message
 
 
 @dataclass(frozen=True)
@@ -67,6 +91,10 @@ class Profile:
     @property
     def head(self) -> int:
         return len(self.layers) - 1
+
+    def sharded(self, owners: Owners) -> "Profile":
+        bundles = (replace(bundle, shards=len(owners.holders(bundle.layers))) for bundle in self.bundles)
+        return replace(self, bundles=tuple(bundles))
 
     def blocks_of(self, layers: Iterable[int]) -> list[int]:
         return [layer for layer in layers if 0 < layer < self.head]

@@ -19,7 +19,7 @@ class Role(StrEnum):
     STAGING = auto()  # a relay's, for pieces of any bundle's state
     WEIGHTS = auto()
     ACCUMULATOR = auto()  # a gradient, summed over micro-batches in fp32
-    GRADIENT = auto()  # the same, rounded to the weights' dtype
+    GRADIENT = auto()  # the rank's shard of that, rounded to the weights' dtype
     INPUT = auto()
     INPUT_GRADIENT = auto()
     # In the store.
@@ -51,13 +51,14 @@ class Kind(StrEnum):
     RELAY = auto()  # does that for a part of one, on the device
     EARLY_UPDATE = auto()  # applies this step's gradient at once
     FETCH = auto()  # copies weights into a slot, and points the parameters there with record_tensor
+    GATHER = auto()  # after a fetch of one shard, adds the other ranks' shards, and only then records
     ACQUIRE = auto()  # waits for that with sync_device_
     RELEASE = auto()  # points them back at the store
     FORWARD = auto()
     LOSS = auto()  # the head: its forward pass and, in training, its backward pass
     BACKWARD = auto()  # recomputes, unless the activations were kept, then differentiates
     SUM = auto()  # adds parts to an accumulator, or starts it
-    REDUCE = auto()  # sums an accumulator over the ranks that hold a copy of its bundle
+    SCATTER = auto()  # sums an accumulator over the bundle's ranks, and leaves each with its shard
     FINISH = auto()  # adds the last parts, takes the gradient's norm, and rounds it
     OFFLOAD = auto()
     RESTORE = auto()
@@ -66,13 +67,17 @@ class Kind(StrEnum):
 
 
 class Channel(NamedTuple):
-    """A first-in, first-out line between ranks, with a lane on each. A message goes from the first to the second."""
+    """A first-in, first-out line between ranks, with a lane on each. A message goes from the first to the second.
+
+    Gathers and scatters involve all its ranks alike.
+    """
 
     purpose: str
     ranks: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"{self.purpose} {'>'.join(map(str, self.ranks))}"
+        joint = "," if self.purpose in (Kind.GATHER, Kind.SCATTER) else ">"
+        return f"{self.purpose} {joint.join(map(str, self.ranks))}"
 
 
 Lane = str | Channel

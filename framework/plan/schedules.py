@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from framework.errors import require_choice
-from framework.plan.ownership import Owners, layers_of
+from framework.errors import require, require_choice
+from framework.plan.ownership import Owners
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,10 @@ class Turn:
     micro_batches: range
 
 
-Schedule = Callable[[Owners, int, int], list[Turn]]
+@dataclass(frozen=True)
+class Schedule:
+    turns: Callable[[Owners, int, int], list[Turn]]  # of a rank, for so many micro-batches
+    one_stage: bool  # whether a rank's layers are one run, whose weights stay on the device throughout a step
 
 
 def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
@@ -28,14 +31,46 @@ def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     rank 0   0a 0b 2a 2b .. 4a 4b .. 2a 2b 0a 0b        digits are layers,
     rank 1   .. 1a 1b 3a 3b .. 3a 3b 1a 1b ..           letters micro-batches
     """
-    layers = layers_of(owners, rank)
-    everyone = range(micro_batches)
-    forwards = [Turn(True, (layer,), everyone) for layer in layers]
-    return forwards + [Turn(False, (layer,), everyone) for layer in reversed(layers) if layer != len(owners) - 1]
+    layers = owners.layers_of(rank)
+    forwards = [Turn(True, (layer,), owners.micro_batches_of(rank, layer, micro_batches)) for layer in layers]
+    return forwards + [replace(turn, forward=False) for turn in reversed(forwards) if turn.layers != (owners.head,)]
+
+
+def gpipe(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
+    """All micro-batches go forward, then all go back. The head goes with the latter, where most of its work belongs.
+
+    rank 0   Fa Fb Fc .. .. .. .. Ba .. Bb .. Bc
+    rank 1   .. Fa Fb Fc Ha Ba Hb Bb Hc Bc
+    """
+    layers = owners.layers_of(rank)
+    body, head = [layer for layer in layers if layer != owners.head], [owners.head] * (owners.head in layers)
+    turns = [_turn(True, body, micro) for micro in range(micro_batches)]
+    for micro in range(micro_batches):
+        turns += [_turn(True, head, micro), _turn(False, body[::-1], micro)]
+    return [turn for turn in turns if turn.layers]
+
+
+def one_f_one_b(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
+    """A rank runs ahead by a micro-batch for each rank after it, then alternates.
+
+    rank 0   Fa Fb .. Ba Fc Bb .. Bc
+    rank 1   .. Fa Ba Fb Bb Fc Bc ..
+    """
+    layers, ahead = owners.layers_of(rank), owners.depth - 1 - rank // owners.replicas
+    back = [layer for layer in reversed(layers) if layer != owners.head]
+    turns = []
+    for micro in range(micro_batches + ahead):
+        turns += [_turn(True, layers, micro)] * (micro < micro_batches)
+        turns += [_turn(False, back, micro - ahead)] * (micro >= ahead)
+    return [turn for turn in turns if turn.layers]
+
+
+def _turn(forward: bool, layers: list[int], micro_batch: int) -> Turn:
+    return Turn(forward, tuple(layers), range(micro_batch, micro_batch + 1))
 
 
 def in_waves(turns: list[Turn], wave: int | None, start: int) -> list[Turn]:
-    """The layers from `start` on take one wave of micro-batches forward and back before the next. For a single rank.
+    """The layers from `start` on take one wave of micro-batches forward and back before the next. For a depth of 1.
 
     0a 0b 1a 1b  2a 3a 2a  2b 3b 2b  1a 1b 0a 0b        waves of one, from layer 2
     """
@@ -50,13 +85,26 @@ def in_waves(turns: list[Turn], wave: int | None, start: int) -> list[Turn]:
     return turns[: inner[0]] + waves + turns[inner[-1] + 1 :]
 
 
-SCHEDULES: dict[str, Schedule] = {"looped": looped}
+SCHEDULES = {
+    "looped": Schedule(looped, one_stage=False),
+    "gpipe": Schedule(gpipe, one_stage=True),
+    "1f1b": Schedule(one_f_one_b, one_stage=True),
+}
 
 
 @dataclass(frozen=True)
 class ScheduleConfig:
     name: str = "looped"
     owners: list[int] | None = None
+    head_owners: list[int] | None = None
 
     def __post_init__(self) -> None:
         require_choice("schedule", self.name, tuple(SCHEDULES))
+        require(self.owners != [], "schedule.owners is empty")
+        require(self.owners or not self.head_owners, "schedule.head_owners needs schedule.owners")
+        if SCHEDULES[self.name].one_stage:
+            require(
+                (self.owners or []) == sorted(self.owners or []) and not self.head_owners,
+                f"schedule={self.name} gives each rank one run of layers, so schedule.owners must never fall, and "
+                "schedule.head_owners must be null. Use schedule=looped for any other split.",
+            )

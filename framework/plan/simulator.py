@@ -1,11 +1,11 @@
 """Predicts when each action of a step runs.
 
 Copies in one direction form one queue, whatever their lanes. The CPU's updates and the two directions share the host's
-memory, so each slows down while the others run.
+memory, so each slows down while the others run. A rank takes part in one message or collective at a time.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -27,9 +27,9 @@ class _Resource(Enum):
 _Work = list[tuple[_Resource, float]]  # stages, each with the seconds that it would take alone
 
 
-@dataclass
+@dataclass(eq=False)
 class _Task:
-    members: list[tuple[int, int]]  # the index of a program, and the position of an action in it
+    members: list[tuple[int, int]]  # a rank, and the position of an action in its program
     start: float
     resource: _Resource
     left: float
@@ -37,34 +37,52 @@ class _Task:
 
 
 def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rates]) -> list[Timeline]:
-    """Given a single program, its peers are taken to be always ready."""
-    queues: dict[tuple[int, Lane], deque[int]] = {}
-    for index, program in enumerate(programs):
+    """Ranks whose programs are not given are taken to be always ready."""
+    program_of = {program.rank: program for program in programs}
+    rates_of = dict(zip(program_of, rates, strict=True))
+    queues: dict[int, dict[Lane, deque[int]]] = {rank: {} for rank in program_of}
+    for rank, program in program_of.items():
         for position, action in enumerate(program.actions):
-            queues.setdefault((index, action.lane), deque()).append(position)
+            queues[rank].setdefault(action.lane, deque()).append(position)
     spans: dict[tuple[int, int], Span] = {}
-    idle = dict.fromkeys(queues)
+    idle = {rank: dict.fromkeys(lanes) for rank, lanes in queues.items()}
+    talking: set[int] = set()
     running: list[_Task] = []
-    now = 0.0
+    now, woken = 0.0, list(program_of)
 
-    def ready(index: int, lane: Lane) -> bool:
-        if (index, lane) not in idle:
+    def ready(rank: int, lane: Lane) -> bool:
+        if lane not in idle[rank] or (rank in talking and isinstance(lane, Channel)):
             return False
-        return all((index, wait) in spans for wait in programs[index].actions[queues[index, lane][0]].waits)
+        return all((rank, wait) in spans for wait in program_of[rank].actions[queues[rank][lane][0]].waits)
+
+    def start(lane: Lane, party: list[int]) -> None:
+        members = [(member, queues[member][lane].popleft()) for member in party]
+        for member in party:
+            del idle[member][lane]
+        talking.update(party if isinstance(lane, Channel) else ())
+        program = program_of[party[0]]
+        first, *later = _work(program, program.actions[members[0][1]], profile, rates_of[party[0]])
+        running.append(_Task(members, now, *first, later))
+
+    def end(task: _Task) -> None:
+        for rank, position in task.members:
+            spans[rank, position] = Span(task.start, now)
+            woken.append(rank)
+            if isinstance(lane := program_of[rank].actions[position].lane, Channel):
+                talking.remove(rank)
+            if queues[rank][lane]:
+                idle[rank][lane] = None
 
     while True:
-        for index, lane in list(idle):
-            party = lane.ranks if isinstance(lane, Channel) and len(programs) > 1 else (index,)
-            if all(ready(member, lane) for member in party):
-                members = [(member, queues[member, lane].popleft()) for member in party]
-                for member in party:
-                    del idle[member, lane]
-                program = programs[party[0]]
-                first, *later = _work(program, program.actions[members[0][1]], profile, rates[party[0]])
-                running.append(_Task(members, now, *first, later))
+        for rank in woken:
+            for lane in list(idle[rank]):
+                party = [other for other in lane.ranks if other in program_of] if isinstance(lane, Channel) else [rank]
+                if all(ready(member, lane) for member in party):
+                    start(lane, party)
+        woken.clear()
         if not running:
             break
-        speeds = _speeds(running, rates)
+        speeds = _speeds(running, rates_of)
         elapsed = min(task.left / speed for task, speed in zip(running, speeds, strict=True) if speed)
         now += elapsed
         for task, speed in zip(list(running), speeds, strict=True):
@@ -73,18 +91,12 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
                 running.remove(task)
                 if task.later:
                     running.append(_Task(task.members, task.start, *task.later[0], task.later[1:]))
-                    continue
-                for index, position in task.members:
-                    spans[index, position] = Span(task.start, now)
-                    if queues[index, (lane := programs[index].actions[position].lane)]:
-                        idle[index, lane] = None
-    return [
-        Timeline(program, tuple(spans[index, position] for position in range(len(program.actions))))
-        for index, program in enumerate(programs)
-    ]
+                else:
+                    end(task)
+    return [Timeline(p, tuple(spans[p.rank, position] for position in range(len(p.actions)))) for p in programs]
 
 
-def _speeds(running: list[_Task], rates: Sequence[Rates]) -> list[float]:
+def _speeds(running: list[_Task], rates: Mapping[int, Rates]) -> list[float]:
     served: dict[int, dict[_Resource, _Task]] = {}
     for task in running:
         if task.resource is not _Resource.OWN:
@@ -104,13 +116,13 @@ def _speeds(running: list[_Task], rates: Sequence[Rates]) -> list[float]:
 
 def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _Work:
     kind = action.kind
-    if kind in (Kind.FETCH, Kind.RESTORE):
-        return [(_Resource.UP, size_of(action.writes[0], profile) / rates.upload)]
+    if kind is Kind.RESTORE or (kind is Kind.FETCH and action.index not in program.placement.resident):
+        return [(_Resource.UP, size_of(action.reads[0], profile) / rates.upload)]
     if kind is Kind.OFFLOAD:
         return [(_Resource.DOWN, size_of(action.reads[0], profile) / rates.download)]
     if kind is Kind.RELAY:
         bundle = profile.bundles[action.index]
-        up, down = (size / RELAYS for size in (bundle.state_bytes, bundle.state_bytes - bundle.weight_bytes))
+        up, down = (size / RELAYS for size in (bundle.state_bytes, bundle.state_bytes - bundle.shard_bytes))
         return [(_Resource.UP, up / rates.upload), (_Resource.DOWN, down / rates.download)]
     if kind in (Kind.UPDATE, Kind.EARLY_UPDATE) and action.index not in program.placement.resident:
         return [(_Resource.CPU, profile.bundles[action.index].state_bytes / rates.host_update)]
@@ -129,9 +141,13 @@ def _device_seconds(program: Program, action: Action, profile: Profile, rates: R
         return in_place + (passes.forward if kind is Kind.FORWARD else passes.backward)
     if kind is Kind.UPDATE:
         return profile.bundles[action.index].state_bytes / rates.device_update
+    if kind is Kind.FETCH:
+        return profile.bundles[action.index].shard_bytes / rates.device_update
     if kind in (Kind.SUM, Kind.FINISH):
         # An update both reads and writes each byte of state.
         return sum(size_of(buffer, profile) for buffer in action.reads + action.writes) / rates.device_update / 2
     if isinstance(action.lane, Channel):
-        return size_of((action.reads + action.writes)[0], profile) / rates.upload
+        ranks = len(action.lane.ranks)
+        share = 1 if kind in (Kind.SEND, Kind.RECEIVE) else 1 - 1 / ranks
+        return rates.latency * ranks / 2 + share * size_of((action.reads + action.writes)[0], profile) / rates.peer
     return 0.0

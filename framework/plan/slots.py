@@ -4,9 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
 
-from framework.plan.profile import Profile
+from framework.plan.profile import Profile, shard_length
 from framework.plan.program import COMPUTE, IN_SLOTS, RELAYS, Action, Buffer, Role
-from framework.sizes import round_up
 
 _PIECE = 1 << 23  # parameters that a relay takes at once
 
@@ -16,8 +15,10 @@ def size_of(buffer: Buffer, profile: Profile) -> int:
         return profile.layers[buffer.owner].input_bytes
     bundle = profile.bundles[buffer.owner]
     if buffer.role is Role.STAGING:
-        return bundle.state_bytes // bundle.count * min(round_up(-(-bundle.count // RELAYS), 64), _PIECE)
-    return bundle.count * 4 if buffer.role is Role.ACCUMULATOR else bundle.weight_bytes
+        return bundle.state_bytes // bundle.shard * min(shard_length(bundle.shard, RELAYS), _PIECE)
+    if buffer.role is Role.ACCUMULATOR:
+        return bundle.shard * bundle.shards * 4
+    return bundle.weight_bytes if buffer.role in (Role.WEIGHTS, Role.PART) else bundle.shard_bytes
 
 
 def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Action], list[int], dict[Buffer, int]]:

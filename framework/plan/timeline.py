@@ -7,10 +7,10 @@ from enum import StrEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from framework.plan.program import COMPUTE, Action, Channel, Kind, Lane, Program
+from framework.plan.program import COMPUTE, Action, Kind, Lane, Program
 
 _UPDATES = (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY)
-_TRANSFERS = (Kind.FETCH, Kind.RESTORE, Kind.OFFLOAD)
+_TRANSFERS = (Kind.FETCH, Kind.RESTORE, Kind.OFFLOAD, Kind.GATHER, Kind.SCATTER)
 
 
 class Span(NamedTuple):
@@ -76,7 +76,7 @@ class Timeline:
 
 
 def _cause(action: Action) -> Cause | None:
-    if isinstance(action.lane, Channel):
+    if action.kind in (Kind.SEND, Kind.RECEIVE):
         return Cause.PIPELINE
     if action.kind in _UPDATES:
         return Cause.UPDATES

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from framework.model.batch import Limits
 from framework.model.flops import Flops
-from framework.plan.ownership import layers_of
 from framework.plan.timeline import Cause, Timeline
 from framework.runtime.planning import Planned
 from framework.sizes import format_size
@@ -16,7 +15,8 @@ _NOTABLE = 0.05  # of a step
 def describe_rank(planned: Planned, rank: int) -> Iterator[str]:
     profile, room, plan = planned.planner.profile, planned.rooms[rank], planned.plans[rank]
     placement, footprint = plan.training.placement, plan.footprint
-    layers = layers_of(planned.planner.owners, rank)
+    owners = planned.planner.owners
+    layers = owners.layers_of(rank)
     bundles = set(profile.bundles_of(layers))
     blocks = set(profile.blocks_of(layers))
     trained = {bundle for bundle in bundles if profile.bundles[bundle].trainable}
@@ -39,16 +39,20 @@ def describe_rank(planned: Planned, rank: int) -> Iterator[str]:
         "workspace": room.workspace,
     }
     device, host = format_size(planned.device_bytes(rank)), format_size(footprint.host)
-    yield f"Rank {rank}: {device}{budget} on the device, {host} on the host"
+    who = f"Rank {rank}" if owners.replicas == 1 else f"Ranks {rank}-{rank + owners.replicas - 1}, each"
+    yield f"{who}: {device}{budget} on the device, {host} on the host"
     yield "  device       " + ", ".join(f"{format_size(size)} {name}" for name, size in parts.items() if size)
     yield "  weights      " + of_bundles(
         {
             "resident": placement.resident,
             "read in place": placement.direct,
-            "streamed once": placement.held - placement.direct,
+            "streamed once": placement.held - placement.direct - placement.resident,
             "streamed": bundles - placement.resident - placement.direct - placement.held,
         }
     )
+    if counts := sorted({profile.bundles[bundle].shards for bundle in bundles} - {1}):
+        alike = {count: [bundle for bundle in bundles if profile.bundles[bundle].shards == count] for count in counts}
+        yield "  sharded      " + of_bundles({f"over {count} ranks": some for count, some in alike.items()})
     yield "  updates      " + of_bundles(
         {
             "on the device": trained & placement.resident,
@@ -98,11 +102,17 @@ def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size
 def _remedies(planned: Planned, cause: Cause | None, micro_batch_rows: int) -> str:
     """Those that the job has not taken already."""
     planner, larger = planned.planner, "a larger train.batch_size"
-    recomputes = sum(len(plan.training.placement.kept) for plan in planned.plans) < planner.profile.head - 1
+    recomputes = (
+        len(frozenset().union(*(plan.training.placement.kept for plan in planned.plans))) < planner.profile.head - 1
+    )
     remedies = {
         Cause.UPDATES: ["more cores", "more GPU memory", larger, *["train.update=early"] * (not planner.early)],
         Cause.TRANSFERS: [larger, "more GPU memory", "a faster link"],
-        Cause.PIPELINE: [larger, *["a smaller train.micro_batch_size"] * (micro_batch_rows > 1)],
+        Cause.PIPELINE: [
+            larger,
+            *["a smaller train.micro_batch_size"] * (micro_batch_rows > 1),
+            "a larger parallel.data",
+        ],
         None: [*["more GPU memory, to recompute less"] * recomputes, "more or faster GPUs"],
     }
     return "; ".join(remedies[cause])

@@ -18,7 +18,7 @@ _COLOURS = {
     "update": ("#e45756", (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY)),
     "upload": ("#54a24b", (Kind.FETCH, Kind.RESTORE)),
     "download": ("#eeca3b", (Kind.OFFLOAD,)),
-    "message": ("#9d755d", (Kind.SEND, Kind.RECEIVE, Kind.REDUCE)),
+    "message": ("#9d755d", (Kind.SEND, Kind.RECEIVE, Kind.GATHER, Kind.SCATTER)),
 }
 _MARGIN, _WIDTH, _ROW = 170, 900, 20
 

@@ -16,6 +16,7 @@ _BACKWARD, _RECOMPUTATION = 2.1, 0.8  # in forward passes. A recomputation drops
 _CORE_UPDATE, _MACHINE_UPDATE = 7e9, 63e9  # bytes of state a second, from one core, and where memory is the limit
 _BYTES_PER_FLOP = 1 / 180  # a GPU's memory bandwidth goes roughly with its arithmetic
 _EAGER_ACTIVATIONS = 1.6
+_LATENCY = 1e-3  # seconds for two ranks to agree on a message
 _RAMP_TOKENS = 512  # what a pass loses at the starts and ends of its kernels, in tokens' worth of time
 
 
@@ -27,16 +28,19 @@ class Hardware:
     tflops: float = 150.0  # what a GPU sustains on a block, in the training precision
     link: str = "pcie4"
     cores: int = 16
+    peer_link: float | None = None  # GB/s between two GPUs; by default, that of `link`
 
     def __post_init__(self) -> None:
-        for name in ("gpus", "tflops", "cores"):
-            require(0 < getattr(self, name) < math.inf, f"--{name} is {getattr(self, name)}, but must be above 0")
+        for name, value in vars(self).items():
+            fine = isinstance(value, str | None) or 0 < value < math.inf
+            require(fine, f"--{name.replace('_', '-')} is {value}, but must be above 0")
 
     @property
     def rates(self) -> Rates:
         update = min(self.cores * _CORE_UPDATE, _MACHINE_UPDATE) / self.gpus
         link = LINKS[self.link]
-        return Rates(link, link, update, self.tflops * 1e12 * _BYTES_PER_FLOP / 2, busy_link=0.7, busy_update=0.6)
+        on_device, peer = self.tflops * 1e12 * _BYTES_PER_FLOP / 2, self.peer_link * 1e9 if self.peer_link else link
+        return Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6, peer=peer, latency=_LATENCY)
 
 
 def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware) -> Profile:
@@ -47,7 +51,7 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware) -> Profi
     ]
     flops, speed = Flops.of(chain), hardware.tflops * 1e12
     tokens = limits.rows * limits.length
-    layers = [LayerProfile(cost=0, input_bytes=0)]
+    layers = [LayerProfile(input_bytes=0)]
     for layer, boundary in sorted(chain.structure.inputs.items()):
         count = sum(bundle.count for bundle in bundles if layer in bundle.layers)
         forward = flops.forward(layer, 1, limits.length) * (tokens + _RAMP_TOKENS) / speed
@@ -56,7 +60,6 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware) -> Profi
         backward = forward * _BACKWARD + chunks * 10 * count / (speed * _BYTES_PER_FLOP)
         layers.append(
             LayerProfile(
-                cost=count,
                 input_bytes=tokens * math.prod(boundary.features) * boundary.dtype.itemsize,
                 recomputing=Passes(forward, backward + forward * (1 if layer == chain.head else _RECOMPUTATION)),
                 keeping=Passes(forward, backward),

@@ -1,5 +1,6 @@
 """Performs a program's actions."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -19,6 +20,7 @@ from framework.runtime.lanes import Lanes
 from framework.runtime.links import Links
 from framework.runtime.memory import Memory
 from framework.runtime.recorder import Recorder
+from framework.runtime.shards import Shards
 from framework.runtime.sums import Sums
 from framework.runtime.world import World
 
@@ -34,7 +36,7 @@ class Run:
     update: Update | None  # the last step's
     lr: float  # of early updates
     losses: list[Tensor] = field(default_factory=list)
-    squares: dict[int, Tensor] = field(default_factory=dict)  # each bundle's squared gradient norm
+    squares: dict[int, Tensor] = field(default_factory=dict)  # the squared gradient norm of each shard
     sums: Sums = field(default_factory=Sums)
     updated_early: set[int] = field(default_factory=set)
 
@@ -46,6 +48,7 @@ class Executor:
     memory: Memory
     links: Links
     optimizer: AdamW
+    shards: Shards
 
     def __post_init__(self) -> None:
         self._lanes = Lanes(self.world.device, self.world.timeout)
@@ -60,6 +63,7 @@ class Executor:
         recorder: Recorder | None,
     ) -> Run:
         device = self.world.device
+        batches = batches[self.world.replica :: self.world.replicas]
         # The inputs go first, since all uploads to a GPU share one queue.
         feeds = [Feed.of(batch, device) for batch in batches]
         factor = None if scale is None else torch.tensor(scale, device=device)
@@ -67,7 +71,7 @@ class Executor:
         with own_random_state(device):
             # Before the lanes start, since a model may read from the device here, and would wait for their transfers.
             for micro_batch, feed in enumerate(feeds):
-                generator(device).manual_seed(seed_from(seed, micro_batch))
+                generator(device).manual_seed(seed_from(seed, self._number(micro_batch)))
                 self.chain.sides(feed)
             self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
         run.feeds = []
@@ -79,7 +83,7 @@ class Executor:
             self._HANDLERS[action.kind](self, run, action)
 
     def _abandon(self, action: Action, error: BaseException) -> None:
-        if action.kind is Kind.FETCH:
+        if action.kind in (Kind.FETCH, Kind.GATHER):
             for parameter in self._parameters(action.index).values():
                 ops.fail_(parameter, error)
 
@@ -101,9 +105,19 @@ class Executor:
             run.updated_early.add(action.index)
 
     def _fetch(self, run: Run, action: Action) -> None:
-        self._copy(run, action)
-        views = self.chain.bundles[action.index].layout.views(self._tensor(run, action.writes[0]))
-        ops.record_tensors(list(self._parameters(action.index).values()), list(views.values()), self.world.device)
+        own = self.shards.part(action.index, self._tensor(run, action.writes[0]))
+        own.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+        self._record(run, action)
+
+    def _gather(self, run: Run, action: Action) -> None:
+        assert isinstance(action.lane, Channel)
+        self.links.gather(action.lane, self._tensor(run, action.writes[0]))
+        self._record(run, action)
+
+    def _record(self, run: Run, action: Action) -> None:
+        if action.writes[-1].role is Role.BINDING:
+            views = self.chain.bundles[action.index].layout.views(self._tensor(run, action.writes[0]))
+            ops.record_tensors(list(self._parameters(action.index).values()), list(views.values()), self.world.device)
 
     def _acquire(self, run: Run, action: Action) -> None:
         for name, parameter in self._parameters(action.index).items():
@@ -144,14 +158,18 @@ class Executor:
             if buffer.role is Role.ACCUMULATOR:
                 run.sums.add_up(buffer.owner, self.chain.bundles[buffer.owner].layout, self._tensor(run, buffer))
 
-    def _reduce(self, run: Run, action: Action) -> None:
+    def _scatter(self, run: Run, action: Action) -> None:
         assert isinstance(action.lane, Channel)
-        self.links.reduce(action.lane, self._tensor(run, action.writes[0]))
+        self.links.scatter(action.lane, self._tensor(run, action.writes[0]))
+        # A parameter has a gradient if it has one on any rank.
+        names = self.chain.bundles[action.index].layout.names
+        counts = self.links.tally(action.lane, [float(name in run.sums.names) for name in names])
+        run.sums.names.update(itertools.compress(names, counts))
 
     def _finish(self, run: Run, action: Action) -> None:
-        total, rounded = self._read(run, action, Role.ACCUMULATOR), self._tensor(run, action.writes[0])
-        layout = self.chain.bundles[action.index].layout
-        run.squares[action.index] = run.sums.finish(action.index, layout, total, rounded)
+        bundle, whole = action.index, self._read(run, action, Role.ACCUMULATOR)
+        total, rounded = None if whole is None else self.shards.part(bundle, whole), self._tensor(run, action.writes[0])
+        run.squares[bundle] = run.sums.finish(bundle, self.shards.states[bundle].layout, total, rounded)
 
     def _offload(self, run: Run, action: Action) -> None:
         self._copy(run, action)
@@ -170,13 +188,14 @@ class Executor:
         Kind.RELAY: _relay,
         Kind.EARLY_UPDATE: _early_update,
         Kind.FETCH: _fetch,
+        Kind.GATHER: _gather,
         Kind.ACQUIRE: _acquire,
         Kind.RELEASE: _release,
         Kind.FORWARD: _forward,
         Kind.LOSS: _loss,
         Kind.BACKWARD: _backward,
         Kind.SUM: _sum,
-        Kind.REDUCE: _reduce,
+        Kind.SCATTER: _scatter,
         Kind.FINISH: _finish,
         Kind.OFFLOAD: _offload,
         Kind.RESTORE: _copy,
@@ -187,8 +206,12 @@ class Executor:
     def _seeded_feed(self, run: Run, action: Action) -> Feed:
         """Seeds dropout, so that a recomputation replays it, and so that it does not depend on the layout."""
         assert action.micro_batch is not None
-        generator(self.world.device).manual_seed(seed_from(run.seed, action.index, action.micro_batch))
+        generator(self.world.device).manual_seed(seed_from(run.seed, action.index, self._number(action.micro_batch)))
         return run.feeds[action.micro_batch]
+
+    def _number(self, micro_batch: int) -> int:
+        """Among those of all replicas."""
+        return micro_batch * self.world.replicas + self.world.replica
 
     def _parameters(self, bundle: int) -> dict[str, Tensor]:
         return {name: self.chain.parameters[name] for name in self.chain.bundles[bundle].layout.names}

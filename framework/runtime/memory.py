@@ -18,6 +18,7 @@ from framework.store.state import State
 class Memory:
     def __init__(self, chain: Chain, profile: Profile, plan: Plan, states: Mapping[int, State]) -> None:
         self._chain = chain
+        self._profile = profile
         self._states = states
         arena = torch.empty(plan.footprint.slots, dtype=torch.uint8, device=chain.device).untyped_storage()
         self._slots = {id(program): _cut(arena, program) for program in (plan.training, plan.evaluation)}
@@ -32,7 +33,7 @@ class Memory:
         return self._slots[id(program)][program.slot_of[buffer]]
 
     def flat(self, program: Program, buffer: Buffer) -> Tensor:
-        """A bundle's weights or gradient."""
+        """A bundle's weights or gradient: all shards for what the layers use, and otherwise this rank's."""
         state = self._states[buffer.owner]
         if buffer.role is Role.STORED_WEIGHTS:
             return state.weights
@@ -40,7 +41,7 @@ class Memory:
             assert state.gradient is not None
             return state.gradient
         dtype = torch.float32 if buffer.role is Role.ACCUMULATOR else state.layout.dtype
-        return _front(self._bytes(program, buffer), (state.layout.count,), dtype)
+        return self._bytes(program, buffer)[: size_of(buffer, self._profile)].view(dtype)
 
     def hidden(self, program: Program, buffer: Buffer, tokens: torch.Size) -> Tensor:
         """A layer's input or its gradient, for a micro-batch of this shape."""

@@ -1,6 +1,9 @@
-"""Measures the link and the optimizer, with all ranks loading the machine at once."""
+"""Measures the link and the optimizer, with all ranks loading the machine at once, and messages between ranks."""
 
+import contextlib
 import itertools
+import socket
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,28 +14,52 @@ from framework import ops
 from framework.ops.arithmetic import Coefficients
 from framework.ops.streams import Stream
 from framework.plan.profile import Rates
+from framework.plan.program import Channel
+from framework.runtime.links import Links
 from framework.runtime.stopwatch import Remembered, seconds_of
 from framework.runtime.world import World
 from framework.store.layout import Entry, Layout
 from framework.store.state import State
 
 _SECONDS = 0.12  # of each measurement
+_MESSAGES = 7
+_NO_PEER = 1e12  # any rate will do
 _STILL = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1, step=0, unbias=1, eps=1)
 
 
 def measure_rates(world: World, dtype: torch.dtype) -> Rates:
-    remembered = Remembered(world.device, 6, "rates", dtype, world.size, world.threads, ops.instruction_sets()[0])
+    machines = world.gather(socket.gethostname())
+    remembered = Remembered(world.device, 8, "rates", dtype, machines, world.threads, ops.instruction_sets()[0])
     values = remembered.get()
     if not all(world.gather(values is not None)) or values is None:
-        values = remembered.put(_measure(world, dtype))
+        values = remembered.put([*_measure(world, dtype), *_between_ranks(world)])
     return Rates(*values)
+
+
+def _between_ranks(world: World) -> list[float]:
+    """The rate and the latency from the first rank to the last, which is on another machine if any is."""
+    if world.size == 1:
+        return [_NO_PEER, 0.0]
+    channel, size = Channel("probe", (0, world.size - 1)), 1 << (25 if world.device.type == "cuda" else 22)
+
+    def seconds(count: int) -> float:
+        message, times = torch.zeros(count, dtype=torch.uint8, device=world.device), []
+        for _ in range(_MESSAGES):
+            start = time.perf_counter()
+            links.carry(channel, message)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    with contextlib.closing(Links(world, [channel])) as links:
+        latency, whole = world.gather((seconds(1), seconds(size)) if world.rank in channel.ranks else (0.0, 0.0))[-1]
+    return [size / max(whole - latency, whole / 10), latency]
 
 
 def _measure(world: World, dtype: torch.dtype) -> list[float]:
     device, on_gpu = world.device, world.device.type == "cuda"
 
     def layout(count: int) -> Layout:
-        return Layout(dtype, True, (Entry("probe", (count,), 0),))
+        return Layout(dtype, True, (Entry("probe", (count,), 0, count),), count)
 
     def size(state: State) -> int:
         return state.weights.untyped_storage().nbytes()

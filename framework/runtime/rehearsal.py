@@ -1,7 +1,7 @@
 """Runs each kind of layer before any weights load, to compile it and to measure its time and its memory."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +20,7 @@ from framework.runtime.estimates import MIB
 from framework.runtime.stopwatch import Remembered, seconds_of
 from framework.sizes import round_up
 
+_ROUNDING = 256 * MIB  # what the CUDA allocator may add by rounding each long-lived block up to a segment
 _SECONDS = 0.3  # of a block's timing: long enough for a GPU to settle at the clock that it can sustain
 
 
@@ -29,6 +30,10 @@ class Workspace:
 
     large: int = 0
     small: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.large + self.small + _ROUNDING
 
     @staticmethod
     def around(large: int, small: int = 0) -> "Workspace":
@@ -43,22 +48,25 @@ class Rehearsal:
         self._chain = chain
         self._limits = limits
         self._timed = timed
-        self._peaks = [(0, 0)]
+        self._kinds: dict[int, object] = {}
+        self._peaks: list[tuple[object, tuple[int, int]]] = []  # of temporaries, for each kind
         self._feed_sizes: list[int] = []
         if chain.device.type == "cuda":
             _claim_library_workspaces(chain.device)
 
-    @property
-    def workspace(self) -> Workspace:
+    def workspace(self, layers: Iterable[int]) -> Workspace:
+        """For running these, of the layers that were rehearsed."""
         if self._chain.device.type != "cuda":
             return Workspace()
         feeds, sizes = self._limits.micro_batches, self._feed_sizes
-        large, small = (max(peaks) for peaks in zip(*self._peaks, strict=True))
+        kinds = {self._kinds[layer] for layer in layers}
+        large, small = map(max, zip(*(peak for kind, peak in self._peaks if kind in kinds), strict=True))
         return Workspace.around(large + feeds * sum(sizes), 2 * small + feeds * sum(min(size, MIB) for size in sizes))
 
-    def run(self, profile: Profile, layers: Iterable[int], keep: bool = False) -> Profile:
+    def run(self, profile: Profile, layers: Sequence[int], keep: bool = False) -> Profile:
         """The profile with what was measured of these layers: recomputing them, or keeping their activations."""
         chain, measured = self._chain, list(profile.layers)
+        chain.move_buffers(layers)
         if chain.device.type != "cuda" and not self._timed:
             return profile
         # Varied tokens, since one row of an embedding that is hit by all makes its gradient slow.
@@ -68,7 +76,8 @@ class Rehearsal:
         found: dict[object, tuple[Passes | None, int]] = {}
         with own_random_state(chain.device), torch.no_grad():
             for layer in layers:
-                if (kind := self._kind(feed, layer)) not in found:
+                kind = self._kinds[layer] = self._kind(feed, layer)
+                if kind not in found:
                     found[kind] = self._measure(feed, layer, kind, keep)
                 passes, kept_bytes = found[kind]
                 if passes and keep:
@@ -103,7 +112,7 @@ class Rehearsal:
             if device.type == "cuda" or chain.compiled:
                 both()  # compiling takes time and memory that later runs do not
             if device.type == "cuda":
-                self._peaks.append(peak_of(both, device))
+                self._peaks.append((kind, peak_of(both, device)))
             kept_bytes = retained_by(forward, device, chain.parameters.values()) if keep else 0
             feed.graphs.clear()
             if not self._timed:

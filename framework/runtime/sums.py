@@ -32,8 +32,8 @@ class Sums:
         self._started.add(bundle)
 
     def finish(self, bundle: int, layout: Layout, total: Tensor | None, rounded: Tensor) -> Tensor:
-        """Rounds the sum of the accumulator and the waiting parts, and returns its squared norm."""
-        squares = []
+        """Rounds the sum of the accumulator and the waiting parts, and returns its squared norm. Of a shard, too."""
+        squares = [rounded.new_zeros(1, dtype=torch.float32)] if not layout.entries else []
         for entry in layout.entries:
             so_far = total[entry.with_gap] if total is not None and bundle in self._started else None
             squares.append(finish_(so_far, self._waiting.pop(entry.name, []), rounded[entry.with_gap]))

@@ -1,26 +1,22 @@
 """Where each parameter lies in its bundle's flat buffers."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from framework.plan.profile import ALIGNMENT, shard_length
 from framework.sizes import round_up
-
-ALIGNMENT = 64  # in elements. Compiled kernels and tensor cores want aligned addresses
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of the whole parameter
     start: int
-
-    @property
-    def stop(self) -> int:
-        return self.start + math.prod(self.shape)
+    stop: int
+    skipped: int = 0  # the elements that lie in earlier shards
 
     @property
     def with_gap(self) -> slice:
@@ -38,6 +34,7 @@ class Layout:
     dtype: torch.dtype
     trainable: bool
     entries: tuple[Entry, ...]
+    count: int
 
     @staticmethod
     def of(parameters: Mapping[str, Tensor]) -> "Layout":
@@ -45,17 +42,25 @@ class Layout:
         entries: list[Entry] = []
         for name in sorted(parameters, key=lambda name: parameters[name].ndim < 2):
             start = round_up(entries[-1].stop, ALIGNMENT) if entries else 0
-            entries.append(Entry(name, tuple(parameters[name].shape), start))
+            entries.append(Entry(name, tuple(parameters[name].shape), start, start + parameters[name].numel()))
         first = parameters[entries[0].name]
-        return Layout(first.dtype, first.requires_grad, tuple(entries))
+        return Layout(first.dtype, first.requires_grad, tuple(entries), round_up(entries[-1].stop, ALIGNMENT))
 
-    @property
-    def count(self) -> int:
-        return round_up(self.entries[-1].stop, ALIGNMENT)
+    def shard(self, index: int, shards: int) -> "Layout":
+        """One of several equal lengths of the buffers. It may hold a part of a parameter, or nothing."""
+        length = shard_length(self.count, shards)
+        low = index * length
+        entries = (
+            Entry(e.name, e.shape, max(e.start - low, 0), min(e.stop - low, length), max(low - e.start, 0))
+            for e in self.entries
+            if shards == 1 or (e.start < low + length and e.stop > low)
+        )
+        return Layout(self.dtype, self.trainable, tuple(entries), length)
 
     @property
     def names(self) -> list[str]:
         return [entry.name for entry in self.entries]
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """Of a whole bundle."""
         return {entry.name: flat[entry.start : entry.stop].view(entry.shape) for entry in self.entries}

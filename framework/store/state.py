@@ -1,4 +1,4 @@
-"""A bundle's weights, optimizer state and gradient."""
+"""A rank's shard of a bundle's weights, optimizer state and gradient."""
 
 from dataclasses import dataclass
 
@@ -44,22 +44,19 @@ class State:
         return self.weights[span], remainder, self.mean[span], self.square[span], self.gradient[span]
 
     def write(self, name: str, value: Tensor) -> None:
-        """Sets a master weight from a tensor of any device, dtype and strides."""
-        weights, remainder = self._parts(name)
-        flat = value.detach().reshape(-1)
-        for piece in pieces(flat.numel(), flat.device):
-            if remainder is None:
-                weights[piece].copy_(flat[piece])
-            else:
-                split_(flat[piece].float().contiguous(), weights[piece], remainder[piece])
+        """Sets this shard's part of a master weight, from a whole tensor of any device, dtype and strides."""
+        for entry in (entry for entry in self.layout.entries if entry.name == name):
+            span = slice(entry.start, entry.stop)
+            flat = value.detach().reshape(-1)[entry.skipped : entry.skipped + entry.stop - entry.start]
+            for piece in pieces(flat.numel(), flat.device):
+                if self.remainder is None:
+                    self.weights[span][piece].copy_(flat[piece])
+                else:
+                    split_(flat[piece].float().contiguous(), self.weights[span][piece], self.remainder[span][piece])
 
-    def master(self, name: str) -> Tensor:
-        """A copy of a master weight."""
-        return join(*self._parts(name)).clone().view_as(self.layout.views(self.weights)[name])
-
-    def _parts(self, name: str) -> tuple[Tensor, Tensor | None]:
-        span = next(slice(entry.start, entry.stop) for entry in self.layout.entries if entry.name == name)
-        return self.weights[span], None if self.remainder is None else self.remainder[span]
+    def masters(self) -> Tensor:
+        """A copy of the fp32 master weights."""
+        return join(self.weights, self.remainder).clone()
 
 
 def _dtypes(layout: Layout, with_gradient: bool = True) -> dict[str, torch.dtype]:

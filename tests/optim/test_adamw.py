@@ -25,7 +25,7 @@ def test_a_thousand_tiny_updates_add_up(device, dtype, resident):
         optimizer.queue(1e-6, 1.0, ["w"])
         optimizer.flush()
     # Just below 1, fp32 moves in steps of 6e-8, so each update of 1e-6 is rounded by 1.3%.
-    assert (1 - state.master("w")).flatten().tolist() == pytest.approx([1e-3] * 15, rel=0.02)
+    assert (1 - state.layout.views(state.masters())["w"]).flatten().tolist() == pytest.approx([1e-3] * 15, rel=0.02)
 
 
 def test_decay_and_missing_gradients_are_treated_as_in_torch():
@@ -43,4 +43,4 @@ def test_decay_and_missing_gradients_are_treated_as_in_torch():
         ours.queue(0.1, 1.0, names)
         ours.flush()
         ours.flush()
-    torch.testing.assert_close({name: state.master(name) for name in plain}, plain)
+    torch.testing.assert_close(state.layout.views(state.masters()), plain)

@@ -1,23 +1,24 @@
 """Made-up profiles."""
 
-from framework.plan.ownership import choose_owners
+from framework.plan.balance import choose_owners
 from framework.plan.planner import Planner, Room
 from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile
-from framework.plan.schedules import looped
+from framework.plan.schedules import SCHEDULES, ScheduleConfig
 
 
-def profile_of(blocks, tied=False, head_cost=3):
+def profile_of(blocks, tied=False, head_seconds=4):
     """A block's forward pass takes a second, and its backward pass two, or three with recomputation."""
     head = blocks + 1
     bundles = [BundleProfile((0, head) if tied else (0,), 3072, 2, gathered=not tied), BundleProfile((head,), 3072, 2)]
     bundles += [BundleProfile((layer,), 1024, 2) for layer in range(1, head)]
-    block = LayerProfile(1, 512, Passes(1, 3), Passes(1, 2), kept_bytes=8192)
-    return Profile((LayerProfile(0, 0), *[block] * blocks, LayerProfile(head_cost, 512, Passes(0, 4))), tuple(bundles))
+    block = LayerProfile(512, Passes(1, 3), Passes(1, 2), kept_bytes=8192)
+    return Profile((LayerProfile(0), *[block] * blocks, LayerProfile(512, Passes(0, head_seconds))), tuple(bundles))
 
 
-def planner_of(profile, ranks=1, micro_batches=2):
-    return Planner(profile, choose_owners(profile, ranks), micro_batches, looped)
+def planner_of(profile, depth=1, micro_batches=2, schedule="looped", replicas=1, owners=None, head=None):
+    chosen = choose_owners(profile, ScheduleConfig(schedule, owners, head), depth, replicas, micro_batches)
+    return Planner(profile, chosen, micro_batches, SCHEDULES[schedule])
 
 
 def plans_of(planner, policy, room=None):
-    return planner.plans([planner.choose(rank, policy, room or Room()) for rank in range(max(planner.owners) + 1)])
+    return planner.plans([planner.choose(rank, policy, room or Room()) for rank in planner.owners.first_replica])

@@ -84,12 +84,6 @@ def test_on_the_cpu_the_devices_memory_counts_against_the_host():
     assert plan.footprint.host + plan.footprint.device < free.footprint.device
 
 
-def test_copies_on_several_ranks_are_updated_by_the_same_kernel():
-    planner = replace(planner_of(profile_of(4, tied=True), 2), owners=(0, 0, 1, 0, 1, 1))
-    for plan in plans_of(planner, auto, Room(10**7, rates=replace(RATES, host_update=1))):
-        assert 0 not in plan.training.placement.resident | plan.training.placement.relayed
-
-
 def test_a_refusal_names_the_least_that_would_do():
     with pytest.raises(HeadraceError, match=r"needs at least \d+\.\d KiB .* has 1000 B"):
         placed(1000)

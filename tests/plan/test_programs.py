@@ -1,16 +1,12 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from framework.errors import HeadraceError
 from framework.plan.checker import ProgramError, check
 from framework.plan.fixed import direct, on_demand, prefetch, resident
-from framework.plan.ownership import choose_owners
 from framework.plan.placement import Placement
 from framework.plan.planner import Room
-from framework.plan.profile import LayerProfile, Profile
 from framework.plan.program import COMPUTE, UPLOAD, Channel, Kind
 from tests.plan.models import planner_of, plans_of, profile_of
 
@@ -23,37 +19,6 @@ def changed(program, position, **changes):
     actions = list(program.actions)
     actions[position] = replace(actions[position], **changes)
     return replace(program, actions=tuple(actions))
-
-
-@given(st.data(), st.integers(1, 12), st.integers(1, 6), st.integers(1, 5), st.booleans())
-def test_every_placement_on_any_owners_gives_sound_programs(data, blocks, ranks, micro_batches, tied):
-    profile, ranks = profile_of(blocks, tied), min(ranks, blocks + 2)
-    others = data.draw(st.lists(st.integers(0, ranks - 1), min_size=blocks + 2 - ranks, max_size=blocks + 2 - ranks))
-    owners = tuple(data.draw(st.permutations([*range(ranks), *others])))
-
-    def some(values):
-        return frozenset(value for value in values if data.draw(st.booleans()))
-
-    def anything(request):
-        staying, kept = some(request.bundles), some(request.blocks)
-        others = [bundle for bundle in request.bundles if bundle not in staying]
-        yield Placement(
-            resident=staying,
-            direct=some(bundle for bundle in others if profile.bundles[bundle].gathered),
-            held=some(others) | set(profile.bundles_of(kept)),
-            relayed=some(others),
-            kept=kept,
-            offloaded=some(request.blocks) - kept,
-            lookahead=data.draw(st.integers(0, 2)),
-            parts=data.draw(st.integers(1, 4)),
-            wave=data.draw(st.integers(1, 5)) if request.alone else None,
-            wave_start=data.draw(st.integers(0, blocks + 1)),
-        )
-
-    planner = replace(planner_of(profile, ranks, micro_batches), owners=owners, early=data.draw(st.booleans()))
-    plans = plans_of(planner, anything)  # which checks them
-    backwards = [(a.index, a.micro_batch) for plan in plans for a in plan.training.actions if a.kind is Kind.BACKWARD]
-    assert sorted(backwards) == [(layer, micro) for layer in range(blocks + 1) for micro in range(micro_batches)]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -156,22 +121,3 @@ def test_every_budget_is_kept_or_refused():
     assert offloaded[0] == 0 and max(offloaded) > 10
     with pytest.raises(HeadraceError, match="use swap=auto"):
         plans_of(planner, resident, Room(100_000))
-
-
-def test_owners_follow_cost():
-    assert choose_owners(profile_of(6, head_cost=1), 3) == (0, 1, 2, 0, 1, 2, 0, 1)
-    uneven = Profile(tuple(LayerProfile(cost, 1) for cost in (0, 3, 1, 1, 1, 1)), ())
-    assert choose_owners(uneven, 2) == (0, 1, 0, 0, 0, 1)
-
-
-def test_a_tied_stem_joins_its_head():
-    owners = choose_owners(profile_of(6, tied=True), 3)
-    assert owners[0] == owners[-1]
-
-
-def test_more_ranks_than_layers_is_refused():
-    assert sorted(choose_owners(profile_of(2, tied=True), 4)) == [0, 1, 2, 3]
-    with pytest.raises(HeadraceError, match="5 ranks, but the model has only 4 layers"):
-        choose_owners(profile_of(2), 5)
-    with pytest.raises(HeadraceError, match="use every rank"):
-        choose_owners(profile_of(2), 2, [0, 0, 0, 0])

@@ -49,7 +49,7 @@ def test_the_link_and_the_cpu_slow_each_other_down():
 
 
 def test_a_pipeline_with_one_micro_batch_takes_turns():
-    planner = replace(planner_of(profile_of(4), 2, micro_batches=1), owners=(0, 0, 0, 1, 1, 1))
+    planner = planner_of(profile_of(4), 2, micro_batches=1, owners=[0, 0, 0, 1, 1, 1])
     first, _ = step(resident, INSTANT, planner)
     assert first.seconds == pytest.approx(COMPUTE / 2, abs=0.01)
     assert_lost(first, pipeline=2 * (1 + 3) + 4)

@@ -23,4 +23,6 @@ def test_a_master_weight_keeps_all_the_bits_of_any_source(device, stored_as):
     )
     for name, value in values.items():
         state.write(name, value)
-    assert all(torch.equal(state.master(name), value.float().cpu()) for name, value in values.items())
+    assert all(
+        torch.equal(state.layout.views(state.masters())[name], value.float().cpu()) for name, value in values.items()
+    )

@@ -60,7 +60,7 @@ def mixing(wave=None, wave_start=0):
         return lambda request: request.profile.bundles_of(blocks(*layers)(request))
 
     def tables(request):
-        return [bundle for bundle in request.bundles if request.profile.bundles[bundle].gathered]
+        return [bundle for bundle in request.bundles if request.profile.bundles[bundle].readable_in_place]
 
     return placing(
         resident=bundles(1, 6),

@@ -70,7 +70,10 @@ class Job:
     clip_norm: float | None = 0.25
     policy: str = "prefetch"
     gpu_memory: str | None = None
+    schedule: str = "looped"
+    replicas: int = 1
     owners: list | None = None
+    head_owners: list | None = None
     frozen: str | None = None
     compiled: bool = False
     seed: int = 0
@@ -99,12 +102,15 @@ class Job:
         return AdamWConfig(lr=self.lr, betas=[0.9, 0.95], eps=1e-4, weight_decay=0.1)
 
     def settings(self):
-        swap, schedule = SwapConfig(self.policy, self.gpu_memory), ScheduleConfig(owners=self.owners)
+        swap, schedule = (
+            SwapConfig(self.policy, self.gpu_memory),
+            ScheduleConfig(self.schedule, self.owners, self.head_owners),
+        )
         rest = self.clip_norm, self.seed, self.early
         return Settings(self.batching.limits, self.optimizer, swap, schedule, *rest)
 
     def trainer(self, world):
-        plain = self.model()
+        plain, world = self.model(), world.on_mesh(self.replicas) if self.replicas > 1 else world
         values, model = plain.state_dict(), self.freeze(skeleton(copy.deepcopy(plain.config), self.dtype))
         chain = Chain(model, world.device, self.compiled)
         trainer = Trainer(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
@@ -120,8 +126,16 @@ class Outcome:
 
 
 def masters(trainer):
+    """All the model's. Every rank calls this."""
     trainer.flush()
-    return {name: state.master(name).cpu() for state in trainer.states.values() for name in state.layout.names}
+    shards = trainer.world.gather({bundle: state.masters().cpu() for bundle, state in trainer.states.items()})
+    wholes = [
+        torch.cat([own[bundle] for own in shards if bundle in own]) for bundle in range(len(trainer.chain.bundles))
+    ]
+    layouts = [bundle.layout for bundle in trainer.chain.bundles]
+    return {
+        name: view for layout, whole in zip(layouts, wholes, strict=True) for name, view in layout.views(whole).items()
+    }
 
 
 def finish(trainer, job):
@@ -170,13 +184,9 @@ def train_plainly(job, device="cpu"):
 
 
 def merged(outcomes):
-    """The ranks must agree exactly, in what they report and in any weights that they share."""
-    first, weights = outcomes[0], {}
-    for outcome in outcomes:
-        assert (outcome.losses, outcome.norms, outcome.eval_loss) == (first.losses, first.norms, first.eval_loss)
-        for name, weight in outcome.weights.items():
-            assert torch.equal(weights.setdefault(name, weight), weight), name
-    return Outcome(first.losses, first.norms, first.eval_loss, weights)
+    """The ranks must agree exactly in what they report."""
+    assert all(same_bits(outcomes[0], outcome) for outcome in outcomes)
+    return outcomes[0]
 
 
 def assert_matches(job, ours, theirs, figures=1e-5, update=1e-3):

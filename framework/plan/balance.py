@@ -1,0 +1,114 @@
+"""Deals the layers out to the positions of a pipeline, by what they cost."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from framework.errors import require
+from framework.plan.ownership import Owners
+from framework.plan.profile import Profile
+from framework.plan.schedules import SCHEDULES, Schedule, ScheduleConfig
+
+_SPREADS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_NEAR = 1.01  # a wider head costs memory on more ranks, so it must be faster by more than this
+
+
+def choose_owners(
+    profile: Profile, config: ScheduleConfig, depth: int, replicas: int, micro_batches: int, peer_rate: float = math.inf
+) -> Owners:
+    count, schedule = len(profile.layers), SCHEDULES[config.name]
+    layers = f"{count} layers (a stem, {count - 2} blocks and a head)"
+    require(
+        depth <= count,
+        f"The pipeline has {depth} ranks, but the model has only {layers}. Use fewer ranks, or raise parallel.data.",
+    )
+    if config.owners is not None:
+        given = Owners.of(config.owners, config.head_owners or (), replicas)
+        require(
+            len(config.owners) == count and set(itertools.chain(*given.positions)) == set(range(depth)),
+            f"schedule.owners must give a position for each of the {layers}, and use every one from 0 to {depth - 1}",
+        )
+        require(
+            len(given.positions[-1]) <= micro_batches,
+            f"schedule.head_owners spreads the head over {len(given.positions[-1])} positions, but a pipeline has only "
+            f"{micro_batches} micro-batch(es) in a step. Lower train.micro_batch_size.",
+        )
+        return given
+    costs = [sum(layer.recomputing) for layer in profile.layers]
+    if schedule.one_stage:
+        return Owners.of(_runs(costs, depth), replicas=replicas)
+
+    def seconds(owners: Owners) -> float:
+        """Beyond a few for each position, more micro-batches only repeat the pattern."""
+        few = min(micro_batches, 4 * depth)
+        return (
+            _makespan(profile, schedule, owners, few) * micro_batches / few + _shared_bytes(profile, owners) / peer_rate
+        )
+
+    times = {owners: seconds(owners) for owners in _loops(profile, costs, depth, micro_batches)}
+    return replace(next(o for o in times if times[o] <= _NEAR * min(times.values())), replicas=replicas)
+
+
+def _runs(costs: Sequence[float], depth: int) -> list[int]:
+    """One run of layers for each position, with the costliest as cheap as can be, and the others even."""
+    ends = [0.0, *itertools.accumulate(costs)]
+    best: dict[int, tuple[float, float, list[int]]] = {0: (0.0, 0.0, [])}  # by the number of layers dealt
+    for position in range(depth):
+        earlier, best = best, {}
+        for (start, (most, squares, dealt)), end in itertools.product(earlier.items(), range(1, len(ends))):
+            if start < end:
+                cost = ends[end] - ends[start]
+                score = max(most, cost), squares + cost**2
+                if end not in best or score < best[end][:2]:
+                    best[end] = *score, dealt + [position] * (end - start)
+    return best[len(costs)][2]
+
+
+def _loops(profile: Profile, costs: Sequence[float], depth: int, micro_batches: int) -> Iterator[Owners]:
+    """Each layer goes to the position with the least work so far, so that like blocks go round in turn.
+
+    The head goes to the one that is then least loaded, or the two, and so on.
+    """
+    loads, dealt = [(0.0, 0)] * depth, []
+    for cost in costs[:-1]:
+        dealt.append(position := loads.index(min(loads)))
+        loads[position] = loads[position][0] + cost, loads[position][1] + 1
+    idlest = sorted(range(depth), key=loads.__getitem__)
+    # The stem costs next to nothing to run, and beside a tied head it needs no messages for the table.
+    if any({0, profile.head} <= set(bundle.layers) for bundle in profile.bundles) and dealt[0] in dealt[1:]:
+        dealt[0] = idlest[0]
+    for width in (1, *_SPREADS):
+        if width <= min(depth, micro_batches):
+            yield Owners.of([*dealt, idlest[0]], idlest[:width])
+
+
+def _shared_bytes(profile: Profile, owners: Owners) -> float:
+    """What a rank sends in a step for the bundles that span positions: their weights, and their fp32 gradients."""
+    shares = ((bundle, 1 - 1 / len(owners.holders(bundle.layers))) for bundle in profile.bundles)
+    return sum(bundle.count * (bundle.itemsize + 4 * bundle.trainable) * share for bundle, share in shares)
+
+
+def _makespan(profile: Profile, schedule: Schedule, owners: Owners, micro_batches: int) -> float:
+    """The seconds of a step, were transfers and updates free."""
+    queues = [
+        deque(
+            (turn.forward, layer, micro)
+            for turn in schedule.turns(owners, rank, micro_batches)
+            for micro in turn.micro_batches
+            for layer in turn.layers
+        )
+        for rank in owners.ranks
+    ]
+    clocks = [0.0] * len(queues)
+    ready = {(True, 0, micro): 0.0 for micro in range(micro_batches)}
+    while ready:
+        for rank, queue in enumerate(queues):
+            while queue and queue[0] in ready:
+                forward, layer, micro = current = queue.popleft()
+                passes, onward = profile.layers[layer].recomputing, forward and layer != profile.head
+                clocks[rank] = max(clocks[rank], ready.pop(current)) + (passes.forward if onward else passes.backward)
+                if onward or layer > 0:
+                    ready[onward, layer + (1 if onward else -1), micro] = clocks[rank]
+    return max(clocks)

@@ -1,0 +1,110 @@
+"""Plans for ranks that are not running: to size the micro-batch, for described hardware, and to compare layouts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from framework.errors import HeadraceError
+from framework.model.chain import Chain
+from framework.model.compiler import with_workers
+from framework.ops.device import held_memory, without_tf32
+from framework.plan.fixed import most_frugal
+from framework.plan.planner import Room
+from framework.plan.policies import POLICIES
+from framework.plan.profile import Profile
+from framework.plan.schedules import SCHEDULES, ScheduleConfig
+from framework.runtime import budget
+from framework.runtime.estimates import Hardware, estimated_profile, estimated_temporaries
+from framework.runtime.planning import Planned, planner_for
+from framework.runtime.rehearsal import Rehearsal, Workspace
+from framework.runtime.settings import Settings
+from framework.runtime.stopwatch import Remembered
+
+_DOUBT = 1.15  # how far a measured workspace may exceed its estimate
+_FAST = Hardware(tflops=620, link="pcie5")  # where device memory is worth most
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What any layout is planned from: the model, and the room on each rank."""
+
+    profile: Profile
+    room: Room
+
+    @staticmethod
+    def estimated(chain: Chain, settings: Settings, hardware: Hardware, device_budget: int | None) -> "Basis":
+        profile = estimated_profile(chain, settings.limits, hardware)
+        workspace = Workspace.around(estimated_temporaries(chain, settings.limits, profile))
+        host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
+        return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates))
+
+    def measured(self, chain: Chain, settings: Settings, threads: int) -> "Basis":
+        """With the layers' times and memory as they are on the chain's device."""
+        on_gpu, layers = chain.device.type == "cuda", list(range(chain.head + 1))
+        with (
+            with_workers(threads if chain.compiled and on_gpu else 1),
+            without_tf32(),
+            budget.explaining_out_of_memory(self.room.budget),
+        ):
+            rehearsal = Rehearsal(chain, settings.limits, timed=True)
+            profile = rehearsal.run(rehearsal.run(self.profile, layers), self.profile.blocks_of(layers), keep=True)
+        workspace = held_memory(chain.device) + rehearsal.workspace(layers).total if on_gpu else self.room.workspace
+        return Basis(profile, replace(self.room, workspace=workspace))
+
+    def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
+        planner = planner_for(self.profile, settings, depth, replicas, self.room.rates)
+        policy = POLICIES[settings.swap.name]
+        plans = planner.plans([planner.choose(rank, policy, self.room) for rank in planner.owners.first_replica])
+        if self.room.host is not None:
+            need = sum(self.room.host_need(plan.footprint) for plan in plans)
+            budget.require_host_memory(need, 0, self.room.host * len(plans), "the machine", True)
+        return Planned(planner, [self.room] * len(plans), plans, Workspace())
+
+
+@dataclass(frozen=True)
+class Option:
+    """A layout: a way to use a number of ranks."""
+
+    replicas: int
+    schedule: str
+    planned: Planned | None  # if it fits
+
+
+def layouts(basis: Basis, settings: Settings, ranks: int) -> Iterator[Option]:
+    """Without a pipeline, `looped` can do all that the other schedules can."""
+    for replicas in (count for count in range(1, ranks + 1) if ranks % count == 0):
+        for name in SCHEDULES if replicas < ranks else ["looped"]:
+            try:
+                planned = basis.plan(replace(settings, schedule=ScheduleConfig(name)), ranks // replicas, replicas)
+            except HeadraceError:
+                planned = None
+            yield Option(replicas, name, planned)
+
+
+def seems_to_fit(chain: Chain, settings: Settings, depth: int, replicas: int, device_budget: int) -> bool:
+    basis = _doubtful(chain, settings, device_budget)
+    policy = POLICIES["direct" if settings.swap.name == "auto" else settings.swap.name]
+    try:
+        planner = planner_for(basis.profile, settings, depth, replicas, basis.room.rates)
+        for rank in planner.owners.first_replica:
+            planner.choose(rank, lambda request: iter([most_frugal(policy, request)]), basis.room)
+    except HeadraceError:
+        return False
+    return True
+
+
+def likely_seconds(chain: Chain, settings: Settings, replicas: int, device_budget: int) -> float:
+    """Of a step with no pipeline, on a fixed machine, so that a choice by it does not follow the noise of timings."""
+    if not seems_to_fit(chain, settings, 1, replicas, device_budget):
+        return math.inf
+    basis = _doubtful(chain, settings, device_budget)
+    facts = basis, settings.limits, settings.swap.name, settings.schedule, settings.early, replicas
+    remembered = Remembered(chain.device, 1, *facts)
+    if (seconds := remembered.get()) is None:
+        seconds = remembered.put([timeline.seconds for timeline in basis.plan(settings, 1, replicas).forecast or ()])
+    return seconds[0]
+
+
+def _doubtful(chain: Chain, settings: Settings, device_budget: int) -> Basis:
+    basis = Basis.estimated(chain, settings, _FAST, device_budget)
+    return replace(basis, room=replace(basis.room, workspace=int(basis.room.workspace * _DOUBT), host=None))

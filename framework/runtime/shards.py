@@ -1,0 +1,106 @@
+"""A rank's part of the store. Each bundle is cut into one shard for each rank that runs it, so none is held twice."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.errors import require
+from framework.model.chain import Chain
+from framework.ops.streams import Stream
+from framework.plan.ownership import Owners
+from framework.plan.placement import Placement
+from framework.runtime.world import World
+from framework.store.state import State
+
+# Yields the first values of the named tensors. It may leave out a buffer, which then keeps the value that it has.
+Weights = Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]]
+
+
+class Shards:
+    def __init__(self, chain: Chain, world: World, owners: Owners, states: dict[int, State]) -> None:
+        """`load` fills `states`."""
+        self.states = states
+        self._chain = chain
+        self._world = world
+        self._owners = owners
+        self._holders = [owners.holders(bundle.layers) for bundle in chain.bundles]
+
+    def part(self, bundle: int, whole: Tensor) -> Tensor:
+        """This rank's, of a flat buffer that has room for all shards."""
+        holders = self._holders[bundle]
+        return whole.view(len(holders), -1)[holders.index(self._world.rank)]
+
+    def load(self, weights: Weights, placement: Placement) -> None:
+        chain, device, rank = self._chain, self._world.device, self._world.rank
+        bundles = [bundle for bundle, holders in enumerate(self._holders) if rank in holders]
+        stream = Stream.in_use(device)
+
+        def allocate(bundle: int) -> State:
+            holders = self._holders[bundle]
+            layout = chain.bundles[bundle].layout.shard(holders.index(rank), len(holders))
+            with stream.current():
+                if bundle in placement.resident:
+                    return State.on_device(layout, device)
+                return State.on_host(layout, device.type == "cuda", bundle not in placement.early)
+
+        # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
+        with ThreadPoolExecutor(2) as pool:
+            for bundle, state in zip(bundles, pool.map(allocate, bundles), strict=True):
+                self.states[bundle] = state
+                # All names, and not only the shard's, since random weights are seeded by the bundle.
+                for name, value in weights(chain.bundles[bundle].layout.names):
+                    state.write(name, value)
+                    del value  # before the next one is read
+        # Only now, since initialisers count on the other parameters being on the meta device.
+        for bundle in bundles:
+            self._bind(bundle, placement)
+        for layer in {0, *self._owners.layers_of(rank)}:
+            if buffers := chain.stored_buffers(layer):
+                for name, value in weights(list(buffers)):
+                    buffers[name].copy_(value)
+
+    def layer_on_first_rank(self, layer: int) -> dict[str, Tensor]:
+        """The weights that the layer is first to use, and its buffers. Every rank calls this."""
+        chain, tensors = self._chain, dict[str, Tensor]()
+        for index, bundle in enumerate(chain.bundles):
+            if bundle.layers[0] == layer and (whole := self._collect(index)) is not None:
+                tensors |= bundle.layout.views(whole)
+        owner = self._owners.holders([layer])[0]
+        for name, buffer in chain.stored_buffers(layer).items():
+            tensors[name] = buffer.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            if owner != 0 and self._world.rank in (0, owner):
+                self._world.carry(tensors[name], owner, 0)
+        return tensors if self._world.rank == 0 else {}
+
+    def _collect(self, bundle: int) -> Tensor | None:
+        holders, world = self._holders[bundle], self._world
+        if world.rank != 0:
+            if world.rank in holders:
+                world.carry(self.states[bundle].weights.cpu(), world.rank, 0)
+            return None
+        if holders == (0,):
+            return self.states[bundle].weights.cpu()
+        shard = self._chain.bundles[bundle].layout.shard(0, len(holders))
+        whole = ops.pinned_empty((len(holders), shard.count), shard.dtype, pin=False)
+        for holder, part in zip(holders, whole, strict=True):
+            if holder == 0:
+                part.copy_(self.states[bundle].weights)
+            else:
+                world.carry(part, holder, 0)
+        return whole.view(-1)
+
+    def _bind(self, bundle: int, placement: Placement) -> None:
+        """Points the parameters at where they are between uses."""
+        chain, layout, flat = self._chain, self._chain.bundles[bundle].layout, self.states[bundle].weights
+        whole = len(self._holders[bundle]) == 1
+        if not whole:
+            flat = torch.zeros((), dtype=layout.dtype).expand(layout.count)  # no rank has them all
+        elif bundle in placement.direct and chain.device.type == "cuda":
+            require(flat.is_pinned(), "An embedding could not be pinned, to be read in place. Use swap=prefetch.")
+            flat = ops.cuda_host(flat)
+        chain.bind(layout.views(flat))
+        for name in () if whole and bundle in placement.resident | placement.direct else layout.names:
+            ops.clear_(chain.parameters[name])

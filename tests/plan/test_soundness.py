@@ -1,0 +1,126 @@
+"""Any model, layout, schedule and placement gives programs that the checker accepts, and that keep their budget."""
+
+import contextlib
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from framework.errors import HeadraceError
+from framework.plan.checker import ProgramError, check
+from framework.plan.placement import Placement
+from framework.plan.planner import Room, slot_offsets
+from framework.plan.policies import POLICIES
+from framework.plan.profile import Rates
+from framework.plan.program import Channel, Kind
+from framework.plan.schedules import SCHEDULES
+from tests.plan.models import planner_of, plans_of, profile_of
+
+RATES = Rates(upload=2e4, download=2e4, host_update=4e3, device_update=1e6, peer=2e4)
+
+
+@st.composite
+def planners(draw, most_ranks=64):
+    random = draw(st.randoms(use_true_random=True))
+    ranks = random.choice([1, most_ranks, random.randint(2, 4), random.randint(2, most_ranks)])
+    depth = random.choice([count for count in range(1, ranks + 1) if ranks % count == 0])
+    blocks, micro_batches = max(depth - 2, 1) + random.randint(0, 12), random.randint(1, 9)
+    profile = profile_of(blocks, tied=random.random() < 0.5, head_seconds=random.choice([1, 4, 12, 40]))
+    schedule, owners, head = random.choice(list(SCHEDULES)), None, None
+    if random.random() < 0.5:
+        owners = sorted([*range(depth), *random.choices(range(depth), k=blocks + 2 - depth)])
+        if schedule == "looped":
+            random.shuffle(owners)
+            head = random.sample(range(depth), random.randint(0, min(depth, micro_batches - 1)))
+    planner = planner_of(profile, depth, micro_batches, schedule, ranks // depth, owners, head)
+    return replace(planner, early=random.random() < 0.5), random
+
+
+def any_placement(random):
+    def some(values):
+        return frozenset(value for value in values if random.random() < 0.5)
+
+    def policy(request):
+        staying, kept = some(request.bundles), some(request.blocks)
+        others = [bundle for bundle in request.bundles if bundle not in staying]
+        yield Placement(
+            resident=staying,
+            direct=some(bundle for bundle in others if request.profile.bundles[bundle].readable_in_place),
+            held=some(request.bundles) | set(request.profile.bundles_of(kept)),
+            relayed=some(others),
+            kept=kept,
+            offloaded=some(request.blocks) - kept,
+            lookahead=random.randint(0, 2),
+            parts=random.randint(1, 4),
+            wave=random.randint(1, 5) if request.allows_waves else None,
+            wave_start=random.randint(0, request.profile.head),
+        )
+
+    return policy
+
+
+def assert_sound(planner, random):
+    plans = plans_of(planner, any_placement(random))  # which checks them
+    owners, actions = planner.owners, [action for plan in plans for action in plan.training.actions]
+    passes = Counter((a.index, a.micro_batch) for a in actions if a.kind in (Kind.BACKWARD, Kind.LOSS))
+    everything = [(layer, micro) for layer in range(owners.head + 1) for micro in range(planner.micro_batches)]
+    assert passes == dict.fromkeys(everything, owners.replicas)
+    finished = Counter(action.index for action in actions if action.kind is Kind.FINISH)
+    assert finished == {index: bundle.shards for index, bundle in enumerate(planner.profile.bundles)}
+
+
+@given(planners())
+def test_any_placement_is_sound(drawn):
+    assert_sound(*drawn)
+
+
+@pytest.mark.slow
+@settings(max_examples=3000)
+@given(planners())
+def test_many_more_placements_are_sound(drawn):
+    assert_sound(*drawn)
+
+
+@settings(max_examples=40)
+@given(planners(), st.sampled_from(list(POLICIES)), st.integers(20_000, 200_000))
+def test_a_budget_is_kept_or_refused(drawn, policy, budget):
+    with contextlib.suppress(HeadraceError):
+        for plan in plans_of(drawn[0], POLICIES[policy], Room(budget, workspace=1000, rates=RATES)):
+            program, bundles = plan.training, drawn[0].profile.bundles
+            resident = sum(bundles[bundle].state_bytes for bundle in program.placement.resident)
+            slots = max(slot_offsets(each)[-1] for each in (program, plan.evaluation))
+            assert 1000 + resident + slots + plan.footprint.kept <= budget
+
+
+def _without_a_wait(actions, at):
+    return {at: replace(actions[at], waits=actions[at].waits[1:])}
+
+
+def _off_its_channel(actions, at):
+    return {at: replace(actions[at], lane=Channel("nowhere", actions[at].lane.ranks))}
+
+
+def _doing_nothing(actions, at):
+    return {at: replace(actions[at], kind=Kind.RELEASE, reads=(), writes=())}
+
+
+BREAKS = {
+    "a lost wait": (lambda action: action.waits, _without_a_wait),
+    "a lost message": (lambda action: isinstance(action.lane, Channel), _off_its_channel),
+    "a lost action": (lambda a: a.kind in (Kind.FETCH, Kind.GATHER, Kind.SCATTER, Kind.RECEIVE), _doing_nothing),
+}
+
+
+@pytest.mark.parametrize("name", BREAKS)
+@settings(max_examples=25)
+@given(planners(most_ranks=8).filter(lambda drawn: len(drawn[0].owners.ranks) > 1))
+def test_a_program_that_is_broken_on_purpose_is_caught(name, drawn):
+    (planner, random), (applies, change) = drawn, BREAKS[name]
+    programs = [plan.training for plan in plans_of(planner, any_placement(random))]
+    victim, at = random.choice([(p, at) for p in programs for at, action in enumerate(p.actions) if applies(action)])
+    changes = change(victim.actions, at)
+    programs[victim.rank] = replace(victim, actions=tuple(changes.get(n, a) for n, a in enumerate(victim.actions)))
+    with pytest.raises(ProgramError):
+        check(programs, planner.profile)

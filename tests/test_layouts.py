@@ -1,0 +1,93 @@
+"""Every schedule, with and without replicas, gives the result of plain PyTorch."""
+
+import dataclasses
+
+import pytest
+import torch
+import transformers
+
+from framework.plan.program import Kind
+from framework.runtime.world import World
+from tests.support.faults import mixing
+from tests.support.jobs import Job, assert_matches, finish, merged, same_bits, train, train_plainly
+
+SIX = Job(changes={"num_hidden_layers": 6})
+
+
+def check(on_ranks, ranks, device, job, **tolerances):
+    assert_matches(job, merged(on_ranks(ranks, device, train, job)), train_plainly(job), **tolerances)
+
+
+@pytest.mark.parametrize(
+    ("tied", "micro_batch_size", "policy"), [(False, 1, "auto"), (True, 2, "prefetch"), (True, 6, "resident")]
+)
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+def test_one_stage_on_each_rank(on_ranks, device, schedule, ranks, tied, micro_batch_size, policy):
+    check(on_ranks, ranks, device, Job(schedule=schedule, tied=tied, micro_batch_size=micro_batch_size, policy=policy))
+
+
+@pytest.mark.parametrize("policy", ["auto", "prefetch", "direct", "on_demand", "resident"])
+@pytest.mark.parametrize(("ranks", "replicas"), [(2, 2), (3, 3), (4, 2)])
+def test_replicas(on_ranks, device, ranks, replicas, policy):
+    """Three micro-batches do not divide between two, and the last step leaves all replicas but one with no rows."""
+    check(on_ranks, ranks, device, Job(replicas=replicas, policy=policy, tied=policy != "direct", rows=13))
+
+
+@pytest.mark.parametrize("schedule", ["looped", "gpipe", "1f1b"])
+def test_two_by_two_in_bf16(on_ranks, device, schedule):
+    job = Job(replicas=2, schedule=schedule, tied=True, dtype=torch.bfloat16, micro_batch_size=1)
+    check(on_ranks, 4, device, job, figures=5e-3, update=0.1)
+
+
+def train_noting_losses(world, job):
+    with job.trainer(world) as trainer:
+        return finish(trainer, job), [a.micro_batch for a in trainer.plan.training.actions if a.kind is Kind.LOSS]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("policy", ["prefetch", "resident"])
+def test_a_head_that_is_spread_over_ranks(on_ranks, device, policy, tied):
+    job = Job(owners=[0, 1, 2, 0, 1], head_owners=[2, 0], micro_batch_size=1, rows=13, tied=tied, policy=policy)
+    outcomes, taken = zip(*on_ranks(3, device, train_noting_losses, job), strict=True)
+    assert taken == ([2, 5], [0, 3], [1, 4])
+    assert_matches(job, merged(outcomes), train_plainly(job))
+
+
+def train_mixed(world, job):
+    with mixing(), job.trainer(world) as trainer:
+        return finish(trainer, job)
+
+
+@pytest.mark.parametrize("schedule", ["looped", "1f1b"])
+@pytest.mark.parametrize("changes", [{}, {"early": True, "clip_norm": None}, {"frozen": "mlp"}], ids=str)
+def test_all_kinds_of_placement_on_two_by_two(on_ranks, device, schedule, changes):
+    job = dataclasses.replace(SIX, replicas=2, schedule=schedule, rows=13, **changes)
+    assert_matches(job, merged(on_ranks(4, device, train_mixed, job)), train_plainly(job))
+
+
+def test_an_expert_with_tokens_on_one_replica_only(on_ranks, device):
+    check(on_ranks, 2, device, Job("mixtral", {"num_local_experts": 16}, replicas=2))
+
+
+def test_dropout_does_not_follow_the_layout(on_ranks, device):
+    job = Job("gpt2", {"resid_pdrop": 0.2, "embd_pdrop": 0.2})
+    piped = merged(on_ranks(4, device, train, dataclasses.replace(job, replicas=2, schedule="1f1b")))
+    assert_matches(job, piped, train(World(device), job))
+    assert not same_bits(piped, train(World(device), dataclasses.replace(job, seed=1)))
+
+
+def train_and_export(world, job, folder):
+    with job.trainer(world) as trainer:
+        outcome = finish(trainer, job)
+        trainer.export(folder if world.rank == 0 else folder / "no such place")
+        return outcome
+
+
+@pytest.mark.parametrize("policy", ["prefetch", "resident"])
+def test_shards_are_exported_whole_by_the_first_rank_alone(on_ranks, device, policy, tmp_path):
+    job = Job(replicas=2, schedule="gpipe", tied=True, policy=policy)
+    outcome = merged(on_ranks(4, device, train_and_export, job, tmp_path / "model"))
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
+    assert not any(report.values())
+    assert all(torch.equal(weight, outcome.weights[name]) for name, weight in model.named_parameters())
