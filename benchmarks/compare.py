@@ -66,6 +66,31 @@ def budgets(work: Workload) -> Table:
             yield [str(gib), policy, *speed, seconds, f"{result.gpu_gib:.1f}", memory]
 
 
+def scaling(work: Workload, most: int) -> Table:
+    """Each rank adds a batch. Every number of replicas is tried, and each schedule on the deepest pipeline."""
+    yield ["Ranks", "`parallel.data`", "`schedule=`", "tokens/s", "Against one rank", "GPU (GiB)", "Host (GiB)"]
+    alone = timing(AUTO, work)
+    for ranks in sorted({2**power for power in range(most.bit_length())} | {most}):
+        layouts = [(replicas, "looped") for replicas in range(1, ranks + 1) if ranks % replicas == 0]
+        for replicas, schedule in sorted(layouts + [(1, "gpipe"), (1, "1f1b")] * (ranks > 1)):
+            system = Headrace("", (f"parallel.data={replicas}", f"schedule={schedule}"))
+            result = timing(system, replace(work, ranks=ranks, batch=work.batch * ranks)) if ranks > 1 else alone
+            if isinstance(result, str):
+                yield [str(ranks), str(replicas), schedule, result]
+                continue
+            gain = "" if isinstance(alone, str) else f"{result.speed / alone.speed:.2f}"
+            host = max(step["host_bytes"] for step in result.outcome.steps) / 2**30
+            yield [
+                str(ranks),
+                str(replicas),
+                schedule,
+                f"{result.speed:,.0f}",
+                gain,
+                f"{result.gpu_gib:.1f}",
+                f"{host:.1f}",
+            ]
+
+
 TABLES: dict[str, Callable[[Workload], Table]] = {
     "start": start,
     "exact": lambda work: side_by_side(work, AUTO, PREFETCH, ON_DEMAND, ZERO3, FSDP2),
@@ -90,10 +115,17 @@ def main() -> None:
     for name in ("model", "batch", "length", "gpu_gib", "timed_steps"):
         default = getattr(Workload, name)
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
+    parser.add_argument("--ranks", type=int, default=1, help="above 1, times Headrace on up to so many GPUs instead")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="an override for Headrace")
     arguments = vars(parser.parse_args())
+    ranks, arguments["overrides"] = arguments.pop("ranks"), tuple(arguments.pop("set"))
+    if ranks < 1 or (ranks > 1 and arguments["tables"]):
+        sys.exit("--ranks must be at least 1, and above that gives a table of its own, so name no others.")
     if unknown := set(tables := arguments.pop("tables") or list(TABLES)) - TABLES.keys():
         sys.exit(f"There is no table named {min(unknown)}. Choose from {', '.join(TABLES)}.")
     print(hardware())
+    if ranks > 1:
+        return show("scaling", scaling(Workload(**arguments), ranks))
     with tempfile.TemporaryDirectory() as folder:
         if "start" in tables:
             os.environ.update({name: f"{folder}/{name}" for name in CACHES})

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,9 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 LAUNCH = Path(__file__).resolve().parent.parent / "launch.py"
+_EXIT_SECONDS = 30
 _PATIENCE = 300  # seconds for a step, or for the start
 
 
@@ -29,7 +32,9 @@ class Outcome:
 
 class Failed(Exception):
     def __init__(self, status: int, log: str) -> None:
-        super().__init__(f"ended with status {status}: {(log.strip().splitlines() or [''])[-1][:200]}")
+        lines = log.strip().splitlines() or [""]
+        cause = next((line for line in lines if line.startswith("error")), lines[-1])  # torchrun has the last word
+        super().__init__(f"ended with status {status}: {cause[:200]}")
         self.out_of_memory = "out of memory" in log
 
 
@@ -37,10 +42,16 @@ def write_rows(path: Path, rows: torch.Tensor) -> None:
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
 
 
-def launch(folder: Path, overrides: Sequence[str], steps: int, **options: Any) -> Outcome:
-    return follow(
-        [LAUNCH, f"output_dir={folder / 'run'}", *overrides], folder / "run" / "metrics.jsonl", steps, **options
-    )
+def launch(folder: Path, overrides: Sequence[str], steps: int, ranks: int = 1, **options: Any) -> Outcome:
+    torchrun = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
+    script = [*(torchrun.split() if ranks > 1 else []), LAUNCH, f"output_dir={folder / 'run'}", *overrides]
+    return follow(script, folder / "run" / "metrics.jsonl", steps, **options)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def follow(
@@ -62,9 +73,12 @@ def follow(
                 progressed = time.perf_counter() if len(lines) > known else progressed
                 first = first or (time.perf_counter() - start if lines else 0.0)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            ranks = psutil.Process(process.pid).children(recursive=True)  # torchrun gives each a group of its own
+            for member in (process, *ranks):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(member.pid, signal.SIGKILL)
             _, status, usage = os.wait4(process.pid, 0)
+            psutil.wait_procs(ranks, _EXIT_SECONDS)  # the next run needs their memory
             process.returncode = os.waitstatus_to_exitcode(status)
             output.seek(0)
             print(log := output.read(), file=sys.stderr, flush=True)

@@ -4,12 +4,11 @@ import dataclasses
 import importlib.metadata
 import json
 import math
-import socket
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from launching import Failed, Outcome, follow, launch, write_rows
+from launching import Failed, Outcome, follow, free_port, launch, write_rows
 from workload import CLIP, LR, Workload
 
 PEERS = Path(__file__).with_name("peers.py")
@@ -56,7 +55,8 @@ class Headrace:
                 *(f"train.batch_size={work.batch}", "train.precision=bf16", f"optimizer.lr={LR}"),
                 *(f"train.clip_norm={CLIP}", f"swap.gpu_memory={f'{work.gpu_gib:g}GiB' if work.gpu_gib else 'null'}"),
             ]
-            return Timing(self.name, work, launch(Path(scratch), [*job, *self.overrides], work.steps, cores=work.cores))
+            words = [*job, *self.overrides, *work.overrides]
+            return Timing(self.name, work, launch(Path(scratch), words, work.steps, work.ranks, cores=work.cores))
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,7 @@ class Peer:
                 rows //= 2
 
     def _run(self, work: Workload, rows: int) -> Outcome:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         with tempfile.TemporaryDirectory() as scratch:
             metrics = Path(scratch) / "metrics.jsonl"
             script = [PEERS, self.function, str(rows), json.dumps(dataclasses.asdict(work)), metrics]

@@ -20,6 +20,8 @@ class Workload:
     length: int = 2048
     gpu_gib: float | None = 24
     cores: int | None = None
+    ranks: int = 1
+    overrides: tuple[str, ...] = ()  # for Headrace
     warm_up: int = 2
     timed_steps: int = 4
 

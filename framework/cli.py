@@ -73,7 +73,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 from framework.runtime.estimates import Hardware
 
             if elsewhere:
-                lines = preview_for(config, Hardware(**described), *([world] if measure else []))
+                lines = preview_for(config, Hardware(**described), world if measure else None)
             else:
                 lines = preview_here(world, config)
             for line in lines if world.rank == 0 else ():

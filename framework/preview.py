@@ -1,5 +1,8 @@
 """`headrace plan`: what a job would do, without loading its weights."""
 
+import itertools
+from collections.abc import Iterable, Iterator
+
 import torch
 
 from framework.config import Config
@@ -15,17 +18,17 @@ from framework.runtime.planning import Planned, plan_here, tightest
 from framework.runtime.world import World
 
 
-def preview_here(world: World, config: Config) -> list[str]:
-    """Every rank calls this."""
+def preview_here(world: World, config: Config) -> Iterable[str]:
+    """Every rank calls this. Only one needs to read the lines, of which the last take a while."""
     target = Target.of(world, config)
     with world.together():
         job = prepare(config, target)
     planned = plan_here(job.chain, world, job.settings, timed=True)
     lines = [f"Measured on this machine, with {world.size} rank(s) on {world.device.type}", *_lines(job, planned)]
-    return lines + _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), world.size)
+    return itertools.chain(lines, _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), world.size))
 
 
-def preview_for(config: Config, hardware: Hardware, world: World | None = None) -> list[str]:
+def preview_for(config: Config, hardware: Hardware, world: World | None = None) -> Iterable[str]:
     """Given a world, the layers are timed on its device."""
     budget = config.swap.gpu_bytes or (device_budget(world, None) if world else None)
     require(budget, "Give the memory of each GPU, such as swap.gpu_memory=24GiB")
@@ -41,9 +44,9 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     try:
         planned = basis.plan(job.settings, hardware.gpus // replicas, replicas)
     except HeadraceError as error:
-        better = hardware.gpus > 1 and recommendation(list(layouts(basis, job.settings, hardware.gpus)))
+        better = hardware.gpus > 1 and recommendation(layouts(basis, job.settings, hardware.gpus))
         raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
-    return [title, *_lines(job, planned), *_comparison(job, basis, hardware.gpus)]
+    return itertools.chain([title], _lines(job, planned), _comparison(job, basis, hardware.gpus))
 
 
 def _lines(job: Prepared, planned: Planned) -> list[str]:
@@ -56,6 +59,7 @@ def _lines(job: Prepared, planned: Planned) -> list[str]:
     ]
 
 
-def _comparison(job: Prepared, basis: Basis, ranks: int) -> list[str]:
-    tokens = job.batching.batch_size * job.batching.length
-    return list(describe_layouts(list(layouts(basis, job.settings, ranks)), ranks, tokens)) if ranks > 1 else []
+def _comparison(job: Prepared, basis: Basis, ranks: int) -> Iterator[str]:
+    if ranks > 1:
+        tokens = job.batching.batch_size * job.batching.length
+        yield from describe_layouts(layouts(basis, job.settings, ranks), ranks, tokens)

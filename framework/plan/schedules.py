@@ -44,6 +44,8 @@ def gpipe(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     """
     layers = owners.layers_of(rank)
     body, head = [layer for layer in layers if layer != owners.head], [owners.head] * (owners.head in layers)
+    if not body:  # no gradient is taken from this rank until it has room for every input
+        return [Turn(True, (owners.head,), range(micro_batches))]
     turns = [_turn(True, body, micro) for micro in range(micro_batches)]
     for micro in range(micro_batches):
         turns += [_turn(True, head, micro), _turn(False, body[::-1], micro)]

@@ -81,10 +81,6 @@ class Links:
             else:
                 dist.recv(tensor, source, group)
 
-    def reduce(self, channel: Channel, tensor: Tensor) -> None:
-        with self._agreed(channel) as group:
-            dist.all_reduce(tensor, group=group)
-
     def gather(self, channel: Channel, whole: Tensor) -> None:
         """Fills in the other ranks' shards of a flat tensor."""
         data = whole.view(torch.uint8)
@@ -112,7 +108,7 @@ class Links:
         world = self._world
         given, part, expected = patterns.trial(channel, world.rank)
         tensor = given.to(world.device)
-        collectives = {"reduce": self.reduce, "gather": self.gather, "scatter": self.scatter}
+        collectives = {"gather": self.gather, "scatter": self.scatter}
         collectives.get(channel.purpose, self.carry)(channel, tensor)
         if wrong := int((tensor.cpu()[part] != expected).sum()):
             return (

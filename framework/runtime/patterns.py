@@ -18,9 +18,8 @@ def trial(channel: Channel, rank: int) -> tuple[Tensor, slice, Tensor]:
         """Whole numbers, small enough that fp32 sums them exactly in any order."""
         return ((torch.arange(part.start, part.stop) * 40503 + owner * 7919) % ((1 << 24) // len(ranks) - 1)).float()
 
-    if channel.purpose in ("scatter", "reduce"):
-        part = shard if channel.purpose == "scatter" else whole
-        return pattern(rank, whole), part, torch.stack([pattern(owner, part) for owner in ranks]).sum(0)
+    if channel.purpose == "scatter":
+        return pattern(rank, whole), shard, torch.stack([pattern(owner, shard) for owner in ranks]).sum(0)
     expected, given = pattern(ranks[0], whole), torch.full((whole.stop,), torch.nan)
     if channel.purpose == "gather":
         given[shard] = expected[shard]

@@ -24,7 +24,7 @@ def changed(program, position, **changes):
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("lookahead", [0, 1, 2])
 def test_the_checker_misses_no_wait_that_is_taken_out(ranks, lookahead):
-    profile = profile_of(7, tied=True)
+    profile = planner_of(profile_of(7, tied=True), ranks).profile
     placement = Placement(offloaded=frozenset({1, 2, 7}), lookahead=lookahead)
     programs = programs_of(profile, ranks, policy=lambda request: iter([placement]))
     waits = [(p.rank, at, wait) for p in programs for at, action in enumerate(p.actions) for wait in action.waits]

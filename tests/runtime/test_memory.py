@@ -1,25 +1,29 @@
 """Memory stays where the plan put it."""
 
 import contextlib
+import ctypes
 import dataclasses
+import functools
 import gc
 import threading
 
 import pytest
 import torch
 
-from framework.model.batch import Limits
+from framework.model.batch import Limits, MicroBatch
 from framework.model.chain import Chain
 from framework.model.config import ModelConfig
 from framework.model.conversion import StoredWeights
-from framework.model.source import open_model, weight_files
+from framework.model.initialize import random_weights
+from framework.model.source import open_model, skeleton, weight_files
 from framework.plan.policies import SwapConfig
+from framework.plan.schedules import ScheduleConfig
 from framework.runtime.machine import used_host_memory
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
 from framework.sizes import parse_size
 from framework.trainer import Trainer
-from tests.support.jobs import Job, tiny_model
+from tests.support.jobs import Job, tiny_config, tiny_model
 
 GPU = torch.device("cuda", 0)
 
@@ -90,3 +94,35 @@ def test_a_rank_reads_only_its_layers_and_peaks_within_one_of_them(on_ranks, tmp
         assert loading <= layer
         assert saving <= layer
     assert sorted(name for read, *_ in results for name in read) == sorted(model.state_dict())
+
+
+def host_growth(world, replicas, schedule):
+    """Resident memory in mid-training, beyond that with the same layout and next to no parameters."""
+
+    def resident(**shape):
+        model = skeleton(tiny_config(num_hidden_layers=8, tie_word_embeddings=True, **shape), torch.bfloat16)
+        settings = Settings(Limits(4, 1, 8), swap=SwapConfig("prefetch"), schedule=ScheduleConfig(schedule))
+        weights, tokens = functools.partial(random_weights, model, 0, world.device), torch.ones(1, 8, dtype=torch.int64)
+        with contextlib.closing(Trainer(Chain(model, world.device, False), weights, mesh, settings)) as trainer:
+            for _ in range(2):
+                trainer.step([MicroBatch(tokens, tokens)] * 4, 1e-3)
+            # On the CPU, what stands for the GPU's memory is in the same process.
+            trainer._executor.memory._slots.clear()
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
+            return used_host_memory()
+
+    mesh = world.on_mesh(replicas)
+    fixed = resident()
+    return resident(hidden_size=1024, intermediate_size=4096, vocab_size=48000) - fixed
+
+
+@pytest.mark.slow
+def test_four_ranks_take_the_host_memory_of_one(on_ranks, device):
+    """A third of the parameters are in a table that the first and last layers share."""
+    (alone,) = on_ranks(1, device, host_growth, 1, "looped")
+    assert alone > 14 * 150e6 * 0.95
+    for layout in [(1, "looped"), (1, "gpipe"), (1, "1f1b"), (2, "looped"), (2, "1f1b"), (4, "looped")]:
+        together = sum(on_ranks(4, device, host_growth, *layout))
+        print(f"{layout}: {together / 2**20:.0f} MiB, against {alone / 2**20:.0f} on one rank")
+        assert together == pytest.approx(alone, rel=0.1)

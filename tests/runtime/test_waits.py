@@ -10,6 +10,7 @@ import torch
 from framework import ops
 from framework.errors import HeadraceError
 from framework.ops.streams import Stream
+from framework.plan.program import Kind
 from framework.runtime.world import World
 from tests.support.faults import Delays, MissingWait, mixing, offloading, waits_that_alone_keep_order
 from tests.support.jobs import Job, Outcome, finish, masters, merged, same_bits
@@ -24,6 +25,10 @@ def job_for(ranks, kind):
         changes = {"num_hidden_layers": 6}
         early = {"early": True, "clip_norm": None} if kind == "early" else {}
         job = dataclasses.replace(JOB, changes=changes, tied=False, policy="auto", **early)
+    elif kind in ("replicas", "resident replicas"):
+        return dataclasses.replace(JOB, replicas=ranks, policy="prefetch" if kind == "replicas" else "resident")
+    elif kind == "1f1b":
+        return dataclasses.replace(JOB, schedule=kind, owners=[0, 0, 0, 1, 1, 1], micro_batch_size=1)
     else:
         job = dataclasses.replace(JOB, policy=kind)
     return dataclasses.replace(job, owners=[layer % ranks for layer in range(job.changes["num_hidden_layers"] + 2)])
@@ -43,9 +48,8 @@ def restartable(world, job):
             trainer._optimizer._counts.clear()
             for tensor, start in zip(tensors, starts, strict=True):
                 tensor.copy_(start)
-            placement = trainer.plan.training.placement
-            for bundle in trainer.states.keys() - placement.resident - placement.direct:
-                for name in trainer.states[bundle].layout.names:
+            for bundle in {action.index for action in trainer.plan.training.actions if action.kind is Kind.FETCH}:
+                for name in trainer.chain.bundles[bundle].layout.names:
                     ops.clear_(trainer.chain.parameters[name])
 
         yield trainer, restart
@@ -63,9 +67,10 @@ def train_with_delays(world, job):
 
 
 ALONE = [(1, "prefetch"), (1, "on_demand"), (1, "mixed"), (1, "early")]
+TOGETHER = [(2, "prefetch"), (2, "resident"), (3, "prefetch"), (2, "1f1b"), (2, "replicas"), (2, "resident replicas")]
 
 
-@pytest.mark.parametrize(("ranks", "kind"), [*ALONE, (2, "prefetch"), (2, "resident"), (3, "prefetch")])
+@pytest.mark.parametrize(("ranks", "kind"), [*ALONE, *TOGETHER])
 def test_delays_and_nan_in_free_slots_change_nothing(on_ranks, device, ranks, kind):
     outcomes = on_ranks(ranks, device, train_with_delays, job_for(ranks, kind))
     calm = merged([outcome[None] for outcome in outcomes])
