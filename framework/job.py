@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from framework import ops
+from framework.agreement import require_same_job
 from framework.compose import to_yaml
 from framework.config import Config
 from framework.errors import require
@@ -48,6 +49,7 @@ def run(config: Config, world: World) -> Path:
             weights = job.weights()
             traced, steps = job.config.train.trace_step or 0, _steps(job)
             require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
+        require_same_job(world, job)
         trainer = Trainer(job.chain, weights, world, job.settings)
         _describe(job, trainer)
         gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second

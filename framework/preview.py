@@ -1,5 +1,6 @@
 """`headrace plan`: what a job would do, without loading its weights."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -23,7 +24,8 @@ def preview_here(world: World, config: Config) -> Iterable[str]:
     target = Target.of(world, config)
     with world.together():
         job = prepare(config, target)
-    planned = plan_here(job.chain, world, job.settings, timed=True)
+    with contextlib.ExitStack() as stack:
+        planned, _ = plan_here(job.chain, world, job.settings, timed=True, stack=stack)
     lines = [f"Measured on this machine, with {world.size} rank(s) on {world.device.type}", *_lines(job, planned)]
     return itertools.chain(lines, _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), world.size))
 

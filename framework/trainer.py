@@ -19,11 +19,10 @@ from framework.model.initialize import seed_from
 from framework.ops.device import held_memory, limit_memory, set_aside, without_tf32
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, clip_factor
-from framework.plan.program import Channel, Program
+from framework.plan.program import Program
 from framework.plan.timeline import Timeline
-from framework.runtime import budget
+from framework.runtime import activity, budget
 from framework.runtime.executor import Executor, Run
-from framework.runtime.links import Links
 from framework.runtime.memory import Memory
 from framework.runtime.planning import plan_here
 from framework.runtime.recorder import Recorder
@@ -53,14 +52,12 @@ class Trainer:
         self._steps = 0
         self._executor: Executor | None = None
         self._optimizer = AdamW(settings.optimizer, self.states, world.threads)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self._release)
-            self.planned = plan_here(chain, world, settings, timed=False)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._release)
+            self.planned, links = plan_here(chain, world, settings, timed=False, stack=stack)
             self._budget = self.planned.rooms[world.rank].budget
             self.plan, planner = self.planned.plans[world.rank], self.planned.planner
             self._shards = Shards(chain, world, planner.owners, self.states)
-            lanes = (lane for plan in self.planned.plans for lane in plan.training.lanes)
-            links = Links(world, (lane for lane in lanes if isinstance(lane, Channel)))
             ops.load()
             with world.together(), budget.explaining_out_of_memory(self._budget):
                 held_memory(world.device)
@@ -70,7 +67,7 @@ class Trainer:
                 workspace = self.planned.workspace
                 set_aside(world.device, workspace.large + self.plan.footprint.kept, workspace.small)
             self._executor = Executor(world, self.chain, memory, links, self._optimizer, self._shards)
-            on_failure.pop_all()
+            self._closing = stack.pop_all()
 
     def step(self, batches: Sequence[MicroBatch], lr: float, timed: bool = False) -> StepResult:
         """Finds the gradient of the mean loss over all targets. What is not updated early is at the next call."""
@@ -79,10 +76,11 @@ class Trainer:
         if targets == 0:
             return StepResult(math.nan, 0.0, 0, skipped=True)
         recorder = Recorder(self.plan.training) if timed else None
-        run = self._run(self.plan.training, batches, 1 / targets, lr, recorder)
+        with self._shards.watching_buffers():
+            run = self._run(self.plan.training, batches, 1 / targets, lr, recorder)
 
         loss, square, updated_early = self.world.sum(
-            [_total(run.losses), _total(list(run.squares.values())), len(run.updated_early)]
+            [_total(run.losses), _total([run.squares[b] for b in sorted(run.squares)]), len(run.updated_early)]
         )
         norm = math.sqrt(square)
         finite = math.isfinite(norm) and math.isfinite(loss)
@@ -113,7 +111,7 @@ class Trainer:
     def flush(self) -> None:
         """Applies the pending update, if there is one, so that the store can be read."""
         self._optimizer.flush()
-        Stream.in_use(self.world.device).drain()
+        activity.drain(Stream.in_use(self.world.device))
 
     def export(self, folder: Path, tokenizer: Any = None) -> None:
         """Writes a Hugging Face folder in the training precision."""
@@ -126,9 +124,10 @@ class Trainer:
 
     def close(self) -> None:
         """Returns the memory and the process groups."""
-        if self._executor is not None:
-            self._executor.links.close()
-        self._release()
+        if self._executor is None:  # after a failed step, lanes may still be inside the groups
+            self._release()
+        else:
+            self._closing.close()
 
     def _run(
         self,

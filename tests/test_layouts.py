@@ -1,15 +1,36 @@
 """Every schedule, with and without replicas, gives the result of plain PyTorch."""
 
 import dataclasses
+import math
+from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+from framework.compose import compose
+from framework.errors import HeadraceError
+from framework.job import run
+from framework.model.chain import Chain
+from framework.model.source import skeleton
 from framework.plan.program import Kind
+from framework.runtime import shards
 from framework.runtime.world import World
+from framework.trainer import Trainer
 from tests.support.faults import mixing
-from tests.support.jobs import Job, assert_matches, finish, merged, same_bits, train, train_plainly
+from tests.support.jobs import (
+    Job,
+    assert_matches,
+    finish,
+    masters,
+    merged,
+    ragged_rows,
+    same_bits,
+    train,
+    train_plainly,
+)
+from tests.support.launching import write_rows
 
 SIX = Job(changes={"num_hidden_layers": 6})
 
@@ -91,3 +112,63 @@ def test_shards_are_exported_whole_by_the_first_rank_alone(on_ranks, device, pol
     model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not any(report.values())
     assert all(torch.equal(weight, outcome.weights[name]) for name, weight in model.named_parameters())
+
+
+@pytest.mark.slow
+def test_two_by_two_compiled(on_ranks, device):
+    check(on_ranks, 4, device, Job(replicas=2, tied=True, rows=12, policy="auto", compiled=True, length_multiple=24))
+
+
+def step_with_no_finite_loss(world, job):
+    with job.trainer(world) as trainer:
+        before = masters(trainer)
+        trainer.chain.blocks[1].mlp.register_forward_hook(lambda module, args, output: output * math.inf)
+        skipped = trainer.step(job.steps()[0], job.lr).skipped
+        return skipped and all(torch.equal(weight, before[name]) for name, weight in masters(trainer).items())
+
+
+def test_early_updates_skip_a_non_finite_loss_in_every_shard(on_ranks, device):
+    """No token of the batch is in the embedding's second shard, so its own gradient is finite."""
+    job = Job(changes={"vocab_size": 1000}, replicas=2, early=True, clip_norm=None)
+    assert on_ranks(2, device, step_with_no_finite_loss, job) == [True, True]
+
+
+def warnings_of_a_step(world, counting):
+    job = Job(replicas=2, micro_batch_size=3)
+    model = skeleton(job.model().config, torch.float32)
+    mlp = model.model.layers[0].mlp
+    mlp.register_buffer("calls", torch.zeros(()))
+    mlp.register_forward_hook(lambda mlp, *_: (mlp.calls.add_(counting), None)[1])
+    values = job.model().state_dict()
+    chain, weights = Chain(model, world.device, False), lambda names: [(n, values[n]) for n in names if n in values]
+    with (
+        mock.patch.object(shards, "warn_once") as warn,
+        closing(Trainer(chain, weights, world.on_mesh(2), job.settings())) as trainer,
+    ):
+        trainer.step(job.steps()[0], job.lr)
+    return [call.args[0].partition(". With")[0] for call in warn.call_args_list]
+
+
+def test_a_buffer_that_replicas_change_apart_is_reported(on_ranks, device):
+    assert on_ranks(2, device, warnings_of_a_step, 0) == [[], []]
+    assert on_ranks(2, device, warnings_of_a_step, 1) == [
+        ["Training changes buffers such as model.layers.0.mlp.calls"],
+        [],
+    ]
+
+
+def refusal(world, folder, words, second_ranks):
+    config = compose([*words, f"output_dir={folder / 'run'}", *(second_ranks if world.rank else [])])
+    with pytest.raises(HeadraceError) as error:
+        run(config, world)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("key", ["data.train", "optimizer.lr"])
+def test_ranks_with_different_jobs_are_refused(on_ranks, tmp_path, key):
+    for seed in (0, 1):
+        write_rows(tmp_path / f"{seed}.jsonl", ragged_rows(4, 8, 8, seed))
+    words = ["model=tiny", f"data.train={tmp_path / '0.jsonl'}"]
+    other = f"{key}={tmp_path / '1.jsonl' if key == 'data.train' else 0.1}"
+    for message in on_ranks(2, torch.device("cpu"), refusal, tmp_path, words, [other]):
+        assert message.startswith(f"{key} differs between rank 0 and rank 1.")

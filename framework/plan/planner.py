@@ -13,7 +13,7 @@ from framework.plan.expand import Expansion
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement, Policy, Request
 from framework.plan.profile import Profile, Rates
-from framework.plan.program import Buffer, Kind, Program, Role
+from framework.plan.program import Buffer, Channel, Kind, Program, Role
 from framework.plan.schedules import Schedule, in_waves
 from framework.plan.simulator import simulate
 from framework.plan.slots import assign_slots, size_of
@@ -140,6 +140,11 @@ class Planner:
         """The bytes that the rank's bundles take, wherever they are placed."""
         bundles = [self.profile.bundles[bundle] for bundle in self.profile.bundles_of(self.owners.layers_of(rank))]
         return sum(bundle.state_bytes - bundle.shard_bytes * (self.early and bundle.trainable) for bundle in bundles)
+
+    def channels(self) -> set[Channel]:
+        """Of all ranks, whatever their placements."""
+        lanes = (lane for rank in self.owners.ranks for lane in self._laid_out(rank, Placement(), True).lanes)
+        return {lane for lane in lanes if isinstance(lane, Channel)}
 
     def plans(self, placements: Sequence[Placement]) -> list[Plan]:
         """A checked plan for every rank, from a placement for each position."""

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+from framework.ops.streams import Stream
+
 
 class For(IntEnum):
     """What is waited for. The earlier, the likelier to be the root of a stall."""
@@ -66,6 +68,11 @@ def waiting(kind: For, what: object, peers: Sequence[int] = ()) -> Iterator[None
         yield
     finally:
         _progress = _waits.pop(thread)[0]
+
+
+def drain(stream: Stream) -> None:
+    with waiting(For.DEVICE, "the device"):
+        stream.drain()
 
 
 def status(main_thread: int) -> Status:

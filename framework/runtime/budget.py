@@ -12,7 +12,7 @@ from framework.runtime import machine
 from framework.runtime.world import World
 from framework.sizes import format_size
 
-_HEADROOM = 1 << 30  # for NCCL's buffers and for kernels that load later, which torch's allocator does not see
+_HEADROOM = 1 << 30  # for kernels that load later and the like, which torch's allocator does not see
 
 
 def device_budget(world: World, asked: int | None) -> int | None:

@@ -16,6 +16,7 @@ from framework.ops.device import generator, own_random_state
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, Update
 from framework.plan.program import RELAYS, Action, Buffer, Channel, Kind, Program, Role
+from framework.runtime import activity
 from framework.runtime.lanes import Lanes
 from framework.runtime.links import Links
 from framework.runtime.memory import Memory
@@ -38,6 +39,7 @@ class Run:
     losses: list[Tensor] = field(default_factory=list)
     squares: dict[int, Tensor] = field(default_factory=dict)  # the squared gradient norm of each shard
     sums: Sums = field(default_factory=Sums)
+    not_finite: set[int] = field(default_factory=set)  # bundles of which some rank's shard is not
     updated_early: set[int] = field(default_factory=set)
 
 
@@ -94,13 +96,13 @@ class Executor:
     def _relay(self, run: Run, action: Action) -> None:
         if run.update:
             # Queueing all relays at once would take the interpreter from the compute lane when it has no lead yet.
-            Stream.in_use(self.world.device).drain()
+            activity.drain(Stream.in_use(self.world.device))
             part, staging = action.writes
             self.optimizer.relay(action.index, run.update, part.visit, RELAYS, self.memory.slot(run.program, staging))
 
     def _early_update(self, run: Run, action: Action) -> None:
         names = [name for name in self.chain.bundles[action.index].layout.names if name in run.sums.names]
-        if names and self.memory.squares[action.index].isfinite():
+        if names and action.index not in run.not_finite and self.memory.squares[action.index].isfinite():
             self.optimizer.apply_now(action.index, run.lr, names, self._tensor(run, action.reads[0]))
             run.updated_early.add(action.index)
 
@@ -160,11 +162,14 @@ class Executor:
 
     def _scatter(self, run: Run, action: Action) -> None:
         assert isinstance(action.lane, Channel)
-        self.links.scatter(action.lane, self._tensor(run, action.writes[0]))
-        # A parameter has a gradient if it has one on any rank.
-        names = self.chain.bundles[action.index].layout.names
-        counts = self.links.tally(action.lane, [float(name in run.sums.names) for name in names])
+        bundle, whole = action.index, self._tensor(run, action.writes[0])
+        self.links.scatter(action.lane, whole)
+        # A parameter has a gradient if it has one on any rank. An early update is for all shards, or for none.
+        names = self.chain.bundles[bundle].layout.names
+        faulty = bundle in run.program.placement.early and not self.shards.is_finite(bundle, whole)
+        *counts, faults = self.links.tally(action.lane, [*(float(name in run.sums.names) for name in names), faulty])
         run.sums.names.update(itertools.compress(names, counts))
+        run.not_finite.update([bundle] if faults else [])
 
     def _finish(self, run: Run, action: Action) -> None:
         bundle, whole = action.index, self._read(run, action, Role.ACCUMULATOR)

@@ -44,7 +44,7 @@ class Lanes:
             if lane not in self._streams:
                 self._streams[lane] = Stream.on(self._device)
         # Whatever the caller queued, such as the step's inputs, comes before all lanes.
-        self._streams[COMPUTE].drain()
+        activity.drain(self._streams[COMPUTE])
         if recorder:
             recorder.begin(self._streams[COMPUTE])
         published: dict[int, Future[Event]] = {at: Future() for action in program.actions for at in action.waits}
@@ -70,8 +70,7 @@ class Lanes:
                         if todo[-1] in published:
                             published[todo[-1]].set_result(stream.record())
                         todo.pop()
-                    with activity.waiting(For.DEVICE, "the device"):
-                        stream.drain()
+                    activity.drain(stream)
                 ended[lane].set_result(None)
             except BaseException as error:
                 if not failures:

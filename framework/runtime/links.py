@@ -1,4 +1,4 @@
-"""Messages and collectives between ranks, with a process group for each channel.
+"""Messages and collectives between ranks, with a gloo group for each channel.
 
 An NCCL kernel spins on the GPU until its peer's has started, and CUDA does not promise that anything else makes
 progress meanwhile: loading a kernel or freeing memory waits for the GPU to drain, and blocks other threads' launches.
@@ -8,6 +8,9 @@ So the ranks first agree on the host, and each has at most one NCCL kernel in fl
     2. a token goes up the ranks, and each takes its lock before passing it on, so that no cycle of waits can form
     3. the highest tells the others
     4. all launch, wait for the end, and unlock
+
+That puts the transfers of any two ranks in one order, so their channels can share an NCCL communicator. Each of those
+takes up to half a gigabyte of the GPU.
 """
 
 import contextlib
@@ -57,13 +60,18 @@ class Links:
         self._in_flight = threading.Lock()
         self._groups: dict[Channel, dist.ProcessGroup] = {}
         self._words = {channel: _Words.of(channel, world) for channel in set(channels)}
-        backend = "cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo"
+        self._nccl: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        made: set[tuple[int, ...]] = set()
         # Connecting blocks until the peers connect too, so all ranks do it in one order.
         faults = []
         for channel in sorted(self._words):
             with activity.doing("the start-up check of the links"):
                 with self._meeting(channel):
-                    group = dist.new_group(sorted(channel.ranks), NEVER, backend)
+                    group = dist.new_group(sorted(channel.ranks), NEVER, "gloo")
+                    if world.device.type == "cuda" and (key := _communicator(channel)) not in made:
+                        made.add(key)
+                        nccl = dist.new_group(sorted(channel.ranks), NEVER, "nccl")
+                        self._nccl |= {key: nccl} if world.rank in channel.ranks else {}
                 if world.rank in channel.ranks:
                     self._groups[channel] = group
                     faults.append(self._try(channel))
@@ -100,6 +108,8 @@ class Links:
         return tensor.tolist()
 
     def close(self) -> None:
+        while self._nccl:
+            dist.destroy_process_group(self._nccl.pop(min(self._nccl)))
         while self._groups:
             dist.destroy_process_group(self._groups.pop(min(self._groups)))
 
@@ -129,8 +139,7 @@ class Links:
         group, stream = self._groups[channel], Stream.in_use(self._world.device)
         ranks, token = sorted(channel.ranks), torch.zeros(1)
         place = ranks.index(self._world.rank)
-        with activity.waiting(For.DEVICE, "the device"):
-            stream.drain()
+        activity.drain(stream)
         with contextlib.ExitStack() as held:
             with self._meeting(channel):
                 dist.gather(token, None if place else list(torch.empty(len(ranks), 1)), ranks[0], group)
@@ -141,5 +150,9 @@ class Links:
                     group.send([token], place + 1, _TOKEN_TAG).wait()
                 dist.broadcast(token, ranks[-1], group)
             with activity.waiting(For.TRANSFER, self._words[channel].transfer):
-                yield group
+                yield self._nccl.get(_communicator(channel), group)
                 stream.drain()
+
+
+def _communicator(channel: Channel) -> tuple[int, ...]:
+    return tuple(sorted(channel.ranks))

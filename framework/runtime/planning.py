@@ -5,6 +5,7 @@ import logging
 import math
 import statistics
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -23,6 +24,7 @@ from framework.plan.simulator import simulate
 from framework.plan.timeline import Timeline
 from framework.runtime import budget
 from framework.runtime.estimates import Hardware, estimated_profile
+from framework.runtime.links import Links
 from framework.runtime.rates import measure_rates
 from framework.runtime.rehearsal import Rehearsal, Workspace
 from framework.runtime.settings import Settings
@@ -57,23 +59,38 @@ def planner_for(profile: Profile, settings: Settings, depth: int, replicas: int,
     return Planner(profile, owners, count, SCHEDULES[settings.schedule.name], settings.early)
 
 
-def plan_here(chain: Chain, world: World, settings: Settings, timed: bool) -> Planned:
-    """Every rank calls this, and is then held to its budget. With `timed`, speeds are measured under any policy."""
-    device_budget = budget.device_budget(world, settings.swap.gpu_bytes)
-    limit_memory(world.device, device_budget)
+def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack: ExitStack) -> tuple[Planned, Links]:
+    """Every rank calls this, and is then held to its budget. With `timed`, speeds are measured under any policy.
+
+    The links stay open until `stack` closes.
+    """
+    device_budget = _held_to_budget(world, settings)
     with (
         with_workers(world.threads if chain.compiled and world.device.type == "cuda" else 1),
         without_tf32(),
         budget.explaining_out_of_memory(device_budget),
     ):
-        planned = _measured_plan(chain, world, settings, device_budget, timed or settings.swap.name == "auto")
+        timed = timed or settings.swap.name == "auto"
+        planner, rehearsal, rates = _dealt(chain, world, settings, device_budget, timed)
+        links = stack.enter_context(closing(Links(world, planner.channels() if world.size > 1 else ())))
+        if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
+            device_budget = _held_to_budget(world, settings)
+        planned = _placed(planner, rehearsal, world, settings, device_budget, rates)
     need = planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint)
     budget.check_host_budget(world, need, settings.swap.host_bytes)
     _warn_of_waste(planned.planner, settings)
-    return planned
+    return planned, links
 
 
-def _measured_plan(chain: Chain, world: World, settings: Settings, device_budget: int | None, timed: bool) -> Planned:
+def _held_to_budget(world: World, settings: Settings) -> int | None:
+    limit_memory(world.device, size := budget.device_budget(world, settings.swap.gpu_bytes))
+    return size
+
+
+def _dealt(
+    chain: Chain, world: World, settings: Settings, device_budget: int | None, timed: bool
+) -> tuple[Planner, Rehearsal, Rates | None]:
+    """Measures the layers and the machine, and settles who owns what."""
     device, limits = world.device, settings.limits.shared_by(world.replicas)
     profile = _without_unreadable_tables(estimated_profile(chain, limits, Hardware()), world)
     planner = planner_for(profile, settings, world.depth, world.replicas, None)
@@ -84,16 +101,25 @@ def _measured_plan(chain: Chain, world: World, settings: Settings, device_budget
 
     log.info("Measuring the layers, and placing them")
     dealing = world.depth > 1 and settings.schedule.owners is None
-    rehearsal = Rehearsal(chain, limits, timed or dealing)
+    rehearsal = Rehearsal(chain, limits, timed or dealing, world.rank)
     with world.together(), budget.explaining_out_of_memory(device_budget):
         layers = list(range(chain.head + 1)) if dealing else planner.owners.layers_of(world.rank)
         profile = rehearsal.run(profile, layers)
     held_memory(device)
     rates = measure_rates(world, chain.structure.inputs[1].dtype) if timed or dealing else None
     profile = _agreed(world, profile, layers)
-    planner = planner_for(profile, settings, world.depth, world.replicas, world.gather(rates)[0])
-    layers = planner.owners.layers_of(world.rank)
+    return planner_for(profile, settings, world.depth, world.replicas, world.gather(rates)[0]), rehearsal, rates
 
+
+def _placed(
+    planner: Planner,
+    rehearsal: Rehearsal,
+    world: World,
+    settings: Settings,
+    device_budget: int | None,
+    rates: Rates | None,
+) -> Planned:
+    device, profile, layers = world.device, planner.profile, planner.owners.layers_of(world.rank)
     host = budget.host_share(world, settings.swap.host_bytes)
     if device.type == "cpu" and device_budget is None and settings.swap.name == "auto":
         device_budget = host // 2  # the "device" is host memory too

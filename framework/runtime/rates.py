@@ -29,7 +29,9 @@ _STILL = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1
 
 def measure_rates(world: World, dtype: torch.dtype) -> Rates:
     machines = world.gather(socket.gethostname())
-    remembered = Remembered(world.device, 8, "rates", dtype, machines, world.threads, ops.instruction_sets()[0])
+    remembered = Remembered(
+        world.device, 8, "rates", dtype, machines, world.rank, world.threads, ops.instruction_sets()[0]
+    )
     values = remembered.get()
     if not all(world.gather(values is not None)) or values is None:
         values = remembered.put([*_measure(world, dtype), *_between_ranks(world)])

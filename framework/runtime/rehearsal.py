@@ -44,7 +44,9 @@ class Workspace:
 class Rehearsal:
     """At the largest shape. On the CPU, temporaries are ordinary host memory, and are not planned."""
 
-    def __init__(self, chain: Chain, limits: Limits, timed: bool) -> None:
+    def __init__(self, chain: Chain, limits: Limits, timed: bool, rank: int = 0) -> None:
+        """Each rank remembers its own timings, so that a second launch works from the same as the first."""
+        self._rank = rank
         self._chain = chain
         self._limits = limits
         self._timed = timed
@@ -119,7 +121,7 @@ class Rehearsal:
                 return None, kept_bytes
             config = {key: value for key, value in chain.model.config.to_dict().items() if not key.startswith("_")}
             facts = transformers.__version__, config, kind, feed.input_ids.shape, chain.compiled, keep
-            remembered = Remembered(device, 2, *facts)
+            remembered = Remembered(device, 2, self._rank, *facts)
             if (seconds := remembered.get()) is None:
                 ops.load()  # or their build, in the background, would slow the timing
                 duration = _SECONDS if layer > 0 and device.type == "cuda" else _SECONDS / 10

@@ -1,13 +1,14 @@
 """A rank's part of the store. Each bundle is cut into one shard for each rank that runs it, so none is held twice."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from framework import ops
-from framework.errors import require
+from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.ops.streams import Stream
 from framework.plan.ownership import Owners
@@ -26,12 +27,32 @@ class Shards:
         self._chain = chain
         self._world = world
         self._owners = owners
+        self._watched = False
         self._holders = [owners.holders(bundle.layers) for bundle in chain.bundles]
 
     def part(self, bundle: int, whole: Tensor) -> Tensor:
         """This rank's, of a flat buffer that has room for all shards."""
         holders = self._holders[bundle]
         return whole.view(len(holders), -1)[holders.index(self._world.rank)]
+
+    def is_finite(self, bundle: int, whole: Tensor) -> bool:
+        """Whether this rank's part is, apart from the padding at its end."""
+        used = max((entry.stop for entry in self.states[bundle].layout.entries), default=0)
+        return bool(self.part(bundle, whole)[:used].sum().isfinite())
+
+    @contextlib.contextmanager
+    def watching_buffers(self) -> Iterator[None]:
+        """Says so if the first step changes a buffer that replicas each have a copy of."""
+        layers = self._owners.layers_of(self._world.rank) if self._world.replicas > 1 and not self._watched else []
+        before = {name: kept.clone() for layer in layers for name, kept in self._chain.stored_buffers(layer).items()}
+        yield
+        self._watched = True
+        changed = [name for name, value in before.items() if not torch.equal(value, self._chain.model.get_buffer(name))]
+        if changed and self._world.replica == 0:
+            warn_once(
+                f"Training changes buffers such as {changed[0]}. With parallel.data each replica's follow only its own "
+                "rows, and the first's are exported, so they differ from those of a run with no replicas."
+            )
 
     def load(self, weights: Weights, placement: Placement) -> None:
         chain, device, rank = self._chain, self._world.device, self._world.rank

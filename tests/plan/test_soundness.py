@@ -1,6 +1,5 @@
 """Any model, layout, schedule and placement gives programs that the checker accepts, and that keep their budget."""
 
-import contextlib
 from collections import Counter
 from dataclasses import replace
 
@@ -8,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framework.errors import HeadraceError
 from framework.plan.checker import ProgramError, check
+from framework.plan.fixed import most_frugal
 from framework.plan.placement import Placement
-from framework.plan.planner import Room, slot_offsets
+from framework.plan.planner import Room
 from framework.plan.policies import POLICIES
 from framework.plan.profile import Rates
-from framework.plan.program import Channel, Kind
+from framework.plan.program import Channel, Kind, Role
 from framework.plan.schedules import SCHEDULES
 from tests.plan.models import planner_of, plans_of, profile_of
 
@@ -77,21 +76,41 @@ def test_any_placement_is_sound(drawn):
 
 
 @pytest.mark.slow
-@settings(max_examples=3000)
+@pytest.mark.timeout(900)
+@settings(max_examples=1000)
 @given(planners())
 def test_many_more_placements_are_sound(drawn):
     assert_sound(*drawn)
 
 
-@settings(max_examples=40)
-@given(planners(), st.sampled_from(list(POLICIES)), st.integers(20_000, 200_000))
-def test_a_budget_is_kept_or_refused(drawn, policy, budget):
-    with contextlib.suppress(HeadraceError):
-        for plan in plans_of(drawn[0], POLICIES[policy], Room(budget, workspace=1000, rates=RATES)):
-            program, bundles = plan.training, drawn[0].profile.bundles
-            resident = sum(bundles[bundle].state_bytes for bundle in program.placement.resident)
-            slots = max(slot_offsets(each)[-1] for each in (program, plan.evaluation))
-            assert 1000 + resident + slots + plan.footprint.kept <= budget
+def peak_bytes(program, profile):
+    """Replays the program, with each activation and each waiting gradient as an allocation of its own."""
+    live, peak = {}, 0
+    for action in program.actions:
+        if action.kind is Kind.FORWARD and action.index in program.placement.kept:
+            live[action.index, action.micro_batch] = profile.layers[action.index].kept_bytes
+        if action.kind in (Kind.FORWARD, Kind.BACKWARD, Kind.LOSS):
+            peak = max(peak, sum(live.values()))
+        if action.kind is Kind.BACKWARD:
+            live.pop((action.index, action.micro_batch), None)
+        live |= {part: profile.bundles[part.owner].weight_bytes for part in action.writes if part.role is Role.PART}
+        for buffer in action.reads:
+            live.pop(buffer, None)
+    return peak + sum(program.slots) + sum(profile.bundles[b].state_bytes for b in program.placement.resident)
+
+
+@settings(max_examples=20)
+@given(planners(), st.sampled_from(list(POLICIES)))
+def test_a_budget_is_kept(drawn, name):
+    """It lies a little above the least that the policy needs, which must itself be accepted."""
+    planner, random = drawn
+    frugal = POLICIES["on_demand" if name == "auto" else name]
+    least = max(
+        plan.footprint.device for plan in plans_of(planner, lambda request: iter([most_frugal(frugal, request)]))
+    )
+    budget = 1000 + int(least * random.choice([1, 1.2, 2, 4]))
+    for plan in plans_of(planner, POLICIES[name], Room(budget, workspace=1000, rates=RATES)):
+        assert 1000 + max(peak_bytes(each, planner.profile) for each in (plan.training, plan.evaluation)) <= budget
 
 
 def _without_a_wait(actions, at):

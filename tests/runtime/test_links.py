@@ -63,11 +63,10 @@ def use_collectives(world, ranks):
         weights = torch.full((len(ranks), 3), torch.nan, dtype=torch.bfloat16, device=world.device)
         weights[ranks.index(world.rank)] = world.rank
         gradient = torch.arange(2.0 * len(ranks), device=world.device) * 10**world.rank
-        if world.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats().get("allocation.all.allocated")
         links.gather(gather, weights.view(-1))
         links.scatter(scatter, gradient)
-        assert world.device.type == "cpu" or torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        assert torch.cuda.memory_stats().get("allocation.all.allocated") == before
         shard = gradient.view(-1, 2)[ranks.index(world.rank)]
         return weights.tolist(), shard.tolist(), links.tally(scatter, [world.rank, 0.5])
 

@@ -100,8 +100,8 @@ def host_growth(world, replicas, schedule):
     """Resident memory in mid-training, beyond that with the same layout and next to no parameters."""
 
     def resident(**shape):
-        model = skeleton(tiny_config(num_hidden_layers=8, tie_word_embeddings=True, **shape), torch.bfloat16)
-        settings = Settings(Limits(4, 1, 8), swap=SwapConfig("prefetch"), schedule=ScheduleConfig(schedule))
+        model = skeleton(tiny_config(num_hidden_layers=8, tie_word_embeddings=True, **shape), torch.float32)
+        settings = Settings(Limits(8, 1, 8), swap=SwapConfig("prefetch"), schedule=split)
         weights, tokens = functools.partial(random_weights, model, 0, world.device), torch.ones(1, 8, dtype=torch.int64)
         with contextlib.closing(Trainer(Chain(model, world.device, False), weights, mesh, settings)) as trainer:
             for _ in range(2):
@@ -113,15 +113,17 @@ def host_growth(world, replicas, schedule):
             return used_host_memory()
 
     mesh = world.on_mesh(replicas)
-    fixed = resident()
-    return resident(hidden_size=1024, intermediate_size=4096, vocab_size=48000) - fixed
+    owners, looped = [layer % mesh.depth for layer in range(10)], schedule == "looped"
+    split = ScheduleConfig(schedule, owners if looped else sorted(owners), list(range(mesh.depth)) if looped else None)
+    large = resident(hidden_size=1024, intermediate_size=4096, vocab_size=48000)
+    return large - resident()  # in this order, so that both count the kernels that the large model loads
 
 
 @pytest.mark.slow
 def test_four_ranks_take_the_host_memory_of_one(on_ranks, device):
     """A third of the parameters are in a table that the first and last layers share."""
     (alone,) = on_ranks(1, device, host_growth, 1, "looped")
-    assert alone > 14 * 150e6 * 0.95
+    assert alone > 16 * 150e6 * 0.95
     for layout in [(1, "looped"), (1, "gpipe"), (1, "1f1b"), (2, "looped"), (2, "1f1b"), (4, "looped")]:
         together = sum(on_ranks(4, device, host_growth, *layout))
         print(f"{layout}: {together / 2**20:.0f} MiB, against {alone / 2**20:.0f} on one rank")
