@@ -71,10 +71,11 @@ def load_and_export(world, folder):
     model = open_model(ModelConfig(str(folder / "base")), torch.bfloat16)
     stored, read = StoredWeights(model, weight_files(str(folder / "base"))), []
     tensor, stored._tensor = stored._tensor, lambda key: read.append(key) or tensor(key)
+    # Given owners, no layer is timed. On the CPU that would add what stands for the GPU's temporaries.
+    split = ScheduleConfig(owners=[layer % 2 for layer in range(10)])
+    settings = Settings(Limits(1, 1, 8), swap=SwapConfig("prefetch"), schedule=split)
     with peak_over_the_start() as loading:
-        trainer = Trainer(
-            Chain(model, world.device, False), stored, world, Settings(Limits(1, 1, 8), swap=SwapConfig("prefetch"))
-        )
+        trainer = Trainer(Chain(model, world.device, False), stored, world, settings)
     with contextlib.closing(trainer):
         with peak_over_the_start() as saving:
             trainer.export(folder / "export")
@@ -85,7 +86,7 @@ def load_and_export(world, folder):
 
 
 def test_a_rank_reads_only_its_layers_and_peaks_within_one_of_them(on_ranks, tmp_path):
-    model = tiny_model(hidden_size=512, intermediate_size=12288, num_hidden_layers=12)
+    model = tiny_model(hidden_size=512, intermediate_size=20480, num_hidden_layers=8)
     model.save_pretrained(tmp_path / "base")
     layer = sum(weight.nbytes for weight in model.model.layers[0].parameters())
     results = on_ranks(2, torch.device("cpu"), load_and_export, tmp_path)
