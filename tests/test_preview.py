@@ -34,6 +34,11 @@ def test_a_described_machine_is_planned_with_no_weights_data_or_network(tmp_path
     assert text.endswith(f"Recommended: parallel.data={data} schedule={schedule}\n")
 
 
+def test_few_micro_batches_on_many_ranks_name_the_pipeline_as_the_bottleneck():
+    lines = preview_for(compose(["model=qwen3_8b", "model.init=random", "swap.gpu_memory=24GiB"]), Hardware(gpus=8))
+    assert "bottleneck   pipeline. What would lift it" in next(line for line in lines if "bottleneck" in line)
+
+
 def test_a_slow_network_calls_for_fewer_messages():
     def recommended(peer_link):
         config = compose([*QWEN, "swap=prefetch", "swap.gpu_memory=40GiB", "train.batch_size=32"])
