@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from framework.errors import HeadraceError, require
-from framework.report.lines import write_line
+from framework.lines import write_line
 
 _EXAMPLE = """examples:
   torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl

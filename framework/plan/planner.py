@@ -127,12 +127,11 @@ class Planner:
                 return settled(placement)
             refused.append(placement)
         need = min(footprint(placement).device for placement in refused) + room.workspace
-        remedies = ["use swap=auto, "] * bool(refused[-1].resident) + [
-            "use schedule=looped, "
-        ] * self.schedule.one_stage
+        remedies = "use swap=auto, " if refused[-1].resident else ""
+        remedies += "use schedule=looped, " if self.schedule.one_stage else ""
         raise HeadraceError(
             f"Rank {rank} needs at least {format_size(need)} of GPU memory, of which {format_size(room.workspace)} is "
-            f"workspace, but has {format_size(room.budget or 0)}. Raise swap.gpu_memory, {''.join(remedies)}"
+            f"workspace, but has {format_size(room.budget or 0)}. Raise swap.gpu_memory, {remedies}"
             "or lower train.micro_batch_size, train.batch_size or data.seq_len."
         )
 

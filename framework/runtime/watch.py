@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from framework.report.lines import write_line
+from framework.lines import write_line
 from framework.runtime import activity, causes, signals
 from framework.runtime.activity import For
 from framework.runtime.causes import Cause
