@@ -1,9 +1,5 @@
 """Refuses ranks that would train different jobs. Each reads its own config and files, which may be on another disk."""
 
-import hashlib
-from collections.abc import Sequence
-
-from framework.data.rows import Row
 from framework.errors import require
 from framework.prepare import Prepared
 from framework.runtime.causes import listed
@@ -17,8 +13,8 @@ def require_same_job(world: World, job: Prepared) -> None:
     config, model = job.config, job.chain.model
     sections = {name: vars(getattr(config, name)) for name in ("train", "optimizer", "lr_schedule", "schedule")}
     facts = {
-        "data.train": _digest(job.rows),
-        "data.eval": _digest(job.held_out),
+        "data.train": job.corpus.train.digest,
+        "data.eval": job.corpus.held_out.digest,
         "data.shuffle": config.data.shuffle,
         "model.init": config.model.pretrained,
         "the model's config": {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")},
@@ -33,10 +29,3 @@ def require_same_job(world: World, job: Prepared) -> None:
             f"{name} differs between rank 0 and {listed(others)}. Give every machine the same command, the same files "
             "and the same versions.",
         )
-
-
-def _digest(rows: Sequence[Row]) -> str:
-    digest = hashlib.blake2b()
-    for row in rows:
-        digest.update(len(row.input_ids).to_bytes(8) + row.input_ids.tobytes() + row.labels.tobytes())
-    return digest.hexdigest()

@@ -58,4 +58,5 @@ class Config:
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cuda", "cpu"))
         require(self.output_dir != "", "output_dir is empty")
-        require(self.data.eval or self.train.eval_every is None, "train.eval_every needs data.eval")
+        evaluates = self.data.eval or self.data.eval_fraction
+        require(evaluates or self.train.eval_every is None, "train.eval_every needs data.eval or data.eval_fraction")

@@ -102,7 +102,7 @@ def _train(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter]) -> bo
 
 def _take_steps(job: Prepared, trainer: Trainer) -> Iterator[StepMetrics]:
     config, world, flops = job.config, trainer.world, Flops.of(trainer.chain)
-    steps = job.batching.steps(job.rows, _rows(job), config.train.seed if config.data.shuffle else None)
+    steps = job.batching.steps(job.corpus.train, _rows(job), config.train.seed if config.data.shuffle else None)
     start = time.perf_counter()
     for number, step in enumerate(steps, start=1):
         lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, _steps(job))
@@ -131,15 +131,15 @@ def _take_steps(job: Prepared, trainer: Trainer) -> Iterator[StepMetrics]:
 
 
 def _evaluate(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter], number: int) -> None:
-    if job.held_out:
-        loss = trainer.evaluate(step.batches for step in job.batching.steps(job.held_out, len(job.held_out)))
+    if rows := job.corpus.held_out:
+        loss = trainer.evaluate(step.batches for step in job.batching.steps(rows, len(rows)))
         for reporter in reporters:
             reporter.evaluation(number, loss)
 
 
 def _rows(job: Prepared) -> int:
     train = job.config.train
-    return train.steps * train.batch_size if train.steps else max(round((train.epochs or 1) * len(job.rows)), 1)
+    return train.steps * train.batch_size if train.steps else max(round((train.epochs or 1) * len(job.corpus.train)), 1)
 
 
 def _steps(job: Prepared) -> int:

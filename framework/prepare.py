@@ -11,7 +11,7 @@ import torch
 from framework.checkpoint.export import rehearse_export
 from framework.config import Config
 from framework.data.batches import Batching
-from framework.data.rows import Row, RowReader
+from framework.data.corpus import Corpus, open_corpus
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.model.conversion import StoredWeights
@@ -53,8 +53,7 @@ class Prepared:
     config: Config  # with its open values filled in
     chain: Chain
     tokenizer: Any  # for the export
-    rows: list[Row]
-    held_out: list[Row]
+    corpus: Corpus
     batching: Batching
 
     @property
@@ -78,16 +77,15 @@ def prepare(config: Config, target: Target) -> Prepared:
     log.info("%s: %s parameters, in %s", type(model).__name__, f"{model.num_parameters():,}", precision)
 
     seq_len = data.seq_len or min(_SEQ_LEN, _positions(model) or _SEQ_LEN)
-    read = RowReader(tokenizer, model.get_input_embeddings().weight.shape[0], seq_len, data.encoding)
-    rows, held_out = (read(name) if name else [] for name in (data.train, data.eval))
-    length = max((len(row.input_ids) for row in rows + held_out), default=seq_len)
+    corpus = open_corpus(data, tokenizer, model.get_input_embeddings().weight.shape[0], seq_len)
+    length = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, length)
     config = replace(config, train=train, data=replace(data, seq_len=seq_len))
     chain = Chain(model, target.device, bool(train.compile))
     batching = _batching(config, chain, length, target)
     config = replace(config, train=replace(train, micro_batch_size=batching.micro_batch_size))
     rehearse_export(model, tokenizer.for_export())
-    return Prepared(config, chain, tokenizer.for_export(), rows, held_out, batching)
+    return Prepared(config, chain, tokenizer.for_export(), corpus, batching)
 
 
 def _batching(config: Config, chain: Chain, length: int, target: Target) -> Batching:

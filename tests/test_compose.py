@@ -49,7 +49,6 @@ def test_paths_stay_text_also_in_the_saved_config(path, tmp_path):
         ("train.precision=fp16", "must be one of: bf16, fp32"),
         ("swap.gpu_memory=24", "a size with a unit"),
         ("data.encoding=base64", "not a text encoding"),
-        ("data.pack=true", "not supported"),
         ("train", "not of the form key=value"),
     ],
 )
