@@ -1,6 +1,7 @@
 """Refuses ranks that would train different jobs. Each reads its own config and files, which may be on another disk."""
 
 from framework.errors import require
+from framework.model.source import config_values
 from framework.prepare import Prepared
 from framework.runtime.causes import listed
 from framework.runtime.world import World
@@ -17,7 +18,7 @@ def require_same_job(world: World, job: Prepared) -> None:
         "data.eval": job.corpus.held_out.digest,
         "data.shuffle": config.data.shuffle,
         "model.init": config.model.pretrained,
-        "the model's config": {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")},
+        "the model's config": config_values(model),
         "swap": config.swap.name,
         **{f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},
     }

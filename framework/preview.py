@@ -14,7 +14,7 @@ from framework.report.layouts import describe_layouts, recommendation
 from framework.report.plans import describe_forecast, describe_rank
 from framework.runtime.budget import device_budget
 from framework.runtime.estimates import Hardware
-from framework.runtime.foresight import Basis, layouts
+from framework.runtime.foresight import Basis, Option, layouts
 from framework.runtime.planning import Planned, plan_here, tightest
 from framework.runtime.world import World
 
@@ -27,7 +27,7 @@ def preview_here(world: World, config: Config) -> Iterable[str]:
     with contextlib.ExitStack() as stack:
         planned, _ = plan_here(job.chain, world, job.settings, timed=True, stack=stack)
     lines = [f"Measured on this machine, with {world.size} rank(s) on {world.device.type}", *_lines(job, planned)]
-    return itertools.chain(lines, _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), world.size))
+    return itertools.chain(lines, _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), planned))
 
 
 def preview_for(config: Config, hardware: Hardware, world: World | None = None) -> Iterable[str]:
@@ -48,7 +48,7 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     except HeadraceError as error:
         better = hardware.gpus > 1 and recommendation(layouts(basis, job.settings, hardware.gpus))
         raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
-    return itertools.chain([title], _lines(job, planned), _comparison(job, basis, hardware.gpus))
+    return itertools.chain([title], _lines(job, planned), _comparison(job, basis, planned))
 
 
 def _lines(job: Prepared, planned: Planned) -> list[str]:
@@ -61,7 +61,8 @@ def _lines(job: Prepared, planned: Planned) -> list[str]:
     ]
 
 
-def _comparison(job: Prepared, basis: Basis, ranks: int) -> Iterator[str]:
-    if ranks > 1:
+def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
+    if (ranks := len(planned.plans)) > 1:
+        known = Option(job.config.parallel.data, job.config.schedule.name, planned)
         tokens = job.batching.batch_size * job.batching.length
-        yield from describe_layouts(layouts(basis, job.settings, ranks), ranks, tokens)
+        yield from describe_layouts(layouts(basis, job.settings, ranks, known), ranks, tokens)

@@ -51,13 +51,14 @@ class Trainer:
         self.states: dict[int, State] = {}
         self._steps = 0
         self._executor: Executor | None = None
-        self._optimizer = AdamW(settings.optimizer, self.states, world.threads)
         with contextlib.ExitStack() as stack:
             stack.callback(self._release)
             self.planned, links = plan_here(chain, world, settings, timed=False, stack=stack)
             self._budget = self.planned.rooms[world.rank].budget
             self.plan, planner = self.planned.plans[world.rank], self.planned.planner
-            self._shards = Shards(chain, world, planner.owners, self.states)
+            self._shards = Shards(chain, world, planner.owners)
+            self.states = self._shards.states
+            self._optimizer = AdamW(settings.optimizer, self.states, world.threads)
             ops.load()
             with world.together(), budget.explaining_out_of_memory(self._budget):
                 held_memory(world.device)

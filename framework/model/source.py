@@ -72,6 +72,11 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
         raise HeadraceError(f"Cannot build a causal language model from {source}: {first_line(error)}") from error
 
 
+def config_values(model: Any) -> dict[str, Any]:
+    """Without the private ones, such as the path that it came from."""
+    return {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+
+
 def _config_of(shape: dict[str, Any]) -> Any:
     """A config class takes any key, and would keep a misspelt one without using it."""
     require("model_type" in shape, "model.shape needs a model_type, such as llama")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from framework.plan import fixed
-from framework.plan.placement import Placement, Request
+from framework.plan.placement import MOST_PARTS, Placement, Request
 
 _GAIN = 0.998  # a candidate must beat the best by this factor, so that noise does not buy complexity
 _TOLERANCE = 0.99  # offloading may start this far behind, since the room that it leaves can make up for it
@@ -39,8 +39,9 @@ class _Choice:
     kept: int = 0
     offload: bool = False
     lookahead: int = 2
-    parts: int = 4
+    parts: int = MOST_PARTS
     waves_throughout: bool = False
+    wave: int = 1
 
 
 class _Search:
@@ -55,6 +56,9 @@ class _Search:
         # One micro-batch at a time needs room for every fp32 gradient at once, but for far fewer activations.
         if request.allows_waves and request.micro_batches > 1:
             starts.append(_Choice(waves_throughout=True))
+        # Replicas gather in the first wave and scatter in the last, and a longer wave hides more of that.
+        if request.allows_waves and request.micro_batches > 2 and request.profile.bundles[0].shards > 1:
+            starts.append(replace(starts[0], wave=2))
         # No fixed policy may be faster.
         plain = next(filter(request.fits, _plain(request)), None)
         found = [self._candidate(_Choice()), *map(self._with_kept_blocks, starts)]
@@ -106,7 +110,7 @@ class _Search:
             offloaded=frozenset(blocks) - kept if choice.offload else frozenset(),
             lookahead=choice.lookahead,
             parts=choice.parts,
-            wave=None if start is None else 1,
+            wave=None if start is None else choice.wave,
             wave_start=start or 0,
         )
         return self._holding(placement)

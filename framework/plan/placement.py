@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from framework.plan.profile import Profile
 
+MOST_PARTS = 4  # that the kernel which sums gradients takes
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -18,7 +20,7 @@ class Placement:
     kept: frozenset[int] = frozenset()  # blocks that keep their activations. Their weights must not move meanwhile
     offloaded: frozenset[int] = frozenset()  # blocks whose saved inputs wait on the host
     lookahead: int = 0  # how many turns early an upload is queued; with 0, the compute stream does it
-    parts: int = 1  # how many micro-batches' gradients a block sums in one pass, up to 4
+    parts: int = 1  # how many micro-batches' gradients a block sums in one pass
     wave: int | None = None  # how many micro-batches go forward and back before the next start; by default, all
     wave_start: int = 0  # the first layer that runs in waves
 

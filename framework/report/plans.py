@@ -65,7 +65,7 @@ def describe_rank(planned: Planned, rank: int) -> Iterator[str]:
         {
             "recomputed from inputs on the host": placement.offloaded,
             "recomputed": blocks - placement.offloaded - placement.kept,
-            "kept" + (f", {placement.wave} micro-batch at a time" if placement.wave else ""): placement.kept,
+            "kept" + (f", {placement.wave} micro-batch(es) at a time" if placement.wave else ""): placement.kept,
         }
     )
 

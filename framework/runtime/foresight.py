@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from framework.errors import HeadraceError
 from framework.model.chain import Chain
-from framework.model.compiler import with_workers
-from framework.ops.device import held_memory, without_tf32
+from framework.ops.device import held_memory
 from framework.plan.fixed import most_frugal
 from framework.plan.planner import Room
 from framework.plan.policies import POLICIES
@@ -16,7 +15,7 @@ from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.runtime import budget
 from framework.runtime.estimates import Hardware, estimated_profile, estimated_temporaries
 from framework.runtime.planning import Planned, planner_for
-from framework.runtime.rehearsal import Rehearsal, Workspace
+from framework.runtime.rehearsal import Rehearsal, Workspace, rehearsing
 from framework.runtime.settings import Settings
 from framework.runtime.stopwatch import Remembered
 
@@ -41,11 +40,7 @@ class Basis:
     def measured(self, chain: Chain, settings: Settings, threads: int) -> "Basis":
         """With the layers' times and memory as they are on the chain's device."""
         on_gpu, layers = chain.device.type == "cuda", list(range(chain.head + 1))
-        with (
-            with_workers(threads if chain.compiled and on_gpu else 1),
-            without_tf32(),
-            budget.explaining_out_of_memory(self.room.budget),
-        ):
+        with rehearsing(chain, threads, self.room.budget):
             rehearsal = Rehearsal(chain, settings.limits, timed=True)
             profile = rehearsal.run(rehearsal.run(self.profile, layers), self.profile.blocks_of(layers), keep=True)
         workspace = held_memory(chain.device) + rehearsal.workspace(layers).total if on_gpu else self.room.workspace
@@ -70,10 +65,13 @@ class Option:
     planned: Planned | None  # if it fits
 
 
-def layouts(basis: Basis, settings: Settings, ranks: int) -> Iterator[Option]:
-    """Without a pipeline, `looped` can do all that the other schedules can."""
+def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None = None) -> Iterator[Option]:
+    """Without a pipeline, `looped` can do all that the other schedules can. `known` is not planned again."""
     for replicas in (count for count in range(1, ranks + 1) if ranks % count == 0):
         for name in SCHEDULES if replicas < ranks else ["looped"]:
+            if known and (known.replicas, known.schedule) == (replicas, name) and settings.schedule.owners is None:
+                yield known
+                continue
             try:
                 planned = basis.plan(replace(settings, schedule=ScheduleConfig(name)), ranks // replicas, replicas)
             except HeadraceError:

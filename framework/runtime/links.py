@@ -93,12 +93,12 @@ class Links:
         """Fills in the other ranks' shards of a flat tensor."""
         data = whole.view(torch.uint8)
         with self._agreed(channel) as group:
-            getattr(dist, _ALL_GATHER)(data, self._shard(channel, data), group=group)
+            getattr(dist, _ALL_GATHER)(data, self._world.shard_of(data, channel.ranks), group=group)
 
     def scatter(self, channel: Channel, whole: Tensor) -> None:
         """Leaves the sum over the ranks in this rank's shard of a flat tensor. The other shards are then undefined."""
         with self._agreed(channel) as group:
-            getattr(dist, _REDUCE_SCATTER)(self._shard(channel, whole), whole, group=group)
+            getattr(dist, _REDUCE_SCATTER)(self._world.shard_of(whole, channel.ranks), whole, group=group)
 
     def tally(self, channel: Channel, values: list[float]) -> list[float]:
         """Sums on the host, and so needs no lock. All ranks get the same bits."""
@@ -129,10 +129,6 @@ class Links:
 
     def _meeting(self, channel: Channel) -> contextlib.AbstractContextManager[None]:
         return activity.waiting(For.PEERS, self._words[channel].meeting, self._words[channel].peers)
-
-    def _shard(self, channel: Channel, whole: Tensor) -> Tensor:
-        """NCCL works in place when the shard lies at its rank's offset in the whole."""
-        return whole.view(len(channel.ranks), -1)[channel.ranks.index(self._world.rank)]
 
     @contextlib.contextmanager
     def _agreed(self, channel: Channel) -> Iterator[dist.ProcessGroup]:

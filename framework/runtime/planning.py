@@ -12,8 +12,7 @@ from functools import cached_property
 from framework import ops
 from framework.errors import warn_once
 from framework.model.chain import Chain
-from framework.model.compiler import with_workers
-from framework.ops.device import held_memory, limit_memory, without_tf32
+from framework.ops.device import held_memory, limit_memory
 from framework.plan.balance import choose_owners
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
@@ -26,7 +25,7 @@ from framework.runtime import budget
 from framework.runtime.estimates import Hardware, estimated_profile
 from framework.runtime.links import Links
 from framework.runtime.rates import measure_rates
-from framework.runtime.rehearsal import Rehearsal, Workspace
+from framework.runtime.rehearsal import Rehearsal, Workspace, rehearsing
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
 
@@ -65,11 +64,7 @@ def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack
     The links stay open until `stack` closes.
     """
     device_budget = _held_to_budget(world, settings)
-    with (
-        with_workers(world.threads if chain.compiled and world.device.type == "cuda" else 1),
-        without_tf32(),
-        budget.explaining_out_of_memory(device_budget),
-    ):
+    with rehearsing(chain, world.threads, device_budget):
         timed = timed or settings.swap.name == "auto"
         planner, rehearsal, rates = _dealt(chain, world, settings, device_budget, timed)
         links = stack.enter_context(closing(Links(world, planner.channels() if world.size > 1 else ())))

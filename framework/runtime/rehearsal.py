@@ -12,10 +12,13 @@ from torch.utils._pytree import tree_leaves
 from framework import ops
 from framework.model.batch import Feed, Limits, MicroBatch
 from framework.model.chain import Chain
+from framework.model.compiler import with_workers
+from framework.model.source import config_values
 from framework.model.tensors import substituted
-from framework.ops.device import own_random_state, peak_of, retained_by
+from framework.ops.device import own_random_state, peak_of, retained_by, without_tf32
 from framework.ops.fused import accumulate_
 from framework.plan.profile import Passes, Profile
+from framework.runtime.budget import explaining_out_of_memory
 from framework.runtime.estimates import MIB
 from framework.runtime.stopwatch import Remembered, seconds_of
 from framework.sizes import round_up
@@ -39,6 +42,14 @@ class Workspace:
     def around(large: int, small: int = 0) -> "Workspace":
         """Adds a quarter for fragmentation, and room for updates. Shorter rows turn large blocks into small ones."""
         return Workspace(round_up(large * 5 // 4 + 192 * MIB, 2 * MIB), round_up(small + 64 * MIB, 2 * MIB))
+
+
+@contextlib.contextmanager
+def rehearsing(chain: Chain, threads: int, device_budget: int | None) -> Iterator[None]:
+    """Sets up for rehearsals, which compile, and must compute as the steps will."""
+    workers = threads if chain.compiled and chain.device.type == "cuda" else 1
+    with with_workers(workers), without_tf32(), explaining_out_of_memory(device_budget):
+        yield
 
 
 class Rehearsal:
@@ -119,8 +130,14 @@ class Rehearsal:
             feed.graphs.clear()
             if not self._timed:
                 return None, kept_bytes
-            config = {key: value for key, value in chain.model.config.to_dict().items() if not key.startswith("_")}
-            facts = transformers.__version__, config, kind, feed.input_ids.shape, chain.compiled, keep
+            facts = (
+                transformers.__version__,
+                config_values(chain.model),
+                kind,
+                feed.input_ids.shape,
+                chain.compiled,
+                keep,
+            )
             remembered = Remembered(device, 2, self._rank, *facts)
             if (seconds := remembered.get()) is None:
                 ops.load()  # or their build, in the background, would slow the timing

@@ -21,9 +21,8 @@ Weights = Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]]
 
 
 class Shards:
-    def __init__(self, chain: Chain, world: World, owners: Owners, states: dict[int, State]) -> None:
-        """`load` fills `states`."""
-        self.states = states
+    def __init__(self, chain: Chain, world: World, owners: Owners) -> None:
+        self.states: dict[int, State] = {}
         self._chain = chain
         self._world = world
         self._owners = owners
@@ -32,8 +31,7 @@ class Shards:
 
     def part(self, bundle: int, whole: Tensor) -> Tensor:
         """This rank's, of a flat buffer that has room for all shards."""
-        holders = self._holders[bundle]
-        return whole.view(len(holders), -1)[holders.index(self._world.rank)]
+        return self._world.shard_of(whole, self._holders[bundle])
 
     def is_finite(self, bundle: int, whole: Tensor) -> bool:
         """Whether this rank's part is, apart from the padding at its end."""

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -70,6 +70,10 @@ class World:
             groups = [dist.new_subgroups_by_enumeration(lines.tolist(), NEVER, "gloo")[0] for lines in (grid.T, grid)]
         mesh = DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=("pipeline", "data"))
         return replace(self, replicas=replicas, mesh=mesh)
+
+    def shard_of(self, whole: Tensor, holders: Sequence[int]) -> Tensor:
+        """This rank's part of a flat tensor. NCCL works in place when it lies at the rank's offset in the whole."""
+        return whole.view(len(holders), -1)[holders.index(self.rank)]
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank. It is also a barrier."""

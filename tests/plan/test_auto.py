@@ -87,3 +87,13 @@ def test_on_the_cpu_the_devices_memory_counts_against_the_host():
 def test_a_refusal_names_the_least_that_would_do():
     with pytest.raises(HeadraceError, match=r"needs at least \d+\.\d KiB .* has 1000 B"):
         placed(1000)
+
+
+def test_replicas_on_a_slow_link_take_longer_waves_which_hide_their_gathers_and_scatters():
+    planner = planner_of(profile_of(8), micro_batches=4, replicas=4)
+    rates = replace(RATES, peer=1500, host_update=1e6)
+    training = placed(260_000, planner, **vars(rates)).training
+    assert training.placement.wave == 2
+    single = planner.plans([replace(training.placement, wave=1)])[0].training
+    seconds = [simulate([program], planner.profile, [rates])[0].seconds for program in (training, single)]
+    assert seconds[0] < 0.95 * seconds[1]
