@@ -12,11 +12,14 @@ def require_same_job(world: World, job: Prepared) -> None:
     if world.size == 1:
         return
     config, model = job.config, job.chain.model
-    sections = {name: vars(getattr(config, name)) for name in ("train", "optimizer", "lr_schedule", "schedule")}
+    sections = {name: vars(getattr(config, name)) for name in ("train", "lora", "optimizer", "lr_schedule", "schedule")}
     facts = {
         "data.train": job.corpus.train.digest,
         "data.eval": job.corpus.held_out.digest,
         "data.shuffle": config.data.shuffle,
+        "data.pack": config.data.pack,
+        "data.seq_len": config.data.seq_len,
+        "model.router_loss": config.model.router_loss,
         "model.init": config.model.pretrained,
         "the model's config": config_values(model),
         "swap": config.swap.name,

@@ -1,11 +1,11 @@
 """A job's typed, validated settings. Each component's own part is defined beside it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from framework.data.config import DataConfig
 from framework.errors import require, require_choice
-from framework.model.config import ModelConfig
+from framework.model.config import LoraConfig, ModelConfig
 from framework.optim.adamw import AdamWConfig
 from framework.optim.lr_schedule import LrScheduleConfig
 from framework.plan.policies import SwapConfig
@@ -22,6 +22,7 @@ class TrainConfig:
     seed: int = 0
     precision: str | None = None
     clip_norm: float | None = 1.0
+    freeze: list[str] = field(default_factory=list)
     update: str = "late"
     compile: bool | None = None
     eval_every: int | None = None
@@ -45,6 +46,7 @@ class TrainConfig:
 @dataclass(frozen=True)
 class Config:
     model: ModelConfig
+    lora: LoraConfig
     data: DataConfig
     train: TrainConfig
     optimizer: AdamWConfig
@@ -58,5 +60,10 @@ class Config:
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cuda", "cpu"))
         require(self.output_dir != "", "output_dir is empty")
+        adapter_alone = self.lora.rank and not self.lora.merge
+        require(
+            self.model.pretrained or not adapter_alone,
+            "lora.merge=false would lose the random weights under the adapter",
+        )
         evaluates = self.data.eval or self.data.eval_fraction
         require(evaluates or self.train.eval_every is None, "train.eval_every needs data.eval or data.eval_fraction")

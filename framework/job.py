@@ -14,11 +14,12 @@ from framework.agreement import require_same_job
 from framework.compose import to_yaml
 from framework.config import Config
 from framework.errors import require
+from framework.model.compiler import graphs_compiled
 from framework.model.flops import Flops
 from framework.ops.device import reserved_memory
 from framework.optim.lr_schedule import lr_factor
 from framework.prepare import Prepared, Target, prepare
-from framework.report.folder import MODEL, claimed, new_folder
+from framework.report.folder import ADAPTER, MODEL, claimed, new_folder
 from framework.report.metrics import MetricsWriter, StepMetrics
 from framework.report.plans import describe_forecast, describe_rank, lost_shares
 from framework.report.progress import ProgressDisplay
@@ -38,7 +39,7 @@ Reporter = MetricsWriter | ProgressDisplay | Summary
 
 def run(config: Config, world: World) -> Path:
     """Every rank calls this with the same config. It returns the output folder."""
-    require(config.data.train, "Give data.train, a text or JSON Lines file")
+    require(config.data.train, "Give data.train, a data file, a folder or a hub data set")
     with contextlib.ExitStack() as stack:
         with world.together():
             folder = stack.enter_context(new_folder(config.output_dir)) if world.rank == 0 else Path()
@@ -46,7 +47,7 @@ def run(config: Config, world: World) -> Path:
         target = Target.of(world, config)
         with world.together():
             job = prepare(replace(config, output_dir=str(folder)), target)
-            weights = job.weights()
+            weights = job.origin.weights()
             traced, steps = job.config.train.trace_step or 0, _steps(job)
             require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
         require_same_job(world, job)
@@ -62,10 +63,9 @@ def run(config: Config, world: World) -> Path:
                     stack.callback(reporter.close)
         ended_finite = _train(job, trainer, reporters)
         # Before the last evaluation, whose failure must not cost the weights.
-        trainer.export(folder / MODEL, job.tokenizer)
+        _export(job, trainer, folder)
         _evaluate(job, trainer, reporters, steps)
         trainer.close()
-    log.info("The model is in %s", folder / MODEL)
     require(ended_finite, "The last step was not finite, so the model may have diverged. Lower optimizer.lr.")
     return folder
 
@@ -81,6 +81,15 @@ def _describe(job: Prepared, trainer: Trainer) -> None:
     if trainer.planned.forecast:
         lines = describe_forecast(trainer.planned, Flops.of(trainer.chain), limits, job.batching.batch_size)
         log.info("%s", "\n".join(lines))
+
+
+def _export(job: Prepared, trainer: Trainer, folder: Path) -> None:
+    if job.origin.adapter:
+        trainer.export_adapter(folder / ADAPTER, job.origin.adapter, job.contents.tokenizer)
+        log.info("The adapter is in %s", folder / ADAPTER)
+    if job.config.lora.merge:
+        trainer.export(folder / MODEL, job.contents)
+        log.info("The model is in %s", folder / MODEL)
 
 
 def _train(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter]) -> bool:
@@ -102,7 +111,7 @@ def _train(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter]) -> bo
 
 def _take_steps(job: Prepared, trainer: Trainer) -> Iterator[StepMetrics]:
     config, world, flops = job.config, trainer.world, Flops.of(trainer.chain)
-    steps = job.batching.steps(job.corpus.train, _rows(job), config.train.seed if config.data.shuffle else None)
+    steps = job.batching.steps(job.rows, _rows(job), config.train.seed if config.data.shuffle else None)
     start = time.perf_counter()
     for number, step in enumerate(steps, start=1):
         lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, _steps(job))
@@ -126,12 +135,14 @@ def _take_steps(job: Prepared, trainer: Trainer) -> Iterator[StepMetrics]:
             host_bytes=sum(host),
             tflops=flops.step(step.tokens, step.pairs) / seconds / world.size / 1e12,
             lost=lost_shares(timelines) if result.timeline else {},
+            router_loss=result.router_loss,
+            graphs=graphs_compiled(),
         )
         start = time.perf_counter()
 
 
 def _evaluate(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter], number: int) -> None:
-    if rows := job.corpus.held_out:
+    if rows := job.held_out:
         loss = trainer.evaluate(step.batches for step in job.batching.steps(rows, len(rows)))
         for reporter in reporters:
             reporter.evaluation(number, loss)
@@ -139,7 +150,7 @@ def _evaluate(job: Prepared, trainer: Trainer, reporters: Sequence[Reporter], nu
 
 def _rows(job: Prepared) -> int:
     train = job.config.train
-    return train.steps * train.batch_size if train.steps else max(round((train.epochs or 1) * len(job.corpus.train)), 1)
+    return train.steps * train.batch_size if train.steps else max(round((train.epochs or 1) * len(job.rows)), 1)
 
 
 def _steps(job: Prepared) -> int:

@@ -3,25 +3,29 @@
 import functools
 import logging
 import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from framework.checkpoint.export import rehearse_export
+from framework.checkpoint.export import Contents, rehearse_export
 from framework.config import Config
-from framework.data.batches import Batching
+from framework.data.batches import Batching, Dealt
 from framework.data.corpus import Corpus, open_corpus
+from framework.data.packing import pack
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
-from framework.model.conversion import StoredWeights
-from framework.model.initialize import random_weights
-from framework.model.source import open_model, weight_files
+from framework.model.freezing import freeze
+from framework.model.isolation import isolate_documents, require_causal
+from framework.model.lora import Adapter
+from framework.model.origin import Origin
+from framework.model.source import open_model
 from framework.model.tokenizer import Tokenizer
 from framework.runtime.budget import device_budget
 from framework.runtime.foresight import likely_seconds, seems_to_fit
 from framework.runtime.settings import Settings
-from framework.runtime.shards import Weights
 from framework.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -52,20 +56,16 @@ class Target:
 class Prepared:
     config: Config  # with its open values filled in
     chain: Chain
-    tokenizer: Any  # for the export
+    origin: Origin
+    contents: Contents  # of the export
     corpus: Corpus
+    rows: Dealt  # the corpus's, packed if they are to be
+    held_out: Dealt
     batching: Batching
 
     @property
     def settings(self) -> Settings:
         return _settings(self.config, self.batching)
-
-    def weights(self) -> Weights:
-        source, model = self.config.model, self.chain.model
-        if not source.pretrained:
-            return functools.partial(random_weights, model, self.config.train.seed, self.chain.device)
-        assert source.path is not None
-        return StoredWeights(model, weight_files(source.path))
 
 
 def prepare(config: Config, target: Target) -> Prepared:
@@ -73,27 +73,67 @@ def prepare(config: Config, target: Target) -> Prepared:
     train, data = config.train, config.data
     precision = train.precision or ("bf16" if target.on_gpu else "fp32")
     train = replace(train, precision=precision, compile=target.on_gpu if train.compile is None else train.compile)
-    model, tokenizer = open_model(config.model, _DTYPES[precision]), Tokenizer(config.model)
-    log.info("%s: %s parameters, in %s", type(model).__name__, f"{model.num_parameters():,}", precision)
+    config = replace(config, train=train)
+    origin, chain = _open_chain(config, target.device)
+    model, tokenizer = origin.base, Tokenizer(config.model)
 
-    seq_len = data.seq_len or min(_SEQ_LEN, _positions(model) or _SEQ_LEN)
+    data = replace(data, seq_len=(seq_len := data.seq_len or min(_SEQ_LEN, _positions(model) or _SEQ_LEN)))
     corpus = open_corpus(data, tokenizer, model.get_input_embeddings().weight.shape[0], seq_len)
-    length = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
-    _check_positions(model, length)
-    config = replace(config, train=train, data=replace(data, seq_len=seq_len))
-    chain = Chain(model, target.device, bool(train.compile))
-    batching = _batching(config, chain, length, target)
-    config = replace(config, train=replace(train, micro_batch_size=batching.micro_batch_size))
-    rehearse_export(model, tokenizer.for_export())
-    return Prepared(config, chain, tokenizer.for_export(), corpus, batching)
+    longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
+    _check_positions(model, longest)
+    multiple = _COMPILED_LENGTH_MULTIPLE if train.compile else 1
+    rows: list[Dealt] = [corpus.train, corpus.held_out]
+    shape = Batching(train.batch_size, 1, longest, multiple)
+    if data.pack and isolate_documents(chain):
+        packed = pack(corpus.train, seq_len, train.seed if data.shuffle else None), pack(corpus.held_out, seq_len)
+        rows, documents = list(packed), max(1, *(each.most_documents for each in packed))
+        shape = replace(shape, length=seq_len, documents=documents, longest=longest)
+        log.info("%s", packed[0].description)
+    batching = _batching(config, chain, shape, target)
+    config = replace(config, data=data, train=replace(train, micro_batch_size=batching.micro_batch_size))
+
+    _add_stop_tokens(model, corpus.stop_tokens)
+    untrained = functools.partial(origin.untrained, list(chain.parameters))
+    contents = Contents(model, tokenizer.for_export(), origin.adapter, untrained, origin.files)
+    rehearse_export(contents)
+    return Prepared(config, chain, origin, contents, corpus, rows[0], rows[1], batching)
 
 
-def _batching(config: Config, chain: Chain, length: int, target: Target) -> Batching:
+def _open_chain(config: Config, device: torch.device) -> tuple[Origin, Chain]:
+    train = config.train
+    base = open_model(config.model, _DTYPES[train.precision or ""])
+    adapter = Adapter(base, config.lora, _for_others(config.model.path)) if config.lora.rank else None
+    origin = Origin(config.model, base, adapter, train.seed, device)
+    freeze(origin.model, train.freeze)
+    chain = Chain(origin.model, device, bool(train.compile), origin.router_loss())
+    require_causal(chain)
+    total, trained = base.num_parameters(), sum(w.numel() for w in chain.parameters.values() if w.requires_grad)
+    require(trained, "train.freeze leaves no parameter to train")
+    part = "" if trained == total else f", {trained:,} to train"
+    log.info("%s: %s parameters%s, in %s", type(base).__name__, f"{total:,}", part, train.precision)
+    return origin, chain
+
+
+def _for_others(path: str | None) -> str | None:
+    """A hub name, or a path that holds in any working directory."""
+    return os.path.abspath(path) if path and os.path.isdir(path) else path
+
+
+def _add_stop_tokens(model: Any, learned: Sequence[int]) -> None:
+    """So that the exported model stops where it has learned to."""
+    if learned and model.can_generate():
+        known = model.generation_config.eos_token_id
+        known = [] if known is None else [known] if isinstance(known, int) else known
+        if added := [token for token in learned if token not in known]:
+            model.generation_config.eos_token_id = [*known, *added]
+
+
+def _batching(config: Config, chain: Chain, shape: Batching, target: Target) -> Batching:
     """A micro-batch size that is not given is chosen by estimate, since measuring one means compiling for it."""
-    train, budget = config.train, target.budget
+    train, budget, length = config.train, target.budget, shape.length
 
     def of_size(size: int) -> Batching:
-        return Batching(train.batch_size, size, length, _COMPILED_LENGTH_MULTIPLE if train.compile else 1)
+        return replace(shape, micro_batch_size=size)
 
     replicas = config.parallel.data
     depth, rows = target.ranks // replicas, math.ceil(train.batch_size / replicas)

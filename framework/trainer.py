@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from framework import ops
-from framework.checkpoint.export import export
+from framework.checkpoint.export import Contents, export, export_adapter
 from framework.errors import HeadraceError, require
 from framework.model.batch import MicroBatch
 from framework.model.chain import Chain
 from framework.model.initialize import seed_from
+from framework.model.lora import Adapter
+from framework.model.origin import Weights
 from framework.ops.device import held_memory, limit_memory, set_aside, without_tf32
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, clip_factor
@@ -27,7 +29,7 @@ from framework.runtime.memory import Memory
 from framework.runtime.planning import plan_here
 from framework.runtime.recorder import Recorder
 from framework.runtime.settings import Settings
-from framework.runtime.shards import Shards, Weights
+from framework.runtime.shards import Shards
 from framework.runtime.world import World
 from framework.store.state import State
 
@@ -39,6 +41,7 @@ class StepResult:
     targets: int
     skipped: bool  # no update follows, because there were no targets or the gradient is not finite
     timeline: Timeline | None = None
+    router_loss: float | None = None  # without its coefficient
 
 
 class Trainer:
@@ -80,6 +83,7 @@ class Trainer:
         with self._shards.watching_buffers():
             run = self._run(self.plan.training, batches, 1 / targets, lr, recorder)
 
+        router_loss = run.pool.loss() if run.pool else None
         loss, square, updated_early = self.world.sum(
             [_total(run.losses), _total([run.squares[b] for b in sorted(run.squares)]), len(run.updated_early)]
         )
@@ -94,7 +98,8 @@ class Trainer:
                 f"Step {self._steps} has a gradient that is not finite, and train.update=early cannot undo its other "
                 "updates. Lower optimizer.lr, or use train.update=late."
             )
-        return StepResult(loss / targets, norm, targets, not finite, recorder.timeline() if recorder else None)
+        timeline = recorder.timeline() if recorder else None
+        return StepResult(loss / targets, norm, targets, not finite, timeline, router_loss)
 
     def evaluate(self, steps: Iterable[Sequence[MicroBatch]]) -> float:
         """The mean loss over all the targets of all the steps."""
@@ -114,14 +119,20 @@ class Trainer:
         self._optimizer.flush()
         activity.drain(Stream.in_use(self.world.device))
 
-    def export(self, folder: Path, tokenizer: Any = None) -> None:
+    def export(self, folder: Path, contents: Contents | None = None) -> None:
         """Writes a Hugging Face folder in the training precision."""
         self._open_executor()
         self.flush()
         chain = self.chain
         with_weights = {bundle.layers[0] for bundle in chain.bundles}
         layers = [layer for layer in range(chain.head + 1) if layer in with_weights or chain.stored_buffers(layer)]
-        export(self.world, chain.model, tokenizer, layers, self._shards.layer_on_first_rank, folder)
+        export(self.world, contents or Contents(chain.model), layers, self._shards.layer_on_first_rank, folder)
+
+    def export_adapter(self, folder: Path, adapter: Adapter, tokenizer: Any = None) -> None:
+        """Writes a peft folder."""
+        self._open_executor()
+        self.flush()
+        export_adapter(self.world, adapter, tokenizer, self._shards.trained_on_first_rank(), folder)
 
     def close(self) -> None:
         """Returns the memory and the process groups."""

@@ -14,9 +14,8 @@ import transformers
 from framework import job as jobs
 from framework.compose import compose
 from framework.errors import HeadraceError
-from framework.runtime.world import World
 from tests.support.jobs import Job
-from tests.support.launching import LAUNCH, ROOT, base_job, metrics, run_launch
+from tests.support.launching import LAUNCH, ROOT, base_job, metrics, run_here, run_launch
 from tests.support.ranks import free_port, rank_environment
 
 # Runs launch.py, and complains of a new process once the store exists, and of shared memory.
@@ -122,10 +121,6 @@ def test_one_ranks_refusal_reaches_all_and_leaves_the_folder_free(on_ranks, tmp_
     first, second = on_ranks(2, torch.device("cpu"), run_expecting_a_refusal, config)
     assert first == second and "stored values differ" in first
     assert list((tmp_path / "run").iterdir()) == []
-
-
-def run_here(words, recipe=None):
-    return jobs.run(compose(words, recipe), World(torch.device("cpu"), threads=2))
 
 
 def test_the_quickstart_learns_and_its_export_writes_text(tmp_path):

@@ -1,10 +1,12 @@
 """What a chain is fed."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from framework.model import attention
 from framework.model.standins import Side
 
 IGNORE = -100
@@ -16,6 +18,9 @@ class MicroBatch:
 
     input_ids: Tensor
     labels: Tensor
+    real: Tensor | None = None  # which tokens are not padding; by default, all
+    position_ids: Tensor | None = None  # of packed rows: they start from 0 with each document
+    longest: int | None = None  # a bound on those documents' lengths that holds for the whole run
 
     @property
     def targets(self) -> int:
@@ -29,10 +34,20 @@ class Limits:
     micro_batches: int
     rows: int  # in a micro-batch
     length: int
+    documents: int | None = None  # in a row, if rows are packed
+    longest: int | None = None  # of those
 
     def shared_by(self, replicas: int) -> "Limits":
         """Those of one replica."""
         return replace(self, micro_batches=-(-self.micro_batches // replicas))
+
+    def largest(self, vocabulary: int) -> MicroBatch:
+        """With varied tokens, since one row of an embedding that is hit by all makes its gradient slow."""
+        tokens = torch.arange(self.rows * self.length).view(self.rows, -1) % vocabulary
+        if self.documents is None:
+            return MicroBatch(tokens, tokens)
+        positions = torch.arange(self.length) % min(-(-self.length // self.documents), self.longest or self.length)
+        return MicroBatch(tokens, tokens, None, positions.repeat(self.rows, 1), self.longest)
 
 
 @dataclass
@@ -42,13 +57,22 @@ class Feed:
     input_ids: Tensor
     positions: Tensor  # of the tokens that predict a target, counted over all rows
     targets: Tensor
+    real: Tensor  # 1 for each token that is not padding
+    inputs: dict[str, Any]  # what else the model's `forward` is given
     sides: list[Side] | None = None
     buffers: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # as each layer's forward pass found them
-    graphs: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # the output and input of kept blocks
+    graphs: dict[int, tuple[list[Tensor], Tensor]] = field(default_factory=dict)  # the outputs and input of kept blocks
+    loads: list[Tensor] = field(default_factory=list)  # of the experts, from each block that has a router loss
 
     @staticmethod
-    def of(batch: MicroBatch, device: torch.device) -> "Feed":
+    def of(batch: MicroBatch, device: torch.device, variable_length: bool = False) -> "Feed":
         following = torch.nn.functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORE).flatten()
         positions = (following != IGNORE).nonzero().flatten()
         input_ids, targets = (tensor.to(device, torch.int64) for tensor in (batch.input_ids, following[positions]))
-        return Feed(input_ids, positions.to(device), targets)
+        real = torch.ones(input_ids.shape) if batch.real is None else batch.real.float()
+        position_ids, (rows, length) = batch.position_ids, input_ids.shape
+        inputs = {} if position_ids is None else {"position_ids": position_ids.to(device)}
+        if variable_length:
+            position_ids = torch.arange(length).expand(rows, -1) if position_ids is None else position_ids
+            inputs |= attention.arguments(position_ids, batch.longest or length, device)
+        return Feed(input_ids, positions.to(device), targets, real.flatten().to(device), inputs)

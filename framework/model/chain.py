@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from framework.errors import require
-from framework.model.batch import Feed
+from framework.model.attention import is_variable_length
+from framework.model.batch import Feed, MicroBatch
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
 from framework.model.loss import Loss
 from framework.model.probe import layer_holding, probe
-from framework.model.standins import Absent, Side, masks_unread, standing_in
+from framework.model.router import Router, Routing
+from framework.model.standins import Absent, Reached, Side, call_model, masks_unread, standing_in
 from framework.model.tensors import aliases, caches_restored, install, substituted
 from framework.store.layout import Layout
 
@@ -29,19 +31,17 @@ class Bundle:
     gathered: bool
 
 
-class _Reached(Exception):
-    """Leaves the model's `forward` once the wanted part has run."""
-
-
 class Chain:
-    def __init__(self, model: Any, device: torch.device, compiled: bool) -> None:
+    def __init__(self, model: Any, device: torch.device, compiled: bool, router_loss: float = 0.0) -> None:
         self.model = model
         self.device = device
         self.compiled = compiled
         self.structure = probe(model)
         self.blocks = list(model.get_submodule(self.structure.blocks_path))
         self.head = len(self.blocks) + 1
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.parameters: dict[str, Tensor] = {name: model.get_parameter(name) for name in self.structure.users}
+        self.router = Router.of(model, router_loss) if router_loss else None
+        self._routed = [bool(self.router and self.router.modules & {*block.modules()}) for block in self.blocks]
         self.bundles = self._bundle()
         self._aliases = aliases(model)
         self._first_name = {alias: name for name, group in self._aliases.items() for alias in group}
@@ -62,6 +62,9 @@ class Chain:
         for name, module in model.named_modules():
             if module._non_persistent_buffers_set:
                 self._caches[self._layer_holding(name)].append(module)
+
+    def feed(self, batch: MicroBatch) -> Feed:
+        return Feed.of(batch, self.device, is_variable_length(self.model))
 
     def loss_chunk(self, tokens: int) -> int:
         return self._loss.chunk(tokens)
@@ -93,14 +96,19 @@ class Chain:
                 require(index == len(sides), "The model skipped a block. Turn layer dropout off in its config.")
                 sides.append(side)
                 if len(sides) == len(self.blocks):
-                    raise _Reached
-                return self._as_result(index, hidden)
+                    raise Reached
+                return self.as_result(index, hidden)
 
             with torch.no_grad(), substituted(self.model, self._absent | self._buffer_copies(0)):
-                self._run(feed.input_ids, note)
+                self._run(feed.input_ids, note, **feed.inputs)
             require(len(sides) == len(self.blocks), "The model skipped a block. Turn layer dropout off in its config.")
             feed.sides = sides
         return feed.sides
+
+    def as_result(self, index: int, hidden: Tensor) -> Any:
+        """In the form that the block returns it."""
+        extras = self.structure.traits[index].extras
+        return hidden if extras is None else (hidden, *[None] * extras)
 
     def forward(self, layer: int, feed: Feed, hidden: Tensor | None, keep: bool = False) -> Tensor:
         """With `keep`, a block's input and weights must stay where they are until its backward pass."""
@@ -109,17 +117,23 @@ class Chain:
             return self._stem(feed).detach()
         index = layer - 1
         block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
+        routing = self._routing(index, feed)
         with caches_restored(self._caches[layer]):
-            if not keep:
-                return self._runner.forward(block, traits, hidden, side)
-            feed.graphs[layer] = self._runner.keep(block, hidden, side, traits.overwrites_input)
-            return feed.graphs[layer][0].detach()
+            if keep:
+                feed.graphs[layer] = self._runner.keep(block, hidden, side, routing, traits.overwrites_input)
+            outputs = feed.graphs[layer][0] if keep else self._runner.forward(block, traits, hidden, side, routing)
+        feed.loads += [load.detach() for load in outputs[1:]]
+        return outputs[0].detach()
 
     def backward(
-        self, layer: int, feed: Feed, hidden: Tensor | None, gradient: Tensor
+        self, layer: int, feed: Feed, hidden: Tensor | None, gradient: Tensor, by_load: Tensor | None = None
     ) -> tuple[Tensor | None, Gradients]:
-        """The gradients of the input and of the parameters. The latter outlast `gradient`'s memory."""
-        result, gradients = self._backward(layer, feed, hidden, gradient)
+        """The gradients of the input and of the parameters. The latter outlast `gradient`'s memory.
+
+        With a router loss, `by_load` is that loss's gradient for the experts' load.
+        """
+        routed = by_load is not None and layer > 0 and self._routed[layer - 1]
+        result, gradients = self._backward(layer, feed, hidden, [gradient, by_load] if routed else [gradient])
         # A parameter that is added to the output as it is gets a view of the output's gradient.
         address = gradient.untyped_storage().data_ptr()
         return result, {
@@ -148,7 +162,7 @@ class Chain:
             assert logits_gradient is not None
             edge = get_gradient_edge(logits)
             del logits  # which makes room for the head's gradient
-            states_gradient, gradients = differentiate(edge, logits_gradient, states, weights)
+            states_gradient, gradients = differentiate([edge], [logits_gradient], states, weights)
             del logits_gradient
             gradient.flatten(0, 1).index_copy_(0, positions, states_gradient)
             accumulate(gradients)
@@ -158,20 +172,21 @@ class Chain:
         return self._total([one_chunk(positions, targets) for positions, targets in self._chunks(feed)])
 
     def _backward(
-        self, layer: int, feed: Feed, hidden: Tensor | None, gradient: Tensor
+        self, layer: int, feed: Feed, hidden: Tensor | None, incoming: list[Any]
     ) -> tuple[Tensor | None, Gradients]:
         """A layer that was not kept is recomputed, on copies of its buffers as they were."""
         with substituted(self.model, feed.buffers.pop(layer)), caches_restored(self._caches[layer]):
             if hidden is None:
                 weights = self._trainable(0)
-                return differentiate(self._stem(feed), gradient, None, weights) if weights else (None, {})
+                return differentiate([self._stem(feed)], incoming, None, weights) if weights else (None, {})
             index = layer - 1
             block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
             if layer in feed.graphs:
-                output, leaf = feed.graphs.pop(layer)
-                result, gradients = differentiate(output, gradient, leaf, trainable(block))
+                outputs, leaf = feed.graphs.pop(layer)
+                result, gradients = differentiate(outputs, incoming, leaf, trainable(block))
             else:
-                result, gradients = self._runner.backward(block, traits, hidden, side, gradient)
+                routing = self._routing(index, feed)
+                result, gradients = self._runner.backward(block, traits, hidden, side, routing, incoming)
         prefix = f"{self.structure.blocks_path}.{index}."
         return result, {self._first_name[prefix + name]: value for name, value in gradients.items()}
 
@@ -181,10 +196,10 @@ class Chain:
 
         def stop(index: int, hidden: Tensor, side: Side) -> None:
             found.append(hidden)
-            raise _Reached
+            raise Reached
 
         with masks_unread():
-            self._run(feed.input_ids, stop)
+            self._run(feed.input_ids, stop, **feed.inputs)
         return found.pop()
 
     def _logits(self, states: Tensor) -> Tensor:
@@ -194,18 +209,17 @@ class Chain:
         input_ids = torch.zeros(len(states), 1, dtype=torch.int64, device=self.device)
 
         def skip(index: int, hidden: Tensor, side: Side) -> Any:
-            return self._as_result(index, states[:, None].clone() if index == len(self.blocks) - 1 else hidden)
+            return self.as_result(index, states[:, None].clone() if index == len(self.blocks) - 1 else hidden)
 
         with substituted(self.model, absent | self._buffer_copies(0)), masks_unread():
             return self._run(input_ids, skip).logits.flatten(0, 1)
 
-    def _run(self, input_ids: Tensor, stand_in: Callable[[int, Tensor, Side], Any]) -> Any:
-        with standing_in(self.blocks, stand_in), caches_restored(self._caches[0]), contextlib.suppress(_Reached):
-            return self.model(input_ids=input_ids, use_cache=False)
+    def _run(self, input_ids: Tensor, stand_in: Callable[[int, Tensor, Side], Any], **inputs: Any) -> Any:
+        with standing_in(self.blocks, stand_in), caches_restored(self._caches[0]), contextlib.suppress(Reached):
+            return call_model(self.model, input_ids, **inputs)
 
-    def _as_result(self, index: int, hidden: Tensor) -> Any:
-        extras = self.structure.traits[index].extras
-        return hidden if extras is None else (hidden, *[None] * extras)
+    def _routing(self, index: int, feed: Feed) -> Routing | None:
+        return Routing(feed.real, self.router.chosen) if self.router and self._routed[index] else None
 
     def _chunks(self, feed: Feed) -> list[tuple[Tensor, Tensor]]:
         starts = range(0, len(feed.targets), self._loss.chunk(feed.input_ids.numel()))

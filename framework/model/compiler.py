@@ -37,6 +37,11 @@ def with_workers(cores: int) -> Iterator[None]:
             _exits[-1].start()
 
 
+def graphs_compiled() -> int:
+    """So far, in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     """Reads the options at each compilation, where `torch.compile(options=...)` would fix them."""
     from torch import _inductor

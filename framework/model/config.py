@@ -1,5 +1,6 @@
-"""Which model to train."""
+"""Which model to train, and with what adapters."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +16,15 @@ class ModelConfig:
     tokenizer: str | None = None
     shape: dict[str, Any] = field(default_factory=dict)
     shape_of: str | None = None  # the one path that `shape` describes
+    trust_remote_code: bool = False
+    router_loss: float | None = None
 
     def __post_init__(self) -> None:
         if self.init is not None:
             require_choice("model.init", self.init, ("pretrained", "random"))
+        require(
+            0 <= (self.router_loss or 0) < math.inf, f"model.router_loss is {self.router_loss}, but must be 0 or more"
+        )
         require(self.path != "", "model.path is empty")
         require(self.path or self.init != "pretrained", "model.init=pretrained needs a model.path")
         require(self.path or self.uses_shape, "Give a model.path, or a preset such as model=tiny")
@@ -30,3 +36,27 @@ class ModelConfig:
     @property
     def uses_shape(self) -> bool:
         return bool(self.shape) and not self.pretrained and self.path == self.shape_of
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int | None = None
+    alpha: float | None = None
+    dropout: float = 0.0
+    targets: list[str] = field(default_factory=list)
+    merge: bool = True
+
+    def __post_init__(self) -> None:
+        others = self.alpha is not None or self.dropout or self.targets or not self.merge
+        require(
+            self.rank is not None or not others, "The lora keys have no effect without lora.rank. Give one, such as 16."
+        )
+        for key, value in (("rank", self.rank), ("alpha", self.alpha)):
+            require(value is None or 0 < value < math.inf, f"lora.{key} is {value}, but must be above 0")
+        require(0 <= self.dropout < 1, f"lora.dropout is {self.dropout}, but must be from 0 to below 1")
+
+    @property
+    def scaled_alpha(self) -> float:
+        """Whole where it can be, as peft declares it."""
+        alpha = self.alpha or 2 * (self.rank or 0)
+        return int(alpha) if alpha == int(alpha) else alpha

@@ -37,6 +37,7 @@ class StoredWeights:
         transforms = get_model_conversion_mapping(model)
         converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
         self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        self._unused: list[str] = []
         self._sources = self._match([t for t in transforms if isinstance(t, loading.WeightRenaming)], converters)
         # The export then undoes only what this checkpoint needed.
         model._weight_conversions = [transform for transform in transforms if transform.was_used()]
@@ -58,9 +59,13 @@ class StoredWeights:
                 )
             yield name, value
 
+    def unused(self) -> Iterator[tuple[str, Tensor]]:
+        """What the checkpoint holds for other programs, such as heads that draft tokens."""
+        return ((key, self._tensor(key)) for key in self._unused)
+
     def _match(self, renamings: list[Any], converters: list[Any]) -> dict[str, list[_Stored]]:
         sources: dict[str, list[_Stored]] = defaultdict(list)
-        unused = []
+        unexpected: list[str] = []
         prefix = self._model.base_model_prefix
         for key in sorted(self._file_of, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, prefix, self._shapes)
@@ -68,10 +73,11 @@ class StoredWeights:
                 name, pattern = key, None
             if name in self._shapes:
                 sources[name].append(_Stored(key, pattern))
-            elif not _any_match([*(self._model._keys_to_ignore_on_load_unexpected or ()), "inv_freq$"], name):
-                unused.append(key)
-        if unused:
-            warn_once(f"The model has no use for {_some(unused)} of its checkpoint, and the export will lack them.")
+            elif not name.endswith("inv_freq"):
+                self._unused.append(key)
+                unexpected += [key] * (not _any_match(self._model._keys_to_ignore_on_load_unexpected or (), name))
+        if unexpected:
+            warn_once(f"The model has no use for {_some(unexpected)} of its checkpoint. The export will copy them.")
         return sources
 
     def _targets(self, first: str) -> list[str]:

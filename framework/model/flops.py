@@ -1,6 +1,7 @@
 """A model's useful arithmetic, by the usual convention: its matmuls and causal attention, with no recomputation."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from framework.model.chain import Chain
 
@@ -9,24 +10,33 @@ from framework.model.chain import Chain
 class Flops:
     weights: dict[int, float]  # how many of each layer's parameters a token is multiplied by
     attention: dict[int, int]  # the width of each block's attention
+    frozen: float = 0.0  # how many of all layers' weights get no gradient
 
     @staticmethod
     def of(chain: Chain) -> "Flops":
         config = chain.model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", None) or 0
-        width = heads * (getattr(config, "head_dim", None) or 0) or (getattr(config, "hidden_size", 0) if heads else 0)
-        chosen = getattr(config, "num_experts_per_tok", None)
+        # Sizes may differ between blocks, and the config then gives them only block by block.
+        own = getattr(config, "per_layer_config", None) or ()
+        configs = {layer: own[layer - 1] if layer <= len(own) else config for layer in range(1, chain.head)}
+        chosen = getattr(configs[1], "num_experts_per_tok", None)
+        frozen = 0.0
         weights = dict.fromkeys(range(1, chain.head + 1), 0.0)
         for name, layers in chain.structure.users.items():
             weight = chain.parameters[name]
             share = chosen / len(weight) if weight.ndim == 3 and isinstance(chosen, int) and "expert" in name else 1
             for layer in weights.keys() & layers:
                 weights[layer] += weight.numel() * share
-        return Flops(weights, dict.fromkeys(range(1, chain.head), width))
+                frozen += weight.numel() * share * (not weight.requires_grad)
+        return Flops(weights, {layer: _attention_width(each) for layer, each in configs.items()}, frozen)
 
     def forward(self, layer: int, tokens: int, pairs: int) -> float:
         """`pairs` is the sum of the rows' squared lengths."""
         return 2 * self.weights.get(layer, 0) * tokens + 2 * self.attention.get(layer, 0) * pairs
 
     def step(self, tokens: int, pairs: int) -> float:
-        return 3 * sum(self.forward(layer, tokens, pairs) for layer in self.weights)
+        return 3 * sum(self.forward(layer, tokens, pairs) for layer in self.weights) - 2 * self.frozen * tokens
+
+
+def _attention_width(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", None) or 0
+    return heads * (getattr(config, "head_dim", None) or 0) or (getattr(config, "hidden_size", 0) if heads else 0)

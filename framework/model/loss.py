@@ -28,6 +28,8 @@ class Loss:
     def __call__(self, logits: Tensor, targets: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The summed loss and, given a scale, the gradient of that multiple of it."""
         logits, targets = logits.detach(), targets.clone()
+        if len(targets) == 1:  # the compiler would make a graph for this one size, at whatever step it came
+            return (_alone(logits, targets), None) if scale is None else _with_gradient(logits, targets, scale)
         if self._compiled:
             for tensor in (logits, targets):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)

@@ -1,5 +1,7 @@
 """Finds how a model divides into a stem, blocks and a head, by running it once on absent weights."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from framework.errors import HeadraceError, first_line
-from framework.model.standins import Absent, Side, standing_in
+from framework.model.standins import Absent, Reached, Side, Unread, call_model, standing_in
 from framework.model.tensors import aliases, substituted
 
 _ROWS, _LENGTH = 2, 5
-_PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None))
+_PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None), Unread)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Traits:
 @dataclass(frozen=True)
 class Structure:
     blocks_path: str
-    users: dict[str, tuple[int, ...]]  # the layers that use each parameter
+    users: dict[str, tuple[int, ...]]  # the layers that use each parameter. One that text never reaches is left out
     inputs: dict[int, Boundary]  # of every layer but the stem
     traits: tuple[Traits, ...]
     vocabulary: int
@@ -48,25 +50,18 @@ class NotAChain(Exception):
 
 
 def probe(model: Any) -> Structure:
-    try:
-        with torch.enable_grad(), torch.random.fork_rng([]):
-            return _Probe(model).run()
-    except Exception as error:
-        cause = error if isinstance(error, NotAChain) else f"a trial run failed: {first_line(error)}"
-        raise HeadraceError(f"{type(model).__name__} cannot be trained as a chain of layers: {cause}") from error
+    path = blocks_path(model)
+    with _refusing(model):
+        return _Probe(model, path).run()
 
 
 class _Probe:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, path: str) -> None:
         self.model = model
-        lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
-        if not lists:
-            raise NotAChain("it has no list of blocks")
-        self.path = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
-        self.blocks = list(lists[self.path])
+        self.path = path
+        self.blocks = list(model.get_submodule(self.path))
         self.aliases = aliases(model)
-        cpu = torch.device("cpu")
-        self.absent = {name: Absent.like(weight, cpu, requires_grad=True) for name, weight in model.named_parameters()}
+        self.absent = _absent(model)
         self.users: dict[str, list[int]] = {name: [] for name in self.absent}
         self.inputs: dict[int, Boundary] = {}
         self.traits: list[Traits] = []
@@ -75,17 +70,14 @@ class _Probe:
         self.extras: list[Tensor] = []
 
     def run(self) -> Structure:
-        tensors = {**self.absent, **{name: buffer.clone() for name, buffer in self.model.named_buffers()}}
-        everything = {alias: tensor for name, tensor in tensors.items() for alias in self.aliases[name]}
-        with substituted(self.model, everything), standing_in(self.blocks, self.block):
-            logits = self.model(input_ids=torch.ones(_ROWS, _LENGTH, dtype=torch.int64), use_cache=False).logits
+        logits = _trial_run(self.model, self.absent, self.blocks, self.block)
         if len(self.traits) != len(self.blocks):
             raise NotAChain(f"it calls {len(self.traits)} of its {len(self.blocks)} blocks")
         if _sources(logits) - {id(weight) for weight in self.absent.values()} != {id(self.cuts[-1])}:
             raise NotAChain("its logits depend on more than the last block's output")
         self.note_users(len(self.blocks) + 1)
-        # A parameter that nothing uses still needs an owner, to be exported.
-        users = {name: tuple(layers or [self.home(name)]) for name, layers in self.users.items()}
+        # Other tokens may use the rest of a block, such as its other experts.
+        users = {name: tuple(at or [self.home(name)]) for name, at in self.users.items() if at or self.home(name)}
         gathered = frozenset(
             name for name, zeros in self.absent.items() if zeros.only_gathered and self.users[name] == [0]
         )
@@ -137,6 +129,46 @@ class _Probe:
 
     def home(self, name: str) -> int:
         return layer_holding(self.path, name)
+
+
+def blocks_path(model: Any) -> str:
+    """Of the largest list of modules that text passes through. A tower for images or sound may have a larger one."""
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    outermost = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]
+    outermost.sort(key=lambda name: -sum(weight.numel() for weight in lists[name].parameters()))
+
+    def stop(index: int, hidden: Tensor, side: Side) -> None:
+        raise Reached
+
+    with _refusing(model):
+        for name in outermost:
+            try:
+                _trial_run(model, _absent(model), list(lists[name]), stop)
+            except Reached:
+                return name
+        raise NotAChain("it has no list of blocks")
+
+
+@contextlib.contextmanager
+def _refusing(model: Any) -> Iterator[None]:
+    try:
+        with torch.enable_grad(), torch.random.fork_rng([]):
+            yield
+    except Exception as error:
+        cause = error if isinstance(error, NotAChain) else f"a trial run failed: {first_line(error)}"
+        raise HeadraceError(f"{type(model).__name__} cannot be trained as a chain of layers: {cause}") from error
+
+
+def _absent(model: Any) -> dict[str, Absent]:
+    cpu = torch.device("cpu")
+    return {name: Absent.like(weight, cpu, requires_grad=True) for name, weight in model.named_parameters()}
+
+
+def _trial_run(model: Any, weights: Mapping[str, Tensor], blocks: list[nn.Module], stand_in: Any) -> Tensor:
+    tensors = {**weights, **{name: buffer.clone() for name, buffer in model.named_buffers()}}
+    everything = {alias: tensors[name] for name, group in aliases(model).items() for alias in group}
+    with substituted(model, everything), standing_in(blocks, stand_in):
+        return call_model(model, torch.ones(_ROWS, _LENGTH, dtype=torch.int64)).logits
 
 
 def layer_holding(blocks_path: str, name: str) -> int:

@@ -61,7 +61,15 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
         file = find_file(config.path, "config.json")
         if file is None:
             raise HeadraceError(f"{config.path} has no config.json")
-        model = skeleton(transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False), dtype)
+        trusted = config.trust_remote_code
+        _require_own_code(config.path, file, trusted)
+        # Code on the hub is fetched by the repository's name.
+        values = transformers.AutoConfig.from_pretrained(
+            config.path if trusted else file.parent, trust_remote_code=trusted
+        )
+        model = skeleton(values, dtype, trusted)
+        for weight in model.parameters() if config.pretrained else ():
+            weight.requires_grad_(weight.is_floating_point())  # as from_pretrained does, even to a fixed table
         if generation := find_file(config.path, "generation_config.json"):
             model.generation_config = transformers.GenerationConfig.from_pretrained(generation.parent)
         return model
@@ -70,6 +78,14 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
     except Exception as error:  # configs and constructors refuse with errors of many types
         source = "model.shape" if config.uses_shape else config.path
         raise HeadraceError(f"Cannot build a causal language model from {source}: {first_line(error)}") from error
+
+
+def _require_own_code(path: str, file: Path, trusted: bool) -> None:
+    values = transformers.PreTrainedConfig.get_config_dict(file.parent)[0]
+    require(
+        trusted or not values.get("auto_map") or values.get("model_type") in transformers.CONFIG_MAPPING,
+        f"{path} brings code of its own, which is not run unasked. If you trust it, set model.trust_remote_code=true.",
+    )
 
 
 def config_values(model: Any) -> dict[str, Any]:
@@ -97,14 +113,30 @@ def _require_causal(model: Any) -> None:
     require(causal or getattr(config, "is_decoder", True), f"{problem}. Set is_decoder to true in its config.")
 
 
-def skeleton(config: Any, dtype: torch.dtype) -> Any:
+def _auto_class(config: Any) -> Any:
+    """For a checkpoint with a vision tower, the causal class may build the text model alone, under other names."""
+    composite = config.get_text_config() is not config
+    if composite and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _keep_soft_cap(model: Any) -> None:
+    text = model.config.get_text_config()
+    if getattr(text, "attn_logit_softcapping", None) and text._attn_implementation == "sdpa":
+        warn_once("torch's fused attention would drop this model's soft cap, so its own runs, in more time and memory.")
+        text._attn_implementation = "eager"
+
+
+def skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
     """Dtypes and buffers are those that `from_pretrained` would give."""
     require(
-        not getattr(config, "quantization_config", None), "The model's weights are quantized, and cannot be trained"
+        not any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())),
+        "The model's weights are quantized, and cannot be trained. Use its bf16 or fp32 release.",
     )
-    require(not getattr(config, "output_router_logits", False), "A router loss (output_router_logits) is not supported")
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    _keep_soft_cap(model)
     _require_causal(model)
     if kept := model._get_dtype_plan(dtype):
         pattern = build_glob_alternation(list(kept))[0]

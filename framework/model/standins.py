@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +18,47 @@ class Side(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class Unread:
+    """In place of an empty table in which blocks may leave things for later ones. One that looks is no chain's."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def __getitem__(self, key: Any) -> Any:
+        raise LookupError("a block reads what an earlier one has left for it, such as shared keys and values")
+
+
+_UNREAD = Unread()
+
+
+class Reached(Exception):
+    """Leaves the model's `forward` once the wanted part has run."""
+
+
+def call_model(model: Any, input_ids: Tensor, **inputs: Any) -> Any:
+    """Stand-ins have no router logits to give, whatever the config asks for."""
+    unasked = {"output_router_logits": False} if asks_for_router_logits(model) else {}
+    return model(input_ids=input_ids, use_cache=False, **unasked, **inputs)
+
+
+def asks_for_router_logits(model: Any) -> bool:
+    return any(
+        getattr(config, "output_router_logits", False) for config in (model.config, model.config.get_text_config())
+    )
+
+
+def hidden_state(result: Any) -> Tensor:
+    """Of what a block returns."""
+    return result if isinstance(result, Tensor) else result[0]
+
+
 @contextlib.contextmanager
 def standing_in(blocks: Sequence[nn.Module], stand_in: Callable[[int, Tensor, Side], Any]) -> Iterator[None]:
     """Calls `stand_in` in place of each block. The modules stay, since models read their attributes."""
 
     def forward(index: int, /, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.pop("hidden_states")
-        return stand_in(index, hidden, Side(args[1:], kwargs))
+        return stand_in(index, hidden, Side(args[1:], {key: _passed(value) for key, value in kwargs.items()}))
 
     try:
         for index, block in enumerate(blocks):
@@ -33,6 +67,10 @@ def standing_in(blocks: Sequence[nn.Module], stand_in: Callable[[int, Tensor, Si
     finally:
         for block in blocks:
             vars(block).pop("forward", None)
+
+
+def _passed(value: Any) -> Any:
+    return _UNREAD if isinstance(value, MutableMapping) and not value else value
 
 
 @contextlib.contextmanager

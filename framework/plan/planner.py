@@ -120,7 +120,7 @@ class Planner:
             return simulate([_with_waits(laid_out(placement))], self.profile, [room.rates])[0].seconds
 
         refused = []
-        waves = self.owners.depth == 1 and not self.schedule.one_stage
+        waves = self.owners.depth == 1 and not self.schedule.one_stage and not self.profile.pooled
         request = Request(self.profile, layers, waves, self.micro_batches, self.early, spare, host_excess, seconds)
         for placement in policy(request):
             if request.fits(placement):

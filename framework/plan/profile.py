@@ -87,6 +87,7 @@ class Rates:
 class Profile:
     layers: tuple[LayerProfile, ...]
     bundles: tuple[BundleProfile, ...]
+    pooled: bool = False  # whether a block's backward pass needs all forward passes of the step, for a router loss
 
     @property
     def head(self) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from framework.errors import HeadraceError, require
 from framework.report.metrics import METRICS, TENSORBOARD
 
-CONFIG, MODEL = "config.yaml", "model"
+CONFIG, MODEL, ADAPTER = "config.yaml", "model", "adapter"
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def new_folder(chosen: str | None) -> Iterator[Path]:
     except OSError as error:
         raise HeadraceError(f"Cannot make the output folder {folder}: {error.strerror}") from error
     require(os.access(folder, os.W_OK), f"The output folder {folder} is not writable")
-    used = [name for name in (CONFIG, METRICS, TENSORBOARD, MODEL) if (folder / name).exists()]
+    used = [name for name in (CONFIG, METRICS, TENSORBOARD, MODEL, ADAPTER) if (folder / name).exists()]
     require(not used, f"{folder} already holds {', '.join(used)}, and is not overwritten. Name another output_dir.")
     try:
         yield folder

@@ -28,6 +28,8 @@ class StepMetrics:
     host_bytes: int  # resident, over all ranks
     tflops: float = 0.0  # of the model, on each rank
     lost: Mapping[Cause, float] = field(default_factory=dict)  # shares of the step, if it was timed
+    router_loss: float | None = None
+    graphs: int = 0  # that the first rank has compiled so far
 
 
 class MetricsWriter:
@@ -36,11 +38,12 @@ class MetricsWriter:
         self._board = SummaryWriter(str(folder / TENSORBOARD), flush_secs=10)
 
     def step(self, metrics: StepMetrics) -> None:
-        figures = {name: value for name, value in vars(metrics).items() if name != "lost"}
+        figures = {name: value for name, value in vars(metrics).items() if name != "lost" and value is not None}
         self._write(figures | {f"lost_to_{cause}": share for cause, share in metrics.lost.items()})
         scalars = {
             "train/loss": metrics.loss,
             "train/grad_norm": metrics.grad_norm,
+            **({} if metrics.router_loss is None else {"train/router_loss": metrics.router_loss}),
             "train/lr": metrics.lr,
             "speed/tokens_per_second": metrics.tokens / metrics.seconds,
             "speed/model_tflops": metrics.tflops,

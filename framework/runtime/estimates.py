@@ -66,7 +66,7 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware) -> Profi
                 kept_bytes=0 if layer == chain.head else _activations(chain, layer, tokens),
             )
         )
-    return Profile(tuple(layers), tuple(bundles))
+    return Profile(tuple(layers), tuple(bundles), pooled=chain.router is not None)
 
 
 def estimated_temporaries(chain: Chain, limits: Limits, profile: Profile) -> int:

@@ -20,6 +20,7 @@ from framework.runtime import activity
 from framework.runtime.lanes import Lanes
 from framework.runtime.links import Links
 from framework.runtime.memory import Memory
+from framework.runtime.pooling import Pool
 from framework.runtime.recorder import Recorder
 from framework.runtime.shards import Shards
 from framework.runtime.sums import Sums
@@ -41,6 +42,7 @@ class Run:
     sums: Sums = field(default_factory=Sums)
     not_finite: set[int] = field(default_factory=set)  # bundles of which some rank's shard is not
     updated_early: set[int] = field(default_factory=set)
+    pool: Pool | None = None  # in training with a router loss
 
 
 @dataclass
@@ -67,9 +69,11 @@ class Executor:
         device = self.world.device
         batches = batches[self.world.replica :: self.world.replicas]
         # The inputs go first, since all uploads to a GPU share one queue.
-        feeds = [Feed.of(batch, device) for batch in batches]
+        feeds = [self.chain.feed(batch) for batch in batches]
         factor = None if scale is None else torch.tensor(scale, device=device)
         run = Run(program, feeds, seed, factor, self.optimizer.take(), lr)
+        if self.chain.router and scale is not None:
+            run.pool = Pool(self.world, self.chain.router, program, feeds)
         with own_random_state(device):
             # Before the lanes start, since a model may read from the device here, and would wait for their transfers.
             for micro_batch, feed in enumerate(feeds):
@@ -133,6 +137,8 @@ class Executor:
         feed, hidden = self._seeded_feed(run, action), self._read(run, action, Role.INPUT)
         output = self.chain.forward(action.index, feed, hidden, keep=action.index in run.program.placement.kept)
         self._tensor(run, action.writes[0]).copy_(output)
+        if run.pool:
+            run.pool.count_forward_pass()
 
     def _loss(self, run: Run, action: Action) -> None:
         feed, hidden = self._seeded_feed(run, action), self._tensor(run, action.reads[0])
@@ -150,7 +156,8 @@ class Executor:
     def _backward(self, run: Run, action: Action) -> None:
         hidden, gradient = (self._read(run, action, role) for role in (Role.INPUT, Role.INPUT_GRADIENT))
         assert gradient is not None
-        result, gradients = self.chain.backward(action.index, self._seeded_feed(run, action), hidden, gradient)
+        feed, by_load = self._seeded_feed(run, action), run.pool.gradient() if run.pool else None
+        result, gradients = self.chain.backward(action.index, feed, hidden, gradient, by_load)
         run.sums.take(gradients)
         if result is not None:
             self._tensor(run, action.writes[0]).copy_(result)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from framework import ops
-from framework.errors import warn_once
+from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.ops.device import held_memory, limit_memory
 from framework.plan.balance import choose_owners
@@ -53,6 +53,11 @@ class Planned:
 
 
 def planner_for(profile: Profile, settings: Settings, depth: int, replicas: int, rates: Rates | None) -> Planner:
+    require(
+        not profile.pooled or settings.schedule.name != "1f1b",
+        "The router loss needs all of a step's forward passes before its first backward pass, which schedule=1f1b does "
+        "not give. Use looped or gpipe, or set model.router_loss=0.",
+    )
     count = settings.limits.shared_by(replicas).micro_batches
     owners = choose_owners(profile, settings.schedule, depth, replicas, count, rates.peer if rates else math.inf)
     return Planner(profile, owners, count, SCHEDULES[settings.schedule.name], settings.early)

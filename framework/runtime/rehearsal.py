@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from framework import ops
-from framework.model.batch import Feed, Limits, MicroBatch
+from framework.model.batch import Feed, Limits
 from framework.model.chain import Chain
 from framework.model.compiler import with_workers
 from framework.model.source import config_values
@@ -82,10 +82,8 @@ class Rehearsal:
         chain.move_buffers(layers)
         if chain.device.type != "cuda" and not self._timed:
             return profile
-        # Varied tokens, since one row of an embedding that is hit by all makes its gradient slow.
-        tokens = torch.arange(self._limits.rows * self._limits.length).view(self._limits.rows, -1)
-        tokens = tokens % min(chain.structure.vocabulary, chain.model.get_input_embeddings().weight.shape[0])
-        feed = Feed.of(MicroBatch(tokens, tokens), chain.device)
+        vocabulary = min(chain.structure.vocabulary, chain.model.get_input_embeddings().weight.shape[0])
+        feed = chain.feed(self._limits.largest(vocabulary))
         found: dict[object, tuple[Passes | None, int]] = {}
         with own_random_state(chain.device), torch.no_grad():
             for layer in layers:
@@ -99,7 +97,7 @@ class Rehearsal:
                     measured[layer] = measured[layer].measured_as(passes)
                 elif keep:
                     measured[layer] = replace(measured[layer], kept_bytes=kept_bytes)
-        tensors = [feed.input_ids, feed.positions, feed.targets, *tree_leaves(chain.sides(feed))]
+        tensors = [feed.input_ids, feed.positions, feed.targets, feed.real, *tree_leaves(chain.sides(feed))]
         storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
         self._feed_sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         return replace(profile, layers=tuple(measured))
@@ -130,15 +128,9 @@ class Rehearsal:
             feed.graphs.clear()
             if not self._timed:
                 return None, kept_bytes
-            facts = (
-                transformers.__version__,
-                config_values(chain.model),
-                kind,
-                feed.input_ids.shape,
-                chain.compiled,
-                keep,
-            )
-            remembered = Remembered(device, 2, self._rank, *facts)
+            shape = replace(self._limits, micro_batches=1)
+            facts = config_values(chain.model), kind, shape, chain.compiled, chain.router is not None, keep
+            remembered = Remembered(device, 2, self._rank, transformers.__version__, *facts)
             if (seconds := remembered.get()) is None:
                 ops.load()  # or their build, in the background, would slow the timing
                 duration = _SECONDS if layer > 0 and device.type == "cuda" else _SECONDS / 10
@@ -163,6 +155,7 @@ class Rehearsal:
         hidden = hidden_state(layer) if layer > 0 else None
         gradient, scale = hidden_state(min(layer + 1, chain.head)), torch.tensor(1e-4, device=chain.device)
         output = torch.empty_like(gradient)
+        by_load = torch.zeros(2, chain.router.experts, device=chain.device) if chain.router else None
         sums: dict[str, Tensor] = {}
 
         def accumulate(gradients: dict[str, Tensor]) -> None:
@@ -172,12 +165,13 @@ class Rehearsal:
         def forward() -> None:
             if layer != chain.head:
                 output.copy_(chain.forward(layer, feed, hidden, keep))
+                feed.loads.clear()
 
         def backward() -> None:
             if hidden is not None and layer == chain.head:
                 chain.loss_and_gradient(feed, hidden, scale, gradient, accumulate)
             else:
-                chain.backward(layer, feed, hidden, gradient)
+                chain.backward(layer, feed, hidden, gradient, by_load)
 
         layouts = [bundle.layout for bundle in chain.bundles if layer in bundle.layers]
         try:

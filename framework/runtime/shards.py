@@ -1,7 +1,7 @@
 """A rank's part of the store. Each bundle is cut into one shard for each rank that runs it, so none is held twice."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -10,14 +10,12 @@ from torch import Tensor
 from framework import ops
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
+from framework.model.origin import Weights
 from framework.ops.streams import Stream
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.runtime.world import World
 from framework.store.state import State
-
-# Yields the first values of the named tensors. It may leave out a buffer, which then keeps the value that it has.
-Weights = Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]]
 
 
 class Shards:
@@ -93,6 +91,14 @@ class Shards:
             if owner != 0 and self._world.rank in (0, owner):
                 self._world.carry(tensors[name], owner, 0)
         return tensors if self._world.rank == 0 else {}
+
+    def trained_on_first_rank(self) -> dict[str, Tensor]:
+        """All that is not frozen. Every rank calls this."""
+        tensors: dict[str, Tensor] = {}
+        for index, bundle in enumerate(self._chain.bundles):
+            if bundle.layout.trainable and (whole := self._collect(index)) is not None:
+                tensors |= bundle.layout.views(whole)
+        return tensors
 
     def _collect(self, bundle: int) -> Tensor | None:
         holders, world = self._holders[bundle], self._world

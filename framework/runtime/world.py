@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -110,11 +110,19 @@ class World:
 
     def sum(self, values: list[float]) -> list[float]:
         """Elementwise over the ranks, which all get the same bits."""
-        tensor = torch.tensor(values, dtype=torch.float64)
-        if self.size > 1:
-            with _meeting():
-                dist.all_reduce(tensor)
-        return tensor.tolist()
+        return self.start_sum(torch.tensor(values, dtype=torch.float64))().tolist()
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """The same for a CPU tensor, without waiting. The function that it returns does that."""
+        work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
+
+        def result() -> Tensor:
+            if work is not None:
+                with _meeting():
+                    work.wait()
+            return tensor
+
+        return result
 
 
 def join(device_name: str, config: ParallelConfig) -> World:

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 from framework.data.batches import Batching
+from framework.data.packing import Packed
 from framework.data.rows import Row
 from framework.model.chain import Chain
+from framework.model.isolation import isolate_documents
 from framework.model.source import skeleton
 from framework.optim.adamw import AdamWConfig
 from framework.plan.policies import SwapConfig
@@ -32,6 +35,9 @@ _SHAPES = {
     "qwen3": _ATTENTION,
     "gemma2": _ATTENTION | {"sliding_window": 6, "final_logit_softcapping": 0.5},
     "mixtral": _ATTENTION | {"num_local_experts": 3},
+    "mistral": _ATTENTION | {"sliding_window": 6},
+    "mamba": {"hidden_size": 32, "state_size": 4},
+    "roberta": {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "is_decoder": True},
     "gpt2": {"n_embd": 32, "n_head": 4, "n_positions": 64, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
 }
 
@@ -78,6 +84,8 @@ class Job:
     compiled: bool = False
     seed: int = 0
     early: bool = False
+    packed: int | None = None  # the length of a packed row
+    router_loss: float = 0.0
 
     def model(self):
         return self.freeze(tiny_model(self.architecture, tie_word_embeddings=self.tied, **self.changes))
@@ -90,12 +98,24 @@ class Job:
     def data(self):
         return ragged_rows(self.rows, *self.lengths)
 
+    def dealt(self):
+        rows = self.data()
+        lengths = np.array([len(row.input_ids) for row in rows])
+        return Packed(rows, lengths, np.arange(len(rows)), self.packed) if self.packed else rows
+
     @property
     def batching(self):
-        return Batching(self.batch_size, self.micro_batch_size, self.lengths[1], self.length_multiple)
+        packing = (self.dealt().most_documents, self.lengths[1]) if self.packed else ()
+        length = self.packed or self.lengths[1]
+        return Batching(self.batch_size, self.micro_batch_size, length, self.length_multiple, *packing)
 
     def steps(self):
-        return [step.batches for step in self.batching.steps(self.data(), self.rows)]
+        return [step.batches for step in self.batching.steps(self.dealt(), len(self.dealt()))]
+
+    def documents_by_step(self):
+        rows = [row if self.packed else [row] for row in self.dealt()]
+        starts = range(0, len(rows), self.batch_size)
+        return [[document for row in rows[at : at + self.batch_size] for document in row] for at in starts]
 
     @property
     def optimizer(self):
@@ -112,7 +132,8 @@ class Job:
     def trainer(self, world):
         plain, world = self.model(), world.on_mesh(self.replicas) if self.replicas > 1 else world
         values, model = plain.state_dict(), self.freeze(skeleton(copy.deepcopy(plain.config), self.dtype))
-        chain = Chain(model, world.device, self.compiled)
+        chain = Chain(model, world.device, self.compiled, self.router_loss)
+        assert not self.packed or isolate_documents(chain)
         trainer = Trainer(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
         return contextlib.closing(trainer)
 
@@ -123,6 +144,7 @@ class Outcome:
     norms: list
     eval_loss: float
     weights: dict
+    router_losses: list = field(default_factory=list)
 
 
 def masters(trainer):
@@ -141,7 +163,8 @@ def masters(trainer):
 def finish(trainer, job):
     results = [trainer.step(batches, job.lr) for batches in job.steps()]
     eval_loss = trainer.evaluate(job.steps())
-    return Outcome([r.loss for r in results], [r.grad_norm for r in results], eval_loss, masters(trainer))
+    losses, routers = [r.loss for r in results], [r.router_loss for r in results if job.router_loss]
+    return Outcome(losses, [r.grad_norm for r in results], eval_loss, masters(trainer), routers)
 
 
 def train(world, job):
@@ -168,19 +191,25 @@ def train_plainly(job, device="cpu"):
             total += torch.nn.functional.cross_entropy(logits.float(), labels[1:], reduction="sum")
         return total / sum(int((row.labels[1:] != -100).sum()) for row in batch)
 
-    losses, norms = [], []
-    for start in range(0, len(rows), job.batch_size):
-        loss = mean_loss(rows[start : start + job.batch_size])
+    def router_loss(batch):
+        ids = pad_sequence([torch.tensor(row.input_ids, device=device) for row in batch], batch_first=True)
+        return model(input_ids=ids, attention_mask=ids > 0, output_router_logits=True, use_cache=False).aux_loss
+
+    losses, norms, routers = [], [], []
+    for batch in job.documents_by_step():
+        loss = mean_loss(batch)
         loss.backward()
+        if job.router_loss:
+            (job.router_loss * (balance := router_loss(batch))).backward()
+            routers.append(balance.item())
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights, job.clip_norm or float("inf")).item())
         optimizer.step()
         optimizer.zero_grad()
     model.eval()
     with torch.no_grad():
-        return Outcome(
-            losses, norms, mean_loss(rows).item(), {n: w.detach().cpu() for n, w in model.named_parameters()}
-        )
+        weights = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
+        return Outcome(losses, norms, mean_loss(rows).item(), weights, routers)
 
 
 def merged(outcomes):
@@ -193,6 +222,7 @@ def assert_matches(job, ours, theirs, figures=1e-5, update=1e-3):
     """`update` bounds each weight's error, as a share of how far training moved it."""
     assert ours.losses == pytest.approx(theirs.losses, rel=figures)
     assert ours.norms == pytest.approx(theirs.norms, rel=figures)
+    assert ours.router_losses == pytest.approx(theirs.router_losses, rel=figures)
     assert ours.eval_loss == pytest.approx(theirs.eval_loss, rel=figures)
     start = dict(job.model().named_parameters())
     assert ours.weights.keys() == start.keys()

@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 import transformers
 
+from framework import job as jobs
+from framework.compose import compose
+from framework.runtime.world import World
 from tests.support.jobs import Job, Outcome, assert_matches, train_plainly
 from tests.support.ranks import free_port
 
@@ -44,6 +48,15 @@ def base_job(folder, job=None):
         assert_matches(job, Outcome(losses, norms, evaluation["eval_loss"], dict(weights)), train_plainly(job))
 
     return words.split(), check
+
+
+def run_on(world, words, replicas=1):
+    """In this process, which is one of the world's ranks."""
+    return jobs.run(compose(words), world.on_mesh(replicas) if replicas > 1 else world)
+
+
+def run_here(words, recipe=None):
+    return jobs.run(compose(words, recipe), World(torch.device("cpu"), threads=2))
 
 
 def run_launch(words, folder, ranks=1, status=0, script=LAUNCH, **environment):

@@ -1,0 +1,47 @@
+"""Puts several documents in each row, whole."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from framework.data.corpus import Rows
+from framework.data.rows import Row
+
+_OPEN_ROWS = 256  # more of them fill rows a little better, and move documents further from their order
+
+
+class Packed(Sequence[list[Row]]):
+    """Each document goes to the open row that it fills best. The rows stay the same in every epoch."""
+
+    def __init__(self, rows: Sequence[Row], lengths: np.ndarray, order: np.ndarray, length: int) -> None:
+        """`order` names the documents to take."""
+        homes, count = np.empty(len(order), np.int64), 0
+        spaces: list[tuple[int, int]] = []  # what is left of each open row, and its number
+        for at, size in enumerate(map(int, lengths[order])):
+            best = bisect.bisect_left(spaces, (size, 0))
+            space, home = spaces.pop(best) if best < len(spaces) else (length, count)
+            homes[at], count = home, max(count, home + 1)
+            bisect.insort(spaces, (space - size, home))
+            del spaces[:-_OPEN_ROWS]
+        sizes = np.bincount(homes, minlength=count)
+        self._rows = rows
+        self._documents = order[np.argsort(homes, kind="stable")]
+        self._starts = np.concatenate([[0], sizes.cumsum()])
+        full = lengths[order].sum() / max(count * length, 1)
+        self.description = f"Packed {len(order):,} documents into {count:,} rows of {length:,} tokens, {full:.1%} full"
+        self.most_documents = int(sizes.max(initial=0))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        start, stop = self._starts[index], self._starts[index + 1]
+        return [self._rows[int(document)] for document in self._documents[start:stop]]
+
+
+def pack(rows: Rows, length: int, seed: int | None = None) -> Packed:
+    """Leaves out the documents that have no target. A seed shuffles the others first."""
+    order = np.flatnonzero(rows.learned)
+    return Packed(rows, rows.lengths, order if seed is None else np.random.default_rng(seed).permutation(order), length)

@@ -1,0 +1,86 @@
+"""Attention over packed rows, as one of transformers' attention functions. On a GPU it builds no mask."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from framework.errors import warn_once
+
+NAME = "headrace_packed"
+_WIDEST_HEAD = 256  # that the flash kernel takes
+
+
+class Unsupported(Exception):
+    """The model asks for something that the kernel cannot do."""
+
+
+def is_variable_length(model: Any) -> bool:
+    return model.config.get_text_config()._attn_implementation == NAME
+
+
+def arguments(position_ids: Tensor, longest: int, device: torch.device) -> dict[str, Any]:
+    """For the model's `forward`, under the names that transformers passes down to attention functions."""
+    starts = (position_ids.flatten() == 0).nonzero().flatten()
+    bounds = nn.functional.pad(starts, (0, 1), value=position_ids.numel()).to(device, torch.int32)
+    torch._dynamo.maybe_mark_dynamic(bounds, 0)
+    return {"cu_seq_lens_q": bounds, "max_length_q": longest}
+
+
+def warn_if_masked(dtype: torch.dtype, device: torch.device) -> None:
+    if device.type == "cuda" and not _has_kernel(dtype, device):
+        warn_once("Variable-length attention needs bf16 and an Ampere GPU or later, so packed rows use a slower mask.")
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int = 0,
+    position_ids: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes rows x heads x tokens x features, and gives rows x tokens x heads x features."""
+    rows, _, length, width = query.shape
+    for name, other in {"attention_mask": attention_mask, **others}.items():
+        if isinstance(other, Tensor | float):
+            raise Unsupported(f"its attention takes {name}")
+    if cu_seq_lens_q is None or key.shape[2] != length:
+        raise Unsupported("its attention is not told where documents start")
+    if width % 8 or not value.shape[-1] <= width <= _WIDEST_HEAD:
+        raise Unsupported(f"its attention heads are {width} wide")
+    if not _has_kernel(query.dtype, query.device):
+        mask = _mask(cu_seq_lens_q, rows, length, sliding_window or length)
+        output = nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout, scale=scaling, enable_gqa=True
+        )
+        return output.transpose(1, 2).contiguous(), None
+    wide = value if value.shape[-1] == width else nn.functional.pad(value, (0, width - value.shape[-1]))
+    flat = [part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, wide)]
+    window = {"window_size_left": sliding_window - 1, "window_size_right": 0} if sliding_window else {}
+    # torch.nn.attention.varlen wraps this op, but without dropout, and in a form that torch.func cannot differentiate.
+    output = torch.ops.aten._flash_attention_forward(
+        *flat, cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q, dropout, True, False, scale=scaling, **window
+    )[0]
+    return output.unflatten(0, (rows, length))[..., : value.shape[-1]], None
+
+
+def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _mask(bounds: Tensor, rows: int, length: int, window: int) -> Tensor:
+    tokens = torch.arange(rows * length, device=bounds.device).view(rows, 1, length)
+    documents = (tokens[..., None] >= bounds).sum(-1)
+    behind = tokens[..., :, None] - tokens[..., None, :]
+    return (documents[..., :, None] == documents[..., None, :]) & (behind >= 0) & (behind < window)
+
+
+transformers.AttentionInterface.register(NAME, _attend)

@@ -1,0 +1,27 @@
+"""Chooses parts of a model by name, and freezes them."""
+
+import difflib
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from framework.errors import require
+
+
+def matching(key: str, patterns: Sequence[str], names: Collection[str], what: str) -> set[str]:
+    """A pattern matches whole parts of a dotted name, so `layers.1` is not found in `layers.10`."""
+    chosen = set()
+    for pattern in patterns:
+        found = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
+        parts = sorted({part for name in names for part in name.split(".") if not part.isdigit()})
+        near = difflib.get_close_matches(pattern, parts, 3, 0)
+        require(found, f"{key} has {pattern!r}, which names no {what}. The nearest names are {', '.join(near)}.")
+        chosen |= found
+    return chosen
+
+
+def freeze(model: Any, patterns: Sequence[str]) -> None:
+    """A tied parameter is frozen under any of its names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in matching("train.freeze", patterns, parameters, "parameter"):
+        parameters[name].requires_grad_(False)

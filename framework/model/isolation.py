@@ -1,0 +1,147 @@
+"""Finds out by trial whether padding, or a neighbour in a packed row, changes what a model makes of a document.
+
+The stem and one block of each kind run in fp32 on the CPU, with noise for weights, so none need be loaded.
+"""
+
+import contextlib
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.errors import first_line, require, warn_once
+from framework.model import attention
+from framework.model.batch import Feed, MicroBatch
+from framework.model.chain import Chain
+from framework.model.standins import Reached, Side, call_model, hidden_state, standing_in
+from framework.model.tensors import aliases, caches_restored, substituted
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+_DOCUMENT, _NEIGHBOUR = [5, 9, 4, 7, 8, 6], [11, 3, 10, 12, 13]
+_TOLERANCE = 1e-3  # as a share of what a layer adds. Rounding stays far below, and a leak far above
+_FEATURES = 16  # that a projection reads, which spares it a pass over its whole matrix
+
+
+def require_causal(chain: Chain) -> None:
+    """A token that sees later ones sees its target, and the padding."""
+    try:
+        layer = _first_changed(chain, [], _NEIGHBOUR)
+    except Exception as error:  # a model's code may raise anything
+        warn_once(f"Whether tokens see later ones could not be checked, since a trial failed: {first_line(error)}")
+        return
+    require(layer is None, f"In {layer} of this {type(chain.model).__name__}, tokens are changed by later ones.")
+
+
+def isolate_documents(chain: Chain) -> bool:
+    """Readies the model for packed rows, or says why it cannot take them."""
+    model, config = chain.model, chain.model.config.get_text_config()
+    own, slow = config._attn_implementation, "its attention is its own"
+    # These two promise that a window reaches the attention function, and is not only in the mask.
+    if model._supports_flash_attn and model._supports_attention_backend:
+        config._attn_implementation = attention.NAME
+        if not (slow := _leak(chain)):
+            attention.warn_if_masked(chain.structure.inputs[1].dtype, chain.device)
+            return True
+        config._attn_implementation = own
+    if leak := _leak(chain):
+        log.warning("Packing is off, since %s cannot keep documents apart: %s.", type(model).__name__, leak)
+    elif chain.device.type == "cuda":
+        log.warning("Packed rows use a mask, which is slower than variable-length attention, since %s.", slow)
+    return not leak
+
+
+def _leak(chain: Chain) -> str:
+    try:
+        layer = _first_changed(chain, _NEIGHBOUR, [])
+    except attention.Unsupported as error:
+        return str(error)
+    except Exception as error:
+        return f"a trial failed ({first_line(error)})"
+    return f"in {layer}, a document is changed by the one before it" if layer else ""
+
+
+def _first_changed(chain: Chain, before: list[int], after: list[int]) -> str | None:
+    """`before` is a document of its own, and `after` goes on with this one."""
+    model, noise = chain.model, torch.Generator().manual_seed(0)
+    tensors: dict[str, Tensor] = {name: _Noise.like(weight, noise) for name, weight in model.named_parameters()}
+    for name, buffer in model.named_buffers():
+        tensors[name] = buffer.to(_CPU, torch.float32 if buffer.is_floating_point() else None, copy=True)
+    ids = torch.tensor([before + _DOCUMENT + after])
+    positions = torch.tensor([[*range(len(before)), *range(ids.shape[1] - len(before))]]) if before else None
+    hidden = torch.randn(*ids.shape, *chain.structure.inputs[1].features, generator=noise)
+    own, training = slice(len(before), len(before) + len(_DOCUMENT)), model.training
+    with substituted(model, {alias: tensors[name] for name, group in aliases(model).items() for alias in group}):
+        try:
+            model.eval()
+            alone = _additions(chain, MicroBatch(ids[:, own], ids[:, own]), hidden[:, own])
+            among = _additions(chain, MicroBatch(ids, ids, position_ids=positions), hidden)
+        finally:
+            model.train(training)
+    for layer, wanted in alone.items():
+        if not wanted.isfinite().all():
+            raise FloatingPointError(f"{layer} gave values that are not finite")
+        if not (among[layer][:, own] - wanted).norm() <= _TOLERANCE * wanted.norm():
+            return layer
+    return None
+
+
+@torch.no_grad()
+def _additions(chain: Chain, batch: MicroBatch, given: Tensor) -> dict[str, Tensor]:
+    """The stem's output, and what blocks add to the given hidden state."""
+    found, chosen = dict[str, Tensor](), _one_of_each_kind(chain.model, chain.blocks)
+
+    def run(index: int, hidden: Tensor, side: Side) -> Any:
+        found.setdefault("the stem", hidden)
+        block = chain.blocks[index]
+        if index in chosen and hidden.shape == given.shape:
+            output = hidden_state(type(block).forward(block, given.clone(), *side.args, **side.kwargs))
+            found[f"block {index}"] = output - given
+        if index == max(chosen):
+            raise Reached
+        return chain.as_result(index, hidden)
+
+    inputs = Feed.of(batch, _CPU, attention.is_variable_length(chain.model)).inputs
+    with standing_in(chain.blocks, run), caches_restored(list(chain.model.modules())), contextlib.suppress(Reached):
+        call_model(chain.model, batch.input_ids, **inputs)
+    return found
+
+
+def _one_of_each_kind(model: Any, blocks: Sequence[nn.Module]) -> set[int]:
+    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    kinds = [(*map(type, block.modules()), *types[index : index + 1]) for index, block in enumerate(blocks)]
+    return {kinds.index(kind) for kind in kinds}
+
+
+class _Noise(Tensor):
+    """A weight whose rows are overlapping views of one short random vector."""
+
+    @staticmethod
+    def like(weight: Tensor, generator: torch.Generator) -> Tensor:
+        values = torch.randn(sum(weight.shape) + 1, generator=generator)
+        values = values / math.sqrt(weight.shape[-1]) if weight.ndim > 1 else 0.5 + values / 4
+        values = values if weight.is_floating_point() else torch.zeros_like(values, dtype=weight.dtype)
+        return values.as_strided(weight.shape, [1] * weight.ndim).as_subclass(_Noise)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is nn.functional.embedding and len(args) >= 2:
+                return args[1][args[0]]
+            if func is nn.functional.linear and len(args) >= 2:
+                return func(_front(args[0]), args[1][..., :_FEATURES], *args[2:], **kwargs)
+            if func is torch._grouped_mm and args[0].ndim == 2:
+                return _front(args[0]) @ args[1][0, :_FEATURES]
+            result = func(*args, **kwargs)
+            if isinstance(result, Tensor) and func is Tensor.transpose:
+                return result.as_subclass(_Noise)
+            return result
+
+
+def _front(inputs: Tensor) -> Tensor:
+    return inputs[..., :_FEATURES] * math.sqrt(max(inputs.shape[-1] / _FEATURES, 1))

@@ -1,0 +1,110 @@
+"""The load-balancing loss of a mixture of experts, as transformers has it, over all layers and tokens of a step.
+
+    loss = experts x sum over experts of (its share of choices per token) x (its mean probability)
+
+Only the second factor has a gradient. So once the step's counts are known, each block's term is linear.
+"""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from framework.errors import require
+
+_logits: list[Tensor] = []  # of the routers in the block that is running
+
+
+class Routing(NamedTuple):
+    real: Tensor  # 1 for each token of the micro-batch that is not padding
+    chosen: int  # experts for each token
+
+
+@dataclass(frozen=True)
+class Router:
+    coefficient: float
+    experts: int
+    chosen: int
+    modules: frozenset[nn.Module]
+
+    @staticmethod
+    def of(model: Any, coefficient: float) -> "Router":
+        """Listens to the modules that the model itself records its router logits from."""
+        text, name = model.config.get_text_config(), type(model).__name__
+        experts, chosen = (getattr(model, key, getattr(text, key, 0)) for key in ("num_experts", "num_experts_per_tok"))
+        own = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+        routers = _routers(model)
+        require(own and routers and experts and chosen, f"{name} has no router loss. Set model.router_loss=0.")
+        router = Router(coefficient, experts, chosen, frozenset(routers))
+        require(router._agrees_with(own), f"{name} has a router loss of another form. Set model.router_loss=0.")
+        for module, index in routers.items():
+            module.register_forward_hook(_Listener(index))
+        return router
+
+    def loss(self, load: Tensor) -> Tensor:
+        """Without the coefficient."""
+        return self.experts * (load[0] * load[1]).sum() / self._tokens(load) ** 2
+
+    def gradient(self, load: Tensor) -> Tensor:
+        """Of the coefficient times the step's loss, for any block's load."""
+        by_probability = self.coefficient * self.experts * load[0] / self._tokens(load) ** 2
+        return torch.stack([torch.zeros_like(by_probability), by_probability]).float()
+
+    def _tokens(self, load: Tensor) -> Tensor:
+        return (load[0].sum() / self.chosen).clamp(min=1)
+
+    def _agrees_with(self, own: Any) -> bool:
+        logits = torch.randn(2, 7, self.experts, generator=torch.Generator().manual_seed(0))
+        ours = self.loss(_load(logits, Routing(torch.ones(14), self.chosen)))
+        try:
+            return torch.allclose(own(tuple(logits), self.experts, self.chosen), ours)
+        except Exception:  # it takes other arguments
+            return False
+
+
+def configured_coefficient(model: Any) -> float:
+    """What transformers would use if it were asked for router logits."""
+    text = model.config.get_text_config()
+    return getattr(model, "router_aux_loss_coef", None) or getattr(text, "router_aux_loss_coef", None) or 0.0
+
+
+def listen() -> None:
+    _logits.clear()
+
+
+def heard(routing: Routing) -> Tensor:
+    """The block's load: for each expert, how often it was chosen, and its summed probability."""
+    loads = [_load(logits, routing) for logits in _logits]
+    _logits.clear()
+    return torch.stack(loads).sum(0)
+
+
+def _load(logits: Tensor, routing: Routing) -> Tensor:
+    probabilities = logits.flatten(0, -2).softmax(-1)
+    experts = torch.arange(logits.shape[-1], device=logits.device)
+    picked = (probabilities.topk(routing.chosen).indices[..., None] == experts).any(1)
+    return (torch.stack([picked.float(), probabilities.float()]) * routing.real[:, None]).sum(1)
+
+
+@dataclass(frozen=True)
+class _Listener:
+    index: int
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        _logits.append(output[self.index] if isinstance(output, tuple) else output)
+
+
+def _routers(model: Any) -> dict[nn.Module, int]:
+    """Each, with the place of the logits in its output."""
+    found: dict[Any, int] = {}
+    for owner in model.modules():
+        recorders = (getattr(owner, "_can_record_outputs", None) or {}).get("router_logits", [])
+        for recorder in recorders if isinstance(recorders, list) else [recorders]:
+            kind, place = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None)
+            for name, module in owner.named_modules():
+                placed = place is None or f".{place.strip('.')}." in f".{name}."
+                if isinstance(kind, type) and isinstance(module, kind) and placed:
+                    found[module] = getattr(recorder, "index", 1)
+    return found
