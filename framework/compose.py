@@ -18,7 +18,15 @@ from omegaconf.errors import OmegaConfBaseException
 from framework.config import Config
 from framework.errors import HeadraceError, first_line, require
 
-PATH_KEYS = ("model.path", "model.tokenizer", "model.shape_of", "data.train", "data.eval", "output_dir")
+PATH_KEYS = (
+    "model.path",
+    "model.tokenizer",
+    "model.shape_of",
+    "data.train",
+    "data.eval",
+    "data.chat_template",
+    "output_dir",
+)
 
 _PACKAGE = Path(__file__).resolve().parent
 # Inside the package once it is installed, and beside it in a checkout.
@@ -37,7 +45,10 @@ def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
             words = [search, *(f"{group}={choice}" for group, choice in choices.items()), *values]
             composed = OmegaConf.merge(_schema(), hydra.compose("headrace_recipe", words))
         for key, text in paths.items():
-            OmegaConf.update(composed, key, _literal(text))
+            if text is None and key.startswith("data.columns."):
+                composed.data.columns.pop(key.removeprefix("data.columns."), None)
+            else:
+                OmegaConf.update(composed, key, _literal(text))
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         raise HeadraceError(_explain(error)) from error
@@ -55,6 +66,7 @@ def to_yaml(config: Config) -> str:
     """A recipe that composes to `config`."""
     plain = dataclasses.asdict(config)
     _change_paths(plain, _literal)
+    plain["data"]["columns"] = {field: _literal(name) for field, name in config.data.columns.items()}
     return OmegaConf.to_yaml(plain)
 
 
@@ -102,14 +114,14 @@ def _change_paths(plain: dict[str, Any], change: Callable[[Any], str | None]) ->
 
 
 def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, str | None], dict[str, str], list[str]]:
-    """Paths, which Hydra's grammar would misread; choices of groups; and the other values."""
+    """Paths and other text, which Hydra's grammar would misread; choices of groups; and the other values."""
     groups, known = choices_of(folders), known_keys()
     paths: dict[str, str | None] = {}
     choices, values = {}, []
     for word in overrides:
         key, equals, value = word.lstrip("+").partition("=")
         require(equals, f"{word!r} is not of the form key=value")
-        if key in PATH_KEYS:
+        if key in PATH_KEYS or key == "data.separator" or key.startswith("data.columns."):
             quoted = re.fullmatch(r"""(['"])(.*)\1""", value)
             paths[key] = quoted[2] if quoted else None if value == "null" else value
         elif key in groups:

@@ -4,42 +4,66 @@ Stock templates do not mark replies, and some render a turn differently once ano
 swapped for a marker, and lies where that rendering differs from the true one.
 """
 
-import os.path
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from framework.data.fitting import Abilities
+from framework.data.messages import Chat, Message
 from framework.errors import HeadraceError, first_line, require
 
-Message = dict[str, Any]
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARKER = "\ue000marker\ue001"
+_HOLDS_END = "have the template's end-of-turn token inside a message, where it also ends the turn"
 
 
-class ChatEncoder:
+class Span(NamedTuple):
+    """The characters to learn."""
+
+    start: int
+    stop: int
+    closed: bool  # it ends with a token that can stop generation
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: Iterator[Span]  # in order, and found only when asked for
+    notes: list[str]
+
+
+class ChatRenderer:
     def __init__(self, tokenizer: Any) -> None:
         require(
-            tokenizer.chat_template, "the tokenizer has no chat template. Use a chat model, or its model.tokenizer."
+            tokenizer.chat_template,
+            "the tokenizer has no chat template. Use a chat model, or give data.chat_template=plain.",
         )
-        require(tokenizer.is_fast, "chats need a tokenizer that gives offsets (a tokenizer.json)")
         self._tokenizer = tokenizer
-        self._end_of_turn = self._find_end_of_turn()
+        self._abilities = Abilities.of(self._render)
+        self._end_tokens, self._end_text = self._find_end_of_turn()
+        ends = sorted(filter(None, {*self._end_tokens, self._end_text}), key=len, reverse=True)
+        self._end_of_turn = re.compile(rf"\s*({'|'.join(map(re.escape, ends)) or '(?!)'})")
 
-    def __call__(self, conversation: Any, tools: Any = None) -> tuple[list[int], list[bool]]:
-        """The template's own token ids, and which of them belong to a reply or end one."""
-        require(isinstance(conversation, list) and conversation, "messages must be a list that is not empty")
-        messages = [_checked(message) for message in conversation]
+    def __call__(self, chat: Chat) -> Rendered:
+        (messages, tools), notes = self._abilities.fit(chat)
         text = self._render(messages, tools)
-        if any(message.get("tool_calls") for message in messages):
+        if any("tool_calls" in message for message in messages):
             without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
-            require(self._render(without, tools) != text, "the chat template would drop this chat's tool_calls")
+            require(self._differs(without, tools, text), "the chat template would drop this chat's tool_calls")
+        if any(token in message["content"] for token in self._end_tokens for message in messages):
+            notes.append(_HOLDS_END)
         replies = [at for at, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1) != 0]
-        spans = [self._span(messages, at, tools, text) for at in replies]
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        offsets = encoded["offset_mapping"]
-        return encoded["input_ids"], [any(start < b and a < stop for start, stop in spans) for a, b in offsets]
+        return Rendered(text, (self._span(messages, at, tools, text) for at in replies), notes)
 
-    def _span(self, messages: list[Message], at: int, tools: Any, text: str) -> tuple[int, int]:
+    @property
+    def unclosed(self) -> str:
+        """What to say of rows whose replies end with no token of their own."""
+        if self._end_text:
+            return (
+                f"end a reply with {self._end_text!r}, which is not a token of this tokenizer, so generation must be "
+                "given that as a stop string. data.chat_template=plain needs none"
+            )
+        return "have a reply that the chat template ends with no token, so the model does not learn to stop there"
+
+    def _span(self, messages: list[Message], at: int, tools: Any, text: str) -> Span:
         marked = [*messages[:at], {**messages[at], "content": _MARKER}, *messages[at + 1 :]]
         before, found, after = self._render(marked, tools).partition(_MARKER)
         prompt = self._render(messages[:at], tools, prompt=True) if at else None
@@ -48,40 +72,55 @@ class ChatEncoder:
         starts += [_shared_start(text, before)] if found else []
         require(starts, f"the chat template does not render message {at + 1}")
         start = min(starts)
-        stop = max(start, len(text) - _shared_start(text[::-1], after[::-1]))
+        stop = max(start, len(text) - _shared_start(text[::-1], after[::-1])) if found else start
         if messages[at].get("tool_calls"):
-            end = self._end_of_turn.search(text, stop if found else start)
+            end = self._end_of_turn.search(text, stop)
         else:
             end = self._end_of_turn.match(text, stop)
-        return start, end.end() if end else stop
+        require(found or end, f"the chat template does not render message {at + 1}, or does not end it")
+        return Span(start, end.end(), end[1] in self._end_tokens) if end else Span(start, stop, False)
 
-    def _find_end_of_turn(self) -> re.Pattern[str]:
-        """The special tokens that follow a reply, in the middle of a conversation and at its end."""
+    def _find_end_of_turn(self) -> tuple[set[str], str]:
+        """The special tokens that follow a reply, in the middle of a chat and at its end. Failing those, the text."""
         sample = [{"role": role, "content": _MARKER} for role in ("user", "assistant") * 2]
         followers = [text.lstrip() for text in self._render(sample, None).split(_MARKER)[2::2]]
+        if self._abilities.call_form:
+            followers += self._after_call()
         special = [str(token) for token in self._tokenizer.added_tokens_decoder.values()]
         ends = {token for token in special if token.strip() and any(text.startswith(token) for text in followers)}
-        ends |= {self._tokenizer.eos_token} - {None}
-        return re.compile(rf"\s*(?:{'|'.join(map(re.escape, sorted(ends, key=len, reverse=True))) or '(?!)'})")
+        text = "" if ends or len(followers) < 2 else followers[1].strip()
+        return (ends | {self._tokenizer.eos_token}) - {None}, text
+
+    def _after_call(self) -> list[str]:
+        """A turn that calls a tool may have an end of its own: the last token of a chat that stops there."""
+        call = {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "name": "f", "arguments": {}}]}
+        (messages, _), _ = self._abilities.fit(Chat([{"role": "user", "content": "a"}, call], []))
+        try:
+            text = self._render(messages, None).rstrip()
+        except HeadraceError:
+            return []
+        tokens = self._tokenizer.added_tokens_decoder.values()
+        return [str(token) for token in tokens if token.special and text.endswith(str(token))]
+
+    def _differs(self, messages: list[Message], tools: Any, text: str) -> bool:
+        try:
+            return self._render(messages, tools) != text
+        except HeadraceError:  # such as for a result that no call comes before
+            return True
 
     def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
         try:
-            return self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
+            return self._tokenizer.apply_chat_template(
+                messages, tools or None, tokenize=False, add_generation_prompt=prompt
+            )
         except Exception as error:  # a template is code, and may raise anything
             raise HeadraceError(f"the chat template refuses this conversation: {first_line(error)}") from error
 
 
 def _shared_start(a: str, b: str) -> int:
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
-
-
-def _checked(message: Any) -> Message:
-    require(isinstance(message, dict), "each message must be an object with a role and a content")
-    role, content = str(message.get("role")).strip().lower(), message.get("content")
-    require(role in _ROLES, f"a message's role is {message.get('role')!r:.40}, but must be one of: {', '.join(_ROLES)}")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    require(isinstance(content, str), f"a message's content must be a string, not {content!r:.40}")
-    require(message.get("weight") in (None, 0, 1), "a message's weight must be 0 or 1")
-    # Tables saved as JSON fill in nulls, which templates would take for values.
-    return {key: value for key, value in message.items() if value is not None} | {"role": role, "content": content}
+    """By halves, since comparing slices is far quicker than a loop over characters."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low

@@ -1,28 +1,28 @@
 """A job's data, as the rest of the program sees it."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Sequence
+import json
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from framework.data.cache import Recipe, Stored, cached
 from framework.data.config import DataConfig
-from framework.data.rows import Row, RowReader
+from framework.data.encoder import Encoder, opening_of
+from framework.data.preparation import write_rows
+from framework.data.rows import Rows, RowWriter
+from framework.data.sources import Source, find_source
+from framework.data.tally import Tally
+from framework.data.templates import set_template
+from framework.errors import require
 
+log = logging.getLogger(__name__)
 
-class Rows(Sequence[Row]):
-    def __init__(self, rows: list[Row]) -> None:
-        self._rows = rows
-        self.lengths = np.array([len(row.input_ids) for row in rows], np.int64)
-        self.learned = np.array([row.has_targets for row in rows], bool)
-        self.digest = hashlib.blake2b(b"".join(part.tobytes() for row in rows for part in row)).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._rows[index]
+_SEQ_LEN = 2048
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,67 @@ class Corpus:
     train: Rows
     held_out: Rows
     stop_tokens: tuple[int, ...] = ()  # those that end the replies which are learned
+    tallies: tuple[Tally, ...] = ()  # of data.train and data.eval
 
 
 def open_corpus(config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Corpus:
-    """With no `config.train`, it is empty."""
-    read = RowReader(tokenizer, vocabulary, seq_len, config.encoding)
-    return Corpus(*(Rows(read(name) if name else []) for name in (config.train, config.eval)))  # type: ignore[arg-type]
+    """With no `config.train`, it is empty. `tokenizer` gives the same object each time, which gets the template."""
+    sources = [name and find_source(name, at == 1) for at, name in enumerate((config.train, config.eval))]
+    if config.chat_template:
+        set_template(tokenizer(), config.chat_template)
+    (train, learned), (held_out, measured) = (
+        _open(source, config, tokenizer, vocabulary, seq_len) if source else (Rows.empty(), None) for source in sources
+    )
+    if config.eval_fraction and config.train:
+        total = int(train.learned.sum())
+        require(total > 1, f"data.eval_fraction needs two rows with targets, but {config.train} has one")
+        train, held_out = train.split(min(max(round(config.eval_fraction * total), 1), total - 1))
+        log.info("%s rows are held out, which leaves %s", f"{len(held_out):,}", f"{len(train):,}")
+    stop_tokens = tuple(sorted(learned.stop_tokens)) if learned else ()
+    return Corpus(train, held_out, stop_tokens, tuple(filter(None, (learned, measured))))
+
+
+def row_limit(config: DataConfig, model: Any) -> int:
+    """`data.seq_len`, or its default for this model."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return config.seq_len or min(_SEQ_LEN, positions if positions and positions > 0 else _SEQ_LEN)
+
+
+def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Stored:
+    identity, asked = source.identity(), functools.cache(lambda: tokenizer())
+
+    def write(writer: RowWriter) -> Tally:
+        tally = write_rows(source, config, Encoder(asked, vocabulary, seq_len), writer)
+        require(source.identity() == identity, f"{source.name} changed while it was being read")
+        return tally
+
+    settings = config.encoding, config.separator, config.columns, vocabulary, seq_len
+    tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
+    recipe = Recipe(_key(identity, settings, _code()), tokenizer_key, lambda: asked.cache_info().currsize > 0, write)
+    rows, tally = cached(recipe)
+    tally.announce()
+    return rows, tally
+
+
+def _tokenizer_key(tokenizer: Any) -> str:
+    """By what it does, not by where it came from."""
+    opening = opening_of(tokenizer)  # first, since a call resets the truncation and padding that are described below
+    if tokenizer.is_fast:
+        rules = tokenizer.backend_tokenizer.to_str()
+    else:
+        files = [tokenizer.init_kwargs.get(name) for name in tokenizer.vocab_files_names]
+        contents = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files if file]
+        options = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+        rules = tokenizer.get_vocab(), contents, options
+    facts = tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.split_special_tokens
+    return _key(type(tokenizer).__name__, rules, opening, facts, version("transformers"), version("tokenizers"))
+
+
+@functools.cache
+def _code() -> str:
+    """Another release of this package may give other rows."""
+    return _key([file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+def _key(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:24]

@@ -1,22 +1,22 @@
-"""Reads a file as text, however it was saved, and text as JSON records."""
+"""Reads a file as a stream of text, however it was saved."""
 
 import codecs
 import contextlib
-import json
-import re
-from collections.abc import Iterator
-from pathlib import Path
+import gzip
+import io
+import itertools
+import os
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from framework.errors import HeadraceError, require
-from framework.sizes import format_size
+from framework.errors import HeadraceError, first_line, require
 
-PYDOC = "builtin:pydoc"
-MAX_FILE_BYTES = 1 << 30
-MAX_RECORD_CHARACTERS = 1 << 24
+MAX_ROW_CHARACTERS = 1 << 24
+MAX_EXPANSION = 250  # of a gzip file. Text gives about 3, and padded rows of token ids up to 100
 
-_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".gz", ".zip", ".zst", ".bz2", ".xz", ".pdf", ".docx")
+_BLOCK = 1 << 20
+_BLOCKS_AT_ANY_EXPANSION = 64
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -25,82 +25,68 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined end to end have marks in the middle
-_BEFORE_OBJECT = re.compile(r"\s*\[?\s*(?=\{)")
+
+Seen = Callable[[float], None]  # hears what share of a file has been read
 
 
 class Record(NamedTuple):
     where: str  # the file and line
     fields: dict[str, Any]
+    size: int  # in characters
 
 
-def read_text(name: str, encoding: str | None = None) -> str:
-    """With no byte-order mark, and with every line ending as a line feed."""
-    if name == PYDOC:
-        from pydoc_data.topics import topics
+def too_long(where: str) -> HeadraceError:
+    return HeadraceError(f"{where}: a row may have {MAX_ROW_CHARACTERS:,} characters, and this one has more")
 
-        return "\n".join(topics.values())
-    raw = _read_bytes(Path(name))
-    encoding = next((codec for mark, codec in _MARKS if raw.startswith(mark)), encoding or _unmarked_encoding(raw))
+
+@contextlib.contextmanager
+def opened(name: str) -> Iterator[io.BufferedReader]:
     try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise HeadraceError(
-            f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8, or give its encoding, "
-            "such as data.encoding=cp1252."
-        ) from None
-    require("\0" not in text, f"{name} holds NUL characters, so it is not text. If it is, give its data.encoding.")
-    return text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def holds_records(name: str, text: str) -> bool:
-    if start := _BEFORE_OBJECT.match(text):
-        with contextlib.suppress(ValueError, RecursionError):
-            json.JSONDecoder(strict=False).raw_decode(text, start.end())
-            return True
-    return Path(name).suffix.lower() in _JSON_SUFFIXES
-
-
-def records(name: str, text: str) -> Iterator[Record]:
-    """JSON objects, one after another or in an array."""
-    decoder = json.JSONDecoder(strict=False)
-    at, line, counted, in_array = 0, 1, 0, False
-    while (at := _after_gap(text, at)) < len(text):
-        if text[at] == ("]" if in_array else "["):
-            at, in_array = at + 1, not in_array
-            continue
-        line, counted = line + text.count("\n", counted, at), at
-        where = f"{name}, line {line}"
-        try:
-            value, end = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            raise HeadraceError(f"{where}: the row that starts here is not valid JSON ({error})") from None
-        require(isinstance(value, dict), f'{where}: a row must be a JSON object, such as {{"text": "..."}}')
-        require(end - at <= MAX_RECORD_CHARACTERS, f"{where}: a row may have {MAX_RECORD_CHARACTERS:,} characters")
-        yield Record(where, value)
-        at = end
-    require(not in_array, f"{name} ends inside a JSON array, so it may have been cut short")
-
-
-def _after_gap(text: str, at: int) -> int:
-    gap = _GAP.match(text, at)
-    return gap.end() if gap else at
-
-
-def _read_bytes(path: Path) -> bytes:
-    suffix = path.suffix.lower()
-    require(suffix not in _OTHER_FORMATS, f"{path} is a {suffix} file, but data must be plain text or JSON Lines")
-    try:
-        # Every rank reads the data for itself, which a pipe would not allow.
-        require(path.is_file() or not path.exists(), f"{path} is not a regular file")
-        size = path.stat().st_size
-        require(
-            size <= MAX_FILE_BYTES, f"{path} has {format_size(size)}, past the limit of {format_size(MAX_FILE_BYTES)}"
-        )
-        return path.read_bytes()
+        with open(name, "rb") as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise HeadraceError(f"{name} is a damaged or incomplete gzip file: {first_line(error)}") from error
     except OSError as error:
-        raise HeadraceError(f"Cannot read {path}: {error.strerror}") from error
+        raise HeadraceError(f"Cannot read {name}: {error.strerror or first_line(error)}") from error
+
+
+def read_text(name: str, encoding: str | None = None, seen: Seen = lambda share: None) -> Iterator[str]:
+    """In chunks, with no byte-order mark, and with every line ending as a line feed."""
+    # A first look refuses most gzip bombs before any of their rows is tokenised.
+    for _ in itertools.islice(_blocks(name, lambda share: None), _BLOCKS_AT_ANY_EXPANSION + 1):
+        pass
+    blocks = _blocks(name, seen)
+    block, line = next(blocks, b""), 1
+    encoding = next((codec for mark, codec in _MARKS if block.startswith(mark)), encoding or _unmarked_encoding(block))
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    for number, following in enumerate(itertools.chain(blocks, [b""])):
+        try:
+            text = decoder.decode(block, final=not following)
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += len((error.object[: error.start].decode(encoding, "replace") + ".").encode().splitlines()) - 1
+            raise HeadraceError(
+                f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8, or give its encoding, "
+                "such as data.encoding=cp1252."
+            ) from None
+        require("\0" not in text, f"{name} holds NUL characters, so it is not text. If it is, give its data.encoding.")
+        text = text if number else text.lstrip("\ufeff")
+        yield text if following else text.removesuffix("\x1a")
+        block, line = following, line + text.count("\n")
+
+
+def _blocks(name: str, seen: Seen) -> Iterator[bytes]:
+    with opened(name) as file:
+        size = os.fstat(file.fileno()).st_size
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        for count, block in enumerate(iter(lambda: stream.read(_BLOCK), b""), start=1):
+            require(
+                count <= _BLOCKS_AT_ANY_EXPANSION or count * _BLOCK <= MAX_EXPANSION * file.tell() + _BLOCK,
+                f"{name} unpacks to over {MAX_EXPANSION} times its size, which is the limit. "
+                "If it really is data, unpack it first.",
+            )
+            seen(file.tell() / max(size, 1))
+            yield block
 
 
 def _unmarked_encoding(raw: bytes) -> str:

@@ -33,11 +33,12 @@ class Tokenizer:
 
     def _load(self) -> Any:
         if self._loaded is None:
-            self._loaded = byte_tokenizer() if self._name == BYTES else _pretrained(self._name)
+            self._loaded = byte_tokenizer() if self._name == BYTES else pretrained_tokenizer(self._name)
         return self._loaded
 
 
-def _pretrained(name: str) -> Any:
+def pretrained_tokenizer(name: str) -> Any:
+    """None if the model has none."""
     # For a folder with no tokenizer, transformers would make up an empty one.
     if not any(find_file(name, sign) for sign in _SIGNS):
         return None

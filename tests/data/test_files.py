@@ -1,12 +1,15 @@
 import codecs
+import gzip
+import itertools
 import json
+import os
 
 import pytest
 
-from framework.data import files
-from framework.data.rows import RowReader
+from framework.data import files, reading
 from framework.errors import HeadraceError
 from framework.model.tokenizer import byte_tokenizer
+from tests.data.support import corpus_of
 
 TOKENIZER = byte_tokenizer()
 TEXT = "Première ligne\n\n  then\u2028one more, with a € in it\n"
@@ -22,14 +25,15 @@ SAVINGS = {
     "UTF-16, big end first": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "UTF-16, no mark": lambda text: text.encode("utf-16-le"),
     "UTF-32": lambda text: text.encode("utf-32"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "no last line end": lambda text: text.rstrip().encode(),
     "blank lines around": lambda text: f"\n{text}\n \n".encode(),
 }
 
 
-def texts(path, content, encoding=None):
+def texts(path, content, encoding=None, **settings):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    rows = RowReader(lambda: TOKENIZER, 257, 100, encoding)(str(path))
+    rows = corpus_of(path, TOKENIZER, 100, 257, encoding=encoding, **settings).train
     return [TOKENIZER.decode(row.input_ids, skip_special_tokens=True) for row in rows]
 
 
@@ -66,7 +70,7 @@ def test_an_encoding_that_cannot_be_told_must_be_given(tmp_path):
     [
         ('{"text": "cut sho', "not valid JSON"),
         ('"text"', "must be a JSON object"),
-        ('{"prompt": "a"}', "needs messages, text or input_ids, but this one has prompt"),
+        ('{"prompt": "a"}', r"needs one of: .*messages.*text\. This one has prompt\..*data\.columns"),
         ('{"text": 7}', "text must be a string"),
         ('{"text": "\\ud83d"}', "surrogate"),
         ('{"input_ids": [1, 257]}', "hold 257, but .* 0 to 256"),
@@ -86,8 +90,9 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, message):
     ("name", "content", "message"),
     [
         ("a.txt", " \n", "is empty"),
-        ("a.csv", "text\nhello", r"is a \.csv file"),
-        ("a.txt", '{"instruction": "a", "output": "b"}', "has instruction, output"),
+        ("a.xlsx", "text\nhello", r"is a \.xlsx file"),
+        ("a.txt", '{"question": "a", "answer": "b"}', "has question, answer"),
+        ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], "incomplete gzip file"),
         ("a.bin", b"\0\0\1\2\3", "not text"),
         ("a.json", json.dumps(RECORDS)[:-1], "cut short"),
     ],
@@ -97,14 +102,53 @@ def test_a_file_that_is_no_data_is_refused(tmp_path, name, content, message):
         texts(tmp_path / name, content)
 
 
-def test_missing_files_and_those_past_the_limits_are_refused(tmp_path, monkeypatch):
+def test_missing_files_and_pipes_are_refused(tmp_path):
     with pytest.raises(HeadraceError, match="No such file"):
-        files.read_text(str(tmp_path / "a.txt"))
-    with pytest.raises(HeadraceError, match="not a regular file"):
-        files.read_text(str(tmp_path))
-    with (tmp_path / "a.txt").open("wb") as file:
-        file.truncate(files.MAX_FILE_BYTES + 1)
-    with pytest.raises(HeadraceError, match=r"past the limit of 1\.0 GiB"):
-        files.read_text(str(tmp_path / "a.txt"))
+        corpus_of(tmp_path / "a.txt")
+    os.mkfifo(tmp_path / "a.txt")
+    for name in (tmp_path / "a.txt", tmp_path):
+        with pytest.raises(HeadraceError, match="not a regular file"):
+            corpus_of(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "', "a"),
+        ("a.json", '[{"text": "a"},\n{"input_ids": [', "1, "),
+        ("a.csv", "text\n", "a"),
+        ("a.csv", 'text,id\n"', "an open quotation\n"),
+    ],
+)
+def test_a_row_that_never_ends_is_refused_at_the_limit(name, start, repeated, tmp_path, monkeypatch):
+    (tmp_path / name).touch()
+    chunk, taken = repeated * ((1 << 20) // len(repeated)), itertools.count()
+    endless = (chunk for _ in taken)
+    monkeypatch.setattr(reading, "read_text", lambda *_: itertools.chain([start], endless))
+    with pytest.raises(HeadraceError, match=f"{name}, line 2: a row may have 16,777,216 characters"):
+        corpus_of(tmp_path / name, TOKENIZER)
+    assert next(taken) <= 18
+
+
+def test_a_whole_row_past_the_limit_is_refused(tmp_path):
     with pytest.raises(HeadraceError, match="line 1: a row may have 16,777,216 characters"):
-        texts(tmp_path / "a.jsonl", json.dumps({"text": "a" * files.MAX_RECORD_CHARACTERS}))
+        texts(tmp_path / "a.jsonl", json.dumps({"text": "a" * files.MAX_ROW_CHARACTERS}))
+
+
+def test_a_gzip_bomb_is_refused_before_any_text_is_given(tmp_path):
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a b\n" * (1 << 18)) * 1000)
+    with pytest.raises(HeadraceError, match="unpacks to over 250 times its size"):
+        next(files.read_text(str(tmp_path / "a.txt.gz")))
+
+
+@pytest.mark.parametrize("block", [4, 5, 7, 64])
+def test_where_the_blocks_end_changes_nothing(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(files, "_BLOCK", block)
+    rows = [*RECORDS, {"text": "\U0001f600 \\", "more": [True, None, -1.5e-7, {"a": "}"}]}]
+    for save in (SAVINGS[name] for name in ("BOM", "CRLF", "UTF-16")):
+        assert texts(tmp_path / "a.json", save(json.dumps(rows, indent=1))) == [row["text"] for row in rows]
+        assert texts(tmp_path / "a.txt", save(TEXT)) == [TEXT.rstrip()]
+    with pytest.raises(HeadraceError, match=r"line 4: the row that starts here is not valid JSON .* on line 5"):
+        texts(tmp_path / "a.jsonl", f'{LINES}{{"text": "a",\n oops}}\n{LINES}'.replace("\n", "\r\n"))
+    with pytest.raises(HeadraceError, match="line 5: not valid utf-8"):
+        texts(tmp_path / "a.jsonl", LINES.encode() + b"\n    \xff")

@@ -1,55 +1,12 @@
-import json
-
 import numpy as np
 import pytest
-import tokenizers
 
-from framework.data import rows as rows_module
+from framework.data import pieces
 from framework.data.batches import Batching
-from framework.data.rows import Row, RowReader
+from framework.data.rows import IGNORE, Row
 from framework.errors import HeadraceError
-from framework.model.tokenizer import byte_tokenizer
-
-EOS, BOS = 256, 257
-
-CHATML = (
-    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}CALL {{ call.name }}{% endfor %}<|stop|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
-# Only the last turn keeps its reasoning, and it has a block for that even if there is none.
-REASONING = (
-    "{% for m in messages %}<|start|>{{ m.role }}\n"
-    "{% if m.role == 'assistant' and loop.last %}"
-    "<think>{{ m.content.split('</think>')[0].replace('<think>', '') if '</think>' in m.content }}</think>"
-    "{% endif %}{{ m.content.split('</think>')[-1] }}<|stop|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
-INSTRUCT = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
-    "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
-)
-
-
-def tokenizer_with(template=None):
-    """It adds a BOS of its own accord, and pads with its EOS."""
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"bos_token": "<s>", "pad_token": tokenizer.eos_token})
-    tokenizer.add_tokens(["<|start|>", "<|stop|>"], special_tokens=True)
-    processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    tokenizer.backend_tokenizer.post_processor = processor
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-def read(tmp_path, records, tokenizer=None, seq_len=500):
-    path = tmp_path / ("a.txt" if isinstance(records, str) else "a.jsonl")
-    path.write_text(records if isinstance(records, str) else "\n".join(map(json.dumps, records)))
-    return RowReader(lambda: tokenizer, 300, seq_len)(str(path))
-
-
-def chat(*contents):
-    return [{"role": ("user", "assistant")[at % 2], "content": content} for at, content in enumerate(contents)]
+from framework.model.batch import IGNORE as MODELS_IGNORE
+from tests.data.support import BOS, CHATML, EOS, INSTRUCT, REASONING, chat, read, tokenizer_with
 
 
 @pytest.mark.parametrize(
@@ -80,7 +37,11 @@ def test_replies_and_their_ends_are_the_only_targets(tmp_path, template, message
 @pytest.mark.parametrize(
     ("messages", "problem"),
     [
-        ([{"from": "human", "value": "a"}], "role is None"),
+        ([{"speaker": "human", "content": "a"}], "role is None"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "part of type 'image_url'"),
+        ([{"role": "function_call", "content": "f(1)"}], "a tool call must be a JSON object"),
+        (chat("cut \ud83d", "b"), "surrogate"),
+        (chat(*"ab" * 1001), "may have 2,000 messages"),
         ([{"role": "user", "content": 7}], "must be a string"),
         ([], "not empty"),
         (chat("no reply"), "no token to learn from"),
@@ -91,10 +52,8 @@ def test_a_bad_chat_is_refused(tmp_path, messages, problem):
         read(tmp_path, [{"messages": messages}], tokenizer_with(CHATML))
 
 
-def test_tool_calls_that_the_template_would_drop_are_refused(tmp_path):
-    messages = [*chat("1?"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]
-    with pytest.raises(HeadraceError, match="would drop"):
-        read(tmp_path, [{"messages": messages}], tokenizer_with(INSTRUCT))
+def test_labels_are_ignored_by_the_models_own_value():
+    assert IGNORE == MODELS_IGNORE
 
 
 def test_a_real_eos_is_a_target_and_padding_is_not_and_bos_comes_once(tmp_path):
@@ -107,7 +66,7 @@ def test_a_real_eos_is_a_target_and_padding_is_not_and_bos_comes_once(tmp_path):
 
 
 def test_plain_text_is_cut_into_windows(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows_module, "_PIECE", 5)
+    monkeypatch.setattr(pieces, "PIECE", 5)
     tokenizer, text = tokenizer_with(), "one\ntwo and three and four\nfive"
     rows = read(tmp_path, text, tokenizer, seq_len=10)
     assert [len(row.input_ids) for row in rows] == [10, 10, 10, 3]

@@ -1,0 +1,176 @@
+"""Keeps tokenised rows on disk, for every rank and every later launch to map.
+
+    data/<the source and the settings>/lock
+                                      /<the tokenizer>/index, tokens, manifest.json
+
+Whether a source needs a tokenizer is only known once it has been read, and loading one may need the network. So it
+is loaded for a look-up only if an entry shows that it is needed.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from framework.data.rows import ENTRY, TOKEN, Rows, RowWriter
+from framework.data.tally import Note, Tally
+from framework.errors import HeadraceError, warn_once
+from framework.ops.builder import cache_folder
+
+log = logging.getLogger(__name__)
+
+NO_TOKENIZER = "ids"
+KEPT_DAYS = 30
+
+_FILES = {"index": ENTRY, "tokens": TOKEN}
+_ALWAYS_CHECKED_BYTES = 1 << 28  # a larger file is read through only if its time has changed
+_ELSEWHERE = "HEADRACE_CACHE names another folder"
+
+Stored = tuple[Rows, Tally]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    key: str  # of the source and the settings
+    tokenizer_key: Callable[[], str]  # loads the tokenizer
+    used_tokenizer: Callable[[], bool]  # whether `write` has
+    write: Callable[[RowWriter], Tally]
+
+    def entry(self) -> str:
+        return self.tokenizer_key() if self.used_tokenizer() else NO_TOKENIZER
+
+
+def cached(recipe: Recipe) -> Stored:
+    folder = cache_folder() / "data" / recipe.key
+    if stored := _look_up(folder, recipe):
+        return stored
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            waited = _lock(folder, stack)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            warn_once(
+                f"Cannot write to {folder.parent} ({error.strerror}), so each rank tokenises for itself, at every "
+                f"launch, into {tempfile.gettempdir()}. {_ELSEWHERE}."
+            )
+            # What is mapped outlives the folder.
+            return _build(Path(stack.enter_context(tempfile.TemporaryDirectory())), recipe)
+        if stored := _look_up(folder, recipe):
+            return stored
+        if waited:
+            _repeat_refusal(folder, recipe)
+        _remove_unused(folder.parent)
+        return _build(folder, recipe)
+
+
+def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
+    """Returns whether another process held it. The OS drops the lock with its holder, so a kill blocks nobody."""
+    lock = FileLock(folder / "lock")
+    try:
+        stack.enter_context(lock.acquire(blocking=False))
+        return False
+    except Timeout:
+        log.info("Waiting for another process, which is tokenising the same data")
+        stack.enter_context(lock)
+        return True
+
+
+def _look_up(folder: Path, recipe: Recipe) -> Stored | None:
+    try:
+        names = {manifest.parent.name for manifest in folder.glob("*/manifest.json")} - {"partial"}
+    except OSError:
+        return None
+    if not names:
+        return None
+    return _open(folder / (NO_TOKENIZER if NO_TOKENIZER in names else recipe.tokenizer_key()))
+
+
+def _open(entry: Path) -> Stored | None:
+    """None if it is missing or damaged."""
+    try:
+        manifest = json.loads((entry / "manifest.json").read_bytes())
+        if manifest["checksum"] != zlib.crc32(json.dumps(manifest["tally"]).encode()):
+            return None
+        for name in _FILES:
+            (size, modified, checksum), status = manifest[name], (entry / name).stat()
+            trusted = size > _ALWAYS_CHECKED_BYTES and modified == status.st_mtime_ns
+            if size != status.st_size or not (trusted or checksum == _checksum(entry / name)):
+                return None
+        notes = {text: Note(**note) for text, note in manifest["tally"]["notes"].items()}
+        rows = Rows(*(np.asarray(np.memmap(entry / name, dtype, "r")) for name, dtype in _FILES.items()))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(entry.parent)
+    return rows, Tally(**manifest["tally"] | {"notes": notes})
+
+
+def _build(folder: Path, recipe: Recipe) -> Stored:
+    partial = folder / "partial"
+    try:
+        (folder / "refusal").unlink(missing_ok=True)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        with (partial / "index").open("wb") as index, (partial / "tokens").open("wb") as tokens:
+            tally = dataclasses.asdict(recipe.write(RowWriter(index, tokens)))
+            for file in (index, tokens):
+                file.flush()
+                os.fsync(file.fileno())
+        manifest = {name: _describe(partial / name) for name in _FILES}
+        checksum = zlib.crc32(json.dumps(tally).encode())
+        (partial / "manifest.json").write_text(json.dumps(manifest | {"tally": tally, "checksum": checksum}))
+        if (entry := folder / recipe.entry()).exists():
+            warn_once(f"The tokenised rows in {entry} were damaged, and have been made again")
+            shutil.rmtree(entry)
+        partial.rename(entry)
+    except OSError as error:
+        raise HeadraceError(f"Cannot write the tokenised rows to {folder}: {error.strerror}. {_ELSEWHERE}.") from error
+    except HeadraceError as error:
+        with contextlib.suppress(OSError):
+            (folder / "refusal").write_text(json.dumps([recipe.entry(), str(error)]))
+        raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    if (stored := _open(entry)) is None:
+        raise HeadraceError(f"Cannot read back the tokenised rows in {entry}. {_ELSEWHERE}.")
+    return stored
+
+
+def _repeat_refusal(folder: Path, recipe: Recipe) -> None:
+    """Otherwise each waiting rank in turn would read as far as the same broken row."""
+    with contextlib.suppress(OSError, ValueError):
+        entry, message = json.loads((folder / "refusal").read_bytes())
+        if entry == NO_TOKENIZER or entry == recipe.tokenizer_key():
+            raise HeadraceError(message)
+
+
+def _remove_unused(root: Path) -> None:
+    for folder in root.iterdir():
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > KEPT_DAYS * 24 * 3600:
+                shutil.rmtree(folder)
+
+
+def _describe(file: Path) -> object:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns, _checksum(file)
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,209 @@
+"""Turns examples into token ids and labels. Workers run this too, so nothing here imports torch."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framework.data.chat import ChatRenderer, Span
+from framework.data.messages import chat_of, holds_messages, listed, text_of
+from framework.data.pieces import Piece, pieces
+from framework.data.rows import IGNORE, Row
+from framework.data.shapes import ALPACA, COMPLETION, MASKS, PLAIN, TEXT, TOKENS, Example
+from framework.errors import HeadraceError, require
+
+EMPTY = "were dropped, since their text, prompt or reply is empty"
+
+
+class Encoded(NamedTuple):
+    row: Row | None  # cut to seq_len, unless it is a piece of plain text. None if it is dropped
+    length: int = 0  # before the cut
+    notes: Sequence[str] = ()  # each goes on from "3 of 10 rows"
+    stop_tokens: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Callable[[], Any]  # not called for rows of token ids
+    vocabulary: int
+    seq_len: int
+
+    def __call__(self, examples: Iterable[Example]) -> list[Encoded]:
+        encoded = []
+        for example in examples:
+            try:
+                encoded.append(self._example(example))
+            except HeadraceError as error:
+                raise HeadraceError(f"{example.where}: {error}") from error
+            except UnicodeEncodeError:
+                problem = "the text holds half of a surrogate pair, as left by a cut emoji"
+                raise HeadraceError(f"{example.where}: {problem}") from None
+            except RecursionError:
+                raise HeadraceError(f"{example.where}: the row is nested too deeply") from None
+        return encoded
+
+    def _example(self, example: Example) -> Encoded:
+        shape, fields = example.shape, example.fields
+        if shape == PLAIN:
+            ids = self._document([fields["piece"]])
+            return Encoded(Row(ids, ids), len(ids))
+        if shape == TOKENS:
+            return self._token_row(fields)
+        if _is_empty(example):
+            return Encoded(None, notes=[EMPTY])
+        if shape == TEXT:
+            require(isinstance(fields["text"], str), "text must be a string")
+            ids = self._document(pieces([fields["text"]]))
+            return self._cut(ids, ids)
+        is_bare = shape == COMPLETION and fields.keys() == set(shape.needs)
+        if is_bare and not self.tokenizer().chat_template and not any(map(holds_messages, fields.values())):
+            return self._continuation(text_of(fields, "prompt"), text_of(fields, "completion"))
+        return self._chat(example)
+
+    def _token_row(self, fields: dict[str, Any]) -> Encoded:
+        ids = self._checked("input_ids", _integers(fields, "input_ids"))
+        labels = self._checked("labels", _integers(fields, "labels"), IGNORE) if "labels" in fields else ids
+        require(len(labels) == len(ids), f"there are {len(ids)} input_ids but {len(labels)} labels")
+        masks = {key: _integers(fields, key) != 0 for key in MASKS if key in fields}
+        for key, mask in masks.items():
+            require(len(mask) == len(ids), f"there are {len(ids)} input_ids, but {key} has {len(mask)} values")
+            labels = np.where(mask, labels, IGNORE)
+        real = masks.get("attention_mask", slice(None))
+        return self._cut(ids[real], labels[real])
+
+    def _chat(self, example: Example) -> Encoded:
+        text, spans, notes = self._renderer(chat_of(example))
+        ids, starts, stops = self._with_offsets(text)
+        labels, ends, kept = np.full(len(ids), IGNORE, np.int32), set(), stops[: self.seq_len].max(initial=0)
+        for span in spans:
+            if span.start >= kept:
+                break
+            inside = _inside(span, starts, stops)
+            labels[inside] = ids[inside]
+            if not span.closed:
+                notes.append(self._renderer.unclosed)
+            elif len(inside) and inside[-1] < self.seq_len:
+                ends.add(int(ids[inside[-1]]))
+        return self._cut(ids, labels)._replace(notes=list(dict.fromkeys(notes)), stop_tokens=sorted(ends))
+
+    def _continuation(self, prompt: str, completion: str) -> Encoded:
+        """They are tokenised as the one text that they are."""
+        body, _, stops = self._with_offsets(prompt + completion)
+        labels = body.copy()
+        labels[np.flatnonzero(stops <= len(prompt))] = IGNORE
+        head, tail = self._head(body), self._tail(body)
+        ids, labels = _joined([head, body, tail]), _joined([[IGNORE] * len(head), labels, tail])
+        ends = [] if self._eos is None else [self._eos]
+        return self._cut(self._checked("the text's tokens", ids), labels)._replace(stop_tokens=ends)
+
+    def _document(self, parts: Iterable[Piece]) -> np.ndarray:
+        """With the tokenizer's BOS, if it uses one, and its EOS, each once."""
+        runs: list[Any] = []
+        for piece in parts:
+            ids = self._ids(piece.before + piece.text)
+            if piece.before:
+                context = self._ids(piece.before)
+                ids = ids[len(context) :] if ids[: len(context)] == context else self._ids(piece.text)
+            ids = ([] if piece.before else self._head(ids)) + ids + (self._tail(ids) if piece.last else [])
+            runs.append(np.array(ids, np.int32))
+        return self._checked("the text's tokens", _joined(runs))
+
+    def _with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ids, and where each starts and stops in the text. Of a long text, only the start has offsets."""
+        runs: list[np.ndarray] = []
+        tokenizer, offsets, done = self.tokenizer(), [np.empty((0, 2), np.int64)], 0
+        require(tokenizer.is_fast, "finding the replies needs a tokenizer that gives offsets (a tokenizer.json)")
+        text.encode()  # raises for a surrogate, for which the tokenizer has only a TypeError
+        for piece in pieces([text]):
+            found = tokenizer(
+                piece.before + piece.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
+            places = np.array(found["offset_mapping"], np.int64).reshape(-1, 2) - len(piece.before)
+            own = places[:, 1] > 0 if piece.before else slice(None)
+            if sum(map(len, runs)) < self.seq_len:
+                offsets.append(places[own] + done)
+            runs.append(np.array(found["input_ids"], np.int32)[own])
+            done += len(piece.text)
+        starts, stops = np.concatenate(offsets).T
+        return self._checked("the row's tokens", _joined(runs)), starts, stops
+
+    def _ids(self, text: str) -> list[int]:
+        text.encode()
+        if self._backend:
+            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self.tokenizer().encode(text, add_special_tokens=False, verbose=False)
+
+    def _head(self, ids: Any) -> list[int]:
+        return [] if list(ids[:1]) == self._opening else self._opening
+
+    def _tail(self, ids: Any) -> list[int]:
+        return [] if self._eos is None or list(ids[-1:]) == [self._eos] else [self._eos]
+
+    def _cut(self, ids: np.ndarray, labels: np.ndarray) -> Encoded:
+        kept = ids[: self.seq_len]
+        return Encoded(Row(kept, kept if labels is ids else labels[: self.seq_len].astype(np.int32)), len(ids))
+
+    def _checked(self, what: str, ids: np.ndarray, also: int = 0) -> np.ndarray:
+        if len(outside := ids[((ids < 0) | (ids >= self.vocabulary)) & (ids != also)]):
+            raise HeadraceError(
+                f"{what} hold {outside[0]}, but the model's token ids run from 0 to {self.vocabulary - 1}"
+            )
+        return ids.astype(np.int32, copy=False)
+
+    @cached_property
+    def _backend(self) -> Any:
+        """Called directly it can skip the offsets, which are a third of the work."""
+        tokenizer = self.tokenizer()
+        tokenizer("a")  # turns off any truncation and padding that it was saved with
+        return tokenizer.backend_tokenizer if tokenizer.is_fast else None
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        return opening_of(self.tokenizer())
+
+    @cached_property
+    def _eos(self) -> int | None:
+        return self.tokenizer().eos_token_id
+
+    @cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.tokenizer())
+
+
+def opening_of(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    return encoded["input_ids"][:1] if encoded["special_tokens_mask"][:1] == [1] else []
+
+
+def _is_empty(example: Example) -> bool:
+    def blank(key: str) -> bool:
+        value = example.fields.get(key, "")
+        return not value.strip() if isinstance(value, str) else value != value or (value == [] and key == "completion")
+
+    if example.shape == ALPACA:
+        return blank("output") or (blank("instruction") and blank("input"))
+    return any(map(blank, example.shape.needs))
+
+
+def _inside(span: Span, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """A token of spaces may have been trimmed to no width, which leaves it at its end."""
+    return np.flatnonzero((span.start < stops) & ((starts < span.stop) | (stops == span.stop)))
+
+
+def _joined(runs: Iterable[Any]) -> np.ndarray:
+    return np.concatenate([np.asarray(run, np.int32) for run in runs])
+
+
+def _integers(fields: dict[str, Any], key: str) -> np.ndarray:
+    values = listed(fields, key)
+    kinds = set(map(type, values))
+    allowed = {int, float, bool} if key in MASKS else {int, float}
+    whole = kinds <= allowed and (float not in kinds or all(value % 1 == 0 for value in values))
+    require(whole, f"{key} must be a list of whole numbers")
+    with contextlib.suppress(OverflowError):
+        return np.array(values if float not in kinds else list(map(int, values)), np.int64)
+    return np.array(values, object)

@@ -1,0 +1,56 @@
+"""Opens a data set of the Hugging Face hub, through the optional `datasets`."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from framework.errors import HeadraceError, first_line
+
+log = logging.getLogger(__name__)
+
+HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")  # owner/name:subset:split
+
+_HELD_OUT = ("validation", "valid", "val", "eval", "dev", "test")
+
+
+@dataclass(frozen=True)
+class Split:
+    dataset: Any
+
+    @property
+    def identity(self) -> list[str]:
+        """The paths hold the data set's revision."""
+        return [self.dataset._fingerprint, *(file["filename"] for file in self.dataset.cache_files)]
+
+    def rows(self, used: list[str], batch_rows: int) -> Iterator[dict[str, Any]]:
+        for batch in self.dataset.select_columns(used).iter(batch_rows):
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+
+def open_split(name: str, held_out: bool) -> Split:
+    match = HUB_NAME.fullmatch(name)
+    assert match is not None
+    path, subset, split = match.groups()
+    try:
+        import datasets
+    except ImportError as error:
+        raise HeadraceError(
+            f"There is no file or folder {name}. If it is a hub data set, that needs the `datasets` package: "
+            "pip install 'headrace[hub]'"
+        ) from error
+    try:
+        # Since version 4, datasets runs no loading script.
+        splits = datasets.load_dataset(path, subset or None)
+    except Exception as error:  # the hub's client, the file readers and datasets each have their own
+        raise HeadraceError(
+            f"There is no file or folder {name}, and the hub did not give it: {first_line(error)} "
+            "(a data set is named as owner/name:subset:split, of which the last two are optional)"
+        ) from error
+    usual = [each for each in (_HELD_OUT if held_out else ("train",)) if each in splits]
+    split = split or next(iter(usual or (splits if len(splits) == 1 else ())), None)
+    if split not in splits:
+        raise HeadraceError(f"{path} has the splits {', '.join(splits)}. Name one, as in {path}:{subset or ''}:SPLIT.")
+    log.info("%s: the split %s, from the hub", name, split)
+    return Split(splits[split])

@@ -1,0 +1,30 @@
+"""Cuts long text where no token is likely to cross, since a tokenizer needs over a hundred bytes a character."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+PIECE = 1 << 17  # the least characters in a piece that is not the last, and half the most
+
+_CONTEXT = 16
+_CUTS = (re.compile(r"\S\n(?=\S)"), re.compile(r"\S(?= \S)"), re.compile(r"\w(?=[^\w\s'<|>])"))  # the safest first
+
+
+class Piece(NamedTuple):
+    text: str
+    before: str  # the end of the previous piece, without which many tokenizers would start with a space
+    last: bool
+
+
+def pieces(chunks: Iterable[str], trim: bool = False) -> Iterator[Piece]:
+    """The cuts do not depend on the chunks. With `trim`, blank space at the ends, which editors vary, is left out."""
+    text, before = "", ""
+    for chunk in chunks:
+        text, start = text + chunk if text or before or not trim else chunk.lstrip("\n"), 0
+        while len(text) - start > 2 * PIECE:
+            found = (cut.search(text, start + PIECE, start + 2 * PIECE) for cut in _CUTS)
+            stop = next((match.end() for match in found if match), start + 2 * PIECE)
+            yield Piece(text[start:stop], before, False)
+            before, start = text[max(stop - _CONTEXT, start) : stop], stop
+        text = text[start:]
+    yield Piece(text.rstrip() if trim else text, before, True)

@@ -1,0 +1,91 @@
+"""Reads, tokenises and writes a source in one pass, holding only a few batches."""
+
+import contextlib
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from framework.data.config import DataConfig
+from framework.data.encoder import Encoded, Encoder
+from framework.data.meter import meter
+from framework.data.reading import read_examples
+from framework.data.rows import Row, RowWriter
+from framework.data.shapes import PLAIN, Example
+from framework.data.sources import Source
+from framework.data.tally import NO_TARGET, Tally
+from framework.data.workers import Batch, encoded
+from framework.errors import require
+from framework.runtime.machine import cpu_quota
+
+_BATCH_CHARACTERS = 1 << 18
+_BATCH_ROWS = 1024
+
+
+def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: RowWriter) -> Tally:
+    tally, seq_len, shares = Tally(source.name), encoder.seq_len, deque([0.0], maxlen=1)
+    batches = _batches(read_examples(source, config, shares.append))
+    with meter() as show, contextlib.closing(encoded(encoder, batches, usable_cores())) as results:
+        for example, result in _in_rows(results, seq_len):
+            _count(tally, example, result, seq_len)
+            if result.row is not None:
+                writer.add(result.row)
+            show(shares[0], tally.tokens)
+    require(tally.rows or tally.dropped, f"{source.name} is empty")
+    require(tally.rows, f"{source.name} has no token to learn from: {'; '.join(tally.remarks)}")
+    advice = f"Raise data.seq_len from {seq_len}." if tally.tokens_cut else "Chats need a reply, and rows two tokens."
+    without = tally.notes[NO_TARGET].count if NO_TARGET in tally.notes else 0
+    require(without < tally.rows, f"{source.name} has no token to learn from. {advice}")
+    return tally
+
+
+def usable_cores() -> int:
+    """All that this process may use, whatever OMP_NUM_THREADS says: the machine's other ranks are waiting for it."""
+    return math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
+
+
+def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> None:
+    for note in result.notes:
+        tally.note(note, example.where)
+    if (row := result.row) is None:
+        tally.dropped += 1
+        return
+    if result.length > seq_len:
+        tally.note(f"were cut short to data.seq_len={seq_len}", example.where)
+    if not row.has_targets:
+        tally.note(NO_TARGET, example.where)
+    if example.shape.name not in tally.shapes:
+        tally.shapes.append(example.shape.name)
+    tally.stop_tokens += [token for token in result.stop_tokens if token not in tally.stop_tokens]
+    tally.rows += 1
+    tally.tokens += len(row.input_ids)
+    tally.tokens_cut += result.length - len(row.input_ids)
+    tally.longest = max(tally.longest, result.length)
+
+
+def _batches(examples: Iterable[Example]) -> Iterator[Batch]:
+    batch, size = [], 0
+    for example in examples:
+        batch.append(example)
+        if (size := size + example.size) >= _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _in_rows(results: Iterable[tuple[Example, Encoded]], seq_len: int) -> Iterator[tuple[Example, Encoded]]:
+    """Joins the pieces of each plain text, and cuts it into rows. A last token that is alone could teach nothing."""
+    rest = np.empty(0, np.int32)
+    for example, result in results:
+        if example.shape != PLAIN or result.row is None:
+            yield example, result
+            continue
+        ids = np.concatenate([rest, result.row.input_ids])
+        end = len(ids) if example.fields["piece"].last else len(ids) - len(ids) % seq_len
+        for start in range(0, end - 1, seq_len):
+            window = ids[start : start + seq_len]
+            yield example, Encoded(Row(window, window), len(window))
+        rest = ids[end:]

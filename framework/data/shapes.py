@@ -1,0 +1,101 @@
+"""Tells from the names of a row's fields what kind of example it is."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from framework.errors import HeadraceError, require
+
+MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
+
+
+class Shape(NamedTuple):
+    name: str
+    needs: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+
+
+TOKENS = Shape("token ids", ("input_ids",), ("labels", *MASKS))
+MESSAGES = Shape("messages", ("messages",), ("system", "tools", "functions"))
+SHAREGPT = Shape("ShareGPT", ("conversations",), ("system", "tools"))
+ALPACA = Shape("Alpaca", ("instruction", "output"), ("input", "system", "history"))
+COMPLETION = Shape("prompt and completion", ("prompt", "completion"), ("system", "tools"))
+TEXT = Shape("text", ("text",))
+PLAIN = Shape("plain text", ())  # a piece of a file that is one document
+
+# The first that fits wins: data sets often carry a rendered `text` or a `prompt` beside the fields it was made from.
+SHAPES = (TOKENS, MESSAGES, SHAREGPT, ALPACA, COMPLETION, TEXT)
+FIELDS = tuple(dict.fromkeys(field for shape in SHAPES for field in shape.needs + shape.takes))
+
+
+class Example(NamedTuple):
+    where: str
+    shape: Shape
+    fields: dict[str, Any]  # under their usual names, with no nulls
+    size: int  # in characters
+
+
+@dataclass(frozen=True)
+class Columns:
+    mapping: Mapping[str, str]  # from usual names to those of the data
+
+    def find(self, names: Iterable[str]) -> dict[str, str]:
+        """The name that stands for each usual field, where there is one. Letter case only settles a tie."""
+        found: dict[str, str] = {}
+        for name in names:
+            for field in self._fields_by_name.get(folded(name), ()):
+                if field not in found or name == self.mapping.get(field, field):
+                    found[field] = name
+        return found
+
+    def shape_of(self, fields: Iterable[str]) -> Shape | None:
+        present = set(fields)
+        return next((shape for shape in self._shapes if present.issuperset(shape.needs)), None)
+
+    def example(self, where: str, row: dict[str, Any], size: int) -> Example:
+        found = self.find(row)
+        fields = {field: row[name] for field, name in found.items() if row[name] is not None}
+        filled = any(value is not None for value in row.values())
+        shape = self.shape_of(fields) or self.shape_of(found) or (None if filled else TEXT)
+        if shape is None:
+            raise self.unknown(where, list(row))
+        return Example(where, shape, {key: fields[key] for key in shape.needs + shape.takes if key in fields}, size)
+
+    def unknown(self, where: str, names: list[str]) -> HeadraceError:
+        needs = "; ".join(" and ".join(self.mapping.get(key, key) for key in shape.needs) for shape in self._shapes)
+        found = ", ".join(repr(name)[1:-1][:40] for name in names[:12]) or "no fields"
+        return HeadraceError(
+            f"{where}: a row needs one of: {needs}. This one has {found}. "
+            "Other names can be given, as in data.columns.prompt=question data.columns.completion=answer."
+        )
+
+    @cached_property
+    def _fields_by_name(self) -> dict[str, list[str]]:
+        fields: dict[str, list[str]] = {folded(name): [] for name in self.mapping.values()}
+        for field, name in self.mapping.items():
+            fields[folded(name)].append(field)
+        return {field: [field] for field in FIELDS if field not in self.mapping} | fields
+
+    @cached_property
+    def _shapes(self) -> list[Shape]:
+        """Naming a field that a shape needs chooses that shape."""
+        return [shape for shape in SHAPES if self.mapping.keys() & set(shape.needs)] or list(SHAPES)
+
+
+@lru_cache(1024)
+def folded(name: str) -> str:
+    return "_".join(name.replace("\ufeff", "").casefold().split())
+
+
+def check_mapping(mapping: Mapping[str, str]) -> None:
+    for field, name in mapping.items():
+        nearest = difflib.get_close_matches(field, FIELDS, 1, 0)[0]
+        hint = f"data.columns.{name}={field}" if name in FIELDS else f"data.columns.{nearest}"
+        require(field in FIELDS, f"There is no key data.columns.{field}. Did you mean {hint}?")
+        require(name.strip(), f"data.columns.{field} is empty")
+    require(
+        any(mapping.keys() <= {*shape.needs, *shape.takes} for shape in SHAPES),
+        f"data.columns names {' and '.join(mapping)}, which no kind of row has together. See docs/data.md.",
+    )

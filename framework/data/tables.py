@@ -1,0 +1,128 @@
+"""Reads CSV and its relatives. Every cell stays text."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from framework.data.files import MAX_ROW_CHARACTERS, Record, too_long
+from framework.data.shapes import Columns, folded
+from framework.errors import HeadraceError, require
+
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\0"  # for a single column, whose commas are text
+_TITLE_LINES = 50
+
+
+@dataclass(frozen=True)
+class Layout:
+    skipped: int  # lines above the header
+    names: list[str]
+    separator: str
+    spaced: bool = False  # a space follows each separator
+    quoted: bool = True
+
+    @property
+    def is_unmistakable(self) -> bool:
+        """Whether this is a header even in a file that is not named as a table."""
+        return len(self.names) > 1 and not self.spaced and (self.skipped == 0 or self.separator == "\t")
+
+    def reader(self, lines: Iterable[str]) -> Any:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=self.spaced, quoting=quoting, strict=True)
+
+
+def find_layout(head: str, columns: Columns, separator: str | None) -> Layout | None:
+    """The header is the first line whose cells name the fields of a known shape, which also tells the separator."""
+    lines = head.split("\n")
+    filled = ((at, line) for at, line in enumerate(lines) if line.strip(_SEPARATORS + " "))
+    for at, line in itertools.islice(filled, _TITLE_LINES):
+        layouts = (_as_header(at, line, candidate) for candidate in separator or _SEPARATORS)
+        if known := [layout for layout in layouts if columns.shape_of(columns.find(layout.names))]:
+            layout = max(known, key=lambda layout: len(layout.names))
+            if len(layout.names) == 1 and not separator:
+                return replace(layout, separator=_NO_SEPARATOR, spaced=False)
+            # Many programs write tabs with no quoting, so that a quotation mark is only text.
+            bare, body = replace(layout, quoted=False), lines[at + 1 :]
+            return bare if layout.separator == "\t" and not _fits(layout, body) and _fits(bare, body) else layout
+    return None
+
+
+def no_header(name: str, head: str, columns: Columns, separator: str | None) -> HeadraceError:
+    """Names the cells of the line that looks most like a header."""
+    lines = enumerate(head.split("\n", _TITLE_LINES)[:_TITLE_LINES])
+    layouts = [_as_header(at, line, candidate) for at, line in lines for candidate in separator or _SEPARATORS]
+    layout = next((layout for layout in layouts if sum(map(bool, layout.names)) > 1), layouts[0])
+    problem = columns.unknown(f"{name}, line {layout.skipped + 1}", layout.names)
+    return HeadraceError(f"{problem} A table needs a header, and data.separator if that is not one of , ; | or a tab.")
+
+
+def read_table(name: str, chunks: Iterator[str], layout: Layout, columns: Columns) -> Iterator[Record]:
+    names, found = layout.names, columns.find(layout.names)
+    shape = columns.shape_of(found)
+    assert shape is not None
+    for used in (found[field] for field in shape.needs + shape.takes if field in found):
+        require(names.count(used) == 1, f"{name}, line {layout.skipped + 1}: two columns are named {used!r}")
+    needed, header = max(names.index(found[field]) for field in shape.needs) + 1, [folded(cell) for cell in names]
+    where, size = f"{name}, line 1", 0
+
+    def lines() -> Iterator[str]:
+        """Counts the row's size as it grows, since neither a line nor a quotation need ever end."""
+        nonlocal size
+        rest = ""
+        for chunk in itertools.chain(chunks, ["\n"]):
+            *whole, rest = (rest + chunk).split("\n")
+            for line in whole:
+                if (size := size + len(line) + 1) > MAX_ROW_CHARACTERS:
+                    raise too_long(where)
+                yield line + "\n"
+            if size + len(rest) > MAX_ROW_CHARACTERS:
+                raise too_long(where)
+
+    reader = layout.reader(itertools.islice(lines(), layout.skipped + 1, None))
+    while True:
+        where, size = f"{name}, line {layout.skipped + reader.line_num + 2}", 0
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            raise HeadraceError(
+                f"{where}: the row that starts here has a quotation mark that is not closed or not doubled ({error})"
+            ) from None
+        # Files that were joined end to end repeat their header.
+        if not "".join(cells).strip() or (len(names) > 1 and _is_header(cells, header)):
+            continue
+        require(
+            len(cells) >= needed and not "".join(cells[len(names) :]).strip(),
+            f"{where}: this row has {len(cells)} cells, but the header has {len(names)}. "
+            f"A cell that holds {layout.separator!r} or a line break must be in quotation marks.",
+        )
+        yield Record(
+            where, {key: cell or None for key, cell in itertools.zip_longest(names, cells[: len(names)])}, size
+        )
+
+
+def _is_header(cells: list[str], header: list[str]) -> bool:
+    return len(cells) == len(header) and all(
+        len(cell) < len(name) + 8 and folded(cell) == name for cell, name in zip(cells, header, strict=True)
+    )
+
+
+def _as_header(at: int, line: str, separator: str) -> Layout:
+    spaced = separator in line and line.count(separator) == line.count(separator + " ")
+    layout = Layout(at, [], separator, spaced)
+    try:
+        return replace(layout, names=next(layout.reader([line]), []))
+    except csv.Error:
+        return layout
+
+
+def _fits(layout: Layout, lines: list[str]) -> bool:
+    """The last line may be a part of one, and the last row then open."""
+    reader = layout.reader(f"{line}\n" for line in lines[:-1])
+    try:
+        return all(len(cells) == len(layout.names) for cells in reader if "".join(cells).strip())
+    except csv.Error:
+        return False
