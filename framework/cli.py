@@ -18,6 +18,7 @@ from framework.lines import write_line
 
 _EXAMPLE = """examples:
   torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
+  headrace data model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
 """
 _HARDWARE = ("gpus", "tflops", "link", "peer_link", "cores", "measure")
@@ -56,13 +57,22 @@ def _run(arguments: argparse.Namespace) -> None:
         from framework.compose import compose, to_yaml
         from framework.runtime.world import joined
 
-    planning = arguments.overrides[:1] == ["plan"]
+    planning, inspecting = (arguments.overrides[:1] == [command] for command in ("plan", "data"))
     described = {key: value for key in _HARDWARE if (value := getattr(arguments, key)) is not None}
     option = next(iter(described), "").replace("_", "-")
     require(planning or not described, f"--{option} is an option of `headrace plan`")
-    config = compose(arguments.overrides[planning:], _recipe(arguments.config_dir, arguments.config_name))
+    require(inspecting or arguments.samples is None, "--samples is an option of `headrace data`")
+    overrides = arguments.overrides[planning or inspecting :]
+    config = compose(overrides, _recipe(arguments.config_dir, arguments.config_name))
     if arguments.cfg:
         print(to_yaml(config), end="")
+        return
+    if inspecting:
+        with _importing():
+            from framework.inspection import show_data
+
+        if int(os.environ.get("RANK", 0)) == 0:
+            show_data(config, arguments.samples)
         return
     elsewhere, measure = bool(described), described.pop("measure", False)
     device = "cpu" if elsewhere and not measure else config.device
@@ -112,12 +122,16 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="Hydra overrides, after `plan` to only plan the job"
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="Hydra overrides, after `plan` to only plan the job, or after `data` to only show its rows",
     )
     parser.add_argument("--config-name", "-cn", metavar="RECIPE", help="a YAML file to start from")
     parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="the folder of that file")
     parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--samples", type=int, help="for `data`, how many rows to show; 3 by default")
     hardware = parser.add_argument_group("for `plan`, a machine other than this one, with swap.gpu_memory on each GPU")
     hardware.add_argument("--gpus", type=int, help="1 by default")
     hardware.add_argument("--tflops", type=float, help="what one sustains on a block; 150 by default")
