@@ -12,7 +12,7 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.config import Config
@@ -46,9 +46,10 @@ def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
             composed = OmegaConf.merge(_schema(), hydra.compose("headrace_recipe", words))
         for key, text in paths.items():
             if text is None and key.startswith("data.columns."):
-                composed.data.columns.pop(key.removeprefix("data.columns."), None)
+                with open_dict(composed):
+                    composed.data.columns.pop(key.removeprefix("data.columns."), None)
             else:
-                OmegaConf.update(composed, key, _literal(text))
+                OmegaConf.update(composed, key, _literal(text), force_add=True)
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         raise HeadraceError(_explain(error)) from error

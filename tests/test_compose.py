@@ -49,12 +49,33 @@ def test_paths_stay_text_also_in_the_saved_config(path, tmp_path):
         ("train.precision=fp16", "must be one of: bf16, fp32"),
         ("swap.gpu_memory=24", "a size with a unit"),
         ("data.encoding=base64", "not a text encoding"),
+        ("data.eval_fraction=1", "must be above 0 and below 1"),
+        ("data.separator=;;", "must be one character"),
+        ("data.columns.promt=a", r"Did you mean data\.columns\.prompt\?"),
+        ("data.columns.question=prompt", r"Did you mean data\.columns\.prompt=question"),
+        ("data.columns={text: a, prompt: b}", "no kind of row has together"),
         ("train", "not of the form key=value"),
     ],
 )
 def test_a_mistake_is_named(word, message):
     with pytest.raises(HeadraceError, match=message):
         compose([*BASE, word])
+
+
+@pytest.mark.parametrize("separator", [",", ";", "|", "\t", " ", ":"])
+def test_separators_and_column_names_stay_text_also_in_the_saved_config(separator, tmp_path):
+    words = [f"data.separator={separator}", "data.columns.prompt=Q, (${é})", "data.columns.completion=007"]
+    config = compose([*BASE, *words, "data.chat_template=my template=1.jinja"])
+    assert (config.data.delimiter, config.data.chat_template) == (separator, "my template=1.jinja")
+    assert config.data.columns == {"prompt": "Q, (${é})", "completion": "007"}
+    (tmp_path / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    assert compose([], tmp_path / "config.yaml") == config
+    assert compose(["data.columns.prompt=null"], tmp_path / "config.yaml").data.columns == {"completion": "007"}
+
+
+def test_rows_are_held_out_in_one_way_only():
+    with pytest.raises(HeadraceError, match=r"data\.eval or data\.eval_fraction"):
+        compose([*BASE, "data.eval=b.txt", "data.eval_fraction=0.1"])
 
 
 def test_the_command_line_beats_a_recipe():

@@ -1,6 +1,6 @@
 """Keeps tokenised rows on disk, for every rank and every later launch to map.
 
-    data/<the source and the settings>/lock
+    rows/<the source and the settings>/lock
                                       /<the tokenizer>/index, tokens, manifest.json
 
 Whether a source needs a tokenizer is only known once it has been read, and loading one may need the network. So it
@@ -12,6 +12,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 NO_TOKENIZER = "ids"
 KEPT_DAYS = 30
+KEY_LENGTH = 24
 
 _FILES = {"index": ENTRY, "tokens": TOKEN}
 _ALWAYS_CHECKED_BYTES = 1 << 28  # a larger file is read through only if its time has changed
@@ -52,7 +54,7 @@ class Recipe:
 
 
 def cached(recipe: Recipe) -> Stored:
-    folder = cache_folder() / "data" / recipe.key
+    folder = cache_folder() / "rows" / recipe.key
     if stored := _look_up(folder, recipe):
         return stored
     with contextlib.ExitStack() as stack:
@@ -61,18 +63,23 @@ def cached(recipe: Recipe) -> Stored:
             waited = _lock(folder, stack)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            warn_once(
-                f"Cannot write to {folder.parent} ({error.strerror}), so each rank tokenises for itself, at every "
-                f"launch, into {tempfile.gettempdir()}. {_ELSEWHERE}."
-            )
-            # What is mapped outlives the folder.
-            return _build(Path(stack.enter_context(tempfile.TemporaryDirectory())), recipe)
+            return _uncached(recipe, f"Cannot write to {folder.parent} ({error.strerror})")
         if stored := _look_up(folder, recipe):
             return stored
         if waited:
             _repeat_refusal(folder, recipe)
         _remove_unused(folder.parent)
         return _build(folder, recipe)
+
+
+def _uncached(recipe: Recipe, cause: str) -> Stored:
+    try:
+        scratch = tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise HeadraceError(f"{cause}, nor to a temporary folder. {_ELSEWHERE}.") from error
+    warn_once(f"{cause}, so each rank tokenises for itself at every launch, in {tempfile.gettempdir()}. {_ELSEWHERE}.")
+    with scratch as folder:  # what is mapped outlives it
+        return _build(Path(folder), recipe)
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
@@ -159,7 +166,8 @@ def _repeat_refusal(folder: Path, recipe: Recipe) -> None:
 def _remove_unused(root: Path) -> None:
     for folder in root.iterdir():
         with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > KEPT_DAYS * 24 * 3600:
+            is_ours = re.fullmatch(f"[0-9a-f]{{{KEY_LENGTH}}}", folder.name)  # HEADRACE_CACHE may be any folder
+            if is_ours and time.time() - folder.stat().st_mtime > KEPT_DAYS * 24 * 3600:
                 shutil.rmtree(folder)
 
 

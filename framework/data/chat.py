@@ -47,7 +47,7 @@ class ChatRenderer:
         text = self._render(messages, tools)
         if any("tool_calls" in message for message in messages):
             without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
-            require(self._differs(without, tools, text), "the chat template would drop this chat's tool_calls")
+            require(self._attempt(without, tools) != text, "the chat template would drop this chat's tool_calls")
         if any(token in message["content"] for token in self._end_tokens for message in messages):
             notes.append(_HOLDS_END)
         replies = [at for at, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1) != 0]
@@ -66,10 +66,14 @@ class ChatRenderer:
     def _span(self, messages: list[Message], at: int, tools: Any, text: str) -> Span:
         marked = [*messages[:at], {**messages[at], "content": _MARKER}, *messages[at + 1 :]]
         before, found, after = self._render(marked, tools).partition(_MARKER)
-        prompt = self._render(messages[:at], tools, prompt=True) if at else None
+        prompt = self._attempt(messages[:at], tools, prompt=True) if at else None
         # What follows the generation prompt is the model's to write, such as an empty reasoning block.
         starts = [len(prompt)] if prompt is not None and text.startswith(prompt) else []
         starts += [_shared_start(text, before)] if found else []
+        if not starts and "tool_calls" in messages[at]:  # many templates render either a turn's calls or its words
+            marked[at] = {"role": "assistant", "content": _MARKER}
+            before, spoken, _ = (self._attempt(marked, tools) or "").partition(_MARKER)
+            starts = [_shared_start(text, before)] if spoken else []
         require(starts, f"the chat template does not render message {at + 1}")
         start = min(starts)
         stop = max(start, len(text) - _shared_start(text[::-1], after[::-1])) if found else start
@@ -95,18 +99,16 @@ class ChatRenderer:
         """A turn that calls a tool may have an end of its own: the last token of a chat that stops there."""
         call = {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "name": "f", "arguments": {}}]}
         (messages, _), _ = self._abilities.fit(Chat([{"role": "user", "content": "a"}, call], []))
-        try:
-            text = self._render(messages, None).rstrip()
-        except HeadraceError:
-            return []
+        text = (self._attempt(messages, None) or "").rstrip()
         tokens = self._tokenizer.added_tokens_decoder.values()
         return [str(token) for token in tokens if token.special and text.endswith(str(token))]
 
-    def _differs(self, messages: list[Message], tools: Any, text: str) -> bool:
+    def _attempt(self, messages: list[Message], tools: Any, prompt: bool = False) -> str | None:
+        """A template may refuse a part of a chat, or a changed one, although it takes the whole."""
         try:
-            return self._render(messages, tools) != text
-        except HeadraceError:  # such as for a result that no call comes before
-            return True
+            return self._render(messages, tools, prompt)
+        except HeadraceError:
+            return None
 
     def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
         try:

@@ -1,6 +1,7 @@
-"""Reads Parquet and Arrow files, a few rows at a time and only the columns that are used."""
+"""Reads Parquet and Arrow, a few rows at a time and only the columns that are used."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow
@@ -9,57 +10,73 @@ import pyarrow.parquet
 
 from framework.data.files import MAX_ROW_CHARACTERS, Record, Seen, opened, too_long
 from framework.data.shapes import Columns
-from framework.errors import HeadraceError, first_line
+from framework.errors import HeadraceError, first_line, require
 
-BATCH_ROWS = 32
+_BATCH_ROWS = 32
 _MOST_BYTES_PER_CHARACTER = 8  # a token id counts as one
 
 
 def read_parquet(name: str, columns: Columns, seen: Seen) -> Iterator[Record]:
-    def rows() -> Iterator[dict[str, Any]]:
+    def batches() -> Iterator[Any]:
         # With no buffer size, a whole column of a row group is read at once, and a file may be one row group.
         with pyarrow.parquet.ParquetFile(name, buffer_size=1 << 20, pre_buffer=False) as file:
-            used, done = used_columns(name, file.schema_arrow.names, columns), 0
+            used, done = _used(name, file.schema_arrow.names, columns), 0
             _check_sizes(name, file.metadata, used)
-            for batch in file.iter_batches(BATCH_ROWS, columns=used, use_threads=False):
+            for batch in file.iter_batches(_BATCH_ROWS, columns=used, use_threads=False):
                 seen((done := done + len(batch)) / file.metadata.num_rows)
-                yield from batch.to_pylist()
+                yield batch
 
-    return numbered(name, rows())
+    return _records(name, batches())
 
 
 def read_arrow(name: str, columns: Columns, seen: Seen) -> Iterator[Record]:
-    def rows() -> Iterator[dict[str, Any]]:
+    def batches() -> Iterator[Any]:
         with opened(name) as file:
             indexed = file.read(6) == b"ARROW1"
-        with pyarrow.OSFile(name) as source:
+        with pyarrow.memory_map(name) as source:
             reader = (pyarrow.ipc.open_file if indexed else pyarrow.ipc.open_stream)(source)
-            used = used_columns(name, reader.schema.names, columns)
-            for batch in map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader:
-                seen(source.tell() / source.size())
-                for start in range(0, len(batch), BATCH_ROWS):
-                    yield from batch.select(used).slice(start, BATCH_ROWS).to_pylist()
+            used, count = _used(name, reader.schema.names, columns), reader.num_record_batches if indexed else 0
+            for at, batch in enumerate(map(reader.get_batch, range(count)) if indexed else reader):
+                seen(at / count if indexed else source.tell() / source.size())
+                yield from (batch.select(used).slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
 
-    return numbered(name, rows())
+    return _records(name, batches())
 
 
-def used_columns(name: str, names: list[str], columns: Columns) -> list[str]:
+def read_dataset(name: str, dataset: Any, columns: Columns, seen: Seen) -> Iterator[Record]:
+    """Of the `datasets` library."""
+
+    def batches() -> Iterator[Any]:
+        used = dataset.select_columns(_used(name, dataset.column_names, columns))
+        for at, batch in enumerate(used.with_format("arrow").iter(_BATCH_ROWS)):
+            seen(at * _BATCH_ROWS / len(dataset))
+            yield batch
+
+    return _records(name, batches())
+
+
+def _used(name: str, names: list[str], columns: Columns) -> list[str]:
     found = columns.find(names)
     if columns.shape_of(found) is None:
         raise columns.unknown(name, names)
-    return list(dict.fromkeys(found.values()))
+    used = columns.used(found)
+    for column in used:
+        require(names.count(column) == 1, f"{name}: two columns are named {column!r}")
+    return used
 
 
-def numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+def _records(name: str, batches: Iterator[Any]) -> Iterator[Record]:
     number = 1
     try:
-        for row in rows:
-            where, fields = f"{name}, row {number}", {key: _plain(value) for key, value in row.items()}
-            if (size := _size(fields)) > MAX_ROW_CHARACTERS:
-                raise too_long(where)
-            yield Record(where, fields, size)
-            number += 1
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        for batch in batches:
+            plain = {field.name: _converter(field.type) for field in batch.schema}
+            for row in batch.to_pylist():
+                where, fields = f"{name}, row {number}", {key: plain[key](value) for key, value in row.items()}
+                if (size := _size(fields)) > MAX_ROW_CHARACTERS:
+                    raise too_long(where)
+                yield Record(where, fields, size)
+                number += 1
+    except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
         raise HeadraceError(f"Cannot read {name} at row {number}: {first_line(error)}") from error
 
 
@@ -74,16 +91,27 @@ def _check_sizes(name: str, metadata: Any, used: list[str]) -> None:
         first += group.num_rows
 
 
-def _plain(value: Any) -> Any:
-    """A column of objects has the keys of all its rows, so a null in one means that the key was not there."""
+def _converter(kind: Any) -> Callable[[Any], Any]:
+    """From the values of an Arrow type to those that JSON would have given."""
+    types = pyarrow.types
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return lambda text: text and json.loads(text)
+    if types.is_struct(kind):
+        # It has the keys of all the rows, so a null means that this row lacks the key.
+        inner = {field.name: _converter(field.type) for field in kind}
+        return lambda row: row and {key: inner[key](value) for key, value in row.items() if value is not None}
+    if types.is_map(kind):
+        item = _converter(kind.item_type)
+        return lambda pairs: None if pairs is None else {str(key): item(value) for key, value in pairs}
+    if types.is_nested(kind) and hasattr(kind, "value_type"):
+        item, is_numbers = _converter(kind.value_type), types.is_integer(kind.value_type)
+        return lambda values: values if is_numbers or values is None else list(map(item, values))
+    return _scalar
+
+
+def _scalar(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode()
-    if isinstance(value, list) and value and isinstance(value[0], tuple):  # a map
-        value = dict(value)
-    if isinstance(value, dict):
-        return {key: _plain(part) for key, part in value.items() if part is not None}
-    if isinstance(value, list):
-        return value if value and isinstance(value[0], int) else [_plain(part) for part in value]
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 

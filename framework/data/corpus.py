@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from framework.data.cache import Recipe, Stored, cached
+from framework.data.cache import KEY_LENGTH, Recipe, Stored, cached
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoder, opening_of
 from framework.data.preparation import write_rows
@@ -93,4 +93,4 @@ def _code() -> str:
 
 
 def _key(*facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:KEY_LENGTH]

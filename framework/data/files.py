@@ -69,7 +69,11 @@ def read_text(name: str, encoding: str | None = None, seen: Seen = lambda share:
                 f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8, or give its encoding, "
                 "such as data.encoding=cp1252."
             ) from None
-        require("\0" not in text, f"{name} holds NUL characters, so it is not text. If it is, give its data.encoding.")
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise HeadraceError(
+                f"{name}, line {line}: a NUL character, so this is not text. If it is, give data.encoding."
+            )
         text = text if number else text.lstrip("\ufeff")
         yield text if following else text.removesuffix("\x1a")
         block, line = following, line + text.count("\n")

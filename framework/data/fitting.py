@@ -15,7 +15,9 @@ TOOLS_AS_TEXT = (
     "turns as text, in <tools>, <tool_call> and <tool_response> tags"
 )
 SYSTEM_AS_USER = "have a system message, which the chat template cannot render, so it opens the first user turn"
+NO_REASONING = "have reasoning in a field of its own, which the chat template leaves out"
 
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALL_FORMS = ("object", "string", "flat")
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
 
@@ -23,6 +25,8 @@ _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content
 @dataclass(frozen=True)
 class Abilities:
     system: bool
+    developer: bool
+    reasoning: frozenset[str]  # the fields of a reply that it renders
     definitions: bool
     call_form: str | None  # how it takes calls, if it renders both them and their results
     between_parts: str
@@ -48,6 +52,8 @@ class Abilities:
         parts = [{"type": "text", "text": "Qone"}, {"type": "text", "text": "Qtwo"}]
         return Abilities(
             system=shows(["Qsystem"], [{"role": "system", "content": "Qsystem"}, _USER, _REPLY]),
+            developer=shows(["Qsystem"], [{"role": "developer", "content": "Qsystem"}, _USER, _REPLY]),
+            reasoning=frozenset(key for key in _REASONING if shows(["Qwhy"], [_USER, _REPLY | {key: "Qwhy"}])),
             definitions=shows(["Qtool"], [_USER, _REPLY], tools),
             call_form=next(filter(takes, _CALL_FORMS), None),
             between_parts="" if shows(["QoneQtwo"], [{"role": "user", "content": parts}, _REPLY]) else "\n",
@@ -55,11 +61,15 @@ class Abilities:
 
     def fit(self, chat: Chat) -> tuple[Chat, list[str]]:
         """The chat as the template can take it, and what had to change."""
-        messages = [
+        messages: list[Message] = [
             each if isinstance(each["content"], str) else each | {"content": self.between_parts.join(each["content"])}
             for each in chat.messages
         ]
-        tools, notes = chat.tools, set()
+        if not self.developer:
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        tools, has_system = chat.tools, any(each["role"] == "system" for each in messages)
+        fields = {key for each in messages for key in _REASONING if each.get(key)}
+        notes = {NO_REASONING} if fields and not fields & self.reasoning else set()
         if self.call_form:
             messages = [
                 each | {"tool_calls": [_in_form(call, self.call_form) for call in each["tool_calls"]]}
@@ -75,7 +85,7 @@ class Abilities:
             notes.add(TOOLS_AS_TEXT)
         if not self.system and any(each["role"] == "system" for each in messages):
             messages = _system_as_user(messages)
-            notes |= {SYSTEM_AS_USER} if any(each["role"] == "system" for each in chat.messages) else set()
+            notes |= {SYSTEM_AS_USER} if has_system else set()
         return Chat(messages, tools), sorted(notes)
 
 

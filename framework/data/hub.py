@@ -2,8 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from framework.errors import HeadraceError, first_line
@@ -15,21 +13,12 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")  # o
 _HELD_OUT = ("validation", "valid", "val", "eval", "dev", "test")
 
 
-@dataclass(frozen=True)
-class Split:
-    dataset: Any
-
-    @property
-    def identity(self) -> list[str]:
-        """The paths hold the data set's revision."""
-        return [self.dataset._fingerprint, *(file["filename"] for file in self.dataset.cache_files)]
-
-    def rows(self, used: list[str], batch_rows: int) -> Iterator[dict[str, Any]]:
-        for batch in self.dataset.select_columns(used).iter(batch_rows):
-            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+def identity_of(dataset: Any) -> list[str]:
+    """The paths hold its revision."""
+    return [file["filename"] for file in dataset.cache_files]
 
 
-def open_split(name: str, held_out: bool) -> Split:
+def open_split(name: str, held_out: bool) -> Any:
     match = HUB_NAME.fullmatch(name)
     assert match is not None
     path, subset, split = match.groups()
@@ -42,7 +31,7 @@ def open_split(name: str, held_out: bool) -> Split:
         ) from error
     try:
         # Since version 4, datasets runs no loading script.
-        splits = datasets.load_dataset(path, subset or None)
+        splits = datasets.load_dataset(path, subset or None, keep_in_memory=False)
     except Exception as error:  # the hub's client, the file readers and datasets each have their own
         raise HeadraceError(
             f"There is no file or folder {name}, and the hub did not give it: {first_line(error)} "
@@ -53,4 +42,4 @@ def open_split(name: str, held_out: bool) -> Split:
     if split not in splits:
         raise HeadraceError(f"{path} has the splits {', '.join(splits)}. Name one, as in {path}:{subset or ''}:SPLIT.")
     log.info("%s: the split %s, from the hub", name, split)
-    return Split(splits[split])
+    return splits[split]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from framework.data.config import DataConfig
 from framework.data.files import Record, Seen, opened, read_text
@@ -13,10 +14,24 @@ from framework.data.tables import find_layout, no_header, read_table
 from framework.errors import HeadraceError, require
 
 
-def read_examples(source: Source, config: DataConfig, seen: Seen = lambda share: None) -> Iterator[Example]:
+class Aside(NamedTuple):
+    """A choice that a reader made, of which the user should hear."""
+
+    text: str
+    where: str
+
+
+Item = Record | Example | Aside
+
+
+def read_examples(source: Source, config: DataConfig, seen: Seen, asides: dict[str, str]) -> Iterator[Example]:
+    """It adds to `asides` each of them, with the first place."""
     columns = Columns(config.columns)
     unseen = dict(config.columns)
     for item in _items(source, config, columns, seen):
+        if isinstance(item, Aside):
+            asides.setdefault(*item)
+            continue
         if isinstance(item, Record):
             for field in columns.find(item.fields) if unseen else ():
                 unseen.pop(field, None)
@@ -26,16 +41,13 @@ def read_examples(source: Source, config: DataConfig, seen: Seen = lambda share:
         raise HeadraceError(f"data.columns.{field} is {name!r}, but no row of {source.name} has such a field")
 
 
-def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> Iterator[Record | Example]:
+def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> Iterator[Item]:
     if source.name == PYDOC:
         yield from _document(PYDOC, [pydoc_text()])
-    elif source.split:
-        from framework.data.columnar import BATCH_ROWS, numbered, used_columns
+    elif source.dataset is not None:
+        from framework.data.columnar import read_dataset
 
-        used = used_columns(source.name, source.split.dataset.column_names, columns)
-        for done, record in enumerate(numbered(source.name, source.split.rows(used, BATCH_ROWS)), start=1):
-            seen(done / len(source.split.dataset))
-            yield record
+        yield from read_dataset(source.name, source.dataset, columns, seen)
     sizes = source.sizes()
     total = max(sum(sizes), 1)
     for name, size, start in zip(source.files, sizes, itertools.accumulate(sizes, initial=0), strict=False):
@@ -46,7 +58,7 @@ def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> 
         yield from _file(name, config, columns, seen_here)
 
 
-def _file(name: str, config: DataConfig, columns: Columns, seen: Seen) -> Iterable[Record | Example]:
+def _file(name: str, config: DataConfig, columns: Columns, seen: Seen) -> Iterable[Item]:
     suffix = suffix_of(name)
     require(
         suffix not in OTHER_SUFFIXES,
@@ -60,19 +72,28 @@ def _file(name: str, config: DataConfig, columns: Columns, seen: Seen) -> Iterab
         from framework.data import columnar  # pyarrow starts threads and takes memory that most jobs can do without
 
         return (columnar.read_parquet if is_parquet else columnar.read_arrow)(name, columns, seen)
-    rest = read_text(name, config.encoding, seen)
-    head = next(rest)
-    chunks = itertools.chain([head], rest)
+    return _text_file(name, read_text(name, config.encoding, seen), config, columns)
+
+
+def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Columns) -> Iterator[Item]:
+    first = list(itertools.islice(rest, 2))
+    head, chunks, suffix = first[0], itertools.chain(first, rest), suffix_of(name)
     if suffix in JSON_SUFFIXES or starts_with_object(head):
-        return read_objects(name, chunks)
-    layout = find_layout(head, columns, config.delimiter)
-    if suffix in TABLE_SUFFIXES and head.strip():
-        if layout is None:
-            raise no_header(name, head, columns, config.delimiter)
+        yield from read_objects(name, chunks)
+        return
+    layout = find_layout(head, len(first) == 1, columns, config.delimiter)
+    is_table = suffix in TABLE_SUFFIXES or config.columns
     # Spreadsheets also save tables as .txt, but prose may hold any line.
-    elif layout is None or not (config.columns or config.separator or layout.is_unmistakable):
-        return _document(name, chunks)
-    return read_table(name, chunks, layout, columns)
+    if layout and (is_table or config.separator or layout.is_unmistakable):
+        if layout.skipped and any(line.strip(layout.separator + " ") for line in head.split("\n")[: layout.skipped]):
+            yield Aside("the lines above a table's header are left out", f"{name}, above line {layout.skipped + 1}")
+        if not layout.quoted:
+            yield Aside("quotation marks are read as text, since they do not enclose whole cells", name)
+        yield from read_table(name, chunks, layout, columns)
+    elif is_table and head.strip():
+        raise no_header(name, head, columns, config.delimiter)
+    else:
+        yield from _document(name, chunks)
 
 
 def _document(name: str, chunks: Iterable[str]) -> Iterator[Example]:

@@ -54,6 +54,12 @@ class Columns:
         present = set(fields)
         return next((shape for shape in self._shapes if present.issuperset(shape.needs)), None)
 
+    def used(self, found: dict[str, str]) -> list[str]:
+        """The names among `found` that some row could need."""
+        shapes = [shape for shape in self._shapes if found.keys() >= set(shape.needs)]
+        wanted = {*self.mapping, *(field for shape in shapes for field in shape.needs + shape.takes)}
+        return list(dict.fromkeys(name for field, name in found.items() if field in wanted))
+
     def example(self, where: str, row: dict[str, Any], size: int) -> Example:
         found = self.find(row)
         fields = {field: row[name] for field, name in found.items() if row[name] is not None}

@@ -8,9 +8,10 @@ import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from framework.data.files import opened
-from framework.data.hub import HUB_NAME, Split, open_split
+from framework.data.hub import HUB_NAME, identity_of, open_split
 from framework.errors import HeadraceError, require
 
 log = logging.getLogger(__name__)
@@ -45,12 +46,12 @@ _HASHED_BYTES = 64 << 20
 class Source:
     name: str
     files: tuple[str, ...] = ()
-    split: Split | None = None
+    dataset: Any = None  # of the hub
 
     def identity(self) -> list[object]:
         """Changes with the data. Files are told by content while that is quick, and past that by size and times."""
-        if self.split:
-            return [self.name, self.split.identity]
+        if self.dataset is not None:
+            return [self.name, identity_of(self.dataset)]
         if self.name == PYDOC:
             return [self.name, hashlib.sha256(pydoc_text().encode()).hexdigest()]
         facts = [_status(file) for file in self.files]
@@ -75,7 +76,7 @@ def find_source(name: str, held_out: bool = False) -> Source:
             return Source(name, _data_files(name, name, any_suffix=True))
         is_file_name = suffix_of(name) in _DATA_SUFFIXES + OTHER_SUFFIXES or os.path.isdir(name.partition("/")[0])
         if HUB_NAME.fullmatch(name) and not is_file_name:
-            return Source(name, split=open_split(name, held_out))
+            return Source(name, dataset=open_split(name, held_out))
     # A pipe could be read neither twice nor by several ranks.
     require(stat.S_ISREG(_status(name).st_mode), f"{name} is not a regular file")
     return Source(name, (name,))

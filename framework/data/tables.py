@@ -34,7 +34,7 @@ class Layout:
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=self.spaced, quoting=quoting, strict=True)
 
 
-def find_layout(head: str, columns: Columns, separator: str | None) -> Layout | None:
+def find_layout(head: str, is_whole: bool, columns: Columns, separator: str | None) -> Layout | None:
     """The header is the first line whose cells name the fields of a known shape, which also tells the separator."""
     lines = head.split("\n")
     filled = ((at, line) for at, line in enumerate(lines) if line.strip(_SEPARATORS + " "))
@@ -45,8 +45,9 @@ def find_layout(head: str, columns: Columns, separator: str | None) -> Layout | 
             if len(layout.names) == 1 and not separator:
                 return replace(layout, separator=_NO_SEPARATOR, spaced=False)
             # Many programs write tabs with no quoting, so that a quotation mark is only text.
-            bare, body = replace(layout, quoted=False), lines[at + 1 :]
-            return bare if layout.separator == "\t" and not _fits(layout, body) and _fits(bare, body) else layout
+            bare, body = replace(layout, quoted=False), lines[at + 1 : None if is_whole else -1]
+            is_bare = layout.separator == "\t" and not _fits(layout, body, is_whole) and _fits(bare, body, is_whole)
+            return bare if is_bare else layout
     return None
 
 
@@ -91,8 +92,8 @@ def read_table(name: str, chunks: Iterator[str], layout: Layout, columns: Column
             raise HeadraceError(
                 f"{where}: the row that starts here has a quotation mark that is not closed or not doubled ({error})"
             ) from None
-        # Files that were joined end to end repeat their header.
-        if not "".join(cells).strip() or (len(names) > 1 and _is_header(cells, header)):
+        # A table pasted from Markdown ends in a fence, and files that were joined end to end repeat their header.
+        if "".join(cells).strip() in ("", "```") or (len(names) > 1 and _is_header(cells, header)):
             continue
         require(
             len(cells) >= needed and not "".join(cells[len(names) :]).strip(),
@@ -119,10 +120,9 @@ def _as_header(at: int, line: str, separator: str) -> Layout:
         return layout
 
 
-def _fits(layout: Layout, lines: list[str]) -> bool:
-    """The last line may be a part of one, and the last row then open."""
-    reader = layout.reader(f"{line}\n" for line in lines[:-1])
+def _fits(layout: Layout, lines: list[str], is_whole: bool) -> bool:
+    reader = layout.reader(f"{line}\n" for line in lines)
     try:
         return all(len(cells) == len(layout.names) for cells in reader if "".join(cells).strip())
     except csv.Error:
-        return False
+        return not is_whole and reader.line_num == len(lines)  # the last row may go on

@@ -25,6 +25,7 @@ class Tally:
     longest: int = 0  # before any cut
     stop_tokens: list[int] = field(default_factory=list)
     notes: dict[str, Note] = field(default_factory=dict)
+    asides: dict[str, str] = field(default_factory=dict)  # on how files were read, each with its first place
 
     def note(self, text: str, where: str) -> None:
         self.notes.setdefault(text, Note(0, where)).count += 1
@@ -36,7 +37,8 @@ class Tally:
     @property
     def remarks(self) -> list[str]:
         total = self.rows + self.dropped
-        return [f"{note.count:,} of {total:,} rows {text} (first: {note.where})" for text, note in self.notes.items()]
+        counted = {f"{note.count:,} of {total:,} rows {text}": note.where for text, note in self.notes.items()}
+        return [f"{text} (first: {where})" for text, where in (self.asides | counted).items()]
 
     def announce(self) -> None:
         log.info("%s", self.headline)

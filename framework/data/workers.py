@@ -97,6 +97,8 @@ class _Pool:
         process, greeting = self._idle.get()
         assert process.stdin is not None and process.stdout is not None
         try:
+            if self._ended:
+                return None
             process.stdin.write(greeting + pickle.dumps(batch))
             process.stdin.flush()
             answer = pickle.load(process.stdout)

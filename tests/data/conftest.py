@@ -6,4 +6,4 @@ def cache(tmp_path_factory, monkeypatch):
     """Where each test's own tokenised rows go."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("HEADRACE_CACHE", str(folder))
-    return folder / "data"
+    return folder / "rows"

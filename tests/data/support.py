@@ -9,7 +9,7 @@ from framework.data.config import DataConfig
 from framework.data.corpus import open_corpus
 from framework.model.tokenizer import byte_tokenizer
 
-EOS, BOS = 256, 257
+EOS, BOS, STOP = 256, 257, 259
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
@@ -23,6 +23,12 @@ REASONING = (
     "<think>{{ m.content.split('</think>')[0].replace('<think>', '') if '</think>' in m.content }}</think>"
     "{% endif %}{{ m.content.split('</think>')[-1] }}<|stop|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+TOOLS = (
+    "{% for tool in tools or [] %}TOOLS {{ tool.function.name }}{% endfor %}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.tool_call_id + ' ' if m.role == 'tool' }}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.id }} {{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+    "<|stop|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 INSTRUCT = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
