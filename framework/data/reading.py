@@ -1,0 +1,102 @@
+"""Tells each file's format, and gives a source's examples in order."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from framework.data.config import DataConfig
+from framework.data.files import Record, Seen, opened, read_text
+from framework.data.objects import read_objects, starts_with_object
+from framework.data.pieces import pieces
+from framework.data.shapes import PLAIN, Columns, Example
+from framework.data.sources import JSON_SUFFIXES, OTHER_SUFFIXES, PYDOC, TABLE_SUFFIXES, Source, pydoc_text, suffix_of
+from framework.data.tables import find_layout, no_header, read_table
+from framework.errors import HeadraceError, require
+
+
+class Aside(NamedTuple):
+    """A choice that a reader made, of which the user should hear."""
+
+    text: str
+    where: str
+
+
+Item = Record | Example | Aside
+
+
+def read_examples(source: Source, config: DataConfig, seen: Seen, asides: dict[str, str]) -> Iterator[Example]:
+    """It adds to `asides` each of them, with the first place."""
+    columns = Columns(config.columns)
+    unseen = dict(config.columns)
+    for item in _items(source, config, columns, seen):
+        if isinstance(item, Aside):
+            asides.setdefault(*item)
+            continue
+        if isinstance(item, Record):
+            for field in columns.find(item.fields) if unseen else ():
+                unseen.pop(field, None)
+            item = columns.example(*item)
+        yield item
+    for field, name in unseen.items():
+        raise HeadraceError(f"data.columns.{field} is {name!r}, but no row of {source.name} has such a field")
+
+
+def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> Iterator[Item]:
+    if source.name == PYDOC:
+        yield from _document(PYDOC, [pydoc_text()])
+    elif source.dataset is not None:
+        from framework.data.columnar import read_dataset
+
+        yield from read_dataset(source.name, source.dataset, columns, seen)
+    sizes = source.sizes()
+    total = max(sum(sizes), 1)
+    for name, size, start in zip(source.files, sizes, itertools.accumulate(sizes, initial=0), strict=False):
+
+        def seen_here(share: float, start: int = start, size: int = size) -> None:
+            seen((start + share * size) / total)
+
+        yield from _file(name, config, columns, seen_here)
+
+
+def _file(name: str, config: DataConfig, columns: Columns, seen: Seen) -> Iterable[Item]:
+    suffix = suffix_of(name)
+    require(
+        suffix not in OTHER_SUFFIXES,
+        f"{name} is a {suffix} file, but data must be text, JSON, CSV, TSV, Parquet or Arrow. Only gzip is unpacked.",
+    )
+    with opened(name) as file:
+        start = file.read(8)
+    is_parquet = suffix == ".parquet" or start.startswith(b"PAR1\x15")  # the mark, and the start of a page header
+    if is_parquet or suffix == ".arrow":
+        require(not start.startswith(b"\x1f\x8b"), f"{name} cannot be read while it is in gzip form. Unpack it.")
+        from framework.data import columnar  # pyarrow starts threads and takes memory that most jobs can do without
+
+        return (columnar.read_parquet if is_parquet else columnar.read_arrow)(name, columns, seen)
+    return _text_file(name, read_text(name, config.encoding, seen), config, columns)
+
+
+def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Columns) -> Iterator[Item]:
+    first = list(itertools.islice(rest, 2))
+    head, chunks, suffix = first[0], itertools.chain(first, rest), suffix_of(name)
+    if suffix in JSON_SUFFIXES or starts_with_object(head):
+        yield from read_objects(name, chunks)
+        return
+    layout = find_layout(head, len(first) == 1, columns, config.delimiter)
+    is_table = suffix in TABLE_SUFFIXES or config.columns
+    # Spreadsheets also save tables as .txt, but prose may hold any line.
+    if layout and (is_table or config.separator or layout.is_unmistakable):
+        if layout.skipped and any(line.strip(layout.separator + " ") for line in head.split("\n")[: layout.skipped]):
+            yield Aside("the lines above a table's header are left out", f"{name}, above line {layout.skipped + 1}")
+        if not layout.quoted:
+            yield Aside("quotation marks are read as text, since they do not enclose whole cells", name)
+        yield from read_table(name, chunks, layout, columns)
+    elif is_table and head.strip():
+        raise no_header(name, head, columns, config.delimiter)
+    else:
+        yield from _document(name, chunks)
+
+
+def _document(name: str, chunks: Iterable[str]) -> Iterator[Example]:
+    for piece in pieces(chunks, trim=True):
+        if piece.text or piece.before:
+            yield Example(name, PLAIN, {"piece": piece}, len(piece.text))
