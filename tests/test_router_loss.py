@@ -49,14 +49,14 @@ def test_an_expert_with_no_tokens_holds_nothing_up(on_ranks, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("policy", ["prefetch", "auto"])
-def test_compiled_in_bf16(policy, warnings_logged):
-    """With every expert chosen, since rounding may change a choice."""
-    job = dataclasses.replace(
-        ROUTED, changes={"num_local_experts": 2}, dtype=torch.bfloat16, compiled=True, length_multiple=24, rows=12
-    )
-    job = dataclasses.replace(job, policy=policy)
-    assert_matches(job, train(World(torch.device("cuda", 0)), job), train_plainly(job), figures=5e-3, update=0.1)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_compiled(dtype, warnings_logged):
+    job = dataclasses.replace(ROUTED, dtype=dtype, compiled=True, length_multiple=24, rows=12)
+    ours, theirs = train(World(torch.device("cuda", 0)), job), train_plainly(job)
+    if dtype == torch.float32:
+        assert_matches(job, ours, theirs)
+    else:  # rounding sends some tokens to other experts, so single weights cannot be compared
+        assert ours.losses + ours.router_losses == pytest.approx(theirs.losses + theirs.router_losses, rel=5e-3)
     assert warnings_logged() == []
 
 

@@ -82,10 +82,10 @@ def heard(routing: Routing) -> Tensor:
 
 
 def _load(logits: Tensor, routing: Routing) -> Tensor:
-    probabilities = logits.flatten(0, -2).softmax(-1)
+    probabilities = logits.flatten(0, -2).float().softmax(-1)
     experts = torch.arange(logits.shape[-1], device=logits.device)
     picked = (probabilities.topk(routing.chosen).indices[..., None] == experts).any(1)
-    return (torch.stack([picked.float(), probabilities.float()]) * routing.real[:, None]).sum(1)
+    return (torch.stack([picked.float(), probabilities]) * routing.real[:, None]).sum(1)
 
 
 @dataclass(frozen=True)
