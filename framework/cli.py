@@ -15,6 +15,7 @@ from pathlib import Path
 
 from framework.errors import HeadraceError, require
 from framework.lines import write_line
+from framework.report.printable import printable
 
 _EXAMPLE = """examples:
   torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         message, status = f"Rank {rank} was interrupted", 130
     except Exception:
         message, status = traceback.format_exc(), 1
-    write_line(sys.stderr, message)
+    write_line(sys.stderr, printable(message, keep="\n\t"))
     # A thread may still be connecting inside torch, where an orderly exit would hang or abort.
     os._exit(status)
 
@@ -151,7 +152,8 @@ class _Handler(logging.Handler):
     """Looks the stream up each time, since the progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        write_line(sys.stderr, f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
+        message = printable(record.getMessage(), keep="\n\t")
+        write_line(sys.stderr, f"{'warning: ' if record.levelno >= logging.WARNING else ''}{message}")
 
 
 def _set_up_logging(rank: int) -> None:

@@ -17,7 +17,8 @@ from framework.errors import require
 from framework.lines import write_line
 from framework.model.source import open_model
 from framework.model.tokenizer import Tokenizer
-from framework.report.samples import describe_lengths, describe_row, printable
+from framework.report.printable import printable
+from framework.report.samples import describe_lengths, describe_row
 
 _SAMPLES = 3
 

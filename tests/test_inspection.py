@@ -44,6 +44,11 @@ def test_the_command_shows_targets_lengths_and_losses(tmp_path, model):
     assert result.stderr == "" and not (tmp_path / "runs").exists()
 
 
+def test_a_files_name_cannot_act_on_the_terminal_in_an_error(tmp_path):
+    result = run_launch(["data", "model=tiny", "data.train=a\x1b[2J.txt"], tmp_path, status=1)
+    assert result.stderr == "error: No file matches a\\x1b[2J.txt\n"
+
+
 def test_rows_of_ids_are_shown_as_ids_with_the_held_out_ones(tmp_path, model, capsys):
     path = write(tmp_path, [{"input_ids": [5, 6, 7], "labels": [5, -100, 8]}] * 4)
     show_data(compose([f"model.path={model}", f"data.train={path}", "data.eval_fraction=0.25"]))

@@ -79,7 +79,8 @@ def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Colu
     first = list(itertools.islice(rest, 2))
     head, chunks, suffix = first[0], itertools.chain(first, rest), suffix_of(name)
     if suffix in JSON_SUFFIXES or starts_with_object(head):
-        yield from read_objects(name, chunks)
+        for record in read_objects(name, chunks):
+            yield from _unwrapped(record, columns)
         return
     layout = find_layout(head, len(first) == 1, columns, config.delimiter)
     is_table = suffix in TABLE_SUFFIXES or config.columns
@@ -94,6 +95,22 @@ def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Colu
         raise no_header(name, head, columns, config.delimiter)
     else:
         yield from _document(name, chunks)
+
+
+def _unwrapped(record: Record, columns: Columns) -> Iterable[Record]:
+    """Some files keep their rows in a list inside one object, as in {"version": 1, "data": [...]}."""
+
+    def is_row(value: object) -> bool:
+        return isinstance(value, dict) and columns.shape_of(columns.find(value)) is not None
+
+    lists = {key: rows for key, rows in record.fields.items() if isinstance(rows, list) and rows and is_row(rows[0])}
+    if not lists or is_row(record.fields):
+        return [record]
+    (key, rows), *others = lists.items()
+    require(not others, f"{record.where}: {', '.join(lists)} each hold rows. Save the one to use as a file of its own.")
+    require(all(isinstance(row, dict) for row in rows), f"{record.where}: each row in {key} must be a JSON object")
+    size = record.size // len(rows)
+    return (Record(f"{record.where}, row {at} of {key}", row, size) for at, row in enumerate(rows, start=1))
 
 
 def _document(name: str, chunks: Iterable[str]) -> Iterator[Example]:

@@ -9,17 +9,12 @@ import numpy as np
 from rich.text import Text
 
 from framework.data.rows import IGNORE, Row
+from framework.report.printable import printable
 
 _RUN_CHARACTERS = 600  # of a longer run of context or targets, only the ends are shown
 _RUNS = 24
 _BINS = 8
 _BAR = 40
-# What a terminal would act on or hide: control codes, line separators, and marks that reorder text.
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def describe_row(row: Row, tokenizer: Any) -> Iterator[Text]:

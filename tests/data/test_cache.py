@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import transformers
 
 from framework.data import cache as cache_module
 from framework.data import corpus, sources
@@ -49,6 +50,13 @@ def test_whatever_changes_the_rows_tokenises_again(tmp_path, builds):
     assert len(builds) == 6
     with pytest.raises(HeadraceError, match="run from 0 to 256"):
         corpus_of(tmp_path / "a.jsonl", tokenizer_with(CHATML), vocabulary=257)
+
+
+def test_a_tokenizer_written_in_python_is_told_apart_too(tmp_path, builds):
+    for ends in ("</s>", "</s>", "<unk>"):
+        tokenizer = transformers.ByT5Tokenizer(eos_token=ends, extra_ids=0)
+        assert read(tmp_path, "ab", tokenizer)[0].input_ids.tolist() == tokenizer.encode("ab")
+    assert len(builds) == 2
 
 
 def test_a_large_file_is_told_by_its_times_even_if_they_are_put_back(tmp_path, builds, monkeypatch):

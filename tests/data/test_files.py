@@ -51,8 +51,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
         ("a.jsonl", "".join(f"\ufeff{json.dumps(record)}\n" for record in RECORDS)),
         ("a.jsonl", LINES.replace('"text"', '"Text"')),
         ("a.txt", LINES),
+        ("a.json", json.dumps({"authors": [{"name": "a"}], "data": RECORDS})),
     ],
-    ids=["array", "indented", "joined files", "capitals", "another suffix"],
+    ids=["array", "indented", "joined files", "capitals", "another suffix", "wrapped"],
 )
 def test_rows_in_other_layouts(tmp_path, name, content):
     assert texts(tmp_path / name, content) == [record["text"] for record in RECORDS]
@@ -93,6 +94,7 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, message):
         ("a.xlsx", "text\nhello", r"is a \.xlsx file"),
         ("a.txt", '{"question": "a", "answer": "b"}', "has question, answer"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], "incomplete gzip file"),
+        ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "train, test each hold rows"),
         ("a.bin", b"\0\0\1\2\3", "not text"),
         ("a.json", json.dumps(RECORDS)[:-1], "cut short"),
     ],
@@ -115,7 +117,7 @@ def test_missing_files_and_pipes_are_refused(tmp_path):
     ("name", "start", "repeated"),
     [
         ("a.jsonl", '{"text": "a"}\n{"text": "', "a"),
-        ("a.json", '[{"text": "a"},\n{"input_ids": [', "1, "),
+        ("a.json", '[{"text": "a"},\n{"input_ids": [', "1," + " " * 30),
         ("a.csv", "text\n", "a"),
         ("a.csv", 'text,id\n"', "an open quotation\n"),
     ],
