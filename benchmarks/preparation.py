@@ -21,7 +21,16 @@ from pydoc_data.topics import topics
 
 import psutil
 
-LAUNCH = Path(__file__).resolve().parent.parent / "launch.py"
+ROOT = Path(__file__).resolve().parent.parent
+READ = """
+import sys
+from framework.data.config import DataConfig
+from framework.data.reading import read_examples
+from framework.data.sources import find_source
+
+examples = read_examples(find_source(sys.argv[1]), DataConfig(), lambda share: None, {})
+print(sum(example.size for example in examples), "characters")
+"""
 FILES = {
     "jsonl": "rows.jsonl",
     "json": "rows.json",
@@ -69,12 +78,12 @@ def chat(text: str) -> dict[str, object]:
     return {"messages": [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in turns]}
 
 
-def measure(model: str, path: Path) -> tuple[float, float, int]:
+def measure(words: list[str], path: Path) -> tuple[float, float, int]:
     """Seconds, CPU seconds, and the peak of all processes' resident memory together, sampled 20 times a second."""
-    command = [sys.executable, str(LAUNCH), "data", f"model.path={model}", f"data.train={path}", "--samples=0"]
+    command = [sys.executable, *words]
     environment = os.environ | {"HEADRACE_CACHE": str(path.parent / "cache"), "OMP_NUM_THREADS": "1"}
     start, spent, peak = time.perf_counter(), cpu_seconds(), 0
-    with psutil.Popen(command, env=environment, stdout=sys.stderr) as process:
+    with psutil.Popen(command, cwd=ROOT, env=environment, stdout=sys.stderr) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 # A worker shows its parent's memory between its start and its exec.
@@ -96,16 +105,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--formats", nargs="+", choices=FILES, default=["jsonl"])
     parser.add_argument("--megabytes", nargs="+", type=int, default=[100, 1000], help="of text")
+    parser.add_argument("--read-only", action="store_true", help="run the readers alone, with no tokenizer or cache")
     arguments = parser.parse_args()
-    print(f"{arguments.model}, on {len(os.sched_getaffinity(0))} cores\n")
+    print(
+        f"{'The readers alone' if arguments.read_only else arguments.model}, on {len(os.sched_getaffinity(0))} cores\n"
+    )
     print("| Format | Text (MB) | Time (s) | CPU (s) | Peak memory (GiB) | Second launch (s) |\n" + "|---" * 6 + "|")
     for form in arguments.formats:
         for megabytes in arguments.megabytes:
             with tempfile.TemporaryDirectory() as folder:
-                write(form, path := Path(folder, FILES[form]), megabytes * 10**6)
-                seconds, cpu, peak = measure(arguments.model, path)
-                again = measure(arguments.model, path)[0]
-            figures = f"{seconds:.0f} | {cpu:.0f} | {peak / 2**30:.2f} | {again:.0f}"
+                write(form, path := Path(folder, FILES[form]).absolute(), megabytes * 10**6)
+                words = ["launch.py", "data", f"model.path={arguments.model}", f"data.train={path}", "--samples=0"]
+                seconds, cpu, peak = measure(["-c", READ, str(path)] if arguments.read_only else words, path)
+                again = "" if arguments.read_only else f"{measure(words, path)[0]:.0f}"
+            figures = f"{seconds:.0f} | {cpu:.0f} | {peak / 2**30:.2f} | {again}"
             print(f"| {form} | {megabytes:,} | {figures} |", flush=True)
 
 

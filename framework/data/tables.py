@@ -26,7 +26,8 @@ class Layout:
     @property
     def is_unmistakable(self) -> bool:
         """Whether this is a header even in a file that is not named as a table."""
-        return len(self.names) > 1 and not self.spaced and (self.skipped == 0 or self.separator == "\t")
+        is_wide = sum(bool(name.strip()) for name in self.names) > 1
+        return is_wide and not self.spaced and (self.skipped == 0 or self.separator == "\t")
 
     def reader(self, lines: Iterable[str]) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))

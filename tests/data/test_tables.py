@@ -84,7 +84,7 @@ def test_a_quoted_cell_that_crosses_the_first_block_is_no_stray_quote(tmp_path, 
 
 
 def test_prose_that_names_a_field_stays_prose(tmp_path):
-    for text in ("Text\nis a word", "prompt, completion\nand so on", "A poem\nverse,text\nend"):
+    for text in ("Text\nis a word", "prompt, completion\nand so on", "A poem\nverse,text\nend", "return\n\ttext\nend"):
         assert rows(tmp_path / "a.txt", text) == [f"«<s>{text}<|end of text|>»"]
 
 
