@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from framework.errors import HeadraceError, first_line, require
 
 MAX_ROW_CHARACTERS = 1 << 24
-MAX_EXPANSION = 250  # of a gzip file. Text gives about 3, and padded rows of token ids up to 100
+MAX_EXPANSION = 250  # of a gzip file. Prose gives about 3, padded token ids far more, and a bomb up to 1,000
 
 _BLOCK = 1 << 20
 _BLOCKS_AT_ANY_EXPANSION = 64
