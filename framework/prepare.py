@@ -13,7 +13,7 @@ import torch
 from framework.checkpoint.export import Contents, rehearse_export
 from framework.config import Config
 from framework.data.batches import Batching, Dealt
-from framework.data.corpus import Corpus, open_corpus
+from framework.data.corpus import Corpus, open_corpus, row_limit
 from framework.data.packing import pack
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
@@ -21,7 +21,7 @@ from framework.model.freezing import freeze
 from framework.model.isolation import isolate_documents, require_causal
 from framework.model.lora import Adapter
 from framework.model.origin import Origin
-from framework.model.source import open_model
+from framework.model.source import open_model, position_limit
 from framework.model.tokenizer import Tokenizer
 from framework.runtime.budget import device_budget
 from framework.runtime.foresight import likely_seconds, seems_to_fit
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _CPU = torch.device("cpu")
-_SEQ_LEN = 2048
 _MICRO_BATCH_TOKENS = 8192
 _COMPILED_LENGTH_MULTIPLE = 64
 
@@ -77,7 +76,7 @@ def prepare(config: Config, target: Target) -> Prepared:
     origin, chain = _open_chain(config, target.device)
     model, tokenizer = origin.base, Tokenizer(config.model)
 
-    data = replace(data, seq_len=(seq_len := data.seq_len or min(_SEQ_LEN, _positions(model) or _SEQ_LEN)))
+    data = replace(data, seq_len=(seq_len := row_limit(data, model)))
     corpus = open_corpus(data, tokenizer, model.get_input_embeddings().weight.shape[0], seq_len)
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
@@ -162,14 +161,9 @@ def _settings(config: Config, batching: Batching) -> Settings:
     return Settings(batching.limits, *parts, train.clip_norm, train.seed, train.update == "early")
 
 
-def _positions(model: Any) -> int | None:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return positions if positions and positions > 0 else None
-
-
 def _check_positions(model: Any, length: int) -> None:
     """Rotary positions go on past the configured end. A table of them does not."""
-    if length > (positions := _positions(model) or length):
+    if length > (positions := position_limit(model) or length):
         problem = f"Rows have up to {length} tokens, but the model was made for {positions}"
         require(getattr(model.config.get_text_config(), "rope_parameters", None), f"{problem}. Lower data.seq_len.")
         warn_once(f"{problem}.")

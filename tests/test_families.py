@@ -94,10 +94,7 @@ def test_a_models_own_code_runs_only_when_asked_for_and_goes_into_the_export(tmp
 
 def test_a_soft_cap_on_attention_is_not_dropped(warnings_logged, monkeypatch):
     monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", True)  # as in some releases
-    assert (
-        skeleton(tiny_config("gemma2"), torch.float32).config._attn_implementation
-        == "eager"
-    )
+    assert skeleton(tiny_config("gemma2"), torch.float32).config._attn_implementation == "eager"
     assert "soft cap" in warnings_logged()[0]
 
 

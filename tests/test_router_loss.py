@@ -51,7 +51,9 @@ def test_an_expert_with_no_tokens_holds_nothing_up(on_ranks, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_compiled(dtype, warnings_logged):
-    job = dataclasses.replace(ROUTED, dtype=dtype, compiled=True, length_multiple=24, rows=12)
+    # transformers' grouped experts compile only in bf16.
+    changes = ROUTED.changes | ({"experts_implementation": "batched_mm"} if dtype == torch.float32 else {})
+    job = dataclasses.replace(ROUTED, changes=changes, dtype=dtype, compiled=True, length_multiple=24, rows=12)
     ours, theirs = train(World(torch.device("cuda", 0)), job), train_plainly(job)
     if dtype == torch.float32:
         assert_matches(job, ours, theirs)

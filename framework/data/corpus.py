@@ -19,6 +19,7 @@ from framework.data.sources import Source, find_source
 from framework.data.tally import Tally
 from framework.data.templates import set_template
 from framework.errors import require
+from framework.model.source import position_limit
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +53,7 @@ def open_corpus(config: DataConfig, tokenizer: Callable[[], Any], vocabulary: in
 
 def row_limit(config: DataConfig, model: Any) -> int:
     """`data.seq_len`, or its default for this model."""
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return config.seq_len or min(_SEQ_LEN, positions if positions and positions > 0 else _SEQ_LEN)
+    return config.seq_len or min(_SEQ_LEN, position_limit(model) or _SEQ_LEN)
 
 
 def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Stored:

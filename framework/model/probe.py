@@ -165,7 +165,7 @@ def _absent(model: Any) -> dict[str, Absent]:
 
 
 def _trial_run(model: Any, weights: Mapping[str, Tensor], blocks: list[nn.Module], stand_in: Any) -> Tensor:
-    tensors = {**weights, **{name: buffer.clone() for name, buffer in model.named_buffers()}}
+    tensors = {**weights, **{name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}}
     everything = {alias: tensors[name] for name, group in aliases(model).items() for alias in group}
     with substituted(model, everything), standing_in(blocks, stand_in):
         return call_model(model, torch.ones(_ROWS, _LENGTH, dtype=torch.int64)).logits

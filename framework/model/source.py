@@ -88,6 +88,11 @@ def _require_own_code(path: str, file: Path, trusted: bool) -> None:
     )
 
 
+def position_limit(model: Any) -> int | None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
+
+
 def config_values(model: Any) -> dict[str, Any]:
     """Without the private ones, such as the path that it came from."""
     return {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}

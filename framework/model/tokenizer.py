@@ -33,17 +33,18 @@ class Tokenizer:
 
     def _load(self) -> Any:
         if self._loaded is None:
-            self._loaded = byte_tokenizer() if self._name == BYTES else pretrained_tokenizer(self._name)
+            trusted = self._config.trust_remote_code
+            self._loaded = byte_tokenizer() if self._name == BYTES else pretrained_tokenizer(self._name, trusted)
         return self._loaded
 
 
-def pretrained_tokenizer(name: str) -> Any:
+def pretrained_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """None if the model has none."""
     # For a folder with no tokenizer, transformers would make up an empty one.
     if not any(find_file(name, sign) for sign in _SIGNS):
         return None
     try:
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises bare exceptions
         raise HeadraceError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
 
