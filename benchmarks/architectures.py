@@ -97,7 +97,7 @@ def try_out(kind: str, folder: Path, feature: str | None) -> tuple[str, str]:
     plain = trained.merge_and_unload() if feature == "lora" else plain
     off = max(abs((ours or 0) / theirs - 1) for ours, theirs in zip(figures, wanted, strict=True))
     plain.save_pretrained(folder / "plain")  # and back, since loading changes some models
-    plain = type(original).from_pretrained(folder / "plain")
+    plain = type(original).from_pretrained(folder / "plain", config=original.config)
     exported, report = type(original).from_pretrained(folder / "run/model", output_loading_info=True)
     ours, theirs = dict(exported.named_parameters()), dict(plain.named_parameters())
     errors, moves = (torch.stack([(other[n] - theirs[n]).norm() for n in theirs]).detach() for other in (ours, start))

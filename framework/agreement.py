@@ -12,7 +12,10 @@ def require_same_job(world: World, job: Prepared) -> None:
     if world.size == 1:
         return
     config, model = job.config, job.chain.model
-    sections = {name: vars(getattr(config, name)) for name in ("train", "lora", "optimizer", "lr_schedule", "schedule")}
+    sections = {
+        name: vars(getattr(config, name))
+        for name in ("checkpoint", "train", "lora", "optimizer", "lr_schedule", "schedule")
+    }
     facts = {
         "data.train": job.corpus.train.digest,
         "data.eval": job.corpus.held_out.digest,
@@ -21,6 +24,7 @@ def require_same_job(world: World, job: Prepared) -> None:
         "data.seq_len": config.data.seq_len,
         "model.router_loss": config.model.router_loss,
         "model.init": config.model.pretrained,
+        "model.path": job.origin.fingerprint(),
         "the model's config": config_values(model),
         "swap": config.swap.name,
         **{f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},

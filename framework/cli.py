@@ -21,6 +21,8 @@ _EXAMPLE = """examples:
   torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace data model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
+  headrace export runs/chat/checkpoints/step-00000100 [FOLDER]    # a Hugging Face folder from a checkpoint
+  headrace doctor                                                 # what this machine offers
 """
 _HARDWARE = ("gpus", "tflops", "link", "peer_link", "cores", "measure")
 _SECONDS_BEHIND_FIRST_RANK = 5
@@ -52,6 +54,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    if arguments.overrides[:1] in (["export"], ["doctor"]):
+        _run_tool(arguments)
+        return
+    require(not arguments.trust_remote_code, "--trust-remote-code is for `export`. Give model.trust_remote_code=true.")
     # Imported late, so that --help does not wait for torch, nor a misspelt key for transformers.
     with _importing():
         from framework import ops
@@ -98,6 +104,24 @@ def _run(arguments: argparse.Namespace) -> None:
             run(config, world)
 
 
+def _run_tool(arguments: argparse.Namespace) -> None:
+    """The commands that take no config."""
+    command, *words = arguments.overrides
+    if command == "doctor":
+        require(not words, "`headrace doctor` takes no arguments")
+        from framework.doctor import examine
+
+        for line in examine():
+            write_line(sys.stdout, line)
+        return
+    require(len(words) in (1, 2), "Give `headrace export CHECKPOINT`, and a folder to write to if you like")
+    with _importing():
+        from framework.checkpoint.offline import export_checkpoint
+
+    paths = [Path(word).expanduser() for word in words]
+    export_checkpoint(paths[0], paths[1] if paths[1:] else None, arguments.trust_remote_code)
+
+
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
     """Modules make a great many lasting objects, and each full garbage collection would stop all lanes to scan them."""
@@ -132,6 +156,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="the folder of that file")
     parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--trust-remote-code", action="store_true", help="for `export`, of a model with its own code")
     parser.add_argument("--samples", type=int, help="for `data`, how many rows to show; 3 by default")
     hardware = parser.add_argument_group("for `plan`, a machine other than this one, with swap.gpu_memory on each GPU")
     hardware.add_argument("--gpus", type=int, help="1 by default")
@@ -166,6 +191,9 @@ def _set_up_logging(rank: int) -> None:
         for name in (
             "framework.data",
             "framework.job",
+            "framework.keeper",
+            "framework.loop",
+            "framework.model",
             "framework.prepare",
             "framework.report",
             "framework.runtime.planning",

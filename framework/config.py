@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from framework.checkpoint.config import CheckpointConfig
 from framework.data.config import DataConfig
 from framework.errors import require, require_choice
 from framework.model.config import LoraConfig, ModelConfig
@@ -11,6 +12,7 @@ from framework.optim.lr_schedule import LrScheduleConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
 from framework.runtime.world import ParallelConfig
+from framework.sizes import parse_duration
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class TrainConfig:
     compile: bool | None = None
     eval_every: int | None = None
     trace_step: int | None = None
+    time_limit: str | None = None
 
     def __post_init__(self) -> None:
         require(None in (self.steps, self.epochs), "Give train.steps or train.epochs, and set the other to null")
@@ -34,6 +37,7 @@ class TrainConfig:
             value = getattr(self, key)
             require(value is None or 0 < value < math.inf, f"train.{key} is {value}, but must be above 0")
         require(self.seed >= 0, f"train.seed is {self.seed}, but must be 0 or more")
+        parse_duration("train.time_limit", self.time_limit)
         require_choice("train.update", self.update, ("late", "early"))
         require(
             self.update == "late" or self.clip_norm is None,
@@ -54,6 +58,7 @@ class Config:
     swap: SwapConfig
     schedule: ScheduleConfig
     parallel: ParallelConfig
+    checkpoint: CheckpointConfig
     device: str = "auto"
     output_dir: str | None = None
 

@@ -3,9 +3,8 @@
 import functools
 import logging
 import math
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -21,8 +20,9 @@ from framework.model.freezing import freeze
 from framework.model.isolation import isolate_documents, require_causal
 from framework.model.lora import Adapter
 from framework.model.origin import Origin
-from framework.model.source import open_model, position_limit
+from framework.model.source import DTYPES, lasting_name, open_model, position_limit
 from framework.model.tokenizer import Tokenizer
+from framework.plan.arrangement import Arrangement
 from framework.runtime.budget import device_budget
 from framework.runtime.foresight import likely_seconds, seems_to_fit
 from framework.runtime.settings import Settings
@@ -30,7 +30,6 @@ from framework.runtime.world import World
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _CPU = torch.device("cpu")
 _MICRO_BATCH_TOKENS = 8192
 _COMPILED_LENGTH_MULTIPLE = 64
@@ -61,14 +60,15 @@ class Prepared:
     rows: Dealt  # the corpus's, packed if they are to be
     held_out: Dealt
     batching: Batching
+    arrangement: Arrangement | None  # of the run that this one resumes
 
     @property
     def settings(self) -> Settings:
-        return _settings(self.config, self.batching)
+        return replace(_settings(self.config, self.batching), earlier=self.arrangement)
 
 
-def prepare(config: Config, target: Target) -> Prepared:
-    """With no data, rows are taken to be as long as they may be."""
+def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = None) -> Prepared:
+    """With no data, rows are taken to be as long as they may be. `earlier` is the layout of a run to resume."""
     train, data = config.train, config.data
     precision = train.precision or ("bf16" if target.on_gpu else "fp32")
     train = replace(train, precision=precision, compile=target.on_gpu if train.compile is None else train.compile)
@@ -88,20 +88,22 @@ def prepare(config: Config, target: Target) -> Prepared:
         rows, documents = list(packed), max(1, *(each.most_documents for each in packed))
         shape = replace(shape, length=seq_len, documents=documents, longest=longest)
         log.info("%s", packed[0].description)
-    batching = _batching(config, chain, shape, target)
+    batching = _as_before(config, chain, shape, target, earlier)
+    arrangement = Arrangement.from_json(earlier) if batching and earlier else None
+    batching = batching or _batching(config, chain, shape, target)
     config = replace(config, data=data, train=replace(train, micro_batch_size=batching.micro_batch_size))
 
     _add_stop_tokens(model, corpus.stop_tokens)
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, tokenizer.for_export(), origin.adapter, untrained, origin.files)
     rehearse_export(contents)
-    return Prepared(config, chain, origin, contents, corpus, rows[0], rows[1], batching)
+    return Prepared(config, chain, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
 
 
 def _open_chain(config: Config, device: torch.device) -> tuple[Origin, Chain]:
     train = config.train
-    base = open_model(config.model, _DTYPES[train.precision or ""])
-    adapter = Adapter(base, config.lora, _for_others(config.model.path)) if config.lora.rank else None
+    base = open_model(config.model, DTYPES[train.precision or ""])
+    adapter = Adapter(base, config.lora, lasting_name(config.model.path)) if config.lora.rank else None
     origin = Origin(config.model, base, adapter, train.seed, device)
     freeze(origin.model, train.freeze)
     chain = Chain(origin.model, device, bool(train.compile), origin.router_loss())
@@ -113,9 +115,10 @@ def _open_chain(config: Config, device: torch.device) -> tuple[Origin, Chain]:
     return origin, chain
 
 
-def _for_others(path: str | None) -> str | None:
-    """A hub name, or a path that holds in any working directory."""
-    return os.path.abspath(path) if path and os.path.isdir(path) else path
+def layout_of(config: Config, ranks: int) -> dict[str, Any]:
+    """The settings under which a resumed run can be arranged as it was."""
+    choices = {"swap": config.swap.name, "update": config.train.update, "schedule": asdict(config.schedule)}
+    return {"ranks": ranks, "replicas": config.parallel.data, **choices}
 
 
 def _add_stop_tokens(model: Any, learned: Sequence[int]) -> None:
@@ -125,6 +128,23 @@ def _add_stop_tokens(model: Any, learned: Sequence[int]) -> None:
         known = [] if known is None else [known] if isinstance(known, int) else known
         if added := [token for token in learned if token not in known]:
             model.generation_config.eos_token_id = [*known, *added]
+
+
+def _as_before(
+    config: Config, chain: Chain, shape: Batching, target: Target, earlier: Mapping[str, Any] | None
+) -> Batching | None:
+    """The micro-batches of the run that is resumed, if the layout is the same and they still fit."""
+    if earlier is None:
+        return None
+    batching, replicas = replace(shape, micro_batch_size=earlier["micro_batch_size"]), config.parallel.data
+    same = layout_of(config, target.ranks).items() <= earlier.items() and len(earlier["positions"]) == chain.head + 1
+    if same and config.train.micro_batch_size:
+        same = config.train.micro_batch_size == batching.micro_batch_size
+    elif same and target.on_gpu and target.budget is not None:
+        same = seems_to_fit(chain, _settings(config, batching), target.ranks // replicas, replicas, target.budget)
+    if not same:
+        log.info("The layout or the micro-batch differs from the checkpoint's, so results will differ by rounding.")
+    return batching if same else None
 
 
 def _batching(config: Config, chain: Chain, shape: Batching, target: Target) -> Batching:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from framework import ops
 from framework.checkpoint.export import Contents, export, export_adapter
+from framework.checkpoint.parts import Damaged, Piece
+from framework.checkpoint.pieces import pieces_of
+from framework.checkpoint.shelf import Checkpoint
 from framework.errors import HeadraceError, require
 from framework.model.batch import MicroBatch
 from framework.model.chain import Chain
@@ -21,6 +25,7 @@ from framework.model.origin import Weights
 from framework.ops.device import held_memory, limit_memory, set_aside, without_tf32
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, clip_factor
+from framework.plan.arrangement import Arrangement
 from framework.plan.program import Program
 from framework.plan.timeline import Timeline
 from framework.runtime import activity, budget
@@ -118,6 +123,36 @@ class Trainer:
         """Applies the pending update, if there is one, so that the store can be read."""
         self._optimizer.flush()
         activity.drain(Stream.in_use(self.world.device))
+
+    @property
+    def arrangement(self) -> Arrangement:
+        owners, plans = self.planned.planner.owners, self.planned.plans
+        return Arrangement(owners.positions, tuple(plans[rank].training.placement for rank in owners.first_replica))
+
+    def state_to_save(self, frozen: bool) -> tuple[dict[str, Piece], dict[str, int]]:
+        """This rank's part, as views that hold until the next step, and each parameter's Adam count."""
+        self._open_executor()
+        self.flush()
+        owners, rank = self.planned.planner.owners, self.world.rank
+        layers = [layer for layer in owners.layers_of(rank) if owners.holders([layer])[0] == rank]
+        counts = {name: count for own in self.world.gather(self._optimizer.counts) for name, count in own.items()}
+        return pieces_of(self.chain, self.states, layers, frozen), counts
+
+    def load(self, checkpoint: Checkpoint, frozen: bool) -> None:
+        """From any layout. If a rank finds its part damaged, all raise that, and may then load another."""
+        self.flush()
+        manifest, fault = checkpoint.manifest, None
+        layers = {0, *self.planned.planner.owners.layers_of(self.world.rank)}
+        with self.world.together():
+            try:
+                manifest.fill(checkpoint.folder, pieces_of(self.chain, self.states, layers, frozen))
+            except Damaged as error:
+                fault = str(error)
+        if fault := next(filter(None, self.world.gather(fault)), None):
+            raise Damaged(fault)
+        own = {name for bundle in self.states for name in self.chain.bundles[bundle].layout.names}
+        self._optimizer.counts = Counter({name: count for name, count in manifest.counts.items() if name in own})
+        self._steps = manifest.progress.step
 
     def export(self, folder: Path, contents: Contents | None = None) -> None:
         """Writes a Hugging Face folder in the training precision."""

@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from framework.errors import HeadraceError
 from framework.model.source import skeleton
 from framework.runtime.world import World
 from tests.support.jobs import VOCABULARY, Job, tiny_config
-from tests.support.launching import ROOT, base_job, run_here, run_on, write_rows
+from tests.support.launching import ROOT, base_job, run_here, run_on, stored, write_rows
 
 _TEXT = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
 _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -22,10 +22,6 @@ _TOWERS = {
     "gemma3": {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2},
     "qwen3_5": {"hidden_size": 64, "intermediate_size": 256, "depth": 2, "num_heads": 2, "out_hidden_size": 32},
 }
-
-
-def stored(folder):
-    return {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
+from framework.checkpoint.manifest import sync
 from framework.errors import HeadraceError, first_line, require
 from framework.model.conversion import as_stored
 from framework.model.lora import Adapter
@@ -51,9 +52,10 @@ def export(
             del tensors  # before the next layer is read
         with world.together(), _writing(partial):
             if world.rank == 0:
+                write_model_files(contents, partial)
+                _write_index(written, partial)
                 # Last, so that the trained weights are on disk even if the model's own files have gone.
-                _write_the_rest(contents, written, partial)
-                _write_the_rest(contents, written | _write_untrained(contents.untrained(), partial), partial)
+                _write_index(written | _write_untrained(contents.untrained(), partial), partial)
 
 
 def export_adapter(world: World, adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
@@ -65,10 +67,28 @@ def export_adapter(world: World, adapter: Adapter, tokenizer: Any, trained: Mapp
                 tokenizer.save_pretrained(partial)
 
 
+def write_model_files(contents: Contents, folder: Path) -> None:
+    """All but the weights and their index."""
+    model = contents.model
+    with _writing(folder):
+        model.config.architectures = [type(model).__name__]
+        for part in (model, model.config):
+            if type(part).__module__.startswith("transformers_modules."):  # remote code
+                custom_object_save(part, folder, model.config)
+        # Not through save_pretrained, which refuses settings that loading accepts.
+        model.config.to_json_file(folder / "config.json")
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        for file in contents.files:
+            shutil.copyfile(file, folder / file.name)
+        if contents.tokenizer is not None:
+            contents.tokenizer.save_pretrained(folder)
+
+
 def rehearse_export(contents: Contents) -> None:
-    """Writes all but the weights to a scratch folder, so that what would fail after training fails before it."""
-    with tempfile.TemporaryDirectory() as scratch, _writing(Path(scratch)):
-        _write_the_rest(contents, {}, Path(scratch))
+    """Writes those to a scratch folder, so that what would fail after training fails before it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_model_files(contents, Path(scratch))
 
 
 @contextlib.contextmanager
@@ -85,13 +105,17 @@ def _appearing(world: World, folder: Path) -> Iterator[Path]:
         if world.rank == 0:
             for file in partial.glob("*.safetensors"):  # safetensors makes its files private, whatever the umask
                 file.chmod(partial.stat().st_mode & 0o666)
+            sync(*partial.rglob("*"), partial)
             partial.rename(folder)
+            sync(folder.parent)
 
 
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
+    except HeadraceError:
+        raise
     except Exception as error:  # safetensors, configs and tokenizers raise errors of many types
         raise HeadraceError(f"Cannot write the model to {folder}: {first_line(error)}") from error
 
@@ -117,22 +141,9 @@ def _write_untrained(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> _Wr
     return written
 
 
-def _write_the_rest(contents: Contents, written: _Written, folder: Path) -> None:
-    model = contents.model
+def _write_index(written: _Written, folder: Path) -> None:
     index = {
         "metadata": {"total_size": sum(size for _, size in written.values())},
         "weight_map": {key: name for key, (name, _) in sorted(written.items())},
     }
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
-    model.config.architectures = [type(model).__name__]
-    for part in (model, model.config):
-        if type(part).__module__.startswith("transformers_modules."):  # remote code
-            custom_object_save(part, folder, model.config)
-    # Not through save_pretrained, which refuses settings that loading accepts.
-    model.config.to_json_file(folder / "config.json")
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
-    for file in contents.files:
-        shutil.copyfile(file, folder / file.name)
-    if contents.tokenizer is not None:
-        contents.tokenizer.save_pretrained(folder)

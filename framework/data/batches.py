@@ -37,12 +37,12 @@ class Batching:
         documents = self.documents and self.documents + 1
         return Limits(math.ceil(self.batch_size / rows), rows, self.length, documents, self.longest)
 
-    def steps(self, rows: Dealt, count: int, seed: int | None = None) -> Iterator[Step]:
-        """The first `count` rows of one epoch after another. With a seed, each epoch has its own shuffle."""
+    def steps(self, rows: Dealt, count: int, seed: int | None = None, start: int = 0) -> Iterator[Step]:
+        """Rows `start` to `count` of one epoch after another. With a seed, each epoch has its own shuffle."""
         taken: list[list[Row]] = []
-        for position in range(count):
+        for position in range(start, count):
             epoch, at = divmod(position, len(rows))
-            if at == 0:
+            if at == 0 or position == start:
                 order = (
                     np.arange(len(rows))
                     if seed is None

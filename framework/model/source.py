@@ -16,6 +16,7 @@ from framework.model.config import ModelConfig
 from framework.model.initialize import initialize_buffers
 from framework.model.tensors import install, named_tensors
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -31,6 +32,11 @@ def find_file(path: str, name: str) -> Path | None:
     except (OSError, ValueError) as error:
         raise HeadraceError(f"{path} is not a folder, and the hub did not give it: {first_line(error)}") from error
     return Path(found) if found else None
+
+
+def lasting_name(path: str | None) -> str | None:
+    """A hub name, or a path that holds in any working directory."""
+    return str(Path(path).absolute()) if path and Path(path).is_dir() else path
 
 
 def weight_files(path: str) -> list[Path]:

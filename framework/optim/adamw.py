@@ -46,7 +46,7 @@ class AdamW:
         self._config = config
         self._states = states
         self._threads = threads
-        self._counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._pending: Update | None = None
 
     def queue(self, lr: float, clip: float, with_gradient: Collection[str]) -> None:
@@ -90,8 +90,8 @@ class AdamW:
                     stored.copy_(copy, non_blocking=True)
 
     def _counted(self, lr: float, clip: float, names: Collection[str]) -> Update:
-        self._counts.update(set(names))
-        return Update(lr, clip, {name: self._counts[name] for name in names})
+        self.counts.update(set(names))
+        return Update(lr, clip, {name: self.counts[name] for name in names})
 
     def _runs(self, state: State, update: Update) -> Iterator[tuple[slice, Coefficients]]:
         """Neighbours that are treated alike are updated at once."""

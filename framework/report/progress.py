@@ -17,8 +17,8 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int, done: int = 0) -> None:
+        self._steps, self._first = steps, done + 1
         self._recent: deque[StepMetrics] = deque(maxlen=20)
         self._unshown = math.inf  # seconds of steps since the last line
         self._bar: Progress | None = None
@@ -26,11 +26,11 @@ class ProgressDisplay:
         if sys.stdout.isatty() and not console.is_dumb_terminal:
             text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
             self._bar = Progress(BarColumn(bar_width=12), text, console=console, refresh_per_second=2)
-            self._task = self._bar.add_task(f"step 0/{steps}", total=steps)
+            self._task = self._bar.add_task(f"step {done}/{steps}", total=steps, completed=done)
             self._bar.start()
 
     def step(self, metrics: StepMetrics) -> None:
-        if metrics.step == 2:
+        if metrics.step == self._first + 1:
             self._recent.clear()  # the first step warms up, and has no update to apply
         self._recent.append(metrics)
         self._unshown += metrics.seconds

@@ -13,10 +13,12 @@ log = logging.getLogger(__name__)
 class Summary:
     def __init__(self) -> None:
         self._steps, self._tokens, self._seconds, self._flops = 0, 0, 0.0, 0.0
+        self._warm = False
         self._lost: list[Mapping[Cause, float]] = []
 
     def step(self, metrics: StepMetrics) -> None:
-        if metrics.step > 1:  # the first warms up, and has no update to apply
+        warm, self._warm = self._warm, True
+        if warm:  # the first warms up, and has no update to apply
             self._steps += 1
             self._tokens += metrics.tokens
             self._seconds += metrics.seconds

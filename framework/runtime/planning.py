@@ -14,6 +14,7 @@ from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.ops.device import held_memory, limit_memory
 from framework.plan.balance import choose_owners
+from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
 from framework.plan.policies import POLICIES
@@ -59,7 +60,10 @@ def planner_for(profile: Profile, settings: Settings, depth: int, replicas: int,
         "not give. Use looped or gpipe, or set model.router_loss=0.",
     )
     count = settings.limits.shared_by(replicas).micro_batches
-    owners = choose_owners(profile, settings.schedule, depth, replicas, count, rates.peer if rates else math.inf)
+    if settings.earlier:
+        owners = Owners(settings.earlier.positions, replicas)
+    else:
+        owners = choose_owners(profile, settings.schedule, depth, replicas, count, rates.peer if rates else math.inf)
     return Planner(profile, owners, count, SCHEDULES[settings.schedule.name], settings.early)
 
 
@@ -132,16 +136,19 @@ def _placed(
         with world.together():
             return room, measured.choose(world.rank, lambda request: itertools.chain(preferred, policy(request)), room)
 
-    room, placement = choose(profile)
-    if any(world.gather(bool(placement.kept))):
+    earlier = [settings.earlier.placements[world.position]] if settings.earlier else []
+    room, placement = choose(profile, *earlier)
+    if any(world.gather(any(each.kept for each in (placement, *earlier)))):
         # Keeping compiles graphs of its own, so it is estimated until it turns out to be of use.
         guessed = profile
         with world.together(), budget.explaining_out_of_memory(device_budget):
             profile = rehearsal.run(profile, profile.blocks_of(layers), keep=True)
         profile = _agreed(world, profile, layers)
-        room, placement = choose(profile, *[placement] * _keeps_alike(guessed, profile))
+        room, placement = choose(profile, *earlier, *[placement] * _keeps_alike(guessed, profile))
 
     rooms, placements = zip(*world.gather((room, placement)), strict=True)
+    if settings.earlier and settings.earlier.placements != placements[:: world.replicas]:
+        log.warning("The checkpoint's placement no longer fits, so results may differ by rounding.")
     planner = replace(planner, profile=profile)
     return Planned(planner, list(rooms), planner.plans(placements[:: world.replicas]), rehearsal.workspace(layers))
 

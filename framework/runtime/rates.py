@@ -38,6 +38,11 @@ def measure_rates(world: World, dtype: torch.dtype) -> Rates:
     return Rates(*values)
 
 
+def measure_alone(world: World, dtype: torch.dtype) -> Rates:
+    """Anew, and for a single rank."""
+    return Rates(*_measure(world, dtype))
+
+
 def _between_ranks(world: World) -> list[float]:
     """The rate and the latency from the first rank to the last, which is on another machine if any is."""
     if world.size == 1:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from framework.errors import require
 from framework.model.batch import Limits
 from framework.optim.adamw import AdamWConfig
+from framework.plan.arrangement import Arrangement
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
 
@@ -18,6 +19,7 @@ class Settings:
     clip_norm: float | None = 1.0
     seed: int = 0
     early: bool = False  # whether updates run under the backward pass
+    earlier: Arrangement | None = None  # to be repeated where it fits
 
     def __post_init__(self) -> None:
         require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")

@@ -1,14 +1,51 @@
 """SIGINT and SIGTERM, for a process whose main thread may be deep inside torch, where no handler runs."""
 
+import contextlib
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from framework.lines import write_line
 from framework.runtime.causes import Terminated
 
 _ERRORS: dict[int, type[BaseException]] = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: Terminated}
+_ECHO_SECONDS = 1.0  # launchers and shells may each pass on the same signal
+
+
+@dataclass
+class _Deferral:
+    name: str | None = None
+    since: float = 0.0
+
+    def takes(self, number: int) -> bool:
+        """All but a second Ctrl-C."""
+        if self.name is None:
+            self.name, self.since = signal.Signals(number).name, time.monotonic()
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                write_line(sys.stderr, f"{self.name}: saving after this step. Ctrl-C now ends the run without saving.")
+        return number != signal.SIGINT or time.monotonic() - self.since < _ECHO_SECONDS
+
+
+_deferral: _Deferral | None = None
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Caught signals then end nothing. The caller looks at `received`, and stops where it can save."""
+    global _deferral
+    _deferral = _Deferral()
+    try:
+        yield
+    finally:
+        _deferral = None
+
+
+def received() -> str | None:
+    return _deferral.name if _deferral else None
 
 
 def catch(report: Callable[[BaseException], None]) -> None:
@@ -17,7 +54,7 @@ def catch(report: Callable[[BaseException], None]) -> None:
     os.set_blocking(writer, False)
 
     def listen() -> None:
-        while (number := os.read(reader, 1)[0]) not in _ERRORS:
+        while (number := os.read(reader, 1)[0]) not in _ERRORS or (_deferral and _deferral.takes(number)):
             pass
         report(_ERRORS[number]())
 
@@ -37,10 +74,12 @@ def release() -> None:
 
 def interrupt_main() -> None:
     """Lets the main thread close its files and give the terminal back, if signals are caught."""
+    global _deferral
+    _deferral = None
     if signal.getsignal(signal.SIGTERM) is _unwind:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def _unwind(number: int, frame: object) -> None:
-    if sys.exception() is None:  # or else it may be tidying up already
+    if _deferral is None and sys.exception() is None:  # or else it may be tidying up already
         raise _ERRORS[number]

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from framework.errors import HeadraceError
 from framework.plan.timeline import Cause
-from framework.report.folder import claimed, new_folder
+from framework.report.folder import Record, begun, held_folder
 from framework.report.metrics import MetricsWriter, StepMetrics
 from framework.report.progress import ProgressDisplay
 from tests.support.launching import metrics
@@ -27,7 +27,7 @@ def test_metrics_go_to_json_lines_and_tensorboard(tmp_path):
     writer.evaluation(2, 1.25)
     writer.close()
     first, second, evaluation = metrics(tmp_path)
-    assert first | {"lost": {}} == dataclasses.asdict(STEP)
+    assert first | {"lost": {}, "router_loss": None} == dataclasses.asdict(STEP)
     assert second["lost_to_updates"] == 0.25
     assert (second["grad_norm"], second["skipped"]) == (None, True)
     assert evaluation == {"step": 2, "eval_loss": 1.25}
@@ -79,18 +79,18 @@ def test_a_closed_pipe_does_not_end_the_run(monkeypatch):
 
 def test_each_job_gets_a_new_folder_and_leaves_nothing_if_it_takes_no_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with new_folder(None) as first, new_folder(None) as second, claimed(first, "config"):
+    with held_folder(None) as first, held_folder(None) as second, begun(first, Record({}), "config"):
         MetricsWriter(first).close()
         assert first != second
         assert first.parent == Path("runs") and "=" not in first.name
     assert list(Path("runs").iterdir()) == []
 
 
-def test_a_used_folder_is_refused(tmp_path):
-    with new_folder(str(tmp_path)), claimed(tmp_path, "first"):
-        with pytest.raises(HeadraceError, match="File exists"), claimed(tmp_path, "second"):
-            pass
-        (tmp_path / "metrics.jsonl").touch()
-    with pytest.raises(HeadraceError, match=r"already holds config\.yaml"), new_folder(str(tmp_path)):
+def test_a_folder_that_another_job_holds_or_another_program_has_used_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("framework.report.folder._LOCK_SECONDS", 0.1)
+    with held_folder(str(tmp_path)), pytest.raises(HeadraceError, match="Another job is using"):
+        held_folder(str(tmp_path)).__enter__()
+    (tmp_path / "config.yaml").write_text("first")
+    with pytest.raises(HeadraceError, match=r"already holds config\.yaml"), held_folder(str(tmp_path)):
         pass
     assert (tmp_path / "config.yaml").read_text() == "first"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from framework import job as jobs
 from framework.compose import compose
@@ -27,6 +28,14 @@ def write_rows(path, rows):
 
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def figures(folder):
+    return [line[key] for line in metrics(folder) for key in ("step", "loss", "grad_norm", "eval_loss") if key in line]
+
+
+def stored(folder):
+    return {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
 
 
 def base_job(folder, job=None):
@@ -59,9 +68,13 @@ def run_here(words, recipe=None):
     return jobs.run(compose(words, recipe), World(torch.device("cpu"), threads=2))
 
 
-def run_launch(words, folder, ranks=1, status=0, script=LAUNCH, **environment):
+def launcher(ranks):
     torchrun = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
-    command = [sys.executable, *(torchrun.split() if ranks > 1 else []), script, *words]
+    return [sys.executable, *(torchrun.split() if ranks > 1 else [])]
+
+
+def run_launch(words, folder, ranks=1, status=0, script=LAUNCH, **environment):
+    command = [*launcher(ranks), script, *words]
     result = subprocess.run(
         command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=300
     )

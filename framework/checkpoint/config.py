@@ -1,0 +1,20 @@
+"""When to save."""
+
+from dataclasses import dataclass
+
+from framework.errors import require
+from framework.sizes import parse_duration
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int | None = None
+    interval: str | None = "30min"
+    keep: int = 2
+    retune: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.every is None or self.every > 0, f"checkpoint.every is {self.every}, but must be above 0")
+        require(self.keep >= 0, f"checkpoint.keep is {self.keep}, but must be 0 or more")
+        require(self.keep or not self.every, "checkpoint.every has no effect with checkpoint.keep=0")
+        parse_duration("checkpoint.interval", self.interval)

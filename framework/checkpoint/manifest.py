@@ -1,0 +1,118 @@
+"""What a checkpoint says of itself. docs/checkpoints.md gives the format, which later releases must still read."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoint.parts import Damaged, Part, Piece, Stored, read_part
+from framework.errors import HeadraceError, first_line, require
+from framework.sizes import format_size
+
+FORMAT = 1
+MANIFEST, MODEL_FILES = "manifest.json", "model"
+_MOST_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the seed, these settle every random draw and the order of the data."""
+
+    step: int = 0
+    rows: int = 0  # taken so far, over all epochs
+    non_finite: int = 0  # how many steps in a row have been
+
+
+@dataclass(frozen=True)
+class Manifest:
+    progress: Progress
+    job: dict[str, Any]  # what a resumed run must have in common with this one
+    source: dict[str, Any]  # where the model came from, for what is not stored here
+    layout: dict[str, Any]  # how it ran, which a resumed run repeats if it can
+    counts: dict[str, int]  # the Adam count of each parameter that has had a gradient
+    parts: dict[str, Part]
+    files: dict[str, int]  # the CRC-32 of each of the model's small files
+
+    @property
+    def names(self) -> set[str]:
+        """Of the parameters and buffers that are stored."""
+        return {key.rpartition("/")[0] for part in self.parts.values() for key in part.tensors}
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts.values())
+
+    def write(self, folder: Path) -> None:
+        content = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
+        write_whole(folder / MANIFEST, json.dumps(content | {"checksum": _checksum(content)}))
+
+    @staticmethod
+    def read(folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        try:
+            if path.stat().st_size > _MOST_BYTES:
+                raise Damaged(f"{MANIFEST} is past the limit of {format_size(_MOST_BYTES)}")
+            content = json.loads(path.read_bytes())
+            if content.pop("checksum") != _checksum(content):
+                raise Damaged(f"{MANIFEST} has changed: it fails its checksum")
+        except PermissionError as error:
+            raise HeadraceError(f"Cannot read {path}: {error.strerror}") from error
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            cause = error.strerror if isinstance(error, OSError) else first_line(error)
+            raise Damaged(f"{MANIFEST} cannot be read ({cause})") from error
+        version = content.pop("format")
+        require(version == FORMAT, f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it.")
+        parts = {
+            name: Part(part["size"], part["checksums"], {key: Stored(*at) for key, at in part["tensors"].items()})
+            for name, part in content["parts"].items()
+        }
+        return Manifest(**content | {"progress": Progress(**content["progress"]), "parts": parts})
+
+    def fill(self, folder: Path, wanted: Mapping[str, Piece]) -> None:
+        """Reads the pieces from whichever parts have them."""
+        missing = {key: piece.values.numel() for key, piece in wanted.items()}
+        for name, part in self.parts.items():
+            for key, count in read_part(folder / Path(name).name, part, wanted).items():
+                missing[key] -= count
+        lacking = [key for key, count in missing.items() if count]
+        require(not lacking, f"{folder} does not hold {''.join(lacking[:1])} as this model has it")
+
+    def verify_files(self, folder: Path) -> None:
+        found = checksums_of_files(folder)
+        if changed := [name for name, checksum in self.files.items() if found.get(name) != checksum]:
+            raise Damaged(f"{changed[0]} has changed, or is missing")
+
+
+def checksums_of_files(folder: Path) -> dict[str, int]:
+    files = sorted(file for file in (folder / MODEL_FILES).rglob("*") if file.is_file())
+    return {str(file.relative_to(folder)): zlib.crc32(file.read_bytes()) for file in files}
+
+
+def write_whole(path: Path, text: str) -> None:
+    """After a crash, the file has all of the old text or all of the new."""
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        scratch.write_text(text, encoding="utf-8")
+        sync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def sync(*paths: Path) -> None:
+    """Waits for files, or for a folder's list of them, to reach the disk."""
+    for path in paths:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(file)
+        finally:
+            os.close(file)
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

@@ -1,0 +1,99 @@
+"""`headrace export`: a Hugging Face folder from a checkpoint, on the CPU and a layer at a time."""
+
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from framework.checkpoint.export import Contents, export, export_adapter
+from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
+from framework.checkpoint.parts import Damaged, Piece
+from framework.checkpoint.pieces import BUFFER, WEIGHTS, key_of
+from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, listed
+from framework.errors import HeadraceError, require
+from framework.model.config import LoraConfig, ModelConfig
+from framework.model.lora import Adapter
+from framework.model.origin import Origin
+from framework.model.probe import blocks_path, layer_holding
+from framework.model.source import DTYPES, open_model
+from framework.model.tensors import named_tensors
+from framework.model.tokenizer import pretrained_tokenizer
+from framework.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+
+
+def export_checkpoint(path: Path, folder: Path | None, trust_remote_code: bool = False) -> Path:
+    """`path` may also be a run's folder, which stands for its newest checkpoint."""
+    found = [path] if (path / MANIFEST).exists() else listed(path) or listed(path / CHECKPOINTS)
+    require(found, f"{path} is neither a checkpoint nor a run that has one")
+    try:
+        (manifest := Manifest.read(found[0])).verify_files(found[0])
+        run = found[0].absolute().parent
+        folder = folder or (run.parent if run.name == CHECKPOINTS else run) / f"model-step-{manifest.progress.step}"
+        _export(Checkpoint(found[0], manifest), folder, trust_remote_code)
+    except Damaged as error:
+        raise HeadraceError(f"{found[0]} is damaged: {error}. Name an earlier checkpoint.") from error
+    return folder
+
+
+def _export(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
+    source, small = checkpoint.manifest.source, (checkpoint.folder / MODEL_FILES).absolute()
+    own = ModelConfig(str(small), "random", trust_remote_code=trusted)
+    base, lora = open_model(own, DTYPES[source["precision"]]), LoraConfig(**source["lora"])
+    origin = Origin(own, base, Adapter(base, lora, source["path"]) if lora.rank else None, source["seed"], _CPU)
+    stored, tokenizer = checkpoint.manifest.names, pretrained_tokenizer(str(small), trusted)
+    tensors = {name: like for name, like in named_tensors(origin.model).items() if name in stored or like.is_meta}
+    read = functools.partial(_read, checkpoint, tensors)
+    if origin.adapter:
+        trained = read([name for name in tensors if name in stored and tensors[name].requires_grad])
+        place = folder.with_name(f"{folder.name}-adapter") if lora.merge else folder
+        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, place)
+        log.info("The adapter is in %s", place)
+    if not lora.merge:
+        return
+    files, origin = origin.files, _with_first_weights(origin, checkpoint, needed=bool(tensors.keys() - stored))
+    path, layers = blocks_path(base), defaultdict[int, list[str]](list)
+    for name in tensors:
+        if (layer := layer_holding(path, name)) or name in stored:
+            layers[layer].append(name)
+
+    def read_layer(layer: int) -> dict[str, Tensor]:
+        frozen = [name for name in layers[layer] if name not in stored]
+        values = {name: value.to(tensors[name].dtype) for name, value in (origin.weights()(frozen) if frozen else ())}
+        return values | read([name for name in layers[layer] if name in stored])
+
+    in_layers = [name for names in layers.values() for name in names if tensors[name].is_meta]
+    contents = Contents(base, tokenizer, origin.adapter, functools.partial(origin.untrained, in_layers), files)
+    export(World(_CPU), contents, sorted(layers), read_layer, folder)
+    log.info("The model is in %s", folder)
+
+
+def _with_first_weights(origin: Origin, checkpoint: Checkpoint, needed: bool) -> Origin:
+    """A checkpoint leaves out the pretrained weights that training does not change."""
+    source = checkpoint.manifest.source
+    if source["weights"] is None:
+        return origin
+    pretrained = replace(origin, config=replace(origin.config, path=source["path"], init="pretrained"))
+    try:
+        require(pretrained.fingerprint() == source["weights"], f"{source['path']} no longer has the same weights")
+        pretrained.weights()
+    except HeadraceError as error:
+        require(not needed, f"The weights that were not trained must come from the first model. {error}")
+        log.warning("Tensors that transformers does not load, if the first model had any, are left out. %s", error)
+        return origin
+    return pretrained
+
+
+def _read(checkpoint: Checkpoint, tensors: dict[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
+    values = {name: torch.empty(tensors[name].shape, dtype=tensors[name].dtype) for name in names}
+    pieces = {key_of(name, WEIGHTS if tensors[name].is_meta else BUFFER): Piece(0, values[name]) for name in names}
+    checkpoint.manifest.fill(checkpoint.folder, pieces)
+    return values

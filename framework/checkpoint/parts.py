@@ -1,0 +1,197 @@
+"""One rank's safetensors file, moved between the store and the disk in checksummed blocks.
+
+The library's own writer wants whole tensors on the host, and has no checksums. Here a few threads each take one block
+at a time through a small buffer, past the page cache, so a machine whose memory is full needs no more.
+"""
+
+import bisect
+import contextlib
+import errno
+import json
+import os
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.errors import HeadraceError
+from framework.sizes import round_up
+
+BLOCK = 8 << 20  # part of the format
+_THREADS, _SECTOR = 8, 4096
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class Damaged(HeadraceError):
+    """A checkpoint is not as it was written."""
+
+
+class Piece(NamedTuple):
+    """A run of a flattened tensor's elements."""
+
+    first: int
+    values: Tensor  # contiguous, on any device
+
+
+class Stored(NamedTuple):
+    dtype: str
+    first: int
+    elements: int
+    offset: int  # in the file
+
+
+@dataclass(frozen=True)
+class Part:
+    size: int
+    checksums: list[int]  # the CRC-32 of each block
+    tensors: dict[str, Stored]
+
+
+class _Span(NamedTuple):
+    offset: int  # in the file
+    data: Tensor  # bytes
+
+
+def write_part(path: Path, pieces: Mapping[str, Piece]) -> Part:
+    """The file is on the disk when this returns."""
+    header, size = {}, 0
+    ordered = sorted(pieces.items(), key=lambda item: -item[1].values.itemsize)  # which keeps each one aligned
+    for key, (_, values) in ordered:
+        header[key] = {
+            "dtype": _DTYPES[values.dtype],
+            "shape": values.shape,
+            "data_offsets": [size, size + values.nbytes],
+        }
+        size += values.nbytes
+    text = json.dumps(header).encode()
+    text = text.ljust(round_up(len(text), 8))
+    head = bytearray(len(text).to_bytes(8, "little") + text)
+    spans, tensors, size = [_Span(0, torch.frombuffer(head, dtype=torch.uint8))], {}, len(head)
+    for key, (first, values) in ordered:
+        spans.append(_Span(size, _bytes(values)))
+        tensors[key] = Stored(_DTYPES[values.dtype], first, values.numel(), size)
+        size += values.nbytes
+
+    def write(block: int, buffer: Tensor) -> int:
+        for outside, inside in _overlaps(spans, block, buffer):
+            _copy(inside, outside)
+        data, length = buffer.numpy().data, min(BLOCK, size - block * BLOCK)
+        done = 0
+        while done < length:
+            done += os.pwrite(file, data[done : round_up(length, _SECTOR)], block * BLOCK + done)
+        return zlib.crc32(data[:length])
+
+    with _opened(path, os.O_WRONLY | os.O_CREAT) as file:
+        os.ftruncate(file, round_up(size, _SECTOR))  # writes that extend a file take turns
+        checksums = _for_blocks(write, range(-(-size // BLOCK)), spans)
+        os.ftruncate(file, size)
+        os.fsync(file)
+    return Part(size, checksums, tensors)
+
+
+def read_part(path: Path, part: Part, wanted: Mapping[str, Piece]) -> dict[str, int]:
+    """Fills in what this part has of the pieces, and gives how many elements of each that was."""
+    spans, found = [], {}
+    for key in wanted.keys() & part.tensors.keys():
+        (first, values), stored = wanted[key], part.tensors[key]
+        start, stop = max(first, stored.first), min(first + values.numel(), stored.first + stored.elements)
+        if start < stop and stored.dtype == _DTYPES[values.dtype]:
+            offset = stored.offset + (start - stored.first) * values.itemsize
+            spans.append(_Span(offset, _bytes(values.view(-1)[start - first : stop - first])))
+            found[key] = stop - start
+    if not spans:
+        return found
+    spans.sort(key=lambda span: span.offset)
+
+    def read(block: int, buffer: Tensor) -> int:
+        data, length = buffer.numpy().data, min(BLOCK, part.size - block * BLOCK)
+        done = 0
+        while done < length and (
+            count := os.preadv(file, [data[done : round_up(length, _SECTOR)]], block * BLOCK + done)
+        ):
+            done += count
+        if done < length or zlib.crc32(data[:length]) != part.checksums[block]:
+            raise Damaged(f"{path.name} has changed: the block at byte {block * BLOCK:,} fails its checksum")
+        for outside, inside in _overlaps(spans, block, buffer):
+            _copy(outside, inside)
+        return 0
+
+    blocks = {at for offset, data in spans for at in range(offset // BLOCK, (offset + len(data) - 1) // BLOCK + 1)}
+    try:
+        with _opened(path, os.O_RDONLY) as file:
+            if (size := os.fstat(file).st_size) != part.size:
+                raise Damaged(f"{path.name} has {size:,} bytes, but was written with {part.size:,}")
+            _for_blocks(read, sorted({0, *blocks}), spans)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EIO):
+            raise Damaged(f"{path.name} cannot be read ({error.strerror})") from error
+        raise HeadraceError(f"Cannot read {path}: {error.strerror}") from error
+    return found
+
+
+@contextlib.contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    try:
+        file = os.open(path, flags | os.O_DIRECT, 0o666)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        file = os.open(path, flags, 0o666)  # the file system has only the page cache
+    try:
+        yield file
+    finally:
+        os.close(file)
+
+
+def _for_blocks(work: Callable[[int, Tensor], int], blocks: Iterable[int], spans: Sequence[_Span]) -> list[int]:
+    own, pin = threading.local(), any(span.data.is_cuda for span in spans)
+    device = next((span.data.device for span in spans if span.data.is_cuda), -1)
+
+    def run(block: int) -> int:
+        if not hasattr(own, "buffer"):
+            with torch.cuda.device(device) if pin else contextlib.nullcontext():
+                own.buffer = ops.pinned_empty((BLOCK,), torch.uint8, pin)
+        return work(block, own.buffer)
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(run, blocks))
+
+
+def _overlaps(spans: Sequence[_Span], block: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """What each span has in the block, and the place for that in the buffer."""
+    low = block * BLOCK
+    for at in range(max(bisect.bisect_left(spans, low, key=lambda span: span.offset) - 1, 0), len(spans)):
+        offset, data = spans[at]
+        if offset >= low + BLOCK:
+            break
+        if (start := max(offset, low)) < (stop := min(offset + len(data), low + BLOCK)):
+            yield data[start - offset : stop - offset], buffer[start - low : stop - low]
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    if target.is_cuda or source.is_cuda:
+        target.copy_(source)
+    else:
+        target.numpy()[:] = source.numpy()  # torch would start a team of threads for each of these
+
+
+def _bytes(values: Tensor) -> Tensor:
+    return values.detach().view(-1).view(torch.uint8)

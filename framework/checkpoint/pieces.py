@@ -1,0 +1,30 @@
+"""Names what a rank holds as a checkpoint does: by parameter, whatever the bundles and shards."""
+
+from collections.abc import Iterable, Mapping
+
+from framework.checkpoint.parts import Piece
+from framework.model.chain import Chain
+from framework.store.state import State
+
+WEIGHTS, BUFFER = "weights", "buffer"
+_FIELDS = (WEIGHTS, "remainder", "mean", "square")
+
+
+def key_of(name: str, field: str) -> str:
+    return f"{name}/{field}"
+
+
+def pieces_of(chain: Chain, states: Mapping[int, State], layers: Iterable[int], frozen: bool) -> dict[str, Piece]:
+    """Views of the store, and of these layers' buffers."""
+    pieces = {}
+    for state in (state for state in states.values() if state.layout.trainable or frozen):
+        for field in (field for field in _FIELDS if getattr(state, field) is not None):
+            for entry in state.layout.entries:
+                values = getattr(state, field)[entry.start : entry.stop]
+                whole = values.numel() == chain.parameters[entry.name].numel()
+                pieces[key_of(entry.name, field)] = Piece(entry.skipped, values.view(entry.shape) if whole else values)
+    for layer in layers:
+        for name, buffer in chain.stored_buffers(layer).items():
+            buffer.data = buffer.data.contiguous()
+            pieces[key_of(name, BUFFER)] = Piece(0, buffer)
+    return pieces

@@ -1,0 +1,143 @@
+"""The steps of a run, with the evaluations and checkpoints between them."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from framework.checkpoint.manifest import Progress
+from framework.data.batches import Step
+from framework.errors import require
+from framework.keeper import Keeper
+from framework.model.compiler import graphs_compiled
+from framework.model.flops import Flops
+from framework.ops.device import reserved_memory
+from framework.optim.lr_schedule import lr_factor
+from framework.prepare import Prepared
+from framework.report.folder import STOP
+from framework.report.metrics import MetricsWriter, StepMetrics
+from framework.report.plans import lost_shares
+from framework.report.progress import ProgressDisplay
+from framework.report.summary import Summary
+from framework.report.trace import write_trace
+from framework.runtime import signals
+from framework.runtime.machine import used_host_memory
+from framework.sizes import parse_duration
+from framework.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_NON_FINITE_STEPS = 5  # in a row, which end a run
+_TIMED_EVERY = 20  # steps, from the second. Timing every action costs a little
+
+Reporter = MetricsWriter | ProgressDisplay | Summary
+
+
+def last_of(job: Prepared, start: Progress) -> Progress:
+    """Where a run ends. One that is extended may have had a short step."""
+    train = job.config.train
+    if train.steps:
+        return Progress(train.steps, start.rows + (train.steps - start.step) * train.batch_size)
+    rows = max(round((train.epochs or 1) * len(job.rows)), 1)
+    steps = math.ceil((rows - start.rows) / train.batch_size)
+    return Progress(start.step + (steps if rows >= start.rows else min(steps, -1)), rows)
+
+
+@dataclass(frozen=True)
+class Loop:
+    job: Prepared
+    trainer: Trainer
+    keeper: Keeper
+    reporters: Sequence[Reporter]
+    folder: Path
+
+    def run(self, progress: Progress) -> Progress:
+        """To the end, or until the job is told to stop."""
+        job, config, world = self.job, self.job.config, self.trainer.world
+        last, flops = last_of(job, progress), Flops.of(self.trainer.chain)
+        seed, start = config.train.seed if config.data.shuffle else None, time.perf_counter()
+        for step in job.batching.steps(job.rows, last.rows, seed, progress.rows):
+            metrics = self._take(step, progress.step + 1, last.step, flops, start)
+            non_finite = (progress.non_finite + 1) * metrics.skipped if metrics.targets else progress.non_finite
+            progress = Progress(metrics.step, min(progress.rows + config.train.batch_size, last.rows), non_finite)
+            self._report(metrics, non_finite)
+            ends = progress.step == last.step
+            if not ends and progress.step % (config.train.eval_every or last.step) == 0:
+                self.evaluate(progress.step)
+            # Each rank has its own clock and signals.
+            reasons, due = zip(
+                *world.gather((self._reason_to_stop(), self.keeper.is_due(progress.step, ends))), strict=True
+            )
+            reason = None if ends else next(filter(None, reasons), None)
+            if reason or any(due):
+                for reporter in self.reporters:
+                    if isinstance(reporter, MetricsWriter):
+                        reporter.sync()
+                self.keeper.save(self.trainer, progress, must=bool(reason))
+            if reason:
+                log.info(
+                    "Stopped after step %d of %d, %s. To go on, repeat the command with output_dir=%s",
+                    progress.step,
+                    last.step,
+                    reason,
+                    self.folder,
+                )
+                break
+            start = time.perf_counter()
+        (self.folder / STOP).unlink(missing_ok=True)
+        return progress
+
+    def evaluate(self, number: int) -> None:
+        if rows := self.job.held_out:
+            loss = self.trainer.evaluate(step.batches for step in self.job.batching.steps(rows, len(rows)))
+            for reporter in self.reporters:
+                reporter.evaluation(number, loss)
+
+    def _take(self, step: Step, number: int, steps: int, flops: Flops, start: float) -> StepMetrics:
+        config, world = self.job.config, self.trainer.world
+        lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, steps)
+        traced = number == config.train.trace_step
+        result = self.trainer.step(step.batches, lr, timed=traced or number % _TIMED_EVERY == 2)
+        seconds = time.perf_counter() - start
+        own = reserved_memory(world.device), used_host_memory(), result.timeline
+        gpu, host, timelines = zip(*world.gather(own), strict=True)
+        if traced and result.timeline and world.rank == 0:
+            write_trace(timelines, self.folder)
+        return StepMetrics(
+            step=number,
+            loss=result.loss,
+            grad_norm=result.grad_norm,
+            lr=lr,
+            tokens=step.tokens,
+            targets=result.targets,
+            seconds=seconds,
+            skipped=result.skipped,
+            gpu_bytes=max(gpu),
+            host_bytes=sum(host),
+            tflops=flops.step(step.tokens, step.pairs) / seconds / world.size / 1e12,
+            lost=lost_shares(timelines) if result.timeline else {},
+            router_loss=result.router_loss,
+            graphs=graphs_compiled(),
+        )
+
+    def _report(self, metrics: StepMetrics, non_finite: int) -> None:
+        for reporter in self.reporters:
+            reporter.step(metrics)
+        if metrics.skipped:
+            cause = "its loss or gradient is not finite" if metrics.targets else "it has no token to learn from"
+            log.warning("Step %d changes no weights, because %s", metrics.step, cause)
+        require(non_finite < _NON_FINITE_STEPS, f"{non_finite} steps in a row were not finite. Lower optimizer.lr.")
+
+    def _reason_to_stop(self) -> str | None:
+        limit = self.job.config.train.time_limit
+        if name := signals.received():
+            return f"on {name}"
+        if (self.folder / STOP).exists():
+            return f"as {self.folder / STOP} asked"
+        if limit and time.time() - psutil.Process().create_time() > parse_duration("train.time_limit", limit):
+            return f"at train.time_limit={limit}"
+        return None
