@@ -37,6 +37,8 @@ _OWN: dict[str, dict[str, Any]] = {
     "longcat_flash": {"qk_head_dim": 32},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "phimoe": {"sliding_window": 8},
+    "qwen2_moe": {"use_sliding_window": True, "sliding_window": 8},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 8, "attn_layer_period": 2, "attn_layer_offset": 1},

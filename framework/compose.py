@@ -27,6 +27,7 @@ PATH_KEYS = (
     "data.chat_template",
     "output_dir",
 )
+_LISTS = ("train.freeze", "lora.targets", "optimizer.betas")  # whose brackets may be left out
 
 _PACKAGE = Path(__file__).resolve().parent
 # Inside the package once it is installed, and beside it in a checkout.
@@ -131,7 +132,8 @@ def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, 
             choices[key] = value
         else:
             require(key in known or key.startswith("model.shape."), _unknown(key, [*known, *groups]))
-            values.append(f"++{key}={value}")
+            bare = key in _LISTS and not value.startswith(("[", "$"))
+            values.append(f"++{key}=[{value}]" if bare else f"++{key}={value}")
     return paths, choices, values
 
 

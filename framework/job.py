@@ -16,7 +16,7 @@ from framework.config import Config
 from framework.errors import require
 from framework.identity import identity_of, require_same_run
 from framework.keeper import Keeper, require_one_whole
-from framework.loop import Loop, Reporter, last_of
+from framework.loop import DIVERGED, Loop, Reporter, last_of
 from framework.model.flops import Flops
 from framework.prepare import Prepared, Target, prepare
 from framework.report.folder import ADAPTER, MODEL, Record, begun, held_folder, launcher, set_exports_aside
@@ -86,7 +86,8 @@ def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
 def _train(job: Prepared, identity: dict[str, Any], past: _Past, world: World, stack: contextlib.ExitStack) -> None:
     folder = past.folder
     keeper = Keeper(job, identity, Shelf(world, folder))
-    keeper.check_room(world)
+    newest = past.checkpoints[0].manifest.progress if past.checkpoints else Progress()
+    keeper.check_room(world, saves=newest.step < last_of(job, newest).step)
     trainer = Trainer(job.chain, keeper.first_weights(past.checkpoints), world, job.settings)
     _describe(job, trainer)
     start = keeper.resume(trainer, past.checkpoints, past.faults)
@@ -94,20 +95,17 @@ def _train(job: Prepared, identity: dict[str, Any], past: _Past, world: World, s
     steps, exported = last_of(job, start).step, past.record.exported if past.record else None
     record = Record(identity, launcher(), exported=steps if exported == start.step == steps else None)
     reporters: list[Reporter] = []
+    evaluated = 0
     with world.together():
         if world.rank == 0:
             for path in set_exports_aside(folder, exported) if record.exported is None else ():
                 log.info("The earlier export is now %s", path)
             stack.enter_context(begun(folder, record, to_yaml(job.config)))
-            # The last evaluation comes after the last checkpoint.
-            reporters += [
-                Summary(),
-                MetricsWriter(folder, start.step, start.step < steps),
-                ProgressDisplay(steps, start.step),
-            ]
+            evaluated = (writer := MetricsWriter(folder, start.step)).evaluated
+            reporters += [Summary(), writer, ProgressDisplay(steps, start.step)]
             for reporter in reporters:
                 stack.callback(reporter.close)
-    loop = Loop(job, trainer, keeper, reporters, folder)
+    loop = Loop(job, trainer, keeper, reporters, folder, world.gather(evaluated)[0])
     with signals.deferred():
         if (end := loop.run(start)).step == steps:
             _write(replace(record, exported=steps), folder, world)
@@ -117,7 +115,7 @@ def _train(job: Prepared, identity: dict[str, Any], past: _Past, world: World, s
             _write(replace(record, exported=steps, finished=not end.non_finite), folder, world)
         trainer.close()
     diverged = end.step == steps and end.non_finite
-    require(not diverged, "The last step was not finite, so the model may have diverged. Lower optimizer.lr.")
+    require(not diverged, f"The last step was not finite, so the model may have diverged. {DIVERGED}")
 
 
 def _write(record: Record, folder: Path, world: World) -> None:

@@ -38,7 +38,7 @@ class Keeper:
         weights, stored = self._job.origin.weights(), checkpoints[0].manifest.names if checkpoints else set()
         return lambda names: () if stored.issuperset(names) else weights(names)
 
-    def check_room(self, world: World) -> None:
+    def check_room(self, world: World, saves: bool) -> None:
         """The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept."""
         job, run = self._job, self._shelf.folder.parent
         exported = sum(weight.nbytes for weight in job.origin.base.parameters()) * job.config.lora.merge
@@ -49,12 +49,13 @@ class Keeper:
             (total * keepers.count(rank) // world.size + 1, rooms[rank] - exported * (rank == 0)) for rank in keepers
         ]
         size, room = min(disks, key=lambda disk: disk[1] / disk[0])
-        if self._keep and room < size * (self._keep + 1):
+        if saves and self._keep and room < size * (self._keep + 1):
             problem = (
                 f"The disk of {run} has {format_size(max(room, 0))} free beside the model, but must hold "
                 f"{self._keep + 1} checkpoints of {format_size(size)} while a new one is written"
             )
-            require(not self._config.every, f"{problem}. Lower checkpoint.keep, or give another output_dir.")
+            remedy = "Make room, lower checkpoint.keep (0 needs checkpoint.every=null), or give another output_dir"
+            require(not self._config.every, f"{problem}. {remedy}.")
             self._keep = max(room // size - 1, 0)
             outcome = f"Only {self._keep} will be kept" if self._keep else "None is saved, unless the run is stopped"
             log.warning("%s. %s.", problem, outcome)
@@ -81,12 +82,11 @@ class Keeper:
         require_one_whole(faults)
         return Progress()
 
-    def is_due(self, step: int, last: bool) -> bool:
-        """By this rank's clock."""
+    def is_due(self, progress: Progress, last: bool) -> bool:
+        """By this rank's clock. Weights that may have diverged must not take the place of good ones."""
         every, seconds = self._config.every, parse_duration("checkpoint.interval", self._config.interval)
-        return self._keep > 0 and (
-            last or bool(every and step % every == 0) or time.monotonic() - self._saved_at > seconds
-        )
+        due = last or bool(every and progress.step % every == 0) or time.monotonic() - self._saved_at > seconds
+        return due and self._keep > 0 and not progress.non_finite
 
     def save(self, trainer: Trainer, progress: Progress, must: bool) -> None:
         """Unless it `must` succeed, a failure costs only this checkpoint."""
@@ -108,7 +108,8 @@ class Keeper:
             checkpoint = self._shelf.add(progress.step, pieces, files, describe)
             log.info("Saved %s%s", checkpoint.folder, _rate(checkpoint.manifest, start))
             self._saved = progress.step
-            self._shelf.keep_only(max(self._keep, 1), checkpoint.folder)
+            if not progress.non_finite:
+                self._shelf.keep_only(max(self._keep, 1), checkpoint.folder)
         except HeadraceError as error:
             held = f"The last checkpoint is of step {self._saved}" if self._saved else "There is no checkpoint yet"
             require(not must, f"Step {progress.step} is not saved. {error}. {held}.")

@@ -33,6 +33,10 @@ log = logging.getLogger(__name__)
 
 _NON_FINITE_STEPS = 5  # in a row, which end a run
 _TIMED_EVERY = 20  # steps, from the second. Timing every action costs a little
+DIVERGED = (
+    "Lower optimizer.lr. With checkpoint.retune=true that goes on from the newest checkpoint, so delete any that had "
+    "diverged already."
+)
 
 Reporter = MetricsWriter | ProgressDisplay | Summary
 
@@ -54,11 +58,15 @@ class Loop:
     keeper: Keeper
     reporters: Sequence[Reporter]
     folder: Path
+    evaluated: int  # the last step that an earlier launch has evaluated
 
     def run(self, progress: Progress) -> Progress:
         """To the end, or until the job is told to stop."""
         job, config, world = self.job, self.job.config, self.trainer.world
         last, flops = last_of(job, progress), Flops.of(self.trainer.chain)
+        # A checkpoint comes before its step's evaluation, since a job that is told to stop may have little time.
+        if progress.step:
+            self._evaluate_if_due(progress.step, last.step)
         seed, start = config.train.seed if config.data.shuffle else None, time.perf_counter()
         for step in job.batching.steps(job.rows, last.rows, seed, progress.rows):
             metrics = self._take(step, progress.step + 1, last.step, flops, start)
@@ -66,12 +74,8 @@ class Loop:
             progress = Progress(metrics.step, min(progress.rows + config.train.batch_size, last.rows), non_finite)
             self._report(metrics, non_finite)
             ends = progress.step == last.step
-            if not ends and progress.step % (config.train.eval_every or last.step) == 0:
-                self.evaluate(progress.step)
             # Each rank has its own clock and signals.
-            reasons, due = zip(
-                *world.gather((self._reason_to_stop(), self.keeper.is_due(progress.step, ends))), strict=True
-            )
+            reasons, due = zip(*world.gather((self._reason_to_stop(), self.keeper.is_due(progress, ends))), strict=True)
             reason = None if ends else next(filter(None, reasons), None)
             if reason or any(due):
                 for reporter in self.reporters:
@@ -87,15 +91,20 @@ class Loop:
                     self.folder,
                 )
                 break
+            self._evaluate_if_due(progress.step, last.step)
             start = time.perf_counter()
         (self.folder / STOP).unlink(missing_ok=True)
         return progress
 
     def evaluate(self, number: int) -> None:
-        if rows := self.job.held_out:
+        if (rows := self.job.held_out) and number != self.evaluated:
             loss = self.trainer.evaluate(step.batches for step in self.job.batching.steps(rows, len(rows)))
             for reporter in self.reporters:
                 reporter.evaluation(number, loss)
+
+    def _evaluate_if_due(self, step: int, last: int) -> None:
+        if step < last and step % (self.job.config.train.eval_every or last) == 0:
+            self.evaluate(step)
 
     def _take(self, step: Step, number: int, steps: int, flops: Flops, start: float) -> StepMetrics:
         config, world = self.job.config, self.trainer.world
@@ -130,7 +139,7 @@ class Loop:
         if metrics.skipped:
             cause = "its loss or gradient is not finite" if metrics.targets else "it has no token to learn from"
             log.warning("Step %d changes no weights, because %s", metrics.step, cause)
-        require(non_finite < _NON_FINITE_STEPS, f"{non_finite} steps in a row were not finite. Lower optimizer.lr.")
+        require(non_finite < _NON_FINITE_STEPS, f"{non_finite} steps in a row were not finite. {DIVERGED}")
 
     def _reason_to_stop(self) -> str | None:
         limit = self.job.config.train.time_limit

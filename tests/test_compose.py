@@ -127,3 +127,8 @@ def test_a_shape_that_would_be_ignored_is_refused():
 def test_a_home_folder_is_expanded(monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     assert compose(["model=tiny", "data.train=~/a.txt"]).data.train == "/home/me/a.txt"
+
+
+def test_lists_need_no_brackets():
+    config = compose([*BASE, "train.freeze=embed_tokens", "lora.rank=2", "lora.targets=q_proj,v_proj"])
+    assert (config.train.freeze, config.lora.targets) == (["embed_tokens"], ["q_proj", "v_proj"])

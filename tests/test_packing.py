@@ -92,6 +92,11 @@ def test_packing_is_turned_off_where_state_or_positions_would_carry_over(archite
     assert not is_variable_length(model)
 
 
+def test_a_window_that_is_only_in_the_mask_is_kept():
+    job = dataclasses.replace(PACKED, architecture="phimoe")
+    assert_matches(job, train(World(CPU), job), train_plainly(job))
+
+
 def test_a_model_that_looks_ahead_without_saying_so_is_refused():
     model = skeleton(tiny_config(), torch.float32)
     require_causal(Chain(model, CPU, compiled=False))

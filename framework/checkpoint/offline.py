@@ -52,13 +52,6 @@ def _export(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     stored, tokenizer = checkpoint.manifest.names, pretrained_tokenizer(str(small), trusted)
     tensors = {name: like for name, like in named_tensors(origin.model).items() if name in stored or like.is_meta}
     read = functools.partial(_read, checkpoint, tensors)
-    if origin.adapter:
-        trained = read([name for name in tensors if name in stored and tensors[name].requires_grad])
-        place = folder.with_name(f"{folder.name}-adapter") if lora.merge else folder
-        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, place)
-        log.info("The adapter is in %s", place)
-    if not lora.merge:
-        return
     files, origin = origin.files, _with_first_weights(origin, checkpoint, needed=bool(tensors.keys() - stored))
     path, layers = blocks_path(base), defaultdict[int, list[str]](list)
     for name in tensors:
@@ -74,6 +67,10 @@ def _export(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     contents = Contents(base, tokenizer, origin.adapter, functools.partial(origin.untrained, in_layers), files)
     export(World(_CPU), contents, sorted(layers), read_layer, folder)
     log.info("The model is in %s", folder)
+    if origin.adapter:
+        trained = read([name for name in tensors if name in stored and tensors[name].requires_grad])
+        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, folder.with_name(f"{folder.name}-adapter"))
+        log.info("The adapter is in %s-adapter", folder)
 
 
 def _with_first_weights(origin: Origin, checkpoint: Checkpoint, needed: bool) -> Origin:

@@ -6,6 +6,7 @@ swapped for a marker, and lies where that rendering differs from the true one.
 
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from framework.data.fitting import Abilities
@@ -14,6 +15,7 @@ from framework.errors import HeadraceError, first_line, require
 
 _MARKER = "\ue000marker\ue001"
 _HOLDS_END = "have the template's end-of-turn token inside a message, where it also ends the turn"
+_TODAY = datetime(2025, 1, 1)  # for templates. The real date would make a run's data differ when it is resumed
 
 
 class Span(NamedTuple):
@@ -113,7 +115,7 @@ class ChatRenderer:
     def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tools or None, tokenize=False, add_generation_prompt=prompt
+                messages, tools or None, tokenize=False, add_generation_prompt=prompt, strftime_now=_TODAY.strftime
             )
         except Exception as error:  # a template is code, and may raise anything
             raise HeadraceError(f"the chat template refuses this conversation: {first_line(error)}") from error

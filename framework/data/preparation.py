@@ -49,6 +49,10 @@ def usable_cores() -> int:
 def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> None:
     for note in result.notes:
         tally.note(note, example.where)
+    for name in example.left_out:
+        tally.note(
+            f"have a field {name!r}, which is not used. Alpaca rows take it as data.columns.input", example.where
+        )
     if (row := result.row) is None:
         tally.dropped += 1
         return

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from framework.errors import HeadraceError, require
 
 MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
+_CONTEXT = ("input", "context")
 
 
 class Shape(NamedTuple):
@@ -35,6 +36,7 @@ class Example(NamedTuple):
     shape: Shape
     fields: dict[str, Any]  # under their usual names, with no nulls
     size: int  # in characters
+    left_out: tuple[str, ...] = ()  # fields that look like a part of the prompt, and are not used
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,24 @@ class Columns:
         shape = self.shape_of(fields) or self.shape_of(found) or (None if filled else TEXT)
         if shape is None:
             raise self.unknown(where, list(row))
-        return Example(where, shape, {key: fields[key] for key in shape.needs + shape.takes if key in fields}, size)
+        used = {key: fields[key] for key in shape.needs + shape.takes if key in fields}
+        names = {found[key] for key in used}
+        left_out = tuple(
+            name for name, value in row.items() if folded(name) in _CONTEXT and name not in names and value
+        )
+        return Example(where, shape, used, size, left_out if shape in (ALPACA, COMPLETION) else ())
 
     def unknown(self, where: str, names: list[str]) -> HeadraceError:
         needs = "; ".join(" and ".join(self.mapping.get(key, key) for key in shape.needs) for shape in self._shapes)
         found = ", ".join(repr(name)[1:-1][:40] for name in names[:12]) or "no fields"
+        hint = (
+            "output=response"
+            if "instruction" in map(folded, names)
+            else "prompt=question data.columns.completion=answer"
+        )
         return HeadraceError(
             f"{where}: a row needs one of: {needs}. This one has {found}. "
-            "Other names can be given, as in data.columns.prompt=question data.columns.completion=answer."
+            f"Other names can be given, as in data.columns.{hint}."
         )
 
     @cached_property

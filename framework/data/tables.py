@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from framework.data.files import MAX_ROW_CHARACTERS, Record, too_long
-from framework.data.shapes import Columns, folded
+from framework.data.shapes import SHAPES, Columns, folded
 from framework.errors import HeadraceError, require
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\0"  # for a single column, whose commas are text
 _TITLE_LINES = 50
+_DEFINING = {field for shape in SHAPES for field in shape.needs}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ def find_layout(head: str, is_whole: bool, columns: Columns, separator: str | No
         layouts = (_as_header(at, line, candidate) for candidate in separator or _SEPARATORS)
         if known := [layout for layout in layouts if columns.shape_of(columns.find(layout.names))]:
             layout = max(known, key=lambda layout: len(layout.names))
+            # A cell that happens to say "text" makes no header of a row like those above it.
+            shape, width = columns.shape_of(columns.find(layout.names)), len(layout.names)
+            above = (_as_header(0, earlier, layout.separator).names for earlier in lines[:at])
+            if shape and len(shape.needs) == 1 and any(sum(map(bool, cells)) == width > 1 for cells in above):
+                return None
             if len(layout.names) == 1 and not separator:
                 return replace(layout, separator=_NO_SEPARATOR, spaced=False)
             # Many programs write tabs with no quoting, so that a quotation mark is only text.
@@ -68,6 +74,9 @@ def read_table(name: str, chunks: Iterator[str], layout: Layout, columns: Column
     for used in (found[field] for field in shape.needs + shape.takes if field in found):
         require(names.count(used) == 1, f"{name}, line {layout.skipped + 1}: two columns are named {used!r}")
     needed, header = max(names.index(found[field]) for field in shape.needs) + 1, [folded(cell) for cell in names]
+    # The header settles the shape, also for a row with an empty cell.
+    rivals = {found[field] for field in found if field in _DEFINING} - {found[field] for field in shape.needs}
+    rivals -= {found[field] for field in shape.takes if field in found}
     where, size = f"{name}, line 1", 0
 
     def lines() -> Iterator[str]:
@@ -89,9 +98,9 @@ def read_table(name: str, chunks: Iterator[str], layout: Layout, columns: Column
         try:
             if (cells := next(reader, None)) is None:
                 return
-        except csv.Error as error:
+        except csv.Error:
             raise HeadraceError(
-                f"{where}: the row that starts here has a quotation mark that is not closed or not doubled ({error})"
+                f"{where}: the row that starts here has a quotation mark that is not closed or not doubled"
             ) from None
         # A table pasted from Markdown ends in a fence, and files that were joined end to end repeat their header.
         if "".join(cells).strip() in ("", "```") or (len(names) > 1 and _is_header(cells, header)):
@@ -101,9 +110,8 @@ def read_table(name: str, chunks: Iterator[str], layout: Layout, columns: Column
             f"{where}: this row has {len(cells)} cells, but the header has {len(names)}. "
             f"A cell that holds {layout.separator!r} or a line break must be in quotation marks.",
         )
-        yield Record(
-            where, {key: cell or None for key, cell in itertools.zip_longest(names, cells[: len(names)])}, size
-        )
+        row = itertools.zip_longest(names, cells[: len(names)])
+        yield Record(where, {key: cell or None for key, cell in row if key not in rivals}, size)
 
 
 def _is_header(cells: list[str], header: list[str]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from framework.errors import warn_once
 
-NAME = "headrace_packed"
+NAME, ON_TRIAL = "headrace_packed", "headrace_packed_on_trial"
 _WIDEST_HEAD = 256  # that the flash kernel takes
 
 
@@ -17,7 +17,7 @@ class Unsupported(Exception):
 
 
 def is_variable_length(model: Any) -> bool:
-    return model.config.get_text_config()._attn_implementation == NAME
+    return model.config.get_text_config()._attn_implementation in (NAME, ON_TRIAL)
 
 
 def arguments(position_ids: Tensor, longest: int, device: torch.device) -> dict[str, Any]:
@@ -83,4 +83,17 @@ def _mask(bounds: Tensor, rows: int, length: int, window: int) -> Tensor:
     return (documents[..., :, None] == documents[..., None, :]) & (behind >= 0) & (behind < window)
 
 
+def _window_as_mask(local_size: int | None = None, **others: Any) -> int | None:
+    return local_size
+
+
+def _attend_on_trial(module: nn.Module, *inputs: Any, attention_mask: Any = None, **options: Any) -> Any:
+    """Some models have their window only in the mask, and no short trial would show that it is lost."""
+    if (inputs[3] if len(inputs) > 3 else attention_mask) != options.get("sliding_window"):
+        raise Unsupported("its window is only in its mask")
+    return _attend(module, inputs[0], inputs[1], inputs[2], None, *inputs[4:], **options)
+
+
 transformers.AttentionInterface.register(NAME, _attend)
+transformers.AttentionInterface.register(ON_TRIAL, _attend_on_trial)
+transformers.AttentionMaskInterface.register(ON_TRIAL, _window_as_mask)

@@ -41,10 +41,10 @@ def isolate_documents(chain: Chain) -> bool:
     """Readies the model for packed rows, or says why it cannot take them."""
     model, config = chain.model, chain.model.config.get_text_config()
     own, slow = config._attn_implementation, "its attention is its own"
-    # These two promise that a window reaches the attention function, and is not only in the mask.
     if model._supports_flash_attn and model._supports_attention_backend:
-        config._attn_implementation = attention.NAME
+        config._attn_implementation = attention.ON_TRIAL
         if not (slow := _leak(chain)):
+            config._attn_implementation = attention.NAME
             attention.warn_if_masked(chain.structure.inputs[1].dtype, chain.device)
             return True
         config._attn_implementation = own
@@ -113,7 +113,8 @@ def _additions(chain: Chain, batch: MicroBatch, given: Tensor) -> dict[str, Tens
 
 def _one_of_each_kind(model: Any, blocks: Sequence[nn.Module]) -> set[int]:
     types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    kinds = [(*map(type, block.modules()), *types[index : index + 1]) for index, block in enumerate(blocks)]
+    windows = [[getattr(module, "sliding_window", None) for module in block.modules()] for block in blocks]
+    kinds = [(*map(type, block.modules()), types[at : at + 1], windows[at]) for at, block in enumerate(blocks)]
     return {kinds.index(kind) for kind in kinds}
 
 

@@ -73,6 +73,10 @@ class Origin:
                 "As in its config, the model has no router loss. model.router_loss=%g would add its own.", coefficient
             )
             return 0.0
+        if asks_for_router_logits(self.base) and not coefficient:
+            log.warning(
+                "The model's config asks for router logits, but has no coefficient, so there is no router loss."
+            )
         return coefficient
 
     def untrained(self, trained: Collection[str]) -> Iterator[tuple[str, Tensor]]:

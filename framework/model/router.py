@@ -66,8 +66,8 @@ class Router:
 
 def configured_coefficient(model: Any) -> float:
     """What transformers would use if it were asked for router logits."""
-    text = model.config.get_text_config()
-    return getattr(model, "router_aux_loss_coef", None) or getattr(text, "router_aux_loss_coef", None) or 0.0
+    owners, keys = (model, model.config.get_text_config()), ("router_aux_loss_coef", "aux_loss_coef")
+    return next(filter(None, (getattr(owner, key, None) for owner in owners for key in keys)), 0.0)
 
 
 def listen() -> None:

@@ -1,18 +1,23 @@
 """Writes a run's figures to metrics.jsonl and TensorBoard."""
 
 import contextlib
+import io
 import json
 import math
+import os
 import shutil
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from framework.checkpoint.manifest import sync, write_whole
-from framework.errors import HeadraceError
+from framework.errors import warn_once
 from framework.plan.timeline import Cause
 
 METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
@@ -44,18 +49,23 @@ class StepMetrics:
 
 
 class MetricsWriter:
-    def __init__(self, folder: Path, step: int = 0, evaluated: bool = True) -> None:
-        """Goes on after `step`, and drops what came later. Unless `evaluated`, that includes its evaluation."""
+    """A failure to write says so, and ends nothing: the run matters more than its figures."""
+
+    def __init__(self, folder: Path, step: int = 0) -> None:
+        """Goes on after `step`, and drops what came later."""
         self._path = folder / METRICS
+        self._events = folder / TENSORBOARD / f"events.out.tfevents.{time.time():.0f}.headrace"
+        self.evaluated = 0  # the last step that was
         with self._writing():
-            kept = [line for line in self._earlier() if (line["step"], "eval_loss" in line) <= (step, evaluated)]
+            kept = [line for line in self._earlier() if line["step"] <= step]
+            self.evaluated = max((line["step"] for line in kept if "eval_loss" in line), default=0)
             if self._path.exists():
                 write_whole(self._path, "".join(json.dumps(line) + "\n" for line in kept))
             # Made anew, since a killed run's events may end before its checkpoint or after it.
-            shutil.rmtree(folder / TENSORBOARD, ignore_errors=True)
-            self._board = SummaryWriter(str(folder / TENSORBOARD), flush_secs=10)
-            for line in kept:
-                self._plot(line)
+            shutil.rmtree(self._events.parent, ignore_errors=True)
+            self._events.parent.mkdir()
+            _append(self._events, _records([Event(wall_time=time.time(), file_version="brain.Event:2")]))
+            _append(self._events, _records(map(_event, kept)))
 
     def step(self, metrics: StepMetrics) -> None:
         figures = {name: value for name, value in vars(metrics).items() if name != "lost" and value is not None}
@@ -70,8 +80,7 @@ class MetricsWriter:
             sync(self._path)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk has been reported, or has cost only the last points
-            self._board.close()
+        pass
 
     def _earlier(self) -> Iterator[dict[str, Any]]:
         """A kill may have torn the last line."""
@@ -82,22 +91,43 @@ class MetricsWriter:
 
     def _write(self, figures: dict[str, float]) -> None:
         line = {key: value if math.isfinite(value) else None for key, value in figures.items()}  # JSON has no NaN
-        with self._writing(), self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
-            self._plot(line)
-
-    def _plot(self, line: Mapping[str, Any]) -> None:
-        values = {key: math.nan if value is None else value for key, value in line.items()}
-        scalars = {tag: values[key] / unit for key, (tag, unit) in _TAGS.items() if key in values}
-        scalars |= {f"lost/{cause}": values[key] for cause in Cause if (key := f"lost_to_{cause}") in values}
-        if values.get("seconds") and "tokens" in values:
-            scalars["speed/tokens_per_second"] = values["tokens"] / values["seconds"]
-        for tag, value in scalars.items():
-            self._board.add_scalar(tag, value, line["step"])
+        with self._writing():
+            _append(self._path, f"{json.dumps(line)}\n".encode())
+            _append(self._events, _records([_event(line)]))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise HeadraceError(f"Cannot write {self._path}: {error.strerror}") from error
+            warn_once(f"Cannot write to {self._path.parent} ({error.strerror}), so its metrics will have gaps.")
+
+
+def _event(line: Mapping[str, Any]) -> Any:
+    values = {key: math.nan if value is None else value for key, value in line.items()}
+    scalars = {tag: values[key] / unit for key, (tag, unit) in _TAGS.items() if key in values}
+    scalars |= {f"lost/{cause}": values[key] for cause in Cause if (key := f"lost_to_{cause}") in values}
+    if values.get("seconds") and "tokens" in values:
+        scalars["speed/tokens_per_second"] = values["tokens"] / values["seconds"]
+    summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
+    return Event(wall_time=time.time(), step=line["step"], summary=summary)
+
+
+def _records(events: Iterable[Any]) -> bytes:
+    """TensorBoard's own writer has a thread, which dies with a traceback on a full disk."""
+    writer = RecordWriter(data := io.BytesIO())
+    for event in events:
+        writer.write(event.SerializeToString())
+    return data.getvalue()
+
+
+def _append(path: Path, data: bytes) -> None:
+    """All of it or none, since a torn record would spoil the next."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise

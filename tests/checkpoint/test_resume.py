@@ -155,6 +155,17 @@ def test_another_job_is_refused_with_the_difference(words):
     assert metrics(RUN)[1]["lr"] > 0.4
 
 
+def test_a_run_that_diverges_keeps_its_good_checkpoints(words):
+    words += ["train.steps=20", "checkpoint.every=1", "checkpoint.retune=true"]
+    run_here([*words, STOP_AT_ONCE])
+    with pytest.raises(HeadraceError, match=r"5 steps in a row were not finite.*checkpoint\.retune=true"):
+        run_here([*words, "optimizer.lr=1e30"])
+    assert steps_saved() == ["1", "2"]
+    shutil.rmtree(RUN / "checkpoints/step-00000002")
+    run_here([*words, "train.steps=3"])
+    assert [line["skipped"] for line in metrics(RUN) if "loss" in line] == [False] * 3
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1

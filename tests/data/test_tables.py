@@ -165,3 +165,14 @@ def test_broken_and_oversized_parquet_is_refused(tmp_path, monkeypatch):
             rows(path)
     with pytest.raises(HeadraceError, match=r"Cannot read .*a\.parquet"):
         rows(path, path.read_bytes()[:-9])
+
+
+def test_a_cell_that_names_a_field_makes_no_header(tmp_path):
+    with pytest.raises(HeadraceError, match=r"line 1: .* has question, answer, type"):
+        rows(tmp_path / "a.csv", "question,answer,type\nWhat?,That,text\nHow?,So,code\n")
+
+
+def test_the_header_settles_the_shape_and_an_unused_context_is_reported(tmp_path, warnings_logged):
+    content = "prompt,completion,text,context\na,b,ab,c\nd,,de,\n"
+    assert rows(tmp_path / "a.csv", content) == ["<s>a«b<|end of text|>»"]
+    assert any("1 of 2 rows have a field 'context'" in warning for warning in warnings_logged())

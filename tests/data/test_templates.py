@@ -3,7 +3,7 @@ import transformers
 
 from framework.errors import HeadraceError
 from framework.model.tokenizer import byte_tokenizer
-from tests.data.support import CHATML, EOS, INSTRUCT, chat, corpus_of, shown, tokenizer_with, write
+from tests.data.support import CHATML, EOS, INSTRUCT, chat, corpus_of, read, shown, tokenizer_with, write
 
 MESSAGES = [{"role": "system", "content": "S"}, *chat("1?", "a", "2?", "b")]
 
@@ -64,3 +64,10 @@ def test_a_bad_template_is_refused(tmp_path, name, content, message):
         (tmp_path / name).write_text(content)
     with pytest.raises(HeadraceError, match=message):
         with_template(tmp_path, byte_tokenizer(), tmp_path / name)
+
+
+def test_a_template_is_not_told_todays_date(tmp_path):
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer = tokenizer_with("{{ strftime_now('%Y-%m-%d') }}" + turns)
+    (row,) = read(tmp_path, [chat("a", "b")], tokenizer)
+    assert shown(row, tokenizer).startswith("2025-01-01user:a")

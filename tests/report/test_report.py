@@ -94,3 +94,12 @@ def test_a_folder_that_another_job_holds_or_another_program_has_used_is_refused(
     with pytest.raises(HeadraceError, match=r"already holds config\.yaml"), held_folder(str(tmp_path)):
         pass
     assert (tmp_path / "config.yaml").read_text() == "first"
+
+
+def test_a_full_disk_costs_metrics_and_not_the_run(tmp_path, warnings_logged):
+    writer = MetricsWriter(tmp_path)
+    (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
+    for _ in range(2):
+        writer.step(STEP)
+    (warning,) = warnings_logged()
+    assert "No space left on device" in warning

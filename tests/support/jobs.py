@@ -36,6 +36,7 @@ _SHAPES = {
     "gemma2": _ATTENTION | {"sliding_window": 6, "final_logit_softcapping": 0.5},
     "mixtral": _ATTENTION | {"num_local_experts": 3},
     "mistral": _ATTENTION | {"sliding_window": 6},
+    "phimoe": _ATTENTION | {"sliding_window": 12, "num_local_experts": 2, "router_jitter_noise": 0.0},
     "mamba": {"hidden_size": 32, "state_size": 4},
     "roberta": {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "is_decoder": True},
     "gpt2": {"n_embd": 32, "n_head": 4, "n_positions": 64, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
