@@ -5,6 +5,8 @@ import os
 import socket
 import sys
 import threading
+import time
+import uuid
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -58,7 +60,9 @@ def _connect(rank: int, size: int, seconds: float) -> tuple[dist.ProcessGroup | 
     def connect() -> None:
         try:
             if not dist.is_initialized():
-                dist.init_process_group("gloo", timeout=NEVER)
+                dist.init_process_group(
+                    "gloo", store=_fresh_store(rank, size), rank=rank, world_size=size, timeout=NEVER
+                )
             dist.all_gather_object(machines, own)
             group.set_result(dist.new_group(timeout=NEVER, backend="gloo"))
         except Exception as error:
@@ -73,6 +77,25 @@ def _connect(rank: int, size: int, seconds: float) -> tuple[dist.ProcessGroup | 
             f"Rank {rank} ({own.host}) cannot join the other ranks: {reason}. Look for an error on the other machines, "
             "and set GLOO_SOCKET_IFNAME to the network interface that joins them."
         ) from error
+
+
+def _fresh_store(rank: int, size: int) -> dist.Store:
+    """After a restart, torchrun's store still holds the last attempt's addresses, and machines count restarts apart.
+
+    So rank 0 makes up a prefix, and tells it to each rank under a name that that rank has just made up.
+    """
+    store, own = next(dist.rendezvous("env://", rank, size, timeout=NEVER))[0], uuid.uuid4().hex
+    if rank:
+        store.set(f"headrace/rank/{rank}", own)
+        prefix = store.get(f"headrace/prefix/{own}").decode()
+        store.set(f"{prefix}/{rank}", "")
+        return dist.PrefixStore(prefix, store)
+    untold = list(range(1, size))
+    while untold := [other for other in untold if not store.check([f"{own}/{other}"])]:
+        for other in untold:
+            store.set(f"headrace/prefix/{store.get(f'headrace/rank/{other}').decode()}", own)
+        time.sleep(0.01)
+    return dist.PrefixStore(own, store)
 
 
 def _at_exit() -> None:
