@@ -10,7 +10,7 @@ from framework.model.source import config_values
 from framework.prepare import Prepared
 
 _MODEL = "the model's "
-_TUNING = ("optimizer.", "lr_schedule.", "train.clip_norm")
+_TUNING = (*(f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay")), "lr_schedule.", "train.clip_norm")
 _DIGESTS = ("data.train", "model.path")
 _SHOWN = 4
 

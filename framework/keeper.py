@@ -42,8 +42,11 @@ class Keeper:
         """The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept."""
         job, run = self._job, self._shelf.folder.parent
         exported = sum(weight.nbytes for weight in job.origin.base.parameters()) * job.config.lora.merge
-        weights = job.chain.parameters.values()
-        total = sum(12 * each.numel() if each.requires_grad else each.nbytes * self._frozen for each in weights)
+        form, saved = (
+            job.config.optimizer.form,
+            [b.layout for b in job.chain.bundles if b.layout.trainable or self._frozen],
+        )
+        total = sum(form.bytes_of(each.count, each.dtype, each.trainable, gradient=False) for each in saved)
         keepers, rooms = zip(*world.gather((self._shelf.keeper, self._shelf.room())), strict=True)
         disks = [
             (total * keepers.count(rank) // world.size + 1, rooms[rank] - exported * (rank == 0)) for rank in keepers

@@ -17,7 +17,7 @@ from framework.data.packing import pack
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.model.freezing import freeze
-from framework.model.isolation import isolate_documents, require_causal
+from framework.model.isolation import avoid_window_masks, isolate_documents, require_causal
 from framework.model.lora import Adapter
 from framework.model.origin import Origin
 from framework.model.source import DTYPES, lasting_name, open_model, position_limit
@@ -72,6 +72,8 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
     train, data = config.train, config.data
     precision = train.precision or ("bf16" if target.on_gpu else "fp32")
     train = replace(train, precision=precision, compile=target.on_gpu if train.compile is None else train.compile)
+    stochastic = config.optimizer.form.stochastic
+    require(precision == "bf16" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16")
     config = replace(config, train=train)
     origin, chain = _open_chain(config, target.device)
     model, tokenizer = origin.base, Tokenizer(config.model)
@@ -88,6 +90,8 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
         rows, documents = list(packed), max(1, *(each.most_documents for each in packed))
         shape = replace(shape, length=seq_len, documents=documents, longest=longest)
         log.info("%s", packed[0].description)
+    elif target.device.type == "cuda":
+        avoid_window_masks(chain, longest)
     batching = _as_before(config, chain, shape, target, earlier)
     arrangement = Arrangement.from_json(earlier) if batching and earlier else None
     batching = batching or _batching(config, chain, shape, target)

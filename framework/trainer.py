@@ -70,7 +70,7 @@ class Trainer:
             ops.load()
             with world.together(), budget.explaining_out_of_memory(self._budget):
                 held_memory(world.device)
-                self._shards.load(weights, self.plan.training.placement)
+                self._shards.load(weights, self.plan.training.placement, settings.optimizer.form)
                 held_memory(world.device)
                 memory = Memory(self.chain, planner.profile, self.plan, self.states)
                 workspace = self.planned.workspace

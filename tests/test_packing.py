@@ -13,9 +13,10 @@ from framework.data.packing import Packed
 from framework.data.rows import Row
 from framework.errors import HeadraceError
 from framework.model.attention import is_variable_length
+from framework.model.batch import MicroBatch
 from framework.model.chain import Chain
 from framework.model.compiler import graphs_compiled
-from framework.model.isolation import isolate_documents, require_causal
+from framework.model.isolation import avoid_window_masks, isolate_documents, require_causal
 from framework.model.source import skeleton
 from framework.runtime.world import World
 from tests.support.jobs import Job, assert_matches, merged, tiny_config, tiny_model, train, train_plainly
@@ -95,6 +96,15 @@ def test_packing_is_turned_off_where_state_or_positions_would_carry_over(archite
 def test_a_window_that_is_only_in_the_mask_is_kept():
     job = dataclasses.replace(PACKED, architecture="phimoe")
     assert_matches(job, train(World(CPU), job), train_plainly(job))
+
+
+def test_long_rows_with_a_window_need_no_mask(device):
+    chain, ids = Chain(tiny_model("mistral").to(device), device, compiled=False), torch.arange(3, 23)[None]
+    wanted = chain.model(ids.to(device)).logits
+    avoid_window_masks(chain, 20)
+    feed = chain.feed(MicroBatch(ids, ids))
+    assert all(side.kwargs["attention_mask"] is None for side in chain.sides(feed))
+    torch.testing.assert_close(chain.model(feed.input_ids, use_cache=False, **feed.inputs).logits, wanted)
 
 
 def test_a_model_that_looks_ahead_without_saying_so_is_refused():

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from framework.checkpoint.parts import Piece
 from framework.model.chain import Chain
+from framework.ops.compact import BLOCK
 from framework.store.state import State
 
 WEIGHTS, BUFFER = "weights", "buffer"
@@ -23,6 +24,9 @@ def pieces_of(chain: Chain, states: Mapping[int, State], layers: Iterable[int], 
                 values = getattr(state, field)[entry.start : entry.stop]
                 whole = values.numel() == chain.parameters[entry.name].numel()
                 pieces[key_of(entry.name, field)] = Piece(entry.skipped, values.view(entry.shape) if whole else values)
+        for entry in state.layout.entries:
+            if (scales := state.scales_of(entry.with_gap)) is not None:
+                pieces[key_of(entry.name, "scales")] = Piece(entry.skipped // BLOCK * 2, scales)
     for layer in layers:
         for name, buffer in chain.stored_buffers(layer).items():
             buffer.data = buffer.data.contiguous()

@@ -30,7 +30,7 @@ def arguments(position_ids: Tensor, longest: int, device: torch.device) -> dict[
 
 def warn_if_masked(dtype: torch.dtype, device: torch.device) -> None:
     if device.type == "cuda" and not _has_kernel(dtype, device):
-        warn_once("Variable-length attention needs bf16 and an Ampere GPU or later, so packed rows use a slower mask.")
+        warn_once("Variable-length attention needs bf16 and an Ampere GPU or later, so a slower mask is used.")
 
 
 def _attend(

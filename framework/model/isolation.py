@@ -39,20 +39,33 @@ def require_causal(chain: Chain) -> None:
 
 def isolate_documents(chain: Chain) -> bool:
     """Readies the model for packed rows, or says why it cannot take them."""
-    model, config = chain.model, chain.model.config.get_text_config()
-    own, slow = config._attn_implementation, "its attention is its own"
-    if model._supports_flash_attn and model._supports_attention_backend:
-        config._attn_implementation = attention.ON_TRIAL
-        if not (slow := _leak(chain)):
-            config._attn_implementation = attention.NAME
-            attention.warn_if_masked(chain.structure.inputs[1].dtype, chain.device)
-            return True
-        config._attn_implementation = own
+    model = chain.model
+    if not (slow := _use_variable_length(chain)):
+        return True
     if leak := _leak(chain):
         log.warning("Packing is off, since %s cannot keep documents apart: %s.", type(model).__name__, leak)
     elif chain.device.type == "cuda":
         log.warning("Packed rows use a mask, which is slower than variable-length attention, since %s.", slow)
     return not leak
+
+
+def avoid_window_masks(chain: Chain, length: int) -> None:
+    """For rows that are longer than its window, transformers would build a mask of every token by every token."""
+    window = getattr(chain.model.config.get_text_config(), "sliding_window", None)
+    if isinstance(window, int) and 0 < window < length and (slow := _use_variable_length(chain)):
+        log.warning("The window needs a mask, whose memory grows with the square of the length, since %s.", slow)
+
+
+def _use_variable_length(chain: Chain) -> str:
+    """Returns why not, if it cannot be."""
+    model, config = chain.model, chain.model.config.get_text_config()
+    if not (model._supports_flash_attn and model._supports_attention_backend):
+        return "the model's attention is its own"
+    own, config._attn_implementation = config._attn_implementation, attention.ON_TRIAL
+    config._attn_implementation = own if (obstacle := _leak(chain)) else attention.NAME
+    if not obstacle:
+        attention.warn_if_masked(chain.structure.inputs[1].dtype, chain.device)
+    return obstacle
 
 
 def _leak(chain: Chain) -> str:

@@ -1,10 +1,11 @@
 """One AdamW step over flat buffers, wherever they are."""
 
+import torch
 from torch import Tensor
 
 from framework.ops import library
 from framework.ops.arithmetic import Coefficients
-from framework.ops.fused import adamw_on_device_
+from framework.ops.fused import adamw_on_device_, compact_adamw_on_device_
 
 
 def instruction_sets() -> list[str]:
@@ -21,10 +22,24 @@ def adamw_(
     coefficients: Coefficients,
     threads: int = 1,
     instruction_set: str | None = None,
+    *,
+    scales: Tensor | None = None,
+    noise: int = 0,
 ) -> None:
-    """With a remainder, `weight` and `gradient` are bf16; without, fp32."""
+    """`weight` and `gradient` are both fp32 or both bf16. bf16 with no remainder is rounded stochastically.
+
+    With `scales` the moments have 8 bits. Both of those forms take whole blocks, and draw their random bits from
+    `noise` plus each element's index.
+    """
+    operands = weight, remainder, mean, square, gradient
+    compact = scales is not None or (remainder is None and weight.dtype == torch.bfloat16)
     if weight.is_cpu:
-        kernel = instruction_set or instruction_sets()[0]
-        library.load().adamw_(weight, remainder, mean, square, gradient, list(coefficients), threads, kernel)
+        ops, how = library.load(), (threads, instruction_set or instruction_sets()[0])
+        if compact:
+            ops.compact_adamw_(*operands, scales, list(coefficients), noise, *how)
+        else:
+            ops.adamw_(*operands, list(coefficients), *how)
+    elif compact:
+        compact_adamw_on_device_(*operands, scales, coefficients, noise)
     else:
-        adamw_on_device_(weight, remainder, mean, square, gradient, coefficients)
+        adamw_on_device_(*operands, coefficients)

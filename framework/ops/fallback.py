@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from framework.ops import host
 from framework.ops.arithmetic import Coefficients, adamw_in_torch
+from framework.ops.compact import compact_adamw_in_torch
 
 
 @dataclass
@@ -131,6 +133,11 @@ def _adamw(
     adamw_in_torch(weight, remainder, mean, square, gradient, Coefficients(*coefficients))
 
 
+def _compact_adamw(*arguments: Any) -> None:
+    weight, remainder, mean, square, gradient, scales, coefficients, noise, _, _ = arguments
+    compact_adamw_in_torch(weight, remainder, mean, square, gradient, scales, Coefficients(*coefficients), noise)
+
+
 def register(namespace: str) -> None:
     waiting = "float timeout=600., str name='a tensor') -> Tensor(a!)"
     ops = {
@@ -144,6 +151,8 @@ def register(namespace: str) -> None:
         "is_cuda_host(Tensor self) -> bool": _is_cuda_host,
         "adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
         "float[] coefficients, int threads, str instruction_set) -> ()": _adamw,
+        "compact_adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
+        "Tensor(e!)? scales, float[] coefficients, int noise, int threads, str instruction_set) -> ()": _compact_adamw,
         "instruction_sets() -> str[]": lambda: ["python"],
     }
     library = torch.library.Library(namespace, "FRAGMENT")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from framework.errors import first_line, warn_once
 from framework.ops.arithmetic import Coefficients, adamw_in_torch, pieces
+from framework.ops.compact import compact_adamw_in_torch
 
 _MOST_PARTS = 4
 _ROW = 64
@@ -25,6 +26,35 @@ def adamw_on_device_(
     weights = (weight, weight) if remainder is None else (weight.view(torch.int16), remainder)
     count = weight.numel()
     _launch("adamw", count, *weights, mean, square, gradient, count, *map(float, k), remainder is not None)
+
+
+def compact_adamw_on_device_(
+    weight: Tensor,
+    remainder: Tensor | None,
+    mean: Tensor,
+    square: Tensor,
+    gradient: Tensor,
+    scales: Tensor | None,
+    k: Coefficients,
+    noise: int,
+) -> None:
+    if not _has_kernels(weight.device):
+        compact_adamw_in_torch(weight, remainder, mean, square, gradient, scales, k, noise)
+        return
+    count, half = weight.numel(), weight.dtype == torch.bfloat16
+    weight = weight.view(torch.int16) if half else weight
+    buffers = (
+        weight,
+        weight if remainder is None else remainder,
+        mean,
+        square,
+        gradient,
+        weight if scales is None else scales,
+    )
+    signed = (noise + 2**31) % 2**32 - 2**31  # so that the kernel always gets the same type
+    _launch(
+        "compact_adamw", count, *buffers, count, signed, *map(float, k), half, remainder is not None, scales is not None
+    )
 
 
 def accumulate_(total: Tensor, parts: Sequence[Tensor], started: bool) -> None:

@@ -1,5 +1,6 @@
 """AdamW over the store. A step only queues its update, which the next program applies bundle by bundle."""
 
+import hashlib
 import itertools
 import math
 from collections import Counter
@@ -13,7 +14,7 @@ from framework.errors import require, require_choice
 from framework.ops.arithmetic import Coefficients
 from framework.plan.profile import ALIGNMENT
 from framework.sizes import round_up
-from framework.store.state import State
+from framework.store.state import Form, State
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,17 @@ class AdamWConfig:
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     eps: float = 1e-8
     weight_decay: float = 0.01
+    moments: str = "fp32"
+    weights: str = "exact"
+
+    @property
+    def form(self) -> Form:
+        return Form(eight_bit=self.moments == "8bit", stochastic=self.weights == "stochastic")
 
     def __post_init__(self) -> None:
         require_choice("optimizer", self.name, ("adamw",))
+        require_choice("optimizer.moments", self.moments, ("fp32", "8bit"))
+        require_choice("optimizer.weights", self.weights, ("exact", "stochastic"))
         require(0 <= self.lr < math.inf, f"optimizer.lr is {self.lr}, but must be 0 or more")
         betas_ok = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require(betas_ok, f"optimizer.betas is {self.betas}, but must be two numbers from 0 to below 1")
@@ -68,8 +77,9 @@ class AdamW:
         """Updates the state where it is."""
         state = self._states[bundle]
         state = state if gradient is None else replace(state, gradient=gradient)
-        for span, coefficients in self._runs(state, update):
-            ops.adamw_(*state.operands(span), coefficients, self._threads)
+        for span, coefficients, noise in self._runs(bundle, update):
+            scales = state.scales_of(span)
+            ops.adamw_(*state.operands(span), coefficients, self._threads, scales=scales, noise=noise + span.start)
 
     def apply_now(self, bundle: int, lr: float, names: Collection[str], gradient: Tensor) -> None:
         """An unclipped update of one bundle, from a gradient that is not in the store."""
@@ -79,13 +89,15 @@ class AdamW:
         """Updates one of several parts of a bundle on the device, taking it through `staging` piece by piece."""
         state = self._states[bundle]
         staged = state.staged_in(staging)
-        for span, coefficients in self._runs(state, update):
+        for span, coefficients, noise in self._runs(bundle, update):
             for piece in _pieces(span, parts, staged.weights.numel())[part::parts]:
-                home, there = state.operands(piece), staged.operands(slice(piece.stop - piece.start))
-                pairs = [(a, b) for a, b in zip(home, there, strict=True) if a is not None and b is not None]
+                front = slice(0, piece.stop - piece.start)
+                home, there, scales = state.operands(piece), staged.operands(front), staged.scales_of(front)
+                both = zip((state.scales_of(piece), *home), (scales, *there), strict=True)
+                pairs = [(a, b) for a, b in both if a is not None and b is not None]
                 for stored, copy in pairs:
                     copy.copy_(stored, non_blocking=True)
-                ops.adamw_(*there, coefficients, self._threads)
+                ops.adamw_(*there, coefficients, self._threads, scales=scales, noise=noise + piece.start)
                 for stored, copy in pairs[:-1]:  # all but the gradient
                     stored.copy_(copy, non_blocking=True)
 
@@ -93,13 +105,15 @@ class AdamW:
         self.counts.update(set(names))
         return Update(lr, clip, {name: self.counts[name] for name in names})
 
-    def _runs(self, state: State, update: Update) -> Iterator[tuple[slice, Coefficients]]:
-        """Neighbours that are treated alike are updated at once."""
-        runs = itertools.groupby(state.layout.entries, lambda entry: (update.counts.get(entry.name), entry.decays))
+    def _runs(self, bundle: int, update: Update) -> Iterator[tuple[slice, Coefficients, int]]:
+        """Neighbours that are treated alike are updated at once. The number seeds the shard's stochastic rounding."""
+        layout = self._states[bundle].layout
+        runs = itertools.groupby(layout.entries, lambda entry: (update.counts.get(entry.name), entry.decays))
         for (count, decays), run in runs:
             if count is not None:
-                entries = list(run)
-                yield slice(entries[0].start, entries[-1].stop), self._coefficients(update, count, decays)
+                entries, seed = list(run), hashlib.blake2b(f"{bundle} {count}".encode(), digest_size=4).digest()
+                span = slice(entries[0].start, entries[-1].with_gap.stop)
+                yield span, self._coefficients(update, count, decays), int.from_bytes(seed) + layout.first
 
     def _coefficients(self, update: Update, count: int, decays: bool) -> Coefficients:
         beta1, beta2 = self._config.betas

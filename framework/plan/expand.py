@@ -150,7 +150,9 @@ class Expansion:
             yield Action(Kind.SEND, _channel(forward, self.rank, receiver), outputs[0].owner, micro, tuple(outputs))
         if forward and self._offloads(layer):
             stored = Buffer(Role.STORED_INPUT, layer, micro)
-            yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, tuple(own_input), (stored,))
+            # In a gradient's place, it must follow the update that reads that gradient and writes these weights.
+            updated = [b for bundle in bundles if stored in self._lodgers(bundle) for b in self._stored(bundle)]
+            yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, (*own_input, *updated), (stored,))
 
     def _departure(self, bundle: int, at: int, parts: list[Buffer], summed: set[int]) -> Iterator[Action]:
         if self._streamed(bundle) and self._visit(bundle, at)[-1] == at:
@@ -175,10 +177,28 @@ class Expansion:
         rounded = Buffer(Role.GRADIENT, bundle) if self._on_host(bundle) else stored
         yield Action(Kind.FINISH, lane, bundle, reads=terms, writes=(rounded,))
         if self._on_host(bundle):
-            yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored,))
+            yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored, *self._lodgers(bundle)))
         if bundle in self.placement.early:
             weights = self._stored(bundle)
             yield Action(Kind.EARLY_UPDATE, OPTIMIZER, bundle, reads=(stored, *weights), writes=weights)
+
+    def _lodgers(self, bundle: int) -> list[Buffer]:
+        """The saved inputs that wait in the host memory of their layer's gradient, which is empty meanwhile."""
+        profile = self.profile.bundles[bundle]
+        layer = profile.layers[0]
+        if not self._offloads(layer) or not self._on_host(bundle) or bundle in self.placement.early:
+            return []
+        own = [b for b in self.profile.bundles_of([layer]) if b in self._gradient_turns and b not in self._spanning]
+        if len(profile.layers) > 1 or bundle != max(
+            own, key=lambda b: self.profile.bundles[b].shard_bytes, default=None
+        ):
+            return []
+        count = min(profile.shard_bytes // self.profile.layers[layer].input_bytes, self._micro_batches)
+        return [Buffer(Role.STORED_INPUT, layer, micro) for micro in range(count)]
+
+    @cached_property
+    def _micro_batches(self) -> int:
+        return max(turn.micro_batches.stop for turn in self.turns)
 
     def _on_host(self, bundle: int) -> bool:
         return bundle not in self.placement.resident

@@ -26,6 +26,7 @@ class BundleProfile:
     trainable: bool = True
     gathered: bool = False  # whether its layers only look rows up in it
     shards: int = 1  # each rank that runs it stores one
+    spared: float = 0.0  # bytes for each parameter, by a smaller form of state
 
     @property
     def readable_in_place(self) -> bool:
@@ -45,8 +46,12 @@ class BundleProfile:
 
     @property
     def state_bytes(self) -> int:
-        """Of a shard: fp32 master weights, two fp32 moments and the gradient. A frozen one has only its weights."""
-        return self.shard_bytes + 12 * self.shard * self.trainable
+        """Of a shard."""
+        return self.state_bytes_of(self.shard)
+
+    def state_bytes_of(self, count: int) -> int:
+        """fp32 master weights, two fp32 moments and the gradient, less what is spared. Frozen, only the weights."""
+        return int(count * (self.itemsize + (12 - self.spared) * self.trainable))
 
 
 class Passes(NamedTuple):

@@ -15,7 +15,7 @@ def size_of(buffer: Buffer, profile: Profile) -> int:
         return profile.layers[buffer.owner].input_bytes
     bundle = profile.bundles[buffer.owner]
     if buffer.role is Role.STAGING:
-        return bundle.state_bytes // bundle.shard * min(shard_length(bundle.shard, RELAYS), _PIECE)
+        return bundle.state_bytes_of(min(shard_length(bundle.shard, RELAYS), _PIECE))
     if buffer.role is Role.ACCUMULATOR:
         return bundle.shard * bundle.shards * 4
     return bundle.weight_bytes if buffer.role in (Role.WEIGHTS, Role.PART) else bundle.shard_bytes

@@ -1,17 +1,21 @@
 """Sets a model against the memory that there is, before any weights load."""
 
 import contextlib
+import itertools
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
 from framework.errors import HeadraceError, require, warn_once
 from framework.ops.device import free_memory
+from framework.plan.profile import Profile
 from framework.runtime import machine
+from framework.runtime.settings import Settings
 from framework.runtime.world import World
 from framework.sizes import format_size
 
+_EIGHT_BIT_SPARES = 6 - 4 / 64  # bytes a parameter
 _HEADROOM = 1 << 30  # for kernels that load later and the like, which torch's allocator does not see
 
 
@@ -31,20 +35,37 @@ def host_share(world: World, asked: int | None) -> int:
     return max(supply - held, 0) // len(needs)
 
 
-def check_host_budget(world: World, need: int, asked: int | None) -> None:
+def check_host_budget(world: World, need: int, asked: int | None, spared: Mapping[str, float] | None = None) -> None:
     """The budget is per machine, and covers what the ranks' processes hold already."""
     for host, (needs, held, supply) in _machines(world, need, asked).items():
-        require_host_memory(sum(needs), held, supply, host, by_config=supply == asked)
+        own = {option: size * len(needs) / world.size for option, size in (spared or {}).items()}
+        require_host_memory(sum(needs), held, supply, host, supply == asked, own)
 
 
-def require_host_memory(store: int, held: int, supply: int, host: str, by_config: bool) -> None:
+def savings(profile: Profile, settings: Settings) -> dict[str, float]:
+    """The bytes that each option would spare, over all ranks. Those that keep the precision come first."""
+    trained, form = [bundle for bundle in profile.bundles if bundle.trainable], settings.optimizer.form
+    sizes = {
+        "train.update=early train.clip_norm=null": sum(b.count * b.itemsize for b in trained) * (not settings.early),
+        "optimizer.moments=8bit": sum(b.count for b in trained) * _EIGHT_BIT_SPARES * (not form.eight_bit),
+        "optimizer.weights=stochastic": sum(2 * b.count for b in trained if b.itemsize == 2) * (not form.stochastic),
+    }
+    return {option: size for option, size in sizes.items() if size}
+
+
+def require_host_memory(
+    store: int, held: int, supply: int, host: str, by_config: bool, spared: Mapping[str, float]
+) -> None:
     processes = f" and {format_size(held)} for the processes" if held else ""
+    choices = (each for count in range(1, len(spared) + 1) for each in itertools.combinations(spared, count))
+    enough = next((each for each in choices if store + held - sum(map(spared.__getitem__, each)) <= supply), None)
+    option = f" It should fit with {' '.join(enough)}." if enough else ""
     require(
         store + held <= supply,
         f"The job needs at least {format_size(store + held)} of host memory on {host} "
         f"({format_size(store)} for the store{processes}), but has {format_size(supply)}. "
         f"{'Raise swap.host_memory' if by_config else 'Free some memory, add machines'}, give swap=auto more GPU "
-        "memory, or train a smaller model or batch.",
+        f"memory, or train a smaller model or batch, or LoRA.{option}",
     )
 
 

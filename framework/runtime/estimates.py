@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from framework.errors import require
 from framework.model.batch import Limits
-from framework.model.chain import Chain
+from framework.model.chain import Bundle, Chain
 from framework.model.flops import Flops
 from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
+from framework.store.state import FULL, Form
 
 MIB = 1 << 20
 LINKS = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 55e9}  # bytes a second, each way
@@ -43,12 +44,17 @@ class Hardware:
         return Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6, peer=peer, latency=_LATENCY)
 
 
-def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware) -> Profile:
+def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Form = FULL) -> Profile:
     """A layer's cost is its arithmetic. The stem only looks rows up."""
-    bundles = [
-        BundleProfile(b.layers, b.layout.count, b.layout.dtype.itemsize, b.layout.trainable, b.gathered)
-        for b in chain.bundles
-    ]
+
+    def described(bundle: Bundle) -> BundleProfile:
+        count, dtype = bundle.layout.count, bundle.layout.dtype
+        spared = (FULL.bytes_of(count, dtype) - form.bytes_of(count, dtype)) / count
+        return BundleProfile(
+            bundle.layers, count, dtype.itemsize, bundle.layout.trainable, bundle.gathered, spared=spared
+        )
+
+    bundles = [described(bundle) for bundle in chain.bundles]
     flops, speed = Flops.of(chain), hardware.tflops * 1e12
     tokens = limits.rows * limits.length
     layers = [LayerProfile(input_bytes=0)]

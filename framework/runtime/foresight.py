@@ -32,7 +32,7 @@ class Basis:
 
     @staticmethod
     def estimated(chain: Chain, settings: Settings, hardware: Hardware, device_budget: int | None) -> "Basis":
-        profile = estimated_profile(chain, settings.limits, hardware)
+        profile = estimated_profile(chain, settings.limits, hardware, settings.optimizer.form)
         workspace = Workspace.around(estimated_temporaries(chain, settings.limits, profile))
         host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
         return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates))
@@ -52,7 +52,9 @@ class Basis:
         plans = planner.plans([planner.choose(rank, policy, self.room) for rank in planner.owners.first_replica])
         if self.room.host is not None:
             need = sum(self.room.host_need(plan.footprint) for plan in plans)
-            budget.require_host_memory(need, 0, self.room.host * len(plans), "the machine", True)
+            budget.require_host_memory(
+                need, 0, self.room.host * len(plans), "the machine", True, budget.savings(planner.profile, settings)
+            )
         return Planned(planner, [self.room] * len(plans), plans, Workspace())
 
 

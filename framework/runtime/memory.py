@@ -8,7 +8,7 @@ from torch import Tensor
 
 from framework import ops
 from framework.model.chain import Chain
-from framework.plan.planner import Plan, host_buffers, slot_offsets
+from framework.plan.planner import Plan, host_buffers, lodgers, slot_offsets
 from framework.plan.profile import Profile
 from framework.plan.program import Buffer, Program, Role
 from framework.plan.slots import size_of
@@ -26,6 +26,10 @@ class Memory:
         self._on_host = {
             b: ops.pinned_empty((size_of(b, profile),), torch.uint8, pin) for b in host_buffers(plan.training)
         }
+        for buffer, bundle in lodgers(plan.training).items():
+            gradient, size = states[bundle].gradient, size_of(buffer, profile)
+            assert gradient is not None and buffer.micro_batch is not None
+            self._on_host[buffer] = gradient.view(torch.uint8)[buffer.micro_batch * size :][:size]
         self.squares = ops.pinned_empty((len(chain.bundles),), torch.float64, pin)  # of gradients that are used early
 
     def slot(self, program: Program, buffer: Buffer) -> Tensor:

@@ -81,7 +81,7 @@ def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack
             device_budget = _held_to_budget(world, settings)
         planned = _placed(planner, rehearsal, world, settings, device_budget, rates)
     need = planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint)
-    budget.check_host_budget(world, need, settings.swap.host_bytes)
+    budget.check_host_budget(world, need, settings.swap.host_bytes, budget.savings(planner.profile, settings))
     _warn_of_waste(planned.planner, settings)
     return planned, links
 
@@ -96,12 +96,12 @@ def _dealt(
 ) -> tuple[Planner, Rehearsal, Rates | None]:
     """Measures the layers and the machine, and settles who owns what."""
     device, limits = world.device, settings.limits.shared_by(world.replicas)
-    profile = _without_unreadable_tables(estimated_profile(chain, limits, Hardware()), world)
+    profile = _without_unreadable_tables(estimated_profile(chain, limits, Hardware(), settings.optimizer.form), world)
     planner = planner_for(profile, settings, world.depth, world.replicas, None)
     # A hopeless job is refused before the minute that measuring may take.
     on_device = device_budget if device.type == "cuda" and settings.swap.name in ("auto", "resident") else 0
     least = max(planner.least_state(world.rank) - (on_device or 0), 0)
-    budget.check_host_budget(world, least, settings.swap.host_bytes)
+    budget.check_host_budget(world, least, settings.swap.host_bytes, budget.savings(profile, settings))
 
     log.info("Measuring the layers, and placing them")
     dealing = world.depth > 1 and settings.schedule.owners is None

@@ -15,7 +15,7 @@ from framework.ops.streams import Stream
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.runtime.world import World
-from framework.store.state import State
+from framework.store.state import Form, State
 
 
 class Shards:
@@ -50,7 +50,7 @@ class Shards:
                 "rows, and the first's are exported, so they differ from those of a run with no replicas."
             )
 
-    def load(self, weights: Weights, placement: Placement) -> None:
+    def load(self, weights: Weights, placement: Placement, form: Form) -> None:
         chain, device, rank = self._chain, self._world.device, self._world.rank
         bundles = [bundle for bundle, holders in enumerate(self._holders) if rank in holders]
         stream = Stream.in_use(device)
@@ -60,8 +60,8 @@ class Shards:
             layout = chain.bundles[bundle].layout.shard(holders.index(rank), len(holders))
             with stream.current():
                 if bundle in placement.resident:
-                    return State.on_device(layout, device)
-                return State.on_host(layout, device.type == "cuda", bundle not in placement.early)
+                    return State.on_device(layout, device, form)
+                return State.on_host(layout, device.type == "cuda", bundle not in placement.early, form)
 
         # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
         with ThreadPoolExecutor(2) as pool:

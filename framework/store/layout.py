@@ -35,6 +35,7 @@ class Layout:
     trainable: bool
     entries: tuple[Entry, ...]
     count: int
+    first: int = 0  # where a shard starts in the whole
 
     @staticmethod
     def of(parameters: Mapping[str, Tensor]) -> "Layout":
@@ -55,7 +56,7 @@ class Layout:
             for e in self.entries
             if shards == 1 or (e.start < low + length and e.stop > low)
         )
-        return Layout(self.dtype, self.trainable, tuple(entries), length)
+        return Layout(self.dtype, self.trainable, tuple(entries), length, low)
 
     @property
     def names(self) -> list[str]:

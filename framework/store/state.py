@@ -7,9 +7,34 @@ from torch import Tensor
 
 from framework import ops
 from framework.ops.arithmetic import join, pieces, split_
+from framework.ops.compact import BLOCK
 from framework.store.layout import Layout
 
-_STAGING_ALIGNMENT = 16  # in elements; it divides any layout's count
+
+@dataclass(frozen=True)
+class Form:
+    """How much of the optimizer's state is kept. `ops/compact.py` describes the smaller forms."""
+
+    eight_bit: bool = False
+    stochastic: bool = False
+
+    def fields(self, dtype: torch.dtype, trainable: bool, gradient: bool = True) -> dict[str, tuple[torch.dtype, int]]:
+        """Each one's dtype, and its elements for a block of parameters."""
+        fields = {"weights": (dtype, BLOCK)}
+        if trainable:
+            mean, square = (torch.int8, torch.uint8) if self.eight_bit else (torch.float32, torch.float32)
+            fields |= {"mean": (mean, BLOCK), "square": (square, BLOCK)}
+            fields |= {"gradient": (dtype, BLOCK)} if gradient else {}
+            fields |= {"remainder": (torch.int16, BLOCK)} if dtype == torch.bfloat16 and not self.stochastic else {}
+            fields |= {"scales": (torch.int16, 2)} if self.eight_bit else {}
+        return fields
+
+    def bytes_of(self, count: int, dtype: torch.dtype, trainable: bool = True, gradient: bool = True) -> int:
+        fields = self.fields(dtype, trainable, gradient).values()
+        return -(-count // BLOCK) * sum(kind.itemsize * elements for kind, elements in fields)
+
+
+FULL = Form()
 
 
 @dataclass(frozen=True)
@@ -22,20 +47,24 @@ class State:
     mean: Tensor | None = None
     square: Tensor | None = None
     remainder: Tensor | None = None  # what bf16 weights lack of the fp32 master weights
+    scales: Tensor | None = None  # of 8-bit moments
 
     @staticmethod
-    def on_host(layout: Layout, pin: bool, with_gradient: bool = True) -> "State":
-        dtypes = _dtypes(layout, with_gradient)
-        return _carve(layout, dtypes, ops.pinned_empty((layout.count * _itemsize(dtypes),), torch.uint8, pin))
+    def on_host(layout: Layout, pin: bool, with_gradient: bool = True, form: Form = FULL) -> "State":
+        size = form.bytes_of(layout.count, layout.dtype, layout.trainable, with_gradient)
+        return _carve(layout, form, ops.pinned_empty((size,), torch.uint8, pin), with_gradient)
 
     @staticmethod
-    def on_device(layout: Layout, device: torch.device) -> "State":
-        dtypes = _dtypes(layout)
-        return _carve(layout, dtypes, torch.zeros(layout.count * _itemsize(dtypes), dtype=torch.uint8, device=device))
+    def on_device(layout: Layout, device: torch.device, form: Form = FULL) -> "State":
+        size = form.bytes_of(layout.count, layout.dtype, layout.trainable)
+        return _carve(layout, form, torch.zeros(size, dtype=torch.uint8, device=device))
 
     def staged_in(self, memory: Tensor) -> "State":
         """Buffers of the same dtypes, as long as `memory` allows."""
-        return _carve(self.layout, _dtypes(self.layout), memory)
+        return _carve(self.layout, Form(self.scales is not None, self.remainder is None), memory)
+
+    def scales_of(self, span: slice) -> Tensor | None:
+        return None if self.scales is None else self.scales[span.start // BLOCK * 2 : span.stop // BLOCK * 2]
 
     def operands(self, span: slice) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]:
         """In the order that `adamw_` takes them."""
@@ -56,24 +85,12 @@ class State:
 
     def masters(self) -> Tensor:
         """A copy of the fp32 master weights."""
-        return join(self.weights, self.remainder).clone()
+        return join(self.weights, self.remainder).to(torch.float32, copy=True)
 
 
-def _dtypes(layout: Layout, with_gradient: bool = True) -> dict[str, torch.dtype]:
-    """Of the fields that a state has."""
-    dtypes = {"weights": layout.dtype}
-    if layout.trainable:
-        dtypes |= {"mean": torch.float32, "square": torch.float32}
-        dtypes |= {"gradient": layout.dtype} if with_gradient else {}
-        dtypes |= {"remainder": torch.int16} if layout.dtype == torch.bfloat16 else {}
-    return dtypes
-
-
-def _itemsize(dtypes: dict[str, torch.dtype]) -> int:
-    return sum(dtype.itemsize for dtype in dtypes.values())
-
-
-def _carve(layout: Layout, dtypes: dict[str, torch.dtype], memory: Tensor) -> State:
-    count = len(memory) // _itemsize(dtypes) // _STAGING_ALIGNMENT * _STAGING_ALIGNMENT
-    parts = memory[: count * _itemsize(dtypes)].split([count * dtype.itemsize for dtype in dtypes.values()])
-    return State(layout, **{name: part.view(dtype) for part, (name, dtype) in zip(parts, dtypes.items(), strict=True)})
+def _carve(layout: Layout, form: Form, memory: Tensor, gradient: bool = True) -> State:
+    fields = form.fields(layout.dtype, layout.trainable, gradient)
+    blocks = len(memory) // form.bytes_of(BLOCK, layout.dtype, layout.trainable, gradient)
+    sizes = [blocks * elements * dtype.itemsize for dtype, elements in fields.values()]
+    parts = zip(memory[: sum(sizes)].split(sizes), fields.items(), strict=True)
+    return State(layout, **{name: part.view(dtype) for part, (name, (dtype, _)) in parts})

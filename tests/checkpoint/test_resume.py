@@ -1,5 +1,6 @@
 """A run that is stopped and resumed ends as the unbroken one does."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,16 +8,22 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework.checkpoint.manifest import Manifest
+from framework.checkpoint.shelf import readable
+from framework.compose import compose
 from framework.errors import HeadraceError
+from framework.prepare import Target, prepare
 from framework.runtime.world import World
+from framework.trainer import Trainer
 from tests.checkpoint.conftest import NOISY
 from tests.support.jobs import Job, tiny_model
 from tests.support.launching import base_job, figures, metrics, run_here, run_on, stored, write_rows
 
 RUN = Path("run")
+SMALLEST = ["train.precision=bf16", "optimizer.moments=8bit", "optimizer.weights=stochastic"]
 STOP_AT_ONCE = "train.time_limit=0s"
 
 
@@ -29,7 +36,9 @@ def assert_same_run(one, other):
     torch.testing.assert_close(stored(one / "model"), stored(other / "model"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("more", [["train.precision=bf16", "swap=auto"], ["lora.rank=2", "lora.dropout=0.1"]], ids=str)
+@pytest.mark.parametrize(
+    "more", [["train.precision=bf16", "swap=auto"], SMALLEST, ["lora.rank=2", "lora.dropout=0.1"]], ids=str
+)
 def test_stopping_after_every_step_changes_no_bit(words, device, more):
     """Both within an epoch and at its end."""
     words += [*more, "train.eval_every=2", "train.compile=false"]
@@ -61,6 +70,22 @@ def test_a_run_saved_on_two_ranks_goes_on_in_any_layout(on_ranks, device, words,
         start, ours, theirs = (stored(folder) for folder in (Path("base"), run / "model", whole / "model"))
         for name, weight in theirs.items():
             assert (ours[name] - weight).norm() <= 1e-3 * (weight - start[name]).norm(), name
+
+
+def test_smaller_state_is_cut_anew_for_other_ranks(on_ranks, words, tmp_path):
+    """The export holds the weights as they are stored, and the last checkpoint all the rest."""
+    words += [*SMALLEST, "checkpoint.retune=true"]
+    on_ranks(2, torch.device("cpu"), run_in, str(tmp_path), [*words, STOP_AT_ONCE, "parallel.data=2"], 2)
+    shards = [load_file(file) for file in sorted(RUN.glob("checkpoints/*/*.safetensors"))]
+    with pytest.raises(HeadraceError, match=r'optimizer\.moments was "8bit"'):
+        run_here([*words, "optimizer.moments=fp32"])
+    job = prepare(compose(words), Target(False, 1, None))
+    with contextlib.closing(Trainer(job.chain, job.origin.weights(), World(torch.device("cpu")), job.settings)) as one:
+        one.load(readable(RUN / "checkpoints")[0][0], frozen=False)
+        pieces = one.state_to_save(frozen=False)[0]
+        assert {key.rpartition("/")[2] for key in pieces} == {"weights", "mean", "square", "scales"}
+        for key, (_, values) in pieces.items():
+            assert torch.equal(values.flatten(), torch.cat([part[key].flatten() for part in shards if key in part]))
 
 
 def test_machines_need_no_shared_disk(on_ranks, words, tmp_path):

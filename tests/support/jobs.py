@@ -87,6 +87,7 @@ class Job:
     early: bool = False
     packed: int | None = None  # the length of a packed row
     router_loss: float = 0.0
+    state: dict = field(default_factory=dict)  # the optimizer's keys for smaller state
 
     def model(self):
         return self.freeze(tiny_model(self.architecture, tie_word_embeddings=self.tied, **self.changes))
@@ -120,7 +121,7 @@ class Job:
 
     @property
     def optimizer(self):
-        return AdamWConfig(lr=self.lr, betas=[0.9, 0.95], eps=1e-4, weight_decay=0.1)
+        return AdamWConfig(lr=self.lr, betas=[0.9, 0.95], eps=1e-4, weight_decay=0.1, **self.state)
 
     def settings(self):
         swap, schedule = (

@@ -18,10 +18,23 @@ namespace {
 
 using Pass = void (*)(Buffers, Coefficients, int64_t, int64_t);
 
+using CompactPass = void (*)(CompactBuffers, Coefficients, int64_t, int64_t);
+
 struct Kernel {
   int64_t width;
   Pass whole, split;
+  CompactPass (*compact)(Weights, bool);
 };
+
+constexpr int kDropped = 20;
+#define INLINE inline __attribute__((always_inline))
+INLINE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+INLINE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+INLINE uint32_t mixed(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85EBCA6Bu;
+  x = (x ^ x >> 13) * 0xC2B2AE35u;
+  return x ^ x >> 16;
+}
 
 namespace portable {
 #define TARGET
@@ -39,6 +52,7 @@ inline void store_split(uint16_t* high, int16_t* low, Vector x) {
   *high = static_cast<uint16_t>((bits + 0x8000) >> 16);
   *low = static_cast<int16_t>(bits);
 }
+#include "compact_pass.h"
 #include "adamw_pass.h"
 #undef TARGET
 }  // namespace portable
@@ -65,6 +79,7 @@ TARGET inline void store_split(uint16_t* high, int16_t* low, Vector x) {
   store_top_halves(high, _mm256_add_epi32(bits, _mm256_set1_epi32(0x8000)));
   store_top_halves(low, _mm256_slli_epi32(bits, 16));
 }
+#include "compact_pass.h"
 #include "adamw_pass.h"
 #undef TARGET
 }  // namespace avx2
@@ -87,6 +102,7 @@ TARGET inline void store_split(uint16_t* high, int16_t* low, Vector x) {
   store_bottom_halves(high, _mm512_srli_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x8000)), 16));
   store_bottom_halves(low, bits);
 }
+#include "compact_pass.h"
 #include "adamw_pass.h"
 #undef TARGET
 }  // namespace avx512
@@ -121,6 +137,24 @@ Kernel kernel_named(std::string_view name) {
 // Threads claim chunks as they go, so a core that is busy with other work holds up only one.
 constexpr int64_t kChunk = 1 << 17;
 
+template <typename Work>
+void in_chunks(int64_t count, int64_t threads, Work on_chunk) {
+  std::atomic<int64_t> next{0};
+  auto work = [&] {
+    [[maybe_unused]] FlushDenormals guard;
+    for (int64_t begin; (begin = next.fetch_add(kChunk)) < count;) on_chunk(begin, std::min(begin + kChunk, count));
+  };
+  // Threads of our own, since torchrun holds OpenMP to one. Starting them is cheap beside a layer's update.
+  std::vector<std::thread> helpers;
+  try {
+    for (int64_t i = 1; i < std::min(threads, count / kChunk); ++i) helpers.emplace_back(work);
+  } catch (const std::system_error&) {
+    // At the system's thread limit, those that did start share the work.
+  }
+  work();
+  for (auto& helper : helpers) helper.join();
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -133,25 +167,16 @@ void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std:
   const Kernel kernel = kernel_named(instruction_set);
   const Pass body = buffers.remainder ? kernel.split : kernel.whole;
   const Pass tail = buffers.remainder ? portable::kernel.split : portable::kernel.whole;
-  std::atomic<int64_t> next{0};
-  auto work = [&] {
-    [[maybe_unused]] FlushDenormals guard;
-    for (int64_t begin; (begin = next.fetch_add(kChunk)) < count;) {
-      const int64_t end = std::min(begin + kChunk, count);
-      const int64_t vectors_end = end - (end - begin) % kernel.width;
-      body(buffers, k, begin, vectors_end);
-      tail(buffers, k, vectors_end, end);
-    }
-  };
-  // Threads of our own, since torchrun holds OpenMP to one. Starting them is cheap beside a layer's update.
-  std::vector<std::thread> helpers;
-  try {
-    for (int64_t i = 1; i < std::min(threads, count / kChunk); ++i) helpers.emplace_back(work);
-  } catch (const std::system_error&) {
-    // At the system's thread limit, those that did start share the work.
-  }
-  work();
-  for (auto& helper : helpers) helper.join();
+  in_chunks(count, threads, [&](int64_t begin, int64_t end) {
+    const int64_t vectors_end = end - (end - begin) % kernel.width;
+    body(buffers, k, begin, vectors_end);
+    tail(buffers, k, vectors_end, end);
+  });
+}
+
+void compact_adamw(CompactBuffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set) {
+  const CompactPass pass = kernel_named(instruction_set).compact(buffers.weights, buffers.scales != nullptr);
+  in_chunks(count, threads, [&](int64_t begin, int64_t end) { pass(buffers, k, begin, end); });
 }
 
 }  // namespace headrace

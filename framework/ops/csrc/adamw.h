@@ -16,6 +16,22 @@ struct Buffers {
   const void* gradient;
 };
 
+// fp32, a bf16 with a remainder, or a bf16 alone.
+enum class Weights { kWhole, kSplit, kStochastic };
+constexpr int kBlock = 64;
+
+// With scales, two for each block, the moments are bytes; without, fp32.
+struct CompactBuffers {
+  Weights weights;
+  void* weight;
+  int16_t* remainder;
+  void* mean;
+  void* square;
+  const void* gradient;
+  int16_t* scales;
+  uint32_t noise;  // what the first element's random bits are hashed from
+};
+
 // In the order of Coefficients in arithmetic.py, which says what each is.
 struct Coefficients {
   float clip, beta1, rest1, beta2, rest2, keep, step, unbias, eps;
@@ -25,5 +41,8 @@ struct Coefficients {
 std::vector<std::string> instruction_sets();
 
 void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set);
+
+// The count is a multiple of kBlock.
+void compact_adamw(CompactBuffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set);
 
 }  // namespace headrace

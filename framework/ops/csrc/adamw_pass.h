@@ -29,4 +29,4 @@ TARGET void pass(const Buffers b, const Coefficients k, int64_t begin, int64_t e
   }
 }
 
-constexpr Kernel kernel{kWidth, pass<false>, pass<true>};
+constexpr Kernel kernel{kWidth, pass<false>, pass<true>, compact_kernel};
