@@ -54,10 +54,12 @@ def test_torchrun_matches_plain_pytorch_with_no_fork_and_no_shared_memory(tmp_pa
         assert "forked" not in result.stdout
         assert result.stdout.count("shared bytes: 0\n") == 2
     assert result.stderr.count("AdamW (") == 2
-    assert {path.name for path in (tmp_path / "run").iterdir()} == {
+    assert {path.name for path in (tmp_path / "run").iterdir()} - {".lock"} == {
+        "checkpoints",
         "config.yaml",
         "metrics.jsonl",
         "model",
+        "run.json",
         "tensorboard",
     }
     assert {"step", "loss", "grad_norm", "lr", "tokens", "seconds"} <= metrics(tmp_path / "run")[0].keys()

@@ -15,7 +15,12 @@ from framework.errors import HeadraceError, first_line, require
 
 _MARKER = "\ue000marker\ue001"
 _HOLDS_END = "have the template's end-of-turn token inside a message, where it also ends the turn"
-_TODAY = datetime(2025, 1, 1)  # for templates. The real date would make a run's data differ when it is resumed
+# In place of the function that tells a template today's date, which would make a resumed run's data differ.
+_DATE_FILTERS = "".join(
+    f" | replace('{code}', '{datetime(2025, 1, 1).strftime(code)}')"
+    for code in (f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBdeFHIjmMpSyY")
+)
+_FIXED_DATE = "{% macro strftime_now(text) %}{{ text" + _DATE_FILTERS + " }}{% endmacro %}\n"
 
 
 class Span(NamedTuple):
@@ -114,8 +119,10 @@ class ChatRenderer:
 
     def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
         try:
+            template = self._tokenizer.get_chat_template(tools=tools or None)
+            dated = _FIXED_DATE + template if "strftime_now" in template else None
             return self._tokenizer.apply_chat_template(
-                messages, tools or None, tokenize=False, add_generation_prompt=prompt, strftime_now=_TODAY.strftime
+                messages, tools or None, tokenize=False, add_generation_prompt=prompt, chat_template=dated
             )
         except Exception as error:  # a template is code, and may raise anything
             raise HeadraceError(f"the chat template refuses this conversation: {first_line(error)}") from error

@@ -29,7 +29,8 @@ class Memory:
         for buffer, bundle in lodgers(plan.training).items():
             gradient, size = states[bundle].gradient, size_of(buffer, profile)
             assert gradient is not None and buffer.micro_batch is not None
-            self._on_host[buffer] = gradient.view(torch.uint8)[buffer.micro_batch * size :][:size]
+            # Through `data`, or autograd would take a write here for one to the weights beside it.
+            self._on_host[buffer] = gradient.data.view(torch.uint8)[buffer.micro_batch * size :][:size]
         self.squares = ops.pinned_empty((len(chain.bundles),), torch.float64, pin)  # of gradients that are used early
 
     def slot(self, program: Program, buffer: Buffer) -> Tensor:

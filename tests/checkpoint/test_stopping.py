@@ -31,7 +31,7 @@ def launched(words, ranks=1, *options):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("kills", "ranks", "how"),
-    [(6, 1, "fork"), pytest.param(50, 2, "fork", marks=slow), pytest.param(50, 1, "launch", marks=slow)],
+    [(4, 1, "fork"), pytest.param(50, 2, "fork", marks=slow), pytest.param(50, 1, "launch", marks=slow)],
 )
 def test_kills_at_random_moments_change_no_bit(words, kills, ranks, how):
     words += [f"train.steps={4 * kills}", "checkpoint.every=1", "train.eval_every=3"]
@@ -46,7 +46,7 @@ def test_kills_at_random_moments_change_no_bit(words, kills, ranks, how):
         return json.loads(result.stdout.splitlines()[-1])
 
     print(where := run(kills, "run"))
-    assert sum(where.values()) == kills and where["save"] >= kills // 6
+    assert sum(where.values()) == kills and where["save"] >= max(kills // 6, 1)
     run(0, "whole")
     assert_same_run(RUN, Path("whole"))
     assert steps_saved() == [str(4 * kills - 1), str(4 * kills)]

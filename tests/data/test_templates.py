@@ -68,6 +68,6 @@ def test_a_bad_template_is_refused(tmp_path, name, content, message):
 
 def test_a_template_is_not_told_todays_date(tmp_path):
     turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-    tokenizer = tokenizer_with("{{ strftime_now('%Y-%m-%d') }}" + turns)
+    tokenizer = tokenizer_with("  {% set today = strftime_now('%d %b %Y') %}{{ 'On ' + today }}" + turns)
     (row,) = read(tmp_path, [{"messages": chat("a", "b")}], tokenizer)
-    assert shown(row, tokenizer).startswith("2025-01-01user:a")
+    assert shown(row, tokenizer).startswith("On 01 Jan 2025user:a")

@@ -45,7 +45,7 @@ def restartable(world, job):
 
         def restart():
             trainer._optimizer.take()
-            trainer._optimizer._counts.clear()
+            trainer._optimizer.counts.clear()
             for tensor, start in zip(tensors, starts, strict=True):
                 tensor.copy_(start)
             for bundle in {action.index for action in trainer.plan.training.actions if action.kind is Kind.FETCH}:
