@@ -110,9 +110,10 @@ def test_evaluating_on_a_held_out_share_leaves_the_run_as_it_was(tmp_path, monke
 
 @pytest.mark.parametrize(
     "kinds",
-    [["qwen3_next", "gemma4_text"], pytest.param([], marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
+    [["qwen3_next", "gemma4_text"], pytest.param([], marks=pytest.mark.timeout(3600))],
     ids=["some", "all"],
 )
+@pytest.mark.slow
 def test_the_sweep_over_architectures_finds_no_fault(kinds):
     sweep = subprocess.run(
         [sys.executable, ROOT / "benchmarks/architectures.py", *kinds], capture_output=True, text=True

@@ -65,6 +65,7 @@ def test_torchrun_matches_plain_pytorch_with_no_fork_and_no_shared_memory(tmp_pa
     assert {"step", "loss", "grad_norm", "lr", "tokens", "seconds"} <= metrics(tmp_path / "run")[0].keys()
 
 
+@pytest.mark.slow
 def test_ranks_that_start_apart_under_an_old_launcher_share_one_folder(tmp_path):
     words, check = base_job(tmp_path)
     port, processes = free_port(), []
@@ -101,6 +102,7 @@ runpy.run_path({str(LAUNCH)!r}, run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_one_process_measures_for_described_hardware_with_replicas(tmp_path):
     (tmp_path / "echoed.py").write_text(ECHOED)
     words = "plan model=tiny device=cpu parallel.data=2 --gpus 4 --peer-link 300 --measure"

@@ -79,9 +79,10 @@ def test_killing_a_rank_ends_the_rest(machines, tmp_path, layout, victim):
 
 @pytest.mark.parametrize(
     ("layout", "timeout", "far"),
-    [((1, "static"), 8, "rank 1"), pytest.param((2, "c10d"), 30, "ranks 2, 3", marks=slow)],
+    [((1, "static"), 8, "rank 1"), ((2, "c10d"), 30, "ranks 2, 3")],
     ids=str,
 )
+@pytest.mark.slow
 def test_cutting_the_link_ends_both_machines_within_the_time_out(machines, tmp_path, layout, timeout, far):
     agents, ranks, hosts = in_training(machines, tmp_path, timeout, *layout)
     assert seconds_to_end(ranks, machines.cut) < timeout

@@ -35,6 +35,7 @@ def test_all_kinds_mixed_in_one_model(on_ranks, device, job, ranks, waves):
 
 
 @pytest.mark.parametrize("job", [SIX, EARLY], ids=["late", "early"])
+@pytest.mark.slow
 def test_the_mix_in_bf16(device, job):
     job = dataclasses.replace(job, dtype=torch.bfloat16, changes={**job.changes, "intermediate_size": 4096})
     assert_matches(job, train_mixed(World(device), job)[0], train_plainly(job), figures=5e-3, update=0.1)

@@ -34,6 +34,7 @@ def test_a_described_machine_is_planned_with_no_weights_data_or_network(tmp_path
     assert text.endswith(f"Recommended: parallel.data={data} schedule={schedule}\n")
 
 
+@pytest.mark.slow
 def test_few_micro_batches_on_many_ranks_name_the_pipeline_as_the_bottleneck():
     lines = preview_for(compose(["model=qwen3_8b", "model.init=random", "swap.gpu_memory=24GiB"]), Hardware(gpus=8))
     assert "bottleneck   pipeline. What would lift it" in next(line for line in lines if "bottleneck" in line)

@@ -142,6 +142,7 @@ def test_dropout_follows_the_seed_and_not_the_layout(on_ranks, device):
     assert not same_bits(alone, train(World(device), dataclasses.replace(job, policy="resident", seed=1)))
 
 
+@pytest.mark.slow
 def test_a_rotary_table_that_grows_follows_the_micro_batch_and_not_the_rank(on_ranks):
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     changes = {"rope_parameters": rope, "max_position_embeddings": 4, "initializer_range": 0.3}

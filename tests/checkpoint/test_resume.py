@@ -56,7 +56,7 @@ def run_in(world, folder, words, replicas=1):
     return run_on(world, words, replicas)
 
 
-@pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["full", "lora"])
+@pytest.mark.parametrize("more", [[], pytest.param(["lora.rank=2"], marks=pytest.mark.slow)], ids=["full", "lora"])
 def test_a_run_saved_on_two_ranks_goes_on_in_any_layout(on_ranks, device, words, tmp_path, more):
     words += [*more, "train.compile=false"]
     whole = run_on(World(device), [*words, "output_dir=whole"])

@@ -45,6 +45,7 @@ def until_linking(sources, process):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_four_processes_on_an_empty_cache_compile_once(sources):
     stall = sources.parent / "stall"
     stall.touch()

@@ -79,6 +79,7 @@ def test_a_stopped_rank_ends_the_rest_within_the_time_out(start, scene, rank):
     assert all(output.count(f"nothing was heard from rank {rank} ({HOST})") == 1 for output in outputs), outputs
 
 
+@pytest.mark.slow
 def test_a_slow_rank_outlasts_the_time_out(start):
     ranks = start(scenes.__file__, "slow", 3, size=2)
     assert [(process.popen.wait(120), process.output.count("error")) for process in ranks] == [(0, 0)] * 2
