@@ -1,1 +1,38 @@
-"""Headrace: pipeline-parallel training that streams a model's layers from host memory."""
+"""Headrace: pipeline-parallel training that streams a model's layers from host memory.
+
+`__all__` is the public API, which docs/api.md describes. Everything else in the package may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from framework import ops
+    from framework.errors import HeadraceError
+    from framework.plan.ownership import Owners
+    from framework.plan.placement import Placement, Request
+    from framework.plan.schedules import Schedule, Turn
+
+__all__ = ["HeadraceError", "Owners", "Placement", "Request", "Schedule", "Turn", "ops"]
+
+# Imported on first use, so that `headrace --help` does not wait for torch.
+_HOMES = {
+    "HeadraceError": "errors",
+    "Owners": "plan.ownership",
+    "Placement": "plan.placement",
+    "Request": "plan.placement",
+    "Schedule": "plan.schedules",
+    "Turn": "plan.schedules",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "ops":
+        return importlib.import_module(f"{__name__}.ops")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,6 +28,15 @@ class SwapConfig:
         _ = self.gpu_bytes, self.host_bytes
 
     @property
+    def policy(self) -> Policy:
+        return POLICIES[self.name]
+
+    @property
+    def searches(self) -> bool:
+        """Whether the policy may ask for a step's seconds, and keep any share of the state on the device."""
+        return self.name == "auto"
+
+    @property
     def gpu_bytes(self) -> int | None:
         return None if self.gpu_memory is None else parse_size("swap.gpu_memory", self.gpu_memory)
 

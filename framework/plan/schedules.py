@@ -24,6 +24,12 @@ class Schedule:
     turns: Callable[[Owners, int, int], list[Turn]]  # of a rank, for so many micro-batches
     one_stage: bool  # whether a rank's layers are one run, whose weights stay on the device throughout a step
 
+    def forwards_first(self, owners: Owners, micro_batches: int) -> bool:
+        """Whether each rank takes all micro-batches through its blocks before it takes any back."""
+        turns = (self.turns(owners, rank, micro_batches) for rank in owners.first_replica)
+        orders = ([turn.forward for turn in own if turn.layers != (owners.head,)] for own in turns)
+        return all(order == sorted(order, reverse=True) for order in orders)
+
 
 def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     """Every layer is a stage, which all micro-batches cross before the rank starts its next one.
@@ -99,6 +105,10 @@ class ScheduleConfig:
     name: str = "looped"
     owners: list[int] | None = None
     head_owners: list[int] | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        return SCHEDULES[self.name]
 
     def __post_init__(self) -> None:
         require_choice("schedule", self.name, tuple(SCHEDULES))

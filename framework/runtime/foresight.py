@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from framework.errors import HeadraceError
 from framework.model.chain import Chain
 from framework.ops.device import held_memory
-from framework.plan.fixed import most_frugal
+from framework.plan.fixed import direct, most_frugal
 from framework.plan.planner import Room
-from framework.plan.policies import POLICIES
 from framework.plan.profile import Profile
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.runtime import budget
@@ -48,7 +47,7 @@ class Basis:
 
     def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
         planner = planner_for(self.profile, settings, depth, replicas, self.room.rates)
-        policy = POLICIES[settings.swap.name]
+        policy = settings.swap.policy
         plans = planner.plans([planner.choose(rank, policy, self.room) for rank in planner.owners.first_replica])
         if self.room.host is not None:
             need = sum(self.room.host_need(plan.footprint) for plan in plans)
@@ -83,7 +82,7 @@ def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None =
 
 def seems_to_fit(chain: Chain, settings: Settings, depth: int, replicas: int, device_budget: int) -> bool:
     basis = _doubtful(chain, settings, device_budget)
-    policy = POLICIES["direct" if settings.swap.name == "auto" else settings.swap.name]
+    policy = direct if settings.swap.searches else settings.swap.policy
     try:
         planner = planner_for(basis.profile, settings, depth, replicas, basis.room.rates)
         for rank in planner.owners.first_replica:

@@ -17,9 +17,7 @@ from framework.plan.balance import choose_owners
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
-from framework.plan.policies import POLICIES
 from framework.plan.profile import LayerProfile, Passes, Profile, Rates
-from framework.plan.schedules import SCHEDULES
 from framework.plan.simulator import simulate
 from framework.plan.timeline import Timeline
 from framework.runtime import budget
@@ -54,17 +52,18 @@ class Planned:
 
 
 def planner_for(profile: Profile, settings: Settings, depth: int, replicas: int, rates: Rates | None) -> Planner:
-    require(
-        not profile.pooled or settings.schedule.name != "1f1b",
-        "The router loss needs all of a step's forward passes before its first backward pass, which schedule=1f1b does "
-        "not give. Use looped or gpipe, or set model.router_loss=0.",
-    )
     count = settings.limits.shared_by(replicas).micro_batches
     if settings.earlier:
         owners = Owners(settings.earlier.positions, replicas)
     else:
         owners = choose_owners(profile, settings.schedule, depth, replicas, count, rates.peer if rates else math.inf)
-    return Planner(profile, owners, count, SCHEDULES[settings.schedule.name], settings.early)
+    schedule = settings.schedule.schedule
+    require(
+        not profile.pooled or schedule.forwards_first(owners, max(count, depth + 1)),
+        "The router loss needs all of a step's forward passes before its first backward pass, which "
+        f"schedule={settings.schedule.name} does not give. Use looped or gpipe, or set model.router_loss=0.",
+    )
+    return Planner(profile, owners, count, schedule, settings.early)
 
 
 def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack: ExitStack) -> tuple[Planned, Links]:
@@ -74,7 +73,7 @@ def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack
     """
     device_budget = _held_to_budget(world, settings)
     with rehearsing(chain, world.threads, device_budget):
-        timed = timed or settings.swap.name == "auto"
+        timed = timed or settings.swap.searches
         planner, rehearsal, rates = _dealt(chain, world, settings, device_budget, timed)
         links = stack.enter_context(closing(Links(world, planner.channels() if world.size > 1 else ())))
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
@@ -99,7 +98,8 @@ def _dealt(
     profile = _without_unreadable_tables(estimated_profile(chain, limits, Hardware(), settings.optimizer.form), world)
     planner = planner_for(profile, settings, world.depth, world.replicas, None)
     # A hopeless job is refused before the minute that measuring may take.
-    on_device = device_budget if device.type == "cuda" and settings.swap.name in ("auto", "resident") else 0
+    stays = device.type == "cuda" and (settings.swap.searches or settings.swap.name == "resident")
+    on_device = device_budget if stays else 0
     least = max(planner.least_state(world.rank) - (on_device or 0), 0)
     budget.check_host_budget(world, least, settings.swap.host_bytes, budget.savings(profile, settings))
 
@@ -125,14 +125,14 @@ def _placed(
 ) -> Planned:
     device, profile, layers = world.device, planner.profile, planner.owners.layers_of(world.rank)
     host = budget.host_share(world, settings.swap.host_bytes)
-    if device.type == "cpu" and device_budget is None and settings.swap.name == "auto":
+    if device.type == "cpu" and device_budget is None and settings.swap.searches:
         device_budget = host // 2  # the "device" is host memory too
 
     def choose(profile: Profile, *preferred: Placement) -> tuple[Room, Placement]:
         """Replicas choose alike, since they are given the same."""
         workspace = held_memory(device) + rehearsal.workspace(layers).total if device.type == "cuda" else 0
         room = tightest(world.gather_replicas(Room(device_budget, workspace, host, rates, device.type == "cpu")))
-        measured, policy = replace(planner, profile=profile), POLICIES[settings.swap.name]
+        measured, policy = replace(planner, profile=profile), settings.swap.policy
         with world.together():
             return room, measured.choose(world.rank, lambda request: itertools.chain(preferred, policy(request)), room)
 
