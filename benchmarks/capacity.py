@@ -1,6 +1,8 @@
 """Runs the recipes of examples/capacity with random weights, on one batch of random tokens over and over.
 
-python benchmarks/capacity.py [RECIPE ...] [key=value ...]
+python benchmarks/capacity.py [RECIPE ...] [key=value ...] [--export]
+
+With --export the run goes on to write its model, and the host's peak includes that.
 """
 
 import sys
@@ -15,14 +17,14 @@ RECIPES = LAUNCH.parent / "examples" / "capacity"
 _STEPS = 3  # of which the first has no update to apply, and is not timed
 
 
-def row(name: str, overrides: list[str]) -> str:
+def row(name: str, overrides: list[str], export: bool) -> str:
     recipe = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
     shape = recipe.get("train", {}).get("batch_size", 16), recipe.get("data", {}).get("seq_len", 2048)
     with tempfile.TemporaryDirectory() as scratch:
         write_rows(rows := Path(scratch) / "rows.jsonl", torch.randint(100_000, shape, generator=torch.manual_seed(0)))
-        job = f"--config-name {RECIPES / name} model.init=random data.train={rows} train.steps={_STEPS + 1}"
+        job = f"--config-name {RECIPES / name} model.init=random data.train={rows} train.steps={_STEPS + (not export)}"
         try:
-            outcome = launch(Path(scratch), [*job.split(), "checkpoint.keep=0", *overrides], _STEPS)
+            outcome = launch(Path(scratch), [*job.split(), "checkpoint.keep=0", *overrides], _STEPS, whole=export)
         except Failed as error:
             return f"| {name} | {error} |"
     timed = outcome.steps[1:]
@@ -34,11 +36,12 @@ def row(name: str, overrides: list[str]) -> str:
 
 
 def main(words: list[str]) -> None:
-    names = [word for word in words if "=" not in word] or sorted(path.stem for path in RECIPES.glob("*.yaml"))
+    named = [word for word in words if "=" not in word and word != "--export"]
+    names = named or sorted(path.stem for path in RECIPES.glob("*.yaml"))
     print(f"{hardware()}\n\n| Recipe | Step | GPU (GiB) | Host (GiB) | tokens/s | TFLOP/s | Losses |")
     print("|---|---|---:|---:|---:|---:|---|")
     for name in names:
-        print(row(name, [word for word in words if "=" in word]), flush=True)
+        print(row(name, [word for word in words if "=" in word], "--export" in words), flush=True)
 
 
 if __name__ == "__main__":

@@ -55,9 +55,14 @@ def free_port() -> int:
 
 
 def follow(
-    script: Sequence[str | Path], metrics: Path, steps: int, cores: int | None = None, env: Mapping[str, str] = {}
+    script: Sequence[str | Path],
+    metrics: Path,
+    steps: int,
+    cores: int | None = None,
+    env: Mapping[str, str] = {},
+    whole: bool = False,
 ) -> Outcome:
-    """Stops the process after that many steps, so that no time goes to an export."""
+    """Stops the process after that many steps, so that no time goes to an export, unless the `whole` run is wanted."""
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     command = ["taskset", "--cpu-list", allowed, sys.executable, *script]
     start, first, lines = time.perf_counter(), 0.0, []
@@ -66,7 +71,7 @@ def follow(
         process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, **env}, process_group=0)
         try:
             ended, progressed = None, start
-            while len(lines) < steps and not ended and time.perf_counter() - progressed < _PATIENCE:
+            while (whole or len(lines) < steps) and not ended and time.perf_counter() - progressed < _PATIENCE:
                 time.sleep(0.05)
                 ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
                 known, lines = len(lines), metrics.read_text().split("\n")[:-1] if metrics.exists() else []
@@ -82,7 +87,7 @@ def follow(
             process.returncode = os.waitstatus_to_exitcode(status)
             output.seek(0)
             print(log := output.read(), file=sys.stderr, flush=True)
-    if len(lines) < steps:
+    if len(lines) < steps or (whole and process.returncode):
         raise Failed(process.returncode, log)
     return Outcome([json.loads(line) for line in lines[:steps]], first, usage.ru_maxrss * 1024, log)
 

@@ -21,6 +21,7 @@ from framework.model.isolation import avoid_window_masks, isolate_documents, req
 from framework.model.lora import Adapter
 from framework.model.origin import Origin
 from framework.model.source import DTYPES, lasting_name, open_model, position_limit
+from framework.model.tiling import tile_mlps, tiles_for
 from framework.model.tokenizer import Tokenizer
 from framework.plan.arrangement import Arrangement
 from framework.runtime.budget import device_budget
@@ -92,6 +93,7 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
         log.info("%s", packed[0].description)
     elif target.device.type == "cuda":
         avoid_window_masks(chain, longest)
+    _tile_if_needed(config, chain, shape, target)
     batching = _as_before(config, chain, shape, target, earlier)
     arrangement = Arrangement.from_json(earlier) if batching and earlier else None
     batching = batching or _batching(config, chain, shape, target)
@@ -132,6 +134,21 @@ def _add_stop_tokens(model: Any, learned: Sequence[int]) -> None:
         known = [] if known is None else [known] if isinstance(known, int) else known
         if added := [token for token in learned if token not in known]:
             model.generation_config.eos_token_id = [*known, *added]
+
+
+def _tile_if_needed(config: Config, chain: Chain, shape: Batching, target: Target) -> None:
+    """Where not even the smallest micro-batch seems to fit. A router's tokens are counted in one call."""
+    smallest, replicas = replace(shape, micro_batch_size=config.train.micro_batch_size or 1), config.parallel.data
+    tiles = tiles_for(smallest.limits.rows * smallest.limits.length)
+    if tiles == 1 or chain.router or not target.on_gpu or target.budget is None:
+        return
+    fits = seems_to_fit(chain, _settings(config, smallest), target.ranks // replicas, replicas, target.budget)
+    if not fits and tile_mlps(chain.blocks, chain.structure.inputs[1].features, tiles):
+        log.warning(
+            "To fit swap.gpu_memory, each MLP runs in %d tiles. That costs it one more forward pass, and its gradient "
+            "is rounded for each tile.",
+            tiles,
+        )
 
 
 def _as_before(

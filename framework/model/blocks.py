@@ -14,6 +14,7 @@ from framework.model.compiler import Compiled
 from framework.model.probe import Traits
 from framework.model.router import Routing
 from framework.model.standins import Side, hidden_state
+from framework.model.tiling import has_tiles
 
 Gradients = dict[str, Tensor]
 
@@ -53,8 +54,7 @@ class BlockRunner:
     ) -> tuple[Tensor, Gradients]:
         """The gradients of the input, and of each parameter that has one, by its name within the block."""
         weights = trainable(block)
-        # One graph would give zeros for an unused parameter, and cannot write to its inputs or to a list.
-        if traits.random or traits.overwrites_input or not traits.uses_all_parameters or _has_state(block) or routing:
+        if routing or not _fits_one_graph(block, traits):
             return self._with_autograd(block, weights, hidden, side, gradients, routing, traits.overwrites_input)
         with torch.no_grad():
             return self._in_one_graph(block, weights, hidden.detach(), side, [gradients[0].detach()])
@@ -87,8 +87,12 @@ def differentiate(
     return None if hidden is None else results[-1], named
 
 
-def _has_state(block: nn.Module) -> bool:
-    return any(module._buffers.keys() - module._non_persistent_buffers_set for module in block.modules())
+def _fits_one_graph(block: nn.Module, traits: Traits) -> bool:
+    """One graph would give zeros for an unused parameter, cannot write to its inputs, and cannot recompute a tile."""
+    has_state = any(module._buffers.keys() - module._non_persistent_buffers_set for module in block.modules())
+    return traits.uses_all_parameters and not (
+        traits.random or traits.overwrites_input or has_state or has_tiles(block)
+    )
 
 
 def _call(block: Callable[..., Any], hidden: Tensor, side: Side, routing: Routing | None) -> list[Tensor]:

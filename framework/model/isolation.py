@@ -5,7 +5,6 @@ The stem and one block of each kind run in fp32 on the CPU, with noise for weigh
 
 import contextlib
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from framework.errors import first_line, require, warn_once
 from framework.model import attention
 from framework.model.batch import Feed, MicroBatch
 from framework.model.chain import Chain
+from framework.model.noise import Noise
 from framework.model.standins import Reached, Side, call_model, hidden_state, standing_in
 from framework.model.tensors import aliases, caches_restored, substituted
 
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 _DOCUMENT, _NEIGHBOUR = [5, 9, 4, 7, 8, 6], [11, 3, 10, 12, 13]
 _TOLERANCE = 1e-3  # as a share of what a layer adds. Rounding stays far below, and a leak far above
-_FEATURES = 16  # that a projection reads, which spares it a pass over its whole matrix
 
 
 def require_causal(chain: Chain) -> None:
@@ -81,7 +80,7 @@ def _leak(chain: Chain) -> str:
 def _first_changed(chain: Chain, before: list[int], after: list[int]) -> str | None:
     """`before` is a document of its own, and `after` goes on with this one."""
     model, noise = chain.model, torch.Generator().manual_seed(0)
-    tensors: dict[str, Tensor] = {name: _Noise.like(weight, noise) for name, weight in model.named_parameters()}
+    tensors: dict[str, Tensor] = {name: Noise.like(weight, noise) for name, weight in model.named_parameters()}
     for name, buffer in model.named_buffers():
         tensors[name] = buffer.to(_CPU, torch.float32 if buffer.is_floating_point() else None, copy=True)
     ids = torch.tensor([before + _DOCUMENT + after])
@@ -129,33 +128,3 @@ def _one_of_each_kind(model: Any, blocks: Sequence[nn.Module]) -> set[int]:
     windows = [[getattr(module, "sliding_window", None) for module in block.modules()] for block in blocks]
     kinds = [(*map(type, block.modules()), types[at : at + 1], windows[at]) for at, block in enumerate(blocks)]
     return {kinds.index(kind) for kind in kinds}
-
-
-class _Noise(Tensor):
-    """A weight whose rows are overlapping views of one short random vector."""
-
-    @staticmethod
-    def like(weight: Tensor, generator: torch.Generator) -> Tensor:
-        values = torch.randn(sum(weight.shape) + 1, generator=generator)
-        values = values / math.sqrt(weight.shape[-1]) if weight.ndim > 1 else 0.5 + values / 4
-        values = values if weight.is_floating_point() else torch.zeros_like(values, dtype=weight.dtype)
-        return values.as_strided(weight.shape, [1] * weight.ndim).as_subclass(_Noise)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is nn.functional.embedding and len(args) >= 2:
-                return args[1][args[0]]
-            if func is nn.functional.linear and len(args) >= 2:
-                return func(_front(args[0]), args[1][..., :_FEATURES], *args[2:], **kwargs)
-            if func is torch._grouped_mm and args[0].ndim == 2:
-                return _front(args[0]) @ args[1][0, :_FEATURES]
-            result = func(*args, **kwargs)
-            if isinstance(result, Tensor) and func is Tensor.transpose:
-                return result.as_subclass(_Noise)
-            return result
-
-
-def _front(inputs: Tensor) -> Tensor:
-    return inputs[..., :_FEATURES] * math.sqrt(max(inputs.shape[-1] / _FEATURES, 1))

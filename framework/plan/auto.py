@@ -16,7 +16,7 @@ from framework.plan.placement import MOST_PARTS, Placement, Request
 
 _GAIN = 0.998  # a candidate must beat the best by this factor, so that noise does not buy complexity
 _TOLERANCE = 0.99  # offloading may start this far behind, since the room that it leaves can make up for it
-_EIGHTHS = (2, 4, 6, 8)
+_EIGHTHS = (2, 4, 6, 8)  # of the updates that are relayed
 
 
 def auto(request: Request) -> Iterator[Placement]:
@@ -132,8 +132,15 @@ class _Search:
         """Gives the link more and more of the updates, for as long as that helps."""
         if self._request.early:
             return placement
-        relaying = (self._relaying(placement, eighths / 8) for eighths in _EIGHTHS)
-        return self._while_faster(itertools.chain([placement], relaying))
+        shares = {placement: 0}
+
+        def relaying(eighths: int) -> Placement | None:
+            if candidate := self._relaying(placement, eighths / 8):
+                shares.setdefault(candidate, eighths)
+            return candidate
+
+        best = self._while_faster(itertools.chain([placement], map(relaying, _EIGHTHS))) or placement
+        return self._fastest([best, *(relaying(near) for near in (shares[best] - 1, shares[best] + 1) if 0 < near < 8)])
 
     def _relaying(self, placement: Placement, share: float) -> Placement | None:
         """Spreads the share evenly, so that the CPU and the link keep pace with each other."""

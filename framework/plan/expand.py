@@ -151,7 +151,7 @@ class Expansion:
         if forward and self._offloads(layer):
             stored = Buffer(Role.STORED_INPUT, layer, micro)
             # In a gradient's place, it must follow the update that reads that gradient and writes these weights.
-            updated = [b for bundle in bundles if stored in self._lodgers(bundle) for b in self._stored(bundle)]
+            updated = [b for bundle in bundles if stored in self._lodgers[bundle] for b in self._stored(bundle)]
             yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, (*own_input, *updated), (stored,))
 
     def _departure(self, bundle: int, at: int, parts: list[Buffer], summed: set[int]) -> Iterator[Action]:
@@ -177,21 +177,24 @@ class Expansion:
         rounded = Buffer(Role.GRADIENT, bundle) if self._on_host(bundle) else stored
         yield Action(Kind.FINISH, lane, bundle, reads=terms, writes=(rounded,))
         if self._on_host(bundle):
-            yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored, *self._lodgers(bundle)))
+            yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored, *self._lodgers[bundle]))
         if bundle in self.placement.early:
             weights = self._stored(bundle)
             yield Action(Kind.EARLY_UPDATE, OPTIMIZER, bundle, reads=(stored, *weights), writes=weights)
 
-    def _lodgers(self, bundle: int) -> list[Buffer]:
+    @cached_property
+    def _lodgers(self) -> dict[int, list[Buffer]]:
+        return {bundle: self._lodged_in(bundle) for bundle in self._uses}
+
+    def _lodged_in(self, bundle: int) -> list[Buffer]:
         """The saved inputs that wait in the host memory of their layer's gradient, which is empty meanwhile."""
         profile = self.profile.bundles[bundle]
         layer = profile.layers[0]
         if not self._offloads(layer) or not self._on_host(bundle) or bundle in self.placement.early:
             return []
         own = [b for b in self.profile.bundles_of([layer]) if b in self._gradient_turns and b not in self._spanning]
-        if len(profile.layers) > 1 or bundle != max(
-            own, key=lambda b: self.profile.bundles[b].shard_bytes, default=None
-        ):
+        largest = max(own, key=lambda b: self.profile.bundles[b].shard_bytes, default=None)
+        if len(profile.layers) > 1 or bundle != largest:
             return []
         count = min(profile.shard_bytes // self.profile.layers[layer].input_bytes, self._micro_batches)
         return [Buffer(Role.STORED_INPUT, layer, micro) for micro in range(count)]

@@ -80,7 +80,7 @@ class Rates:
 
     upload: float
     download: float
-    host_update: float
+    host_update: float  # in the job's form of state, but counting the bytes of the full form
     device_update: float
     busy_link: float = 1.0  # the share of its rate that is left while both directions and the CPU's update run
     busy_update: float = 1.0

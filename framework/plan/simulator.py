@@ -125,7 +125,7 @@ def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _
         up, down = (size / RELAYS for size in (bundle.state_bytes, bundle.state_bytes - bundle.shard_bytes))
         return [(_Resource.UP, up / rates.upload), (_Resource.DOWN, down / rates.download)]
     if kind in (Kind.UPDATE, Kind.EARLY_UPDATE) and action.index not in program.placement.resident:
-        bundle = profile.bundles[action.index]  # smaller state takes more arithmetic, and so about as long
+        bundle = profile.bundles[action.index]
         return [(_Resource.CPU, (bundle.state_bytes + bundle.spared * bundle.shard) / rates.host_update)]
     return [(_Resource.OWN, _ACTION_SECONDS + _device_seconds(program, action, profile, rates))]
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import socket
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -14,8 +15,9 @@ from framework.runtime import machine
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
 from framework.sizes import format_size
+from framework.store.state import Form
 
-_EIGHT_BIT_SPARES = 6 - 4 / 64  # bytes a parameter
+_DTYPES = {2: torch.bfloat16, 4: torch.float32}
 _HEADROOM = 1 << 30  # for kernels that load later and the like, which torch's allocator does not see
 
 
@@ -45,12 +47,17 @@ def check_host_budget(world: World, need: int, asked: int | None, spared: Mappin
 def savings(profile: Profile, settings: Settings) -> dict[str, float]:
     """The bytes that each option would spare, over all ranks. Those that keep the precision come first."""
     trained, form = [bundle for bundle in profile.bundles if bundle.trainable], settings.optimizer.form
+
+    def size(form: Form, gradient: bool) -> int:
+        return sum(form.bytes_of(bundle.count, _DTYPES[bundle.itemsize], gradient=gradient) for bundle in trained)
+
+    now = size(form, not settings.early)
     sizes = {
-        "train.update=early train.clip_norm=null": sum(b.count * b.itemsize for b in trained) * (not settings.early),
-        "optimizer.moments=8bit": sum(b.count for b in trained) * _EIGHT_BIT_SPARES * (not form.eight_bit),
-        "optimizer.weights=stochastic": sum(2 * b.count for b in trained if b.itemsize == 2) * (not form.stochastic),
+        "train.update=early train.clip_norm=null": now - size(form, False),
+        "optimizer.moments=8bit": now - size(replace(form, eight_bit=True), not settings.early),
+        "optimizer.weights=stochastic": now - size(replace(form, stochastic=True), not settings.early),
     }
-    return {option: size for option, size in sizes.items() if size}
+    return {option: spared for option, spared in sizes.items() if spared}
 
 
 def require_host_memory(

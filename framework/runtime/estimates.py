@@ -7,6 +7,7 @@ from framework.errors import require
 from framework.model.batch import Limits
 from framework.model.chain import Bundle, Chain
 from framework.model.flops import Flops
+from framework.model.tiling import Tiled
 from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
 from framework.store.state import FULL, Form
 
@@ -91,6 +92,8 @@ def estimated_temporaries(chain: Chain, limits: Limits, profile: Profile) -> int
 
 def _activations(chain: Chain, layer: int, tokens: int) -> int:
     """A compiled block saves about the input and the output of each of its matrices."""
-    matrices = [weight for weight in chain.blocks[layer - 1].parameters() if weight.ndim > 1]
-    size = tokens * sum(sum(weight.shape[-2:]) * weight.itemsize for weight in matrices)
+    block = chain.blocks[layer - 1]
+    tiles = {id(weight): mlp.tiles for mlp in block.children() if isinstance(mlp, Tiled) for weight in mlp.parameters()}
+    matrices = [weight for weight in block.parameters() if weight.ndim > 1]
+    size = tokens * sum(sum(weight.shape[-2:]) * weight.itemsize / tiles.get(id(weight), 1) for weight in matrices)
     return int(size * (1 if chain.compiled else _EAGER_ACTIVATIONS))

@@ -110,7 +110,7 @@ def _dealt(
         layers = list(range(chain.head + 1)) if dealing else planner.owners.layers_of(world.rank)
         profile = rehearsal.run(profile, layers)
     held_memory(device)
-    rates = measure_rates(world, chain.structure.inputs[1].dtype) if timed or dealing else None
+    rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form) if timed or dealing else None
     profile = _agreed(world, profile, layers)
     return planner_for(profile, settings, world.depth, world.replicas, world.gather(rates)[0]), rehearsal, rates
 

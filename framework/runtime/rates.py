@@ -19,7 +19,7 @@ from framework.runtime.links import Links
 from framework.runtime.stopwatch import Remembered, seconds_of
 from framework.runtime.world import World
 from framework.store.layout import Entry, Layout
-from framework.store.state import State
+from framework.store.state import FULL, Form, State
 
 _SECONDS = 0.12  # of each measurement
 _MESSAGES = 7
@@ -27,20 +27,19 @@ _NO_PEER = 1e12  # any rate will do
 _STILL = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1, step=0, unbias=1, eps=1)
 
 
-def measure_rates(world: World, dtype: torch.dtype) -> Rates:
+def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
     machines = world.gather(socket.gethostname())
-    remembered = Remembered(
-        world.device, 8, "rates", dtype, machines, world.rank, world.threads, ops.instruction_sets()[0]
-    )
+    facts = dtype, form, machines, world.rank, world.threads, ops.instruction_sets()[0]
+    remembered = Remembered(world.device, 8, "rates", *facts)
     values = remembered.get()
     if not all(world.gather(values is not None)) or values is None:
-        values = remembered.put([*_measure(world, dtype), *_between_ranks(world)])
+        values = remembered.put([*_measure(world, dtype, form), *_between_ranks(world)])
     return Rates(*values)
 
 
 def measure_alone(world: World, dtype: torch.dtype) -> Rates:
     """Anew, and for a single rank."""
-    return Rates(*_measure(world, dtype))
+    return Rates(*_measure(world, dtype, FULL))
 
 
 def _between_ranks(world: World) -> list[float]:
@@ -62,17 +61,17 @@ def _between_ranks(world: World) -> list[float]:
     return [size / max(whole - latency, whole / 10), latency]
 
 
-def _measure(world: World, dtype: torch.dtype) -> list[float]:
+def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
     device, on_gpu = world.device, world.device.type == "cuda"
 
     def layout(count: int) -> Layout:
         return Layout(dtype, True, (Entry("probe", (count,), 0, count),), count)
 
     def size(state: State) -> int:
-        return state.weights.untyped_storage().nbytes()
+        return FULL.bytes_of(state.layout.count, dtype)
 
     # Large enough to leave the caches, on a machine with a GPU.
-    stored = State.on_host(layout(1 << (26 if on_gpu else 21)), pin=on_gpu)
+    stored = State.on_host(layout(1 << (26 if on_gpu else 21)), on_gpu, form=form)
     staged = State.on_device(layout(1 << (23 if on_gpu else 20)), device)
     assert staged.mean is not None and staged.square is not None
     host = ops.pinned_empty((2, 8, staged.mean.numel()), torch.float32, pin=on_gpu)
@@ -81,7 +80,7 @@ def _measure(world: World, dtype: torch.dtype) -> list[float]:
     loads: list[tuple[int, Callable[[], object]]] = [
         (up.nbytes, lambda: up.copy_(next(sources), non_blocking=True)),
         (down.nbytes, lambda: next(targets).copy_(down, non_blocking=True)),
-        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.threads)),
+        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.threads, scales=stored.scales)),
     ]
 
     def rate(load: tuple[int, Callable[[], object]]) -> float:

@@ -79,7 +79,8 @@ class State:
             flat = value.detach().reshape(-1)[entry.skipped : entry.skipped + entry.stop - entry.start]
             for piece in pieces(flat.numel(), flat.device):
                 if self.remainder is None:
-                    self.weights[span][piece].copy_(flat[piece])
+                    # Rounded where it is, since a copy from a GPU would do that on the CPU, through unpinned memory.
+                    self.weights[span][piece].copy_(flat[piece].to(self.weights.dtype))
                 else:
                     split_(flat[piece].float().contiguous(), self.weights[span][piece], self.remainder[span][piece])
 

@@ -16,6 +16,7 @@ from framework.data.rows import Row
 from framework.model.chain import Chain
 from framework.model.isolation import isolate_documents
 from framework.model.source import skeleton
+from framework.model.tiling import tile_mlps
 from framework.optim.adamw import AdamWConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
@@ -87,6 +88,7 @@ class Job:
     early: bool = False
     packed: int | None = None  # the length of a packed row
     router_loss: float = 0.0
+    tiles: int = 1  # of each MLP
     state: dict = field(default_factory=dict)  # the optimizer's keys for smaller state
 
     def model(self):
@@ -136,6 +138,7 @@ class Job:
         values, model = plain.state_dict(), self.freeze(skeleton(copy.deepcopy(plain.config), self.dtype))
         chain = Chain(model, world.device, self.compiled, self.router_loss)
         assert not self.packed or isolate_documents(chain)
+        assert self.tiles == 1 or tile_mlps(chain.blocks, chain.structure.inputs[1].features, self.tiles)
         trainer = Trainer(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
         return contextlib.closing(trainer)
 
