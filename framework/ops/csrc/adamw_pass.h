@@ -7,6 +7,15 @@
 template <bool Split>
 TARGET void pass(const Buffers b, const Coefficients k, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; i += kWidth) {
+    if constexpr (kWidth > 1) {
+      // Copies to the GPU lengthen each wait for memory, and the core's own prefetcher does not run far enough ahead.
+      constexpr int64_t kAhead = 512, size = Split ? 2 : 4;
+      __builtin_prefetch(b.mean + i + kAhead);
+      __builtin_prefetch(b.square + i + kAhead);
+      __builtin_prefetch(static_cast<char*>(b.weight) + (i + kAhead) * size);
+      __builtin_prefetch(static_cast<const char*>(b.gradient) + (i + kAhead) * size);
+      if constexpr (Split) __builtin_prefetch(b.remainder + i + kAhead);
+    }
     Vector weight, gradient;
     if constexpr (Split) {
       weight = load_split(static_cast<uint16_t*>(b.weight) + i, b.remainder + i);
