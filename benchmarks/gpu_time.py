@@ -22,10 +22,10 @@ from workload import LR, Workload
 sys.path.insert(0, str(LAUNCH.parent))
 
 from framework.compose import compose
+from framework.engine import Engine
 from framework.model.batch import MicroBatch
 from framework.prepare import Target, prepare
 from framework.runtime.world import join
-from framework.trainer import Trainer
 
 # By kernel name. The first that matches counts.
 CLASSES = {
@@ -63,7 +63,7 @@ def headrace(work: Workload, overrides: list[str]) -> dict[str, float]:
     config = compose([*words.split(), *overrides])
     world = join("cuda", config.parallel)
     job = prepare(config, Target.of(world, config))
-    with contextlib.closing(Trainer(job.chain, job.origin.weights(), world, job.settings)) as trainer:
+    with contextlib.closing(Engine(job.chain, job.origin.weights(), world, job.settings)) as trainer:
         gc.freeze()
         rows = job.batching.micro_batch_size
         return milliseconds(lambda ids: trainer.step([MicroBatch(part, part) for part in ids.split(rows)], LR), work)

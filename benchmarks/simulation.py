@@ -17,15 +17,15 @@ from torch import Tensor
 
 sys.path.insert(0, str(LAUNCH.parent))
 
+from framework.engine import Engine
 from framework.model.batch import Limits, MicroBatch
-from framework.model.chain import Chain
 from framework.model.initialize import random_weights
 from framework.model.source import skeleton
+from framework.model.tokens import TokenChain
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.runtime.settings import Settings
 from framework.runtime.world import ParallelConfig, World, joined
-from framework.trainer import Trainer
 
 BLOCKS, MICRO_BATCHES, LENGTH, STEPS = 12, 8, 16, 3
 SECONDS = {"block": 0.03, "head": 0.09}  # of a forward pass. A backward pass takes twice that
@@ -60,7 +60,7 @@ def predicted_and_measured(world: World, schedule: str) -> tuple[float, float]:
         Limits(MICRO_BATCHES, 1, LENGTH), swap=SwapConfig("prefetch"), schedule=ScheduleConfig(schedule)
     )
     weights = functools.partial(random_weights, model, 0, world.device)
-    with contextlib.closing(Trainer(Chain(model, world.device, False), weights, world, settings)) as trainer:
+    with contextlib.closing(Engine(TokenChain(model, world.device, False), weights, world, settings)) as trainer:
         seconds = []
         for _ in range(1 + STEPS):
             start = time.perf_counter()

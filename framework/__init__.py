@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from framework import ops
+    from framework.engine import StepResult
     from framework.errors import HeadraceError
     from framework.plan.ownership import Owners
     from framework.plan.placement import Placement, Request
     from framework.plan.schedules import Schedule, Turn
+    from framework.trainer import Trainer
 
-__all__ = ["HeadraceError", "Owners", "Placement", "Request", "Schedule", "Turn", "ops"]
+__all__ = ["HeadraceError", "Owners", "Placement", "Request", "Schedule", "StepResult", "Trainer", "Turn", "ops"]
 
 # Imported on first use, so that `headrace --help` does not wait for torch.
 _HOMES = {
@@ -22,6 +24,8 @@ _HOMES = {
     "Placement": "plan.placement",
     "Request": "plan.placement",
     "Schedule": "plan.schedules",
+    "StepResult": "engine",
+    "Trainer": "trainer",
     "Turn": "plan.schedules",
 }
 

@@ -9,10 +9,12 @@ from typing import Any
 
 from framework import ops
 from framework.agreement import require_same_job
-from framework.checkpoint.manifest import Progress
+from framework.api.setup import Setup
+from framework.checkpoint.manifest import Manifest, Progress
 from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, Shelf, readable
 from framework.compose import to_yaml
 from framework.config import Config
+from framework.engine import Engine
 from framework.errors import require
 from framework.identity import identity_of, require_same_run
 from framework.keeper import Keeper, require_one_whole
@@ -26,7 +28,7 @@ from framework.report.progress import ProgressDisplay
 from framework.report.summary import Summary
 from framework.runtime import signals
 from framework.runtime.world import World
-from framework.trainer import Trainer
+from framework.trainer import Trainer, trainer_of
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,14 @@ class _Past:
     record: Record | None = None
     checkpoints: list[Checkpoint] = field(default_factory=list)  # newest first
     faults: dict[Path, str] = field(default_factory=dict)
+
+    @property
+    def newest(self) -> Manifest | None:
+        return self.checkpoints[0].manifest if self.checkpoints else None
+
+    @property
+    def progress(self) -> Progress:
+        return self.newest.progress if self.newest else Progress()
 
 
 def run(config: Config, world: World) -> Path:
@@ -54,14 +64,17 @@ def run(config: Config, world: World) -> Path:
         past = world.gather(past)[0]
         target = Target.of(world, config)
         with world.together():
-            earlier = past.checkpoints[0].manifest.layout if past.checkpoints else None
+            earlier = past.newest.layout if past.newest else None
+            require(earlier != {}, f"{past.folder} holds checkpoints of a Python script. Give another output_dir.")
             job = prepare(replace(config, output_dir=str(past.folder)), target, earlier)
             job.origin.weights()  # which refuses files that do not match the model
             identity = identity_of(job)
             finished = _check_past(job, identity, past)
-        require_same_job(world, job)
+        require_same_job(world, job, identity)
         if finished:
             log.info("%s is finished, and stays as it is. Raise train.steps or train.epochs to go on.", past.folder)
+            if world.rank == 0 and job.origin.adapter and config.lora.merge and not (past.folder / MODEL).exists():
+                log.warning("It has no merged model. `headrace export %s` writes one.", past.folder)
         else:
             _train(job, identity, past, world, stack)
     return past.folder
@@ -69,9 +82,8 @@ def run(config: Config, world: World) -> Path:
 
 def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
     """Refuses a folder that this job cannot go on in. Returns whether there is nothing left to do."""
-    for then in [each.manifest.job for each in past.checkpoints[:1]] or [past.record.job if past.record else {}]:
-        require_same_run(past.folder, then, identity, job.config.checkpoint.retune)
-    start = past.checkpoints[0].manifest.progress if past.checkpoints else Progress()
+    then, start = past.newest.job if past.newest else past.record.job if past.record else {}, past.progress
+    require_same_run(past.folder, then, identity, job.config.checkpoint.retune)
     steps, traced = last_of(job, start).step, job.config.train.trace_step or 0
     require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
     done = (past.record.exported or 0) if past.record and past.record.finished else 0
@@ -86,11 +98,12 @@ def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
 def _train(job: Prepared, identity: dict[str, Any], past: _Past, world: World, stack: contextlib.ExitStack) -> None:
     folder = past.folder
     keeper = Keeper(job, identity, Shelf(world, folder))
-    newest = past.checkpoints[0].manifest.progress if past.checkpoints else Progress()
-    keeper.check_room(world, saves=newest.step < last_of(job, newest).step)
-    trainer = Trainer(job.chain, keeper.first_weights(past.checkpoints), world, job.settings)
-    _describe(job, trainer)
-    start = keeper.resume(trainer, past.checkpoints, past.faults)
+    keeper.check_room(world, saves=past.progress.step < last_of(job, past.progress).step)
+    engine = Engine(job.chain, keeper.first_weights(past.checkpoints), world, job.settings)
+    (closing := contextlib.ExitStack()).callback(engine.close)
+    trainer = trainer_of(Setup(engine, list, job.contents, closing))
+    _describe(job, engine)
+    start = keeper.resume(engine, past.checkpoints, past.faults)
     gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
     steps, exported = last_of(job, start).step, past.record.exported if past.record else None
     record = Record(identity, launcher(), exported=steps if exported == start.step == steps else None)
@@ -105,12 +118,12 @@ def _train(job: Prepared, identity: dict[str, Any], past: _Past, world: World, s
             reporters += [Summary(), writer, ProgressDisplay(steps, start.step)]
             for reporter in reporters:
                 stack.callback(reporter.close)
-    loop = Loop(job, trainer, keeper, reporters, folder, world.gather(evaluated)[0])
+    loop = Loop(job, trainer, engine, keeper, reporters, folder, world.gather(evaluated)[0])
     with signals.deferred():
         if (end := loop.run(start)).step == steps:
             _write(replace(record, exported=steps), folder, world)
             # Before the last evaluation, whose failure must not cost the weights.
-            _export(job, trainer, folder)
+            _export(job, trainer, engine, folder)
             loop.evaluate(steps)
             _write(replace(record, exported=steps, finished=not end.non_finite), folder, world)
         trainer.close()
@@ -124,27 +137,27 @@ def _write(record: Record, folder: Path, world: World) -> None:
             record.write(folder)
 
 
-def _describe(job: Prepared, trainer: Trainer) -> None:
-    world, limits = trainer.world, job.batching.limits
+def _describe(job: Prepared, engine: Engine) -> None:
+    world, limits = engine.world, job.batching.limits
     kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.threads} threads")
     config, layout = job.config, f"a pipeline of {world.depth} x {world.replicas} replica(s)"
     layout = f"schedule={config.schedule.name} on {layout}, " if world.size > 1 else ""
     log.info("swap=%s on %s, %sin micro-batches of %d", config.swap.name, world.device.type, layout, limits.rows)
-    for rank in trainer.planned.planner.owners.first_replica:
-        log.info("%s\n  CPU          %s", "\n".join(describe_rank(trainer.planned, rank)), kernels[rank])
-    if trainer.planned.forecast:
-        lines = describe_forecast(trainer.planned, Flops.of(trainer.chain), limits, job.batching.batch_size)
+    for rank in engine.planned.planner.owners.first_replica:
+        log.info("%s\n  CPU          %s", "\n".join(describe_rank(engine.planned, rank)), kernels[rank])
+    if engine.planned.forecast:
+        lines = describe_forecast(engine.planned, Flops.of(job.chain), limits, job.batching.batch_size)
         log.info("%s", "\n".join(lines))
 
 
-def _export(job: Prepared, trainer: Trainer, folder: Path) -> None:
+def _export(job: Prepared, trainer: Trainer, engine: Engine, folder: Path) -> None:
     """What is there already is this step's, from an attempt that ended before it could say so."""
-    there = trainer.world.gather({name for name in (ADAPTER, MODEL) if (folder / name).exists()})[0]
+    there = engine.world.gather({name for name in (ADAPTER, MODEL) if (folder / name).exists()})[0]
     if job.origin.adapter:
         if ADAPTER not in there:
-            trainer.export_adapter(folder / ADAPTER, job.origin.adapter, job.contents.tokenizer)
+            engine.export_adapter(folder / ADAPTER, job.origin.adapter, job.contents.tokenizer)
         log.info("The adapter is in %s", folder / ADAPTER)
     if job.config.lora.merge:
         if MODEL not in there:
-            trainer.export(folder / MODEL, job.contents)
+            trainer.export(folder / MODEL)
         log.info("The model is in %s", folder / MODEL)

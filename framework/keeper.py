@@ -12,13 +12,13 @@ from framework.checkpoint.export import write_model_files
 from framework.checkpoint.manifest import Manifest, Progress
 from framework.checkpoint.parts import Damaged
 from framework.checkpoint.shelf import Checkpoint, Shelf
+from framework.engine import Engine
 from framework.errors import HeadraceError, require
 from framework.model.origin import Weights
 from framework.model.source import lasting_name
 from framework.prepare import Prepared, layout_of
 from framework.runtime.world import World
 from framework.sizes import format_size, parse_duration
-from framework.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +42,8 @@ class Keeper:
         """The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept."""
         job, run = self._job, self._shelf.folder.parent
         exported = sum(weight.nbytes for weight in job.origin.base.parameters()) * job.config.lora.merge
-        form, saved = (
-            job.config.optimizer.form,
-            [b.layout for b in job.chain.bundles if b.layout.trainable or self._frozen],
-        )
+        form = job.config.optimizer.form
+        saved = [bundle.layout for bundle in job.chain.bundles if bundle.layout.trainable or self._frozen]
         total = sum(form.bytes_of(each.count, each.dtype, each.trainable, gradient=False) for each in saved)
         keepers, rooms = zip(*world.gather((self._shelf.keeper, self._shelf.room())), strict=True)
         disks = [
@@ -67,12 +65,12 @@ class Keeper:
                 "The disk of %s lacks %s for the model. Free that before the run ends.", run, format_size(-room)
             )
 
-    def resume(self, trainer: Trainer, checkpoints: Sequence[Checkpoint], faults: dict[Path, str]) -> Progress:
+    def resume(self, engine: Engine, checkpoints: Sequence[Checkpoint], faults: dict[Path, str]) -> Progress:
         """From the newest that is whole. `faults` are those found so far."""
         for checkpoint in checkpoints:
             start = time.perf_counter()
             try:
-                trainer.load(checkpoint, self._frozen)
+                engine.load(checkpoint, self._frozen)
             except Damaged as error:
                 faults = faults | {checkpoint.folder: str(error)}
                 continue
@@ -91,9 +89,9 @@ class Keeper:
         due = last or bool(every and progress.step % every == 0) or time.monotonic() - self._saved_at > seconds
         return due and self._keep > 0 and not progress.non_finite
 
-    def save(self, trainer: Trainer, progress: Progress, must: bool) -> None:
+    def save(self, engine: Engine, progress: Progress, must: bool) -> None:
         """Unless it `must` succeed, a failure costs only this checkpoint."""
-        trainer.flush()
+        pieces, counts = engine.state_to_save(self._frozen)
         job, start = self._job, time.perf_counter()
         source = {
             "path": lasting_name(job.config.model.path),
@@ -102,9 +100,8 @@ class Keeper:
             "seed": job.config.train.seed,
             "lora": asdict(job.config.lora),
         }
-        layout = layout_of(job.config, trainer.world.size) | trainer.arrangement.as_json()
+        layout = layout_of(job.config, engine.world.size) | engine.arrangement.as_json()
         layout["micro_batch_size"] = job.batching.micro_batch_size
-        pieces, counts = trainer.state_to_save(self._frozen)
         describe = functools.partial(Manifest, progress, self._identity, source, layout, counts)
         try:
             files = functools.partial(write_model_files, job.contents)

@@ -11,6 +11,7 @@ import psutil
 
 from framework.checkpoint.manifest import Progress
 from framework.data.batches import Step
+from framework.engine import Engine
 from framework.errors import require
 from framework.keeper import Keeper
 from framework.model.compiler import graphs_compiled
@@ -55,6 +56,7 @@ def last_of(job: Prepared, start: Progress) -> Progress:
 class Loop:
     job: Prepared
     trainer: Trainer
+    engine: Engine  # the trainer's, for what is not public
     keeper: Keeper
     reporters: Sequence[Reporter]
     folder: Path
@@ -62,8 +64,8 @@ class Loop:
 
     def run(self, progress: Progress) -> Progress:
         """To the end, or until the job is told to stop."""
-        job, config, world = self.job, self.job.config, self.trainer.world
-        last, flops = last_of(job, progress), Flops.of(self.trainer.chain)
+        job, config, world = self.job, self.job.config, self.engine.world
+        last, flops = last_of(job, progress), Flops.of(job.chain)
         # A checkpoint comes before its step's evaluation, since a job that is told to stop may have little time.
         if progress.step:
             self._evaluate_if_due(progress.step, last.step)
@@ -81,7 +83,7 @@ class Loop:
                 for reporter in self.reporters:
                     if isinstance(reporter, MetricsWriter):
                         reporter.sync()
-                self.keeper.save(self.trainer, progress, must=bool(reason))
+                self.keeper.save(self.engine, progress, must=bool(reason))
             if reason:
                 log.info(
                     "Stopped after step %d of %d, %s. To go on, repeat the command with output_dir=%s",
@@ -107,14 +109,15 @@ class Loop:
             self.evaluate(step)
 
     def _take(self, step: Step, number: int, steps: int, flops: Flops, start: float) -> StepMetrics:
-        config, world = self.job.config, self.trainer.world
+        config, world = self.job.config, self.engine.world
         lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, steps)
         traced = number == config.train.trace_step
-        result = self.trainer.step(step.batches, lr, timed=traced or number % _TIMED_EVERY == 2)
+        self.engine.timed = traced or number % _TIMED_EVERY == 2
+        result = self.trainer.step(step.batches, lr)
         seconds = time.perf_counter() - start
-        own = reserved_memory(world.device), used_host_memory(), result.timeline
+        own = reserved_memory(world.device), used_host_memory(), self.engine.timeline
         gpu, host, timelines = zip(*world.gather(own), strict=True)
-        if traced and result.timeline and world.rank == 0:
+        if traced and self.engine.timeline and world.rank == 0:
             write_trace(timelines, self.folder)
         return StepMetrics(
             step=number,
@@ -122,13 +125,13 @@ class Loop:
             grad_norm=result.grad_norm,
             lr=lr,
             tokens=step.tokens,
-            targets=result.targets,
+            targets=int(result.targets),
             seconds=seconds,
             skipped=result.skipped,
             gpu_bytes=max(gpu),
             host_bytes=sum(host),
             tflops=flops.step(step.tokens, step.pairs) / seconds / world.size / 1e12,
-            lost=lost_shares(timelines) if result.timeline else {},
+            lost=lost_shares(timelines) if self.engine.timeline else {},
             router_loss=result.router_loss,
             graphs=graphs_compiled(),
         )

@@ -15,7 +15,7 @@ from framework.data.batches import Batching, Dealt
 from framework.data.corpus import Corpus, open_corpus, row_limit
 from framework.data.packing import pack
 from framework.errors import require, warn_once
-from framework.model.chain import Chain
+from framework.model.batch import COMPILED_LENGTH_MULTIPLE, usual_micro_batch_size
 from framework.model.freezing import freeze
 from framework.model.isolation import avoid_window_masks, isolate_documents, require_causal
 from framework.model.lora import Adapter
@@ -23,6 +23,7 @@ from framework.model.origin import Origin
 from framework.model.source import DTYPES, lasting_name, open_model, position_limit
 from framework.model.tiling import tile_mlps, tiles_for
 from framework.model.tokenizer import Tokenizer
+from framework.model.tokens import TokenChain
 from framework.plan.arrangement import Arrangement
 from framework.runtime.budget import device_budget
 from framework.runtime.foresight import likely_seconds, seems_to_fit
@@ -32,8 +33,6 @@ from framework.runtime.world import World
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
-_MICRO_BATCH_TOKENS = 8192
-_COMPILED_LENGTH_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Target:
 @dataclass(frozen=True)
 class Prepared:
     config: Config  # with its open values filled in
-    chain: Chain
+    chain: TokenChain
     origin: Origin
     contents: Contents  # of the export
     corpus: Corpus
@@ -83,7 +82,7 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
     corpus = open_corpus(data, tokenizer, model.get_input_embeddings().weight.shape[0], seq_len)
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
-    multiple = _COMPILED_LENGTH_MULTIPLE if train.compile else 1
+    multiple = COMPILED_LENGTH_MULTIPLE if train.compile else 1
     rows: list[Dealt] = [corpus.train, corpus.held_out]
     shape = Batching(train.batch_size, 1, longest, multiple)
     if data.pack and isolate_documents(chain):
@@ -106,13 +105,13 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
     return Prepared(config, chain, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
 
 
-def _open_chain(config: Config, device: torch.device) -> tuple[Origin, Chain]:
+def _open_chain(config: Config, device: torch.device) -> tuple[Origin, TokenChain]:
     train = config.train
     base = open_model(config.model, DTYPES[train.precision or ""])
     adapter = Adapter(base, config.lora, lasting_name(config.model.path)) if config.lora.rank else None
     origin = Origin(config.model, base, adapter, train.seed, device)
     freeze(origin.model, train.freeze)
-    chain = Chain(origin.model, device, bool(train.compile), origin.router_loss())
+    chain = TokenChain(origin.model, device, bool(train.compile), origin.router_loss())
     require_causal(chain)
     total, trained = base.num_parameters(), sum(w.numel() for w in chain.parameters.values() if w.requires_grad)
     require(trained, "train.freeze leaves no parameter to train")
@@ -136,7 +135,7 @@ def _add_stop_tokens(model: Any, learned: Sequence[int]) -> None:
             model.generation_config.eos_token_id = [*known, *added]
 
 
-def _tile_if_needed(config: Config, chain: Chain, shape: Batching, target: Target) -> None:
+def _tile_if_needed(config: Config, chain: TokenChain, shape: Batching, target: Target) -> None:
     """Where not even the smallest micro-batch seems to fit. A router's tokens are counted in one call."""
     smallest, replicas = replace(shape, micro_batch_size=config.train.micro_batch_size or 1), config.parallel.data
     tiles = tiles_for(smallest.limits.rows * smallest.limits.length)
@@ -152,7 +151,7 @@ def _tile_if_needed(config: Config, chain: Chain, shape: Batching, target: Targe
 
 
 def _as_before(
-    config: Config, chain: Chain, shape: Batching, target: Target, earlier: Mapping[str, Any] | None
+    config: Config, chain: TokenChain, shape: Batching, target: Target, earlier: Mapping[str, Any] | None
 ) -> Batching | None:
     """The micro-batches of the run that is resumed, if the layout is the same and they still fit."""
     if earlier is None:
@@ -168,7 +167,7 @@ def _as_before(
     return batching if same else None
 
 
-def _batching(config: Config, chain: Chain, shape: Batching, target: Target) -> Batching:
+def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target) -> Batching:
     """A micro-batch size that is not given is chosen by estimate, since measuring one means compiling for it."""
     train, budget, length = config.train, target.budget, shape.length
 
@@ -177,10 +176,7 @@ def _batching(config: Config, chain: Chain, shape: Batching, target: Target) -> 
 
     replicas = config.parallel.data
     depth, rows = target.ranks // replicas, math.ceil(train.batch_size / replicas)
-    # A pipeline is kept busy by having more micro-batches than positions.
-    most = max(min(_MICRO_BATCH_TOKENS // length, rows if depth == 1 else rows // (2 * depth)), 1)
-    # As many micro-batches for each replica, where that can be.
-    size = math.ceil(rows / math.ceil(rows / most)) if replicas > 1 else most
+    size = usual_micro_batch_size(train.batch_size, length, depth, replicas)
     if train.micro_batch_size or not target.on_gpu or budget is None:
         return of_size(train.micro_batch_size or size)
 

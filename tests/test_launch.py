@@ -22,9 +22,9 @@ from tests.support.ranks import free_port, rank_environment
 WATCHED = f"""
 import os, pathlib, runpy, sys
 sys.path.insert(0, {str(ROOT)!r})
-from framework import trainer
+from framework import engine
 
-def export(self, *args, export=trainer.Trainer.export):
+def export(self, *args, export=engine.Engine.export):
     maps = [line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines()]
     spans = [[int(end, 16) for end in entry[0].split("-")] for entry in maps if "/dev/shm" in entry[-1] + entry[-2]]
     print("shared bytes:", sum(stop - start for start, stop in spans))
@@ -37,7 +37,7 @@ def audit(event, args):
         print("forked", event, args)
 
 store = []
-trainer.Trainer.export = export
+engine.Engine.export = export
 sys.addaudithook(audit)
 runpy.run_path({str(LAUNCH)!r}, run_name="__main__")
 """

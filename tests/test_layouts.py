@@ -10,14 +10,14 @@ import torch
 import transformers
 
 from framework.compose import compose
+from framework.engine import Engine
 from framework.errors import HeadraceError
 from framework.job import run
-from framework.model.chain import Chain
 from framework.model.source import skeleton
+from framework.model.tokens import TokenChain
 from framework.plan.program import Kind
 from framework.runtime import shards
 from framework.runtime.world import World
-from framework.trainer import Trainer
 from tests.support.faults import mixing
 from tests.support.jobs import (
     Job,
@@ -140,10 +140,13 @@ def warnings_of_a_step(world, counting):
     mlp.register_buffer("calls", torch.zeros(()))
     mlp.register_forward_hook(lambda mlp, *_: (mlp.calls.add_(counting), None)[1])
     values = job.model().state_dict()
-    chain, weights = Chain(model, world.device, False), lambda names: [(n, values[n]) for n in names if n in values]
+    chain, weights = (
+        TokenChain(model, world.device, False),
+        lambda names: [(n, values[n]) for n in names if n in values],
+    )
     with (
         mock.patch.object(shards, "warn_once") as warn,
-        closing(Trainer(chain, weights, world.on_mesh(2), job.settings())) as trainer,
+        closing(Engine(chain, weights, world.on_mesh(2), job.settings())) as trainer,
     ):
         trainer.step(job.steps()[0], job.lr)
     return [call.args[0].partition(". With")[0] for call in warn.call_args_list]

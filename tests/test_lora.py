@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from framework.compose import compose
+from framework.engine import Engine
 from framework.errors import HeadraceError
 from framework.model.lora import first_factor
 from framework.prepare import Target, prepare
 from framework.runtime.world import World
-from framework.trainer import Trainer
 from tests.support.jobs import Job, train_plainly
 from tests.support.launching import base_job, metrics, run_on
 
@@ -76,7 +76,7 @@ def test_compiled_in_bf16(tmp_path, warnings_logged):
 def test_the_frozen_base_takes_two_bytes_a_parameter(tmp_path):
     config = compose(saved(tmp_path, Job(), "lora.rank=4", "train.precision=bf16", "swap=prefetch"))
     job = prepare(config, Target(False, 1, None))
-    trainer = Trainer(job.chain, job.origin.weights(), World(CPU), job.settings)
+    trainer = Engine(job.chain, job.origin.weights(), World(CPU), job.settings)
     sizes = {True: [], False: []}
     for state in trainer.states.values():
         held = sum(tensor.nbytes for tensor in vars(state).values() if torch.is_tensor(tensor))

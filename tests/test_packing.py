@@ -14,10 +14,10 @@ from framework.data.rows import Row
 from framework.errors import HeadraceError
 from framework.model.attention import is_variable_length
 from framework.model.batch import MicroBatch
-from framework.model.chain import Chain
 from framework.model.compiler import graphs_compiled
 from framework.model.isolation import avoid_window_masks, isolate_documents, require_causal
 from framework.model.source import skeleton
+from framework.model.tokens import TokenChain
 from framework.runtime.world import World
 from tests.support.jobs import Job, assert_matches, merged, tiny_config, tiny_model, train, train_plainly
 from tests.support.launching import base_job, metrics, run_here
@@ -55,7 +55,7 @@ def test_packed_rows_match_plain_pytorch(on_ranks, device, architecture, ranks):
 
 @pytest.mark.parametrize(("architecture", "variable_length"), [("mistral", True), ("gemma2", False)])
 def test_changing_a_document_leaves_its_neighbour_as_it_was(device, architecture, variable_length):
-    chain = Chain(tiny_model(architecture).to(device, torch.bfloat16), device, compiled=False)
+    chain = TokenChain(tiny_model(architecture).to(device, torch.bfloat16), device, compiled=False)
     assert isolate_documents(chain) and is_variable_length(chain.model) == variable_length
 
     def logits(first):
@@ -87,7 +87,7 @@ def test_the_kernel_matches_autocast_and_is_compiled_only_at_the_start(architect
 @pytest.mark.parametrize(("architecture", "layer"), [("mamba", "block 0"), ("roberta", "the stem")])
 def test_packing_is_turned_off_where_state_or_positions_would_carry_over(architecture, layer, warnings_logged):
     model = skeleton(tiny_config(architecture), torch.float32)
-    assert not isolate_documents(Chain(model, CPU, compiled=False))
+    assert not isolate_documents(TokenChain(model, CPU, compiled=False))
     (warning,) = warnings_logged()
     assert warning.startswith("Packing is off") and f"in {layer}," in warning
     assert not is_variable_length(model)
@@ -99,7 +99,7 @@ def test_a_window_that_is_only_in_the_mask_is_kept():
 
 
 def test_long_rows_with_a_window_need_no_mask(device):
-    chain, ids = Chain(tiny_model("mistral").to(device), device, compiled=False), torch.arange(3, 23)[None]
+    chain, ids = TokenChain(tiny_model("mistral").to(device), device, compiled=False), torch.arange(3, 23)[None]
     wanted = chain.model(ids.to(device)).logits
     avoid_window_masks(chain, 20)
     feed = chain.feed(MicroBatch(ids, ids))
@@ -109,10 +109,10 @@ def test_long_rows_with_a_window_need_no_mask(device):
 
 def test_a_model_that_looks_ahead_without_saying_so_is_refused():
     model = skeleton(tiny_config(), torch.float32)
-    require_causal(Chain(model, CPU, compiled=False))
+    require_causal(TokenChain(model, CPU, compiled=False))
     model.model.layers[0].mlp.register_forward_hook(lambda mlp, args, output: output - output.mean(1, keepdim=True))
     with pytest.raises(HeadraceError, match=r"In block 0 .* changed by later ones"):
-        require_causal(Chain(model, CPU, compiled=False))
+        require_causal(TokenChain(model, CPU, compiled=False))
 
 
 def test_the_config_packs_training_and_evaluation(tmp_path, monkeypatch):

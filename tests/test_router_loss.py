@@ -7,8 +7,8 @@ import torch
 
 from framework.compose import compose
 from framework.errors import HeadraceError
-from framework.model.chain import Chain
 from framework.model.source import skeleton
+from framework.model.tokens import TokenChain
 from framework.prepare import Target, prepare
 from framework.runtime.world import World
 from tests.support.jobs import Job, assert_matches, merged, tiny_config, tiny_model, train, train_plainly
@@ -66,7 +66,7 @@ def test_1f1b_and_a_dense_model_refuse_it():
     with pytest.raises(HeadraceError, match="schedule=1f1b does not give"):
         dataclasses.replace(ROUTED, schedule="1f1b").trainer(World(CPU))
     with pytest.raises(HeadraceError, match="has no router loss"):
-        Chain(skeleton(tiny_config(), torch.float32), CPU, False, router_loss=0.1)
+        TokenChain(skeleton(tiny_config(), torch.float32), CPU, False, router_loss=0.1)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from framework.errors import HeadraceError, require
 from framework.model.config import LoraConfig, ModelConfig
 from framework.model.lora import Adapter
 from framework.model.origin import Origin
-from framework.model.probe import blocks_path, layer_holding
+from framework.model.probe import blocks_in, blocks_path, layer_holding
 from framework.model.source import DTYPES, open_model
 from framework.model.tensors import named_tensors
 from framework.model.tokenizer import pretrained_tokenizer
@@ -36,6 +36,7 @@ def export_checkpoint(path: Path, folder: Path | None, trust_remote_code: bool =
     require(found, f"{path} is neither a checkpoint nor a run that has one")
     try:
         (manifest := Manifest.read(found[0])).verify_files(found[0])
+        require(manifest.layout, f"{found[0]} is from a Python script. Load it into a Trainer, and export it there.")
         run = found[0].absolute().parent
         folder = folder or (run.parent if run.name == CHECKPOINTS else run) / f"model-step-{manifest.progress.step}"
         _export(Checkpoint(found[0], manifest), folder, trust_remote_code)
@@ -53,9 +54,9 @@ def _export(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     tensors = {name: like for name, like in named_tensors(origin.model).items() if name in stored or like.is_meta}
     read = functools.partial(_read, checkpoint, tensors)
     files, origin = origin.files, _with_first_weights(origin, checkpoint, needed=bool(tensors.keys() - stored))
-    path, layers = blocks_path(base), defaultdict[int, list[str]](list)
+    blocks, layers = blocks_in(base, blocks_path(base)), defaultdict[int, list[str]](list)
     for name in tensors:
-        if (layer := layer_holding(path, name)) or name in stored:
+        if (layer := layer_holding(blocks, name)) or name in stored:
             layers[layer].append(name)
 
     def read_layer(layer: int) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """What a chain is fed."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,16 @@ from framework.model import attention
 from framework.model.standins import Side
 
 IGNORE = -100
+COMPILED_LENGTH_MULTIPLE = 64
+_MICRO_BATCH_TOKENS = 8192
+
+
+def usual_micro_batch_size(batch_size: int, length: int, depth: int, replicas: int) -> int:
+    rows = math.ceil(batch_size / replicas)
+    # A pipeline is kept busy by having more micro-batches than positions.
+    most = max(min(_MICRO_BATCH_TOKENS // length, rows if depth == 1 else rows // (2 * depth)), 1)
+    # As many micro-batches for each replica, where that can be.
+    return math.ceil(rows / math.ceil(rows / most)) if replicas > 1 else most
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class MicroBatch:
     real: Tensor | None = None  # which tokens are not padding; by default, all
     position_ids: Tensor | None = None  # of packed rows: they start from 0 with each document
     longest: int | None = None  # a bound on those documents' lengths that holds for the whole run
+    mask: Tensor | None = None  # for attention, where there is other padding than that
 
     @property
     def targets(self) -> int:
@@ -50,29 +62,34 @@ class Limits:
         return MicroBatch(tokens, tokens, None, positions.repeat(self.rows, 1), self.longest)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Feed:
     """A micro-batch on the device, and what its layers keep between their passes."""
 
-    input_ids: Tensor
-    positions: Tensor  # of the tokens that predict a target, counted over all rows
-    targets: Tensor
-    real: Tensor  # 1 for each token that is not padding
-    inputs: dict[str, Any]  # what else the model's `forward` is given
     sides: list[Side] | None = None
     buffers: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # as each layer's forward pass found them
     graphs: dict[int, tuple[list[Tensor], Tensor]] = field(default_factory=dict)  # the outputs and input of kept blocks
     loads: list[Tensor] = field(default_factory=list)  # of the experts, from each block that has a router loss
 
+
+@dataclass
+class TokenFeed(Feed):
+    input_ids: Tensor
+    positions: Tensor  # of the tokens that predict a target, counted over all rows
+    targets: Tensor
+    real: Tensor  # 1 for each token that is not padding
+    inputs: dict[str, Any]  # what else the model's `forward` is given
+
     @staticmethod
-    def of(batch: MicroBatch, device: torch.device, variable_length: bool = False) -> "Feed":
+    def of(batch: MicroBatch, device: torch.device, variable_length: bool = False) -> "TokenFeed":
         following = torch.nn.functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORE).flatten()
         positions = (following != IGNORE).nonzero().flatten()
         input_ids, targets = (tensor.to(device, torch.int64) for tensor in (batch.input_ids, following[positions]))
         real = torch.ones(input_ids.shape) if batch.real is None else batch.real.float()
         position_ids, (rows, length) = batch.position_ids, input_ids.shape
         inputs = {} if position_ids is None else {"position_ids": position_ids.to(device)}
+        inputs |= {} if batch.mask is None else {"attention_mask": batch.mask.to(device)}
         if variable_length:
             position_ids = torch.arange(length).expand(rows, -1) if position_ids is None else position_ids
             inputs |= attention.arguments(position_ids, batch.longest or length, device)
-        return Feed(input_ids, positions.to(device), targets, real.flatten().to(device), inputs)
+        return TokenFeed(input_ids, positions.to(device), targets, real.flatten().to(device), inputs)

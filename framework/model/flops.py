@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from framework.model.chain import Chain
+from framework.model.tokens import TokenChain
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Flops:
     frozen: float = 0.0  # how many of all layers' weights get no gradient
 
     @staticmethod
-    def of(chain: Chain) -> "Flops":
+    def of(chain: TokenChain) -> "Flops":
         config = chain.model.config.get_text_config()
         # Sizes may differ between blocks, and the config then gives them only block by block.
         own = getattr(config, "per_layer_config", None) or ()

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from framework.errors import first_line, require, warn_once
 from framework.model import attention
-from framework.model.batch import Feed, MicroBatch
-from framework.model.chain import Chain
+from framework.model.batch import MicroBatch, TokenFeed
 from framework.model.noise import Noise
 from framework.model.standins import Reached, Side, call_model, hidden_state, standing_in
 from framework.model.tensors import aliases, caches_restored, substituted
+from framework.model.tokens import TokenChain
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _DOCUMENT, _NEIGHBOUR = [5, 9, 4, 7, 8, 6], [11, 3, 10, 12, 13]
 _TOLERANCE = 1e-3  # as a share of what a layer adds. Rounding stays far below, and a leak far above
 
 
-def require_causal(chain: Chain) -> None:
+def require_causal(chain: TokenChain) -> None:
     """A token that sees later ones sees its target, and the padding."""
     try:
         layer = _first_changed(chain, [], _NEIGHBOUR)
@@ -36,7 +36,7 @@ def require_causal(chain: Chain) -> None:
     require(layer is None, f"In {layer} of this {type(chain.model).__name__}, tokens are changed by later ones.")
 
 
-def isolate_documents(chain: Chain) -> bool:
+def isolate_documents(chain: TokenChain) -> bool:
     """Readies the model for packed rows, or says why it cannot take them."""
     model = chain.model
     if not (slow := _use_variable_length(chain)):
@@ -48,14 +48,14 @@ def isolate_documents(chain: Chain) -> bool:
     return not leak
 
 
-def avoid_window_masks(chain: Chain, length: int) -> None:
+def avoid_window_masks(chain: TokenChain, length: int) -> None:
     """For rows that are longer than its window, transformers would build a mask of every token by every token."""
     window = getattr(chain.model.config.get_text_config(), "sliding_window", None)
     if isinstance(window, int) and 0 < window < length and (slow := _use_variable_length(chain)):
         log.warning("The window needs a mask, whose memory grows with the square of the length, since %s.", slow)
 
 
-def _use_variable_length(chain: Chain) -> str:
+def _use_variable_length(chain: TokenChain) -> str:
     """Returns why not, if it cannot be."""
     model, config = chain.model, chain.model.config.get_text_config()
     if not (model._supports_flash_attn and model._supports_attention_backend):
@@ -67,7 +67,7 @@ def _use_variable_length(chain: Chain) -> str:
     return obstacle
 
 
-def _leak(chain: Chain) -> str:
+def _leak(chain: TokenChain) -> str:
     try:
         layer = _first_changed(chain, _NEIGHBOUR, [])
     except attention.Unsupported as error:
@@ -77,7 +77,7 @@ def _leak(chain: Chain) -> str:
     return f"in {layer}, a document is changed by the one before it" if layer else ""
 
 
-def _first_changed(chain: Chain, before: list[int], after: list[int]) -> str | None:
+def _first_changed(chain: TokenChain, before: list[int], after: list[int]) -> str | None:
     """`before` is a document of its own, and `after` goes on with this one."""
     model, noise = chain.model, torch.Generator().manual_seed(0)
     tensors: dict[str, Tensor] = {name: Noise.like(weight, noise) for name, weight in model.named_parameters()}
@@ -103,7 +103,7 @@ def _first_changed(chain: Chain, before: list[int], after: list[int]) -> str | N
 
 
 @torch.no_grad()
-def _additions(chain: Chain, batch: MicroBatch, given: Tensor) -> dict[str, Tensor]:
+def _additions(chain: TokenChain, batch: MicroBatch, given: Tensor) -> dict[str, Tensor]:
     """The stem's output, and what blocks add to the given hidden state."""
     found, chosen = dict[str, Tensor](), _one_of_each_kind(chain.model, chain.blocks)
 
@@ -117,7 +117,7 @@ def _additions(chain: Chain, batch: MicroBatch, given: Tensor) -> dict[str, Tens
             raise Reached
         return chain.as_result(index, hidden)
 
-    inputs = Feed.of(batch, _CPU, attention.is_variable_length(chain.model)).inputs
+    inputs = TokenFeed.of(batch, _CPU, attention.is_variable_length(chain.model)).inputs
     with standing_in(chain.blocks, run), caches_restored(list(chain.model.modules())), contextlib.suppress(Reached):
         call_model(chain.model, batch.input_ids, **inputs)
     return found

@@ -1,7 +1,8 @@
 """Finds how a model divides into a stem, blocks and a head, by running it once on absent weights."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +13,31 @@ from torch.utils._pytree import tree_leaves
 from framework.errors import HeadraceError, first_line
 from framework.model.standins import Absent, Reached, Side, Unread, call_model, standing_in
 from framework.model.tensors import aliases, substituted
+from framework.ops.device import generator, own_random_state
 
 _ROWS, _LENGTH = 2, 5
 _PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None), Unread)
 
 
 @dataclass(frozen=True)
+class Trial:
+    """One small call of a model."""
+
+    run: Callable[[], Tensor]
+    device: torch.device
+    tokens: tuple[int, ...] = ()  # what the shape of every hidden state must begin with
+
+    @staticmethod
+    def on_tokens(model: Any) -> "Trial":
+        tokens = torch.ones(_ROWS, _LENGTH, dtype=torch.int64)
+        return Trial(lambda: call_model(model, tokens).logits, tokens.device, (_ROWS, _LENGTH))
+
+
+@dataclass(frozen=True)
 class Boundary:
     """The hidden state between two layers."""
 
-    features: tuple[int, ...]  # the shape for one token
+    features: tuple[int, ...]  # the trial's shape, without its tokens
     dtype: torch.dtype
 
 
@@ -37,31 +53,35 @@ class Traits:
 
 @dataclass(frozen=True)
 class Structure:
-    blocks_path: str
-    users: dict[str, tuple[int, ...]]  # the layers that use each parameter. One that text never reaches is left out
+    blocks: tuple[str, ...]  # their names
+    users: dict[
+        str, tuple[int, ...]
+    ]  # the layers that use each parameter. One that the trial never reaches is left out
     inputs: dict[int, Boundary]  # of every layer but the stem
     traits: tuple[Traits, ...]
-    vocabulary: int
+    result: tuple[int, ...]  # the shape of the trial's
     gathered: frozenset[str]  # tables of the stem that are only looked up
+    in_head: frozenset[str]  # modules with buffers that only the head calls
 
 
 class NotAChain(Exception):
     pass
 
 
-def probe(model: Any) -> Structure:
-    path = blocks_path(model)
-    with _refusing(model):
-        return _Probe(model, path).run()
+def probe(model: Any, trial: Trial, blocks: Sequence[str]) -> Structure:
+    with _refusing(model, trial):
+        return _Probe(model, trial, tuple(blocks)).run()
 
 
 class _Probe:
-    def __init__(self, model: Any, path: str) -> None:
+    def __init__(self, model: Any, trial: Trial, names: tuple[str, ...]) -> None:
         self.model = model
-        self.path = path
-        self.blocks = list(model.get_submodule(self.path))
+        self.trial = trial
+        self.names = names
+        self.blocks = [model.get_submodule(name) for name in names]
+        self.home = functools.partial(layer_holding, names)
         self.aliases = aliases(model)
-        self.absent = _absent(model)
+        self.absent = _absent(model, trial)
         self.users: dict[str, list[int]] = {name: [] for name in self.absent}
         self.inputs: dict[int, Boundary] = {}
         self.traits: list[Traits] = []
@@ -70,39 +90,55 @@ class _Probe:
         self.extras: list[Tensor] = []
 
     def run(self) -> Structure:
-        logits = _trial_run(self.model, self.absent, self.blocks, self.block)
+        with self.noting_calls() as calls:
+            result = _trial_run(self.model, self.trial, self.absent, self.blocks, self.block)
         if len(self.traits) != len(self.blocks):
             raise NotAChain(f"it calls {len(self.traits)} of its {len(self.blocks)} blocks")
-        if _sources(logits) - {id(weight) for weight in self.absent.values()} != {id(self.cuts[-1])}:
-            raise NotAChain("its logits depend on more than the last block's output")
-        self.note_users(len(self.blocks) + 1)
+        self.note_users(head := len(self.blocks) + 1)
+        own = {id(weight) for name, weight in self.absent.items() if head in self.users[name]}
+        if _sources(result) - own != {id(self.cuts[-1])}:
+            raise NotAChain("its result depends on more than the last block's output")
         # Other tokens may use the rest of a block, such as its other experts.
         users = {name: tuple(at or [self.home(name)]) for name, at in self.users.items() if at or self.home(name)}
         gathered = frozenset(
             name for name, zeros in self.absent.items() if zeros.only_gathered and self.users[name] == [0]
         )
-        return Structure(self.path, users, self.inputs, tuple(self.traits), logits.shape[-1], gathered)
+        in_head = frozenset(name for name, stages in calls.items() if stages == {len(self.blocks)})
+        return Structure(self.names, users, self.inputs, tuple(self.traits), tuple(result.shape), gathered, in_head)
+
+    @contextlib.contextmanager
+    def noting_calls(self) -> Iterator[dict[str, set[int]]]:
+        """For each module outside the blocks that has buffers, how many blocks had run when it was called."""
+        calls: dict[str, set[int]] = {}
+        with contextlib.ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                if module._buffers and not self.home(name):
+                    stages = calls[name] = set()
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(lambda *_, to=stages: to.add(len(self.traits)))
+                    )
+            yield calls
 
     def block(self, index: int, hidden: Tensor, side: Side) -> Any:
         if index != len(self.traits):
             raise NotAChain(f"it calls block {index} out of turn")
         if index == 0:
             self.note_users(0)
-            self.inputs[1] = _boundary(hidden)
+            self.inputs[1] = self.boundary(hidden)
         elif hidden is not self.passed_on or hidden._version or any(weight.used for weight in self.absent.values()):
             raise NotAChain(f"it computes between blocks {index - 1} and {index}")
         self.check_side(index, side)
 
         block, own, before = self.blocks[index], hidden.detach().requires_grad_().clone(), _snapshot(side)
-        random_state = torch.get_rng_state()
+        random_state = generator(self.trial.device).get_state()
         result = type(block).forward(block, own, *side.args, **side.kwargs)
         if _snapshot(side) != before:
             raise NotAChain(f"block {index} changes its side arguments")
         output, extras = (result, None) if isinstance(result, Tensor) else (result[0], list(result[1:]))
         self.extras += [leaf for leaf in tree_leaves(extras) if isinstance(leaf, Tensor)]
         self.note_users(index + 1)
-        self.inputs[index + 2] = _boundary(output)
-        random = not torch.equal(random_state, torch.get_rng_state())
+        self.inputs[index + 2] = self.boundary(output)
+        random = not torch.equal(random_state, generator(self.trial.device).get_state())
         uses_all = {id(weight) for weight in block.parameters()} <= _sources(output)
         self.traits.append(Traits(None if extras is None else len(extras), random, own._version > 0, uses_all))
 
@@ -127,12 +163,24 @@ class _Probe:
                 if (layer if 0 < layer <= len(self.blocks) else 0) not in homes:
                     raise NotAChain(f"{name} is used outside the layer that holds it")
 
-    def home(self, name: str) -> int:
-        return layer_holding(self.path, name)
+    def boundary(self, hidden: Any) -> Boundary:
+        tokens = self.trial.tokens
+        if not isinstance(hidden, Tensor) or not hidden.is_floating_point():
+            raise NotAChain(f"a block takes or gives {getattr(hidden, 'dtype', type(hidden).__name__)}, and not floats")
+        if hidden.shape[: len(tokens)] != tokens:
+            raise NotAChain(
+                f"for {tokens[0]} rows of {tokens[1]} tokens its hidden state has shape {list(hidden.shape)}"
+            )
+        return Boundary(tuple(hidden.shape[len(tokens) :]), hidden.dtype)
 
 
-def blocks_path(model: Any) -> str:
-    """Of the largest list of modules that text passes through. A tower for images or sound may have a larger one."""
+def blocks_in(model: nn.Module, path: str) -> list[str]:
+    return [f"{path}.{key}".removeprefix(".") for key in model.get_submodule(path)._modules]
+
+
+def blocks_path(model: Any, trial: Trial | None = None) -> str:
+    """Of the largest list of modules that the trial passes through. A tower for images or sound may have a larger one."""
+    trial = trial or Trial.on_tokens(model)
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
     outermost = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]
     outermost.sort(key=lambda name: -sum(weight.numel() for weight in lists[name].parameters()))
@@ -140,47 +188,41 @@ def blocks_path(model: Any) -> str:
     def stop(index: int, hidden: Tensor, side: Side) -> None:
         raise Reached
 
-    with _refusing(model):
+    with _refusing(model, trial):
         for name in outermost:
             try:
-                _trial_run(model, _absent(model), list(lists[name]), stop)
+                _trial_run(model, trial, _absent(model, trial), list(lists[name]), stop)
             except Reached:
                 return name
         raise NotAChain("it has no list of blocks")
 
 
 @contextlib.contextmanager
-def _refusing(model: Any) -> Iterator[None]:
+def _refusing(model: Any, trial: Trial) -> Iterator[None]:
     try:
-        with torch.enable_grad(), torch.random.fork_rng([]):
+        with torch.enable_grad(), own_random_state(trial.device):
             yield
     except Exception as error:
         cause = error if isinstance(error, NotAChain) else f"a trial run failed: {first_line(error)}"
         raise HeadraceError(f"{type(model).__name__} cannot be trained as a chain of layers: {cause}") from error
 
 
-def _absent(model: Any) -> dict[str, Absent]:
-    cpu = torch.device("cpu")
-    return {name: Absent.like(weight, cpu, requires_grad=True) for name, weight in model.named_parameters()}
+def _absent(model: Any, trial: Trial) -> dict[str, Absent]:
+    return {name: Absent.like(weight, trial.device, requires_grad=True) for name, weight in model.named_parameters()}
 
 
-def _trial_run(model: Any, weights: Mapping[str, Tensor], blocks: list[nn.Module], stand_in: Any) -> Tensor:
-    tensors = {**weights, **{name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}}
+def _trial_run(
+    model: Any, trial: Trial, weights: Mapping[str, Tensor], blocks: list[nn.Module], stand_in: Any
+) -> Tensor:
+    tensors = {**weights, **{name: buffer.to(trial.device, copy=True) for name, buffer in model.named_buffers()}}
     everything = {alias: tensors[name] for name, group in aliases(model).items() for alias in group}
     with substituted(model, everything), standing_in(blocks, stand_in):
-        return call_model(model, torch.ones(_ROWS, _LENGTH, dtype=torch.int64)).logits
+        return trial.run()
 
 
-def layer_holding(blocks_path: str, name: str) -> int:
-    """The layer of the block that holds a tensor. What is outside the blocks counts as the stem's."""
-    inside = name.removeprefix(f"{blocks_path}.")
-    return 0 if inside == name else int(inside.partition(".")[0]) + 1
-
-
-def _boundary(hidden: Tensor) -> Boundary:
-    if hidden.shape[:2] != (_ROWS, _LENGTH):
-        raise NotAChain(f"for {_ROWS} rows of {_LENGTH} tokens its hidden state has shape {list(hidden.shape)}")
-    return Boundary(tuple(hidden.shape[2:]), hidden.dtype)
+def layer_holding(blocks: Sequence[str], name: str) -> int:
+    """The layer of the block that holds a tensor or a module. What is outside the blocks counts as the stem's."""
+    return next((layer for layer, block in enumerate(blocks, start=1) if f"{name}.".startswith(f"{block}.")), 0)
 
 
 def _snapshot(side: Side) -> list[tuple[int, int]]:

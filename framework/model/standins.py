@@ -18,6 +18,9 @@ class Side(NamedTuple):
     kwargs: dict[str, Any]
 
 
+StandIn = Callable[[int, Tensor, Side], Any]  # given a block's index and its arguments
+
+
 class Unread:
     """In place of an empty table in which blocks may leave things for later ones. One that looks is no chain's."""
 
@@ -53,7 +56,7 @@ def hidden_state(result: Any) -> Tensor:
 
 
 @contextlib.contextmanager
-def standing_in(blocks: Sequence[nn.Module], stand_in: Callable[[int, Tensor, Side], Any]) -> Iterator[None]:
+def standing_in(blocks: Sequence[nn.Module], stand_in: StandIn) -> Iterator[None]:
     """Calls `stand_in` in place of each block. The modules stay, since models read their attributes."""
 
     def forward(index: int, /, *args: Any, **kwargs: Any) -> Any:

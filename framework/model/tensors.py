@@ -60,6 +60,18 @@ def caches_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
             module._buffers.update(buffers)
 
 
+@contextlib.contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Afterwards each submodule has its own mode again."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.train(training)
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
 def _entry(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
     path, _, key = name.rpartition(".")
     owner = module.get_submodule(path)

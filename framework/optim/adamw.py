@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from framework.errors import require, require_choice
 from framework.ops.arithmetic import Coefficients
 from framework.plan.profile import ALIGNMENT
 from framework.sizes import round_up
+from framework.store.layout import Entry
 from framework.store.state import Form, State
 
 
@@ -43,11 +45,21 @@ class AdamWConfig:
         require(decay_ok, f"optimizer.weight_decay is {self.weight_decay}, but must be 0 or more")
 
 
+class Group(NamedTuple):
+    """The settings of some parameters, for one step."""
+
+    lr: float
+    betas: tuple[float, ...]
+    eps: float
+    weight_decay: float
+
+
 @dataclass(frozen=True)
 class Update:
     lr: float
     clip: float
     counts: Mapping[str, int]  # the Adam count of each parameter that has a gradient
+    groups: Mapping[str, Group] = field(default_factory=dict)  # of those that do not follow the config
 
 
 class AdamW:
@@ -58,10 +70,12 @@ class AdamW:
         self.counts: Counter[str] = Counter()
         self._pending: Update | None = None
 
-    def queue(self, lr: float, clip: float, with_gradient: Collection[str]) -> None:
+    def queue(
+        self, lr: float, clip: float, with_gradient: Collection[str], groups: Mapping[str, Group] | None = None
+    ) -> None:
         """As in torch, a parameter with no gradient is left alone, and its count does not advance."""
         assert self._pending is None, "the last update's gradients have been overwritten"
-        self._pending = self._counted(lr, clip, with_gradient)
+        self._pending = replace(self._counted(lr, clip, with_gradient), groups=groups or {})
 
     def take(self) -> Update | None:
         """The pending update, which the caller must now apply to every bundle."""
@@ -108,26 +122,34 @@ class AdamW:
     def _runs(self, bundle: int, update: Update) -> Iterator[tuple[slice, Coefficients, int]]:
         """Neighbours that are treated alike are updated at once. The number seeds the shard's stochastic rounding."""
         layout = self._states[bundle].layout
-        runs = itertools.groupby(layout.entries, lambda entry: (update.counts.get(entry.name), entry.decays))
-        for (count, decays), run in runs:
+        runs = itertools.groupby(
+            layout.entries, lambda entry: (update.counts.get(entry.name), self._group(update, entry))
+        )
+        for (count, group), run in runs:
             if count is not None:
                 entries, seed = list(run), hashlib.blake2b(f"{bundle} {count}".encode(), digest_size=4).digest()
                 span = slice(entries[0].start, entries[-1].with_gap.stop)
-                yield span, self._coefficients(update, count, decays), int.from_bytes(seed) + layout.first
+                yield span, _coefficients(group, update.clip, count), int.from_bytes(seed) + layout.first
 
-    def _coefficients(self, update: Update, count: int, decays: bool) -> Coefficients:
-        beta1, beta2 = self._config.betas
-        return Coefficients(
-            clip=update.clip,
-            beta1=beta1,
-            rest1=1 - beta1,
-            beta2=beta2,
-            rest2=1 - beta2,
-            keep=1 - update.lr * self._config.weight_decay if decays else 1.0,
-            step=update.lr / (1 - beta1**count),
-            unbias=(1 - beta2**count) ** -0.5,
-            eps=self._config.eps,
-        )
+    def _group(self, update: Update, entry: Entry) -> Group:
+        config = self._config
+        usual = Group(update.lr, tuple(config.betas), config.eps, config.weight_decay * entry.decays)
+        return update.groups.get(entry.name, usual)
+
+
+def _coefficients(group: Group, clip: float, count: int) -> Coefficients:
+    beta1, beta2 = group.betas
+    return Coefficients(
+        clip=clip,
+        beta1=beta1,
+        rest1=1 - beta1,
+        beta2=beta2,
+        rest2=1 - beta2,
+        keep=1 - group.lr * group.weight_decay,
+        step=group.lr / (1 - beta1**count),
+        unbias=(1 - beta2**count) ** -0.5,
+        eps=group.eps,
+    )
 
 
 def _pieces(span: slice, parts: int, limit: int) -> list[slice]:

@@ -93,6 +93,7 @@ class Profile:
     layers: tuple[LayerProfile, ...]
     bundles: tuple[BundleProfile, ...]
     pooled: bool = False  # whether a block's backward pass needs all forward passes of the step, for a router loss
+    head_has_state: bool = False  # such as running statistics, for which it must see every micro-batch
 
     @property
     def head(self) -> int:

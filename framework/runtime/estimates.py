@@ -8,6 +8,7 @@ from framework.model.batch import Limits
 from framework.model.chain import Bundle, Chain
 from framework.model.flops import Flops
 from framework.model.tiling import Tiled
+from framework.model.tokens import TokenChain
 from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
 from framework.store.state import FULL, Form
 
@@ -18,6 +19,7 @@ _BACKWARD, _RECOMPUTATION = 2.1, 0.8  # in forward passes. A recomputation drops
 _CORE_UPDATE, _MACHINE_UPDATE = 7e9, 63e9  # bytes of state a second, from one core, and where memory is the limit
 _BYTES_PER_FLOP = 1 / 180  # a GPU's memory bandwidth goes roughly with its arithmetic
 _EAGER_ACTIVATIONS = 1.6
+_SAVED_INPUTS = 8  # what a block of any module keeps, in sizes of its input
 _LATENCY = 1e-3  # seconds for two ranks to agree on a message
 _RAMP_TOKENS = 512  # what a pass loses at the starts and ends of its kernels, in tokens' worth of time
 
@@ -46,8 +48,6 @@ class Hardware:
 
 
 def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Form = FULL) -> Profile:
-    """A layer's cost is its arithmetic. The stem only looks rows up."""
-
     def described(bundle: Bundle) -> BundleProfile:
         count, dtype = bundle.layout.count, bundle.layout.dtype
         spared = (FULL.bytes_of(count, dtype) - form.bytes_of(count, dtype)) / count
@@ -56,11 +56,29 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Fo
         )
 
     bundles = [described(bundle) for bundle in chain.bundles]
-    flops, speed = Flops.of(chain), hardware.tflops * 1e12
+    speed = hardware.tflops * 1e12
+    layers = _of_tokens(chain, limits, speed) if isinstance(chain, TokenChain) else _of_any_module(chain, limits, speed)
+    return Profile(tuple(layers), tuple(bundles), chain.router is not None, bool(chain.stored_buffers(chain.head)))
+
+
+def _of_any_module(chain: Chain, limits: Limits, speed: float) -> list[LayerProfile]:
+    """Rough, since a layer is measured before it matters."""
+    feed, layers = chain.largest(limits), [LayerProfile(input_bytes=0)]
+    for layer, boundary in sorted(chain.structure.inputs.items()):
+        size = math.prod(chain.shape(feed, layer)) * boundary.dtype.itemsize
+        forward = size / (speed * _BYTES_PER_FLOP)
+        recomputing, keeping = Passes(forward, forward * (_BACKWARD + 1)), Passes(forward, forward * _BACKWARD)
+        layers.append(LayerProfile(size, recomputing, keeping, _SAVED_INPUTS * size * (layer != chain.head)))
+    return layers
+
+
+def _of_tokens(chain: TokenChain, limits: Limits, speed: float) -> list[LayerProfile]:
+    """A layer's cost is its arithmetic. The stem only looks rows up."""
+    flops = Flops.of(chain)
     tokens = limits.rows * limits.length
     layers = [LayerProfile(input_bytes=0)]
     for layer, boundary in sorted(chain.structure.inputs.items()):
-        count = sum(bundle.count for bundle in bundles if layer in bundle.layers)
+        count = sum(bundle.layout.count for bundle in chain.bundles if layer in bundle.layers)
         forward = flops.forward(layer, 1, limits.length) * (tokens + _RAMP_TOKENS) / speed
         # The head adds each chunk's gradient to its accumulator. Other sums are actions of their own.
         chunks = math.ceil(tokens / chain.loss_chunk(tokens)) if layer == chain.head else 0
@@ -73,10 +91,10 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Fo
                 kept_bytes=0 if layer == chain.head else _activations(chain, layer, tokens),
             )
         )
-    return Profile(tuple(layers), tuple(bundles), pooled=chain.router is not None)
+    return layers
 
 
-def estimated_temporaries(chain: Chain, limits: Limits, profile: Profile) -> int:
+def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -> int:
     """The most that one pass of one layer holds."""
 
     def gradients(layer: int) -> int:
@@ -84,7 +102,7 @@ def estimated_temporaries(chain: Chain, limits: Limits, profile: Profile) -> int
 
     itemsize = chain.structure.inputs[chain.head].dtype.itemsize
     tokens = limits.rows * limits.length
-    logits = min(chain.loss_chunk(tokens), tokens) * chain.structure.vocabulary
+    logits = min(chain.loss_chunk(tokens), tokens) * chain.vocabulary
     head = logits * itemsize + max(logits * (itemsize + (0 if chain.compiled else 12)), gradients(chain.head))
     blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
     return max(head, *blocks) + 4 * profile.layers[1].input_bytes

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from framework import ops
-from framework.model.batch import Feed, MicroBatch
+from framework.errors import HeadraceError
+from framework.model.batch import Feed
 from framework.model.chain import Chain
 from framework.model.initialize import seed_from
 from framework.ops.device import generator, own_random_state
@@ -57,28 +58,28 @@ class Executor:
     def __post_init__(self) -> None:
         self._lanes = Lanes(self.world.device, self.world.timeout)
 
+    def feeds(self, batches: Sequence[Any], seed: int) -> list[Feed]:
+        """This replica's share, with its side arguments.
+
+        Before the lanes start: all uploads to a GPU share one queue, and a model may read from the device here.
+        """
+        device, own = self.world.device, batches[self.world.replica :: self.world.replicas]
+        feeds = [self.chain.feed(batch) for batch in own]
+        with own_random_state(device):
+            for micro_batch, feed in enumerate(feeds):
+                generator(device).manual_seed(seed_from(seed, self._number(micro_batch)))
+                self.chain.sides(feed)
+        return feeds
+
     def run(
-        self,
-        program: Program,
-        batches: Sequence[MicroBatch],
-        seed: int,
-        scale: float | None,
-        lr: float,
-        recorder: Recorder | None,
+        self, program: Program, feeds: list[Feed], seed: int, scale: float | None, lr: float, recorder: Recorder | None
     ) -> Run:
         device = self.world.device
-        batches = batches[self.world.replica :: self.world.replicas]
-        # The inputs go first, since all uploads to a GPU share one queue.
-        feeds = [self.chain.feed(batch) for batch in batches]
         factor = None if scale is None else torch.tensor(scale, device=device)
         run = Run(program, feeds, seed, factor, self.optimizer.take(), lr)
         if self.chain.router and scale is not None:
             run.pool = Pool(self.world, self.chain.router, program, feeds)
         with own_random_state(device):
-            # Before the lanes start, since a model may read from the device here, and would wait for their transfers.
-            for micro_batch, feed in enumerate(feeds):
-                generator(device).manual_seed(seed_from(seed, self._number(micro_batch)))
-                self.chain.sides(feed)
             self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
         run.feeds = []
         return run
@@ -136,7 +137,10 @@ class Executor:
     def _forward(self, run: Run, action: Action) -> None:
         feed, hidden = self._seeded_feed(run, action), self._read(run, action, Role.INPUT)
         output = self.chain.forward(action.index, feed, hidden, keep=action.index in run.program.placement.kept)
-        self._tensor(run, action.writes[0]).copy_(output)
+        slot = self._tensor(run, action.writes[0])
+        if slot.shape != output.shape:  # a copy would broadcast
+            raise HeadraceError(f"Layer {action.index} gave shape {list(output.shape)}, and not {list(slot.shape)}")
+        slot.copy_(output)
         if run.pool:
             run.pool.count_forward_pass()
 
@@ -234,4 +238,4 @@ class Executor:
     def _tensor(self, run: Run, buffer: Buffer) -> Tensor:
         if buffer.micro_batch is None:
             return self.memory.flat(run.program, buffer)
-        return self.memory.hidden(run.program, buffer, run.feeds[buffer.micro_batch].input_ids.shape)
+        return self.memory.hidden(run.program, buffer, run.feeds[buffer.micro_batch])

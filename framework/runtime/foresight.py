@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from framework.errors import HeadraceError
-from framework.model.chain import Chain
+from framework.model.tokens import TokenChain
 from framework.ops.device import held_memory
 from framework.plan.fixed import direct, most_frugal
 from framework.plan.planner import Room
@@ -30,13 +30,13 @@ class Basis:
     room: Room
 
     @staticmethod
-    def estimated(chain: Chain, settings: Settings, hardware: Hardware, device_budget: int | None) -> "Basis":
+    def estimated(chain: TokenChain, settings: Settings, hardware: Hardware, device_budget: int | None) -> "Basis":
         profile = estimated_profile(chain, settings.limits, hardware, settings.optimizer.form)
         workspace = Workspace.around(estimated_temporaries(chain, settings.limits, profile))
         host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
         return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates))
 
-    def measured(self, chain: Chain, settings: Settings, threads: int) -> "Basis":
+    def measured(self, chain: TokenChain, settings: Settings, threads: int) -> "Basis":
         """With the layers' times and memory as they are on the chain's device."""
         on_gpu, layers = chain.device.type == "cuda", list(range(chain.head + 1))
         with rehearsing(chain, threads, self.room.budget):
@@ -80,7 +80,7 @@ def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None =
             yield Option(replicas, name, planned)
 
 
-def seems_to_fit(chain: Chain, settings: Settings, depth: int, replicas: int, device_budget: int) -> bool:
+def seems_to_fit(chain: TokenChain, settings: Settings, depth: int, replicas: int, device_budget: int) -> bool:
     basis = _doubtful(chain, settings, device_budget)
     policy = direct if settings.swap.searches else settings.swap.policy
     try:
@@ -92,7 +92,7 @@ def seems_to_fit(chain: Chain, settings: Settings, depth: int, replicas: int, de
     return True
 
 
-def likely_seconds(chain: Chain, settings: Settings, replicas: int, device_budget: int) -> float:
+def likely_seconds(chain: TokenChain, settings: Settings, replicas: int, device_budget: int) -> float:
     """Of a step with no pipeline, on a fixed machine, so that a choice by it does not follow the noise of timings."""
     if not seems_to_fit(chain, settings, 1, replicas, device_budget):
         return math.inf
@@ -104,6 +104,6 @@ def likely_seconds(chain: Chain, settings: Settings, replicas: int, device_budge
     return seconds[0]
 
 
-def _doubtful(chain: Chain, settings: Settings, device_budget: int) -> Basis:
+def _doubtful(chain: TokenChain, settings: Settings, device_budget: int) -> Basis:
     basis = Basis.estimated(chain, settings, _FAST, device_budget)
     return replace(basis, room=replace(basis.room, workspace=int(basis.room.workspace * _DOUBT), host=None))

@@ -30,6 +30,10 @@ def begin(rank: int, size: int, timeout: float) -> None:
         atexit.register(_at_exit)
 
 
+def is_member() -> bool:
+    return _watch is not None
+
+
 def end() -> None:
     global _watch
     if _watch is not None:

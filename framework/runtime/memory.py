@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from framework import ops
+from framework.model.batch import Feed
 from framework.model.chain import Chain
 from framework.plan.planner import Plan, host_buffers, lodgers, slot_offsets
 from framework.plan.profile import Profile
@@ -48,10 +49,10 @@ class Memory:
         dtype = torch.float32 if buffer.role is Role.ACCUMULATOR else state.layout.dtype
         return self._bytes(program, buffer)[: size_of(buffer, self._profile)].view(dtype)
 
-    def hidden(self, program: Program, buffer: Buffer, tokens: torch.Size) -> Tensor:
-        """A layer's input or its gradient, for a micro-batch of this shape."""
-        boundary = self._chain.structure.inputs[buffer.owner]
-        return _front(self._bytes(program, buffer), (*tokens, *boundary.features), boundary.dtype)
+    def hidden(self, program: Program, buffer: Buffer, feed: Feed) -> Tensor:
+        """A layer's input or its gradient."""
+        shape, dtype = self._chain.shape(feed, buffer.owner), self._chain.structure.inputs[buffer.owner].dtype
+        return self._bytes(program, buffer)[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
     def _bytes(self, program: Program, buffer: Buffer) -> Tensor:
         return self._on_host[buffer] if buffer in self._on_host else self.slot(program, buffer)
@@ -62,7 +63,3 @@ def _cut(arena: torch.UntypedStorage, program: Program) -> list[Tensor]:
     empty = torch.empty(0, dtype=torch.uint8, device=arena.device)
     starts = slot_offsets(program)
     return [empty.clone().set_(arena[start : start + size]) for start, size in zip(starts, program.slots, strict=False)]
-
-
-def _front(memory: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return memory[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)

@@ -56,7 +56,8 @@ def planner_for(profile: Profile, settings: Settings, depth: int, replicas: int,
     if settings.earlier:
         owners = Owners(settings.earlier.positions, replicas)
     else:
-        owners = choose_owners(profile, settings.schedule, depth, replicas, count, rates.peer if rates else math.inf)
+        widest = 1 if profile.head_has_state and not settings.schedule.owners else count
+        owners = choose_owners(profile, settings.schedule, depth, replicas, widest, rates.peer if rates else math.inf)
     schedule = settings.schedule.schedule
     require(
         not profile.pooled or schedule.forwards_first(owners, max(count, depth + 1)),

@@ -13,7 +13,6 @@ from framework import ops
 from framework.model.batch import Feed, Limits
 from framework.model.chain import Chain
 from framework.model.compiler import with_workers
-from framework.model.source import config_values
 from framework.model.tensors import substituted
 from framework.ops.device import own_random_state, peak_of, retained_by, without_tf32
 from framework.ops.fused import accumulate_
@@ -82,8 +81,7 @@ class Rehearsal:
         chain.move_buffers(layers)
         if chain.device.type != "cuda" and not self._timed:
             return profile
-        vocabulary = min(chain.structure.vocabulary, chain.model.get_input_embeddings().weight.shape[0])
-        feed = chain.feed(self._limits.largest(vocabulary))
+        feed = chain.largest(self._limits)
         found: dict[object, tuple[Passes | None, int]] = {}
         with own_random_state(chain.device), torch.no_grad():
             for layer in layers:
@@ -97,7 +95,7 @@ class Rehearsal:
                     measured[layer] = measured[layer].measured_as(passes)
                 elif keep:
                     measured[layer] = replace(measured[layer], kept_bytes=kept_bytes)
-        tensors = [feed.input_ids, feed.positions, feed.targets, feed.real, *tree_leaves(chain.sides(feed))]
+        tensors = tree_leaves(vars(feed) | {"sides": chain.sides(feed), "buffers": None})
         storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
         self._feed_sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         return replace(profile, layers=tuple(measured))
@@ -109,7 +107,7 @@ class Rehearsal:
         block = chain.blocks[layer - 1]
         weights = tuple((weight.shape, weight.dtype, weight.requires_grad) for weight in block.parameters())
         sides = tuple(getattr(leaf, "shape", None) for leaf in tree_leaves(chain.sides(feed)[layer - 1]))
-        return type(block).__name__, weights, sides
+        return tuple(type(part).__name__ for part in block.modules()), weights, sides, chain.shape(feed, layer)
 
     def _measure(self, feed: Feed, layer: int, kind: object, keep: bool) -> tuple[Passes | None, int]:
         """The layer's times, if they are wanted, and what it keeps between its passes."""
@@ -129,7 +127,7 @@ class Rehearsal:
             if not self._timed:
                 return None, kept_bytes
             shape = replace(self._limits, micro_batches=1)
-            facts = config_values(chain.model), kind, shape, chain.compiled, chain.router is not None, keep
+            facts = chain.facts, kind, shape, chain.compiled, chain.router is not None, keep
             remembered = Remembered(device, 2, self._rank, transformers.__version__, *facts)
             if (seconds := remembered.get()) is None:
                 ops.load()  # or their build, in the background, would slow the timing
@@ -149,8 +147,7 @@ class Rehearsal:
             return tensor.normal_(std=0.02) if dtype.is_floating_point else tensor
 
         def hidden_state(at: int) -> Tensor:
-            boundary = chain.structure.inputs[at]
-            return noise((*feed.input_ids.shape, *boundary.features), boundary.dtype)
+            return noise(chain.shape(feed, at), chain.structure.inputs[at].dtype)
 
         hidden = hidden_state(layer) if layer > 0 else None
         gradient, scale = hidden_state(min(layer + 1, chain.head)), torch.tensor(1e-4, device=chain.device)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,15 @@ from framework.ops.streams import Stream
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.runtime.world import World
+from framework.store.layout import Entry
 from framework.store.state import Form, State
+
+
+class Cut(NamedTuple):
+    """A rank's part of a parameter."""
+
+    rank: int
+    entry: Entry
 
 
 class Shards:
@@ -30,6 +39,15 @@ class Shards:
     def part(self, bundle: int, whole: Tensor) -> Tensor:
         """This rank's, of a flat buffer that has room for all shards."""
         return self._world.shard_of(whole, self._holders[bundle])
+
+    def cuts(self, bundle: int) -> dict[str, list[Cut]]:
+        """Where each parameter lies."""
+        layout, holders = self._chain.bundles[bundle].layout, self._holders[bundle]
+        cuts: dict[str, list[Cut]] = {name: [] for name in layout.names}
+        for index, rank in enumerate(holders):
+            for entry in layout.shard(index, len(holders)).entries:
+                cuts[entry.name].append(Cut(rank, entry))
+        return cuts
 
     def is_finite(self, bundle: int, whole: Tensor) -> bool:
         """Whether this rank's part is, apart from the padding at its end."""
@@ -58,10 +76,11 @@ class Shards:
         def allocate(bundle: int) -> State:
             holders = self._holders[bundle]
             layout = chain.bundles[bundle].layout.shard(holders.index(rank), len(holders))
+            own = form if chain.bundles[bundle].fused else Form(moments=False)
             with stream.current():
                 if bundle in placement.resident:
-                    return State.on_device(layout, device, form)
-                return State.on_host(layout, device.type == "cuda", bundle not in placement.early, form)
+                    return State.on_device(layout, device, own)
+                return State.on_host(layout, device.type == "cuda", bundle not in placement.early, own)
 
         # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
         with ThreadPoolExecutor(2) as pool:
@@ -99,6 +118,29 @@ class Shards:
             if bundle.layout.trainable and (whole := self._collect(index)) is not None:
                 tensors |= bundle.layout.views(whole)
         return tensors
+
+    def whole_tensors(self, emptying: bool) -> Iterator[tuple[str, Tensor]]:
+        """Every rank calls this, and gets them all. Master weights are in fp32."""
+        chain, world = self._chain, self._world
+        for index, bundle in enumerate(chain.bundles):
+            dtype = torch.float32 if bundle.layout.trainable else bundle.layout.dtype
+            for name, cuts in self.cuts(index).items():
+                whole = torch.empty(chain.parameters[name].shape, dtype=dtype)
+                for rank, entry in cuts:
+                    part = whole.view(-1)[entry.in_whole]
+                    if rank == world.rank:
+                        state = self.states[index]
+                        part.copy_(state.masters(entry.span) if bundle.layout.trainable else state.weights[entry.span])
+                    world.broadcast(part, rank)
+                yield name, whole
+            if emptying:
+                chain.unbind(bundle.layout.names)
+                self.states.pop(index, None)
+        for layer in range(chain.head + 1):
+            for name, buffer in chain.stored_buffers(layer).items():
+                whole = buffer.to("cpu", memory_format=torch.contiguous_format, copy=True)
+                world.broadcast(whole, self._owners.holders([layer])[0])
+                yield name, whole
 
     def _collect(self, bundle: int) -> Tensor | None:
         holders, world = self._holders[bundle], self._world

@@ -96,6 +96,12 @@ class World:
             with activity.waiting(For.PEERS, f"rank {source} to send a tensor", [source]):
                 dist.recv(data, source)
 
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Fills a contiguous CPU tensor on every rank with that of `source`."""
+        if self.size > 1:
+            with _meeting():
+                dist.broadcast(tensor.view(-1).view(torch.uint8), source)
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """A barrier after work that needs no other rank. If any rank is refused in it, all raise that error."""
@@ -133,6 +139,11 @@ def join(device_name: str, config: ParallelConfig) -> World:
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     _require_whole_pipelines(size, config.data)
     membership.begin(rank, size, config.timeout)
+    return settled(device_name, config, rank, size)
+
+
+def settled(device_name: str, config: ParallelConfig, rank: int, size: int) -> World:
+    """Gives this rank its device and its cores."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = choose_device(device_name, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.share_gpu)
     sharers = 1

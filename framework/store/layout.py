@@ -19,6 +19,15 @@ class Entry:
     skipped: int = 0  # the elements that lie in earlier shards
 
     @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
+
+    @property
+    def in_whole(self) -> slice:
+        """Of the flattened parameter."""
+        return slice(self.skipped, self.skipped + self.stop - self.start)
+
+    @property
     def with_gap(self) -> slice:
         return slice(self.start, round_up(self.stop, ALIGNMENT))
 

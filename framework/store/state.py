@@ -17,13 +17,14 @@ class Form:
 
     eight_bit: bool = False
     stochastic: bool = False
+    moments: bool = True  # an optimizer other than the fused one keeps its own
 
     def fields(self, dtype: torch.dtype, trainable: bool, gradient: bool = True) -> dict[str, tuple[torch.dtype, int]]:
         """Each one's dtype, and its elements for a block of parameters."""
         fields = {"weights": (dtype, BLOCK)}
         if trainable:
             mean, square = (torch.int8, torch.uint8) if self.eight_bit else (torch.float32, torch.float32)
-            fields |= {"mean": (mean, BLOCK), "square": (square, BLOCK)}
+            fields |= {"mean": (mean, BLOCK), "square": (square, BLOCK)} if self.moments else {}
             fields |= {"gradient": (dtype, BLOCK)} if gradient else {}
             fields |= {"remainder": (torch.int16, BLOCK)} if dtype == torch.bfloat16 and not self.stochastic else {}
             fields |= {"scales": (torch.int16, 2)} if self.eight_bit else {}
@@ -75,18 +76,20 @@ class State:
     def write(self, name: str, value: Tensor) -> None:
         """Sets this shard's part of a master weight, from a whole tensor of any device, dtype and strides."""
         for entry in (entry for entry in self.layout.entries if entry.name == name):
-            span = slice(entry.start, entry.stop)
-            flat = value.detach().reshape(-1)[entry.skipped : entry.skipped + entry.stop - entry.start]
-            for piece in pieces(flat.numel(), flat.device):
-                if self.remainder is None:
-                    # Rounded where it is, since a copy from a GPU would do that on the CPU, through unpinned memory.
-                    self.weights[span][piece].copy_(flat[piece].to(self.weights.dtype))
-                else:
-                    split_(flat[piece].float().contiguous(), self.weights[span][piece], self.remainder[span][piece])
+            self.set_masters(entry.span, value.detach().reshape(-1)[entry.in_whole])
 
-    def masters(self) -> Tensor:
+    def set_masters(self, span: slice, flat: Tensor) -> None:
+        for piece in pieces(flat.numel(), flat.device):
+            if self.remainder is None:
+                # Rounded where it is, since a copy from a GPU would do that on the CPU, through unpinned memory.
+                self.weights[span][piece].copy_(flat[piece].to(self.weights.dtype))
+            else:
+                split_(flat[piece].float().contiguous(), self.weights[span][piece], self.remainder[span][piece])
+
+    def masters(self, span: slice = slice(None), device: torch.device | None = None) -> Tensor:
         """A copy of the fp32 master weights."""
-        return join(self.weights, self.remainder).to(torch.float32, copy=True)
+        remainder = None if self.remainder is None else self.remainder[span].to(device)
+        return join(self.weights[span].to(device), remainder).to(torch.float32, copy=remainder is None)
 
 
 def _carve(layout: Layout, form: Form, memory: Tensor, gradient: bool = True) -> State:

@@ -14,10 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from framework.checkpoint.manifest import Manifest
 from framework.checkpoint.shelf import readable
 from framework.compose import compose
+from framework.engine import Engine
 from framework.errors import HeadraceError
 from framework.prepare import Target, prepare
 from framework.runtime.world import World
-from framework.trainer import Trainer
 from tests.checkpoint.conftest import NOISY
 from tests.support.jobs import Job, tiny_model
 from tests.support.launching import base_job, figures, metrics, run_here, run_on, stored, write_rows
@@ -80,7 +80,7 @@ def test_smaller_state_is_cut_anew_for_other_ranks(on_ranks, words, tmp_path):
     with pytest.raises(HeadraceError, match=r'optimizer\.moments was "8bit"'):
         run_here([*words, "optimizer.moments=fp32"])
     job = prepare(compose(words), Target(False, 1, None))
-    with contextlib.closing(Trainer(job.chain, job.origin.weights(), World(torch.device("cpu")), job.settings)) as one:
+    with contextlib.closing(Engine(job.chain, job.origin.weights(), World(torch.device("cpu")), job.settings)) as one:
         one.load(readable(RUN / "checkpoints")[0][0], frozen=False)
         pieces = one.state_to_save(frozen=False)[0]
         assert {key.rpartition("/")[2] for key in pieces} == {"weights", "mean", "square", "scales"}

@@ -9,13 +9,13 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from framework.engine import Engine
 from framework.errors import HeadraceError
-from framework.model.batch import Feed, MicroBatch
-from framework.model.chain import Chain
+from framework.model.batch import MicroBatch, TokenFeed
 from framework.model.compiler import Compiled
 from framework.model.source import skeleton
+from framework.model.tokens import TokenChain
 from framework.runtime.world import World
-from framework.trainer import Trainer
 from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, tiny_config, tiny_model, train, train_plainly
 
 CPU = torch.device("cpu")
@@ -32,7 +32,7 @@ def test_recomputation_replays_dropout(device, compiled, warnings_logged):
 
         def loss_after_moving(distance):
             trainer._optimizer.take()
-            trainer._steps = 0
+            trainer.steps = 0
             for bundle, state in trainer.states.items():
                 state.weights.add_(direction[bundle], alpha=distance)
             return trainer.step(batches, 0).loss
@@ -60,8 +60,8 @@ def test_running_statistics_are_updated_once_for_each_micro_batch(device):
     for each in (plain, model):
         each.model.layers[1].mlp = Normalized(each.model.layers[1].mlp)
     values, batches = copy.deepcopy(plain.state_dict()), job.steps()[0]
-    chain = Chain(model, device, compiled=False)
-    trainer = Trainer(chain, lambda names: [(name, values[name]) for name in names], World(device), job.settings())
+    chain = TokenChain(model, device, compiled=False)
+    trainer = Engine(chain, lambda names: [(name, values[name]) for name in names], World(device), job.settings())
     with contextlib.closing(trainer):
         trainer.step(batches, job.lr)
     for batch in batches:
@@ -78,8 +78,8 @@ def test_a_parameters_gradient_is_never_a_view_of_the_outputs():
     block.shift = nn.Parameter(torch.zeros(32))
     block.mlp.register_forward_hook(lambda mlp, args, output: output + block.shift.view(1, 1, -1))
     ids, hidden = torch.ones(1, 1, dtype=torch.int64), torch.randn(1, 1, 32)
-    chain = Chain(model, CPU, compiled=False)
-    feed, gradient = Feed.of(MicroBatch(ids, ids), CPU), torch.ones_like(hidden)
+    chain = TokenChain(model, CPU, compiled=False)
+    feed, gradient = TokenFeed.of(MicroBatch(ids, ids), CPU), torch.ones_like(hidden)
     chain.forward(1, feed, hidden)
     part = chain.backward(1, feed, hidden, gradient)[1]["model.layers.0.shift"]
     gradient.zero_()
@@ -141,7 +141,7 @@ def test_side_arguments_need_no_weights():
     for block in plain.model.layers:
         block.register_forward_pre_hook(lambda block, args, kwargs: seen.append(kwargs), with_kwargs=True)
     plain(input_ids=batch.input_ids, use_cache=False)
-    sides = Chain(skeleton(plain.config, torch.float32), CPU, compiled=False).sides(Feed.of(batch, CPU))
+    sides = TokenChain(skeleton(plain.config, torch.float32), CPU, compiled=False).sides(TokenFeed.of(batch, CPU))
     assert seen[0]["attention_mask"] is not None
     for side, kwargs in zip(sides, seen, strict=True):
         assert side.kwargs.keys() == kwargs.keys()
@@ -153,7 +153,7 @@ def test_a_model_that_computes_between_its_blocks_is_refused():
     model = skeleton(tiny_config(), torch.float32)
     model.model.layers[0].register_forward_hook(lambda block, args, output: output * 2)
     with pytest.raises(HeadraceError, match="computes between blocks 0 and 1"):
-        Chain(model, CPU, compiled=False)
+        TokenChain(model, CPU, compiled=False)
 
 
 def test_only_the_side_arguments_read_a_value_from_the_device():
@@ -167,7 +167,7 @@ def test_only_the_side_arguments_read_a_value_from_the_device():
 
     job = Job(policy="resident")
     with job.trainer(World(CPU)) as trainer, Reads():
-        feed = Feed.of(job.steps()[0][0], CPU)
+        feed = TokenFeed.of(job.steps()[0][0], CPU)
         trainer.chain.sides(feed)
         assert reads
         reads.clear()

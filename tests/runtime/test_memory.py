@@ -10,19 +10,19 @@ import threading
 import pytest
 import torch
 
+from framework.engine import Engine
 from framework.model.batch import Limits, MicroBatch
-from framework.model.chain import Chain
 from framework.model.config import ModelConfig
 from framework.model.conversion import StoredWeights
 from framework.model.initialize import random_weights
 from framework.model.source import open_model, skeleton, weight_files
+from framework.model.tokens import TokenChain
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
 from framework.runtime.machine import used_host_memory
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
 from framework.sizes import parse_size
-from framework.trainer import Trainer
 from tests.support.jobs import Job, tiny_config, tiny_model
 
 GPU = torch.device("cuda", 0)
@@ -75,7 +75,7 @@ def load_and_export(world, folder):
     split = ScheduleConfig(owners=[layer % 2 for layer in range(10)])
     settings = Settings(Limits(1, 1, 8), swap=SwapConfig("prefetch"), schedule=split)
     with peak_over_the_start() as loading:
-        trainer = Trainer(Chain(model, world.device, False), stored, world, settings)
+        trainer = Engine(TokenChain(model, world.device, False), stored, world, settings)
     with contextlib.closing(trainer):
         with peak_over_the_start() as saving:
             trainer.export(folder / "export")
@@ -104,7 +104,7 @@ def host_growth(world, replicas, schedule):
         model = skeleton(tiny_config(num_hidden_layers=8, tie_word_embeddings=True, **shape), torch.float32)
         settings = Settings(Limits(8, 1, 8), swap=SwapConfig("prefetch"), schedule=split)
         weights, tokens = functools.partial(random_weights, model, 0, world.device), torch.ones(1, 8, dtype=torch.int64)
-        with contextlib.closing(Trainer(Chain(model, world.device, False), weights, mesh, settings)) as trainer:
+        with contextlib.closing(Engine(TokenChain(model, world.device, False), weights, mesh, settings)) as trainer:
             for _ in range(2):
                 trainer.step([MicroBatch(tokens, tokens)] * 4, 1e-3)
             # On the CPU, what stands for the GPU's memory is in the same process.

@@ -13,15 +13,15 @@ from torch.nn.utils.rnn import pad_sequence
 from framework.data.batches import Batching
 from framework.data.packing import Packed
 from framework.data.rows import Row
-from framework.model.chain import Chain
+from framework.engine import Engine
 from framework.model.isolation import isolate_documents
 from framework.model.source import skeleton
 from framework.model.tiling import tile_mlps
+from framework.model.tokens import TokenChain
 from framework.optim.adamw import AdamWConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
 from framework.runtime.settings import Settings
-from framework.trainer import Trainer
 
 VOCABULARY = 131
 _ATTENTION = {
@@ -136,10 +136,10 @@ class Job:
     def trainer(self, world):
         plain, world = self.model(), world.on_mesh(self.replicas) if self.replicas > 1 else world
         values, model = plain.state_dict(), self.freeze(skeleton(copy.deepcopy(plain.config), self.dtype))
-        chain = Chain(model, world.device, self.compiled, self.router_loss)
+        chain = TokenChain(model, world.device, self.compiled, self.router_loss)
         assert not self.packed or isolate_documents(chain)
         assert self.tiles == 1 or tile_mlps(chain.blocks, chain.structure.inputs[1].features, self.tiles)
-        trainer = Trainer(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
+        trainer = Engine(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
         return contextlib.closing(trainer)
 
 

@@ -1,0 +1,1 @@
+"""What stands between a user's module, batches and process, and the engine."""

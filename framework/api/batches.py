@@ -1,0 +1,127 @@
+"""Cuts a user's batches into micro-batches."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves
+
+from framework.errors import require
+from framework.model.batch import IGNORE, MicroBatch
+from framework.model.module import Rows
+from framework.sizes import round_up
+
+LABELS = "labels"
+TOKEN_KEYS = {"input_ids", "attention_mask", LABELS}
+
+Count = Callable[[Any], float]  # of the labels
+
+
+def rows_of(batch: Any) -> Rows:
+    """From a dict of keyword inputs with the labels among them, or from inputs followed by the labels."""
+    if isinstance(batch, Mapping):
+        rows = Rows((), {key: value for key, value in batch.items() if key != LABELS}, batch.get(LABELS))
+    else:
+        require(
+            isinstance(batch, tuple | list) and len(batch) > 1,
+            f"A batch must be a dict, or a tuple of inputs and then labels. This one is a {type(batch).__name__}.",
+        )
+        *args, labels = batch
+        named = len(args) == 1 and isinstance(args[0], Mapping)
+        rows = Rows((), dict(args[0]), labels) if named else Rows(tuple(args), {}, labels)
+    # Sorted, so that tensors compare with the example's whatever the order of the keys.
+    rows = replace(rows, kwargs=dict(sorted(rows.kwargs.items()))).mapped(Tensor.detach)
+    sizes = {len(tensor) for tensor in rows.tensors if tensor.ndim}
+    shapes = [list(tensor.shape) for tensor in rows.tensors]
+    require(len(sizes) == 1 and 0 not in sizes, f"A batch's tensors must all begin with its rows, but are {shapes}")
+    return rows
+
+
+def size_of(rows: Rows) -> int:
+    return next(len(tensor) for tensor in rows.tensors if tensor.ndim)
+
+
+def taken(rows: Rows, which: slice | list[int]) -> Rows:
+    return rows.mapped(lambda tensor: tensor[which] if tensor.ndim else tensor)
+
+
+def digest(rows: Rows) -> int:
+    value = 0
+    for tensor in rows.tensors:
+        value = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy(), value)
+    return value
+
+
+@dataclass(frozen=True)
+class ModuleDealer:
+    size: int
+    count: Count | None
+    shifted: bool  # whether a row's first label is no target
+    extra: Mapping[str, Any]  # keyword inputs that every call gets
+    own_loss: bool  # whether the model takes the labels itself
+
+    def __call__(self, rows: Rows) -> list[Rows]:
+        parts = tree_leaves((rows.args, rows.kwargs, rows.labels), is_leaf=_is_list_of_values)
+        uncut = [type(part).__name__ for part in parts if isinstance(part, list | np.ndarray)]
+        require(
+            not uncut or size_of(rows) <= self.size,
+            f"A batch's {''.join(uncut[:1])} must be a tensor, to be cut by rows",
+        )
+        return [self.ready(taken(rows, slice(at, at + self.size))) for at in range(0, size_of(rows), self.size)]
+
+    def ready(self, rows: Rows) -> Rows:
+        labels = {LABELS: rows.labels} if self.own_loss and rows.labels is not None else {}
+        return replace(rows, kwargs={**self.extra, **rows.kwargs, **labels}, targets=self._targets(rows))
+
+    def _targets(self, rows: Rows) -> float:
+        labels = rows.labels
+        if self.count:
+            return float(self.count(labels))
+        if not isinstance(labels, Tensor) or labels.dtype not in (torch.int32, torch.int64):
+            return size_of(rows)
+        return int(((labels[:, 1:] if self.shifted and labels.ndim > 1 else labels) != IGNORE).sum())
+
+
+@dataclass(frozen=True)
+class TokenDealer:
+    size: int
+    length: int  # of the example
+    multiple: int  # lengths are padded to one, so that compiled kernels see few shapes
+    vocabulary: int
+
+    def __call__(self, rows: Rows) -> list[MicroBatch]:
+        require(is_tokens(rows), f"As the example, a batch must be a dict of {', '.join(sorted(TOKEN_KEYS))}")
+        ids, labels = rows.kwargs["input_ids"].cpu(), rows.labels.cpu()
+        mask = rows.kwargs.get("attention_mask", torch.ones_like(ids)).cpu()
+        require(ids.shape == labels.shape == mask.shape, "input_ids, labels and attention_mask must have one shape")
+        require(
+            ids.shape[1] <= self.length,
+            f"A batch has rows of {ids.shape[1]} tokens, but memory is planned for the example's {self.length}. "
+            "Give the largest batch as the example.",
+        )
+        known = torch.cat([ids.flatten(), labels[labels != IGNORE]])
+        require(0 <= known.min() <= known.max() < self.vocabulary, f"Token ids must be from 0 to {self.vocabulary - 1}")
+        more = 0, min(round_up(ids.shape[1], self.multiple), self.length) - ids.shape[1]
+        padded = pad(ids, more), pad(labels, more, value=IGNORE), pad(mask, more).bool()
+        return [_micro_batch(*parts) for parts in zip(*(tensor.split(self.size) for tensor in padded), strict=True)]
+
+
+def is_tokens(rows: Rows) -> bool:
+    ids = rows.kwargs.get("input_ids")
+    known = not rows.args and rows.kwargs.keys() <= TOKEN_KEYS
+    return known and isinstance(ids, Tensor) and ids.ndim == 2 and isinstance(rows.labels, Tensor)
+
+
+def _micro_batch(ids: Tensor, labels: Tensor, real: Tensor) -> MicroBatch:
+    """Padding needs no mask if it comes last, and predicts nothing."""
+    seen = (~real[:, :-1] & (real[:, 1:] | (labels[:, 1:] != IGNORE))).any()
+    return MicroBatch(ids, labels, real, mask=real.long() if seen else None)
+
+
+def _is_list_of_values(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, int | float | str) for item in value)

@@ -1,0 +1,118 @@
+"""Borrows a user's module. Its parameters make way for the store's, and come back trained."""
+
+import contextlib
+import copy
+import math
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.errors import require
+from framework.model.probe import blocks_in
+from framework.model.tensors import aliases, named_tensors, substituted
+
+_NORMS = nn.modules.batchnorm._NormBase  # their kernels want fp32 weights beside fp32 statistics
+_on_loan = weakref.WeakSet[nn.Module]()
+
+
+class Loan:
+    def __init__(self, model: nn.Module) -> None:
+        require(isinstance(model, nn.Module), f"The model is a {type(model).__name__}, and not a torch.nn.Module")
+        self.model = model
+        self.tensors = named_tensors(model)
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.aliases = aliases(model)
+        require(model not in _on_loan, "Another Trainer has this model's weights. Close that one first.")
+        self._stored = list(model.state_dict())
+        for name, tensor in self.tensors.items():
+            empty = tensor.is_meta or nn.parameter.is_lazy(tensor)
+            require(not empty, f"{name} has no values yet. Give a model that is in host memory.")
+
+    @contextlib.contextmanager
+    def as_skeleton(self, trained: Collection[str], dtype: torch.dtype | None) -> Iterator[None]:
+        """Puts parameters on the meta device, and copies of the buffers, in the module for a while."""
+        stand_ins = {name: self._stand_in(name, name in trained, dtype) for name in self.tensors}
+        everything = {alias: stand_ins[name] for name, group in self.aliases.items() for alias in group}
+        _on_loan.add(self.model)
+        try:
+            with substituted(self.model, everything), _without_shortcuts(self.model):
+                yield
+        finally:
+            _on_loan.remove(self.model)
+
+    def first_weights(self, names: Sequence[str]) -> Iterable[tuple[str, Tensor]]:
+        return [(name, self.tensors[name].detach()) for name in names]
+
+    def empty(self, names: Iterable[str]) -> None:
+        """Frees these parameters, which the store now has. Whoever still reads them sees NaN, and not stale values."""
+        for parameter in map(self.parameters.__getitem__, names):
+            blank = parameter.new_full((), math.nan if parameter.is_floating_point() else 0)
+            parameter.data, parameter.grad = blank.expand(parameter.shape), None
+
+    def give_back(self, name: str, value: Tensor) -> None:
+        tensor = self.tensors[name]
+        # A buffer that was only converted keeps its own precision.
+        if name in self.parameters or not torch.equal(tensor.to(value), value):
+            tensor.data = value.to(tensor.device, tensor.dtype)
+
+    def state_dict(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """With the module's own values for what the store lacks."""
+        values = {
+            name: trained[name] if name in trained else own.detach().cpu().clone() for name, own in self.tensors.items()
+        }
+        by_alias = {alias: values[name] for name, group in self.aliases.items() for alias in group}
+        return {key: by_alias[key] for key in self._stored if key in by_alias}
+
+    def _stand_in(self, name: str, trained: bool, dtype: torch.dtype | None) -> Tensor:
+        tensor, owner = self.tensors[name], self.model.get_submodule(name.rpartition(".")[0])
+        # transformers chooses its buffers' dtypes itself, and keeps rotary tables in fp32.
+        keeps = isinstance(owner, _NORMS) or (name not in self.parameters and hasattr(self.model, "config"))
+        converted = dtype if tensor.is_floating_point() and not (keeps and dtype == torch.bfloat16) else None
+        if name not in self.parameters:
+            return tensor.detach().to("cpu", converted, copy=True)
+        blank = torch.empty(tensor.shape, dtype=converted or tensor.dtype, device="meta")
+        return nn.Parameter(blank, trained and tensor.requires_grad)
+
+
+def listed_blocks(model: nn.Module, path: str) -> list[str]:
+    """The members of a list. Of a model that is one itself, those between the first with weights and the last."""
+    lists = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+    found = {name: module for name, module in model.named_modules() if isinstance(module, lists)}
+    require(path in found, f"blocks is {path!r}, but the model's lists are: {', '.join(filter(None, list(found)[:8]))}")
+    members, seen = found[path]._modules, set[int]()
+    for key, member in members.items():
+        assert member is not None
+        if id(member) in seen:
+            require(
+                not named_tensors(member), f"{path or 'The model'} holds one module twice, the second time as {key}"
+            )
+            members[key] = copy.copy(member)  # one activation is often used throughout
+        seen.add(id(member))
+    names = blocks_in(model, path)
+    if not path:
+        weighty = [at for at, name in enumerate(names) if list(model.get_submodule(name).parameters())] or [0]
+        names = names[weighty[0] + 1 : weighty[-1]] or names[weighty[0] + 1 :] or names[-1:]
+    require(names, f"{path or 'The model'} holds no block")
+    return names
+
+
+@contextlib.contextmanager
+def _without_shortcuts(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+
+        def override(module: nn.Module, key: str, value: Any) -> None:
+            own = vars(module)
+            stack.callback(own.update, {key: own[key]}) if key in own else stack.callback(own.pop, key)
+            own[key] = value
+
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):  # it would move its weights out of the store
+                override(module, "flatten_parameters", lambda: None)
+            if isinstance(module, nn.TransformerEncoder):  # a nested hidden state has no shape
+                override(module, "use_nested_tensor", False)
+            if vars(module).get("gradient_checkpointing") is True:  # the placement settles what is recomputed
+                override(module, "gradient_checkpointing", False)
+        yield

@@ -1,0 +1,39 @@
+"""Joins the other ranks from a script or a notebook, and leaves the process as it was found."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from framework.errors import require
+from framework.runtime import membership
+from framework.runtime.world import ParallelConfig, World, join, settled
+
+
+@contextlib.contextmanager
+def entered(device: str, config: ParallelConfig) -> Iterator[World]:
+    """A single rank has no watch, which could only end the user's process.
+
+    After an error the other ranks may be anywhere, so the watch stays, and ends the job when this process ends.
+    """
+    size, connected, watched = int(os.environ.get("WORLD_SIZE", 1)), dist.is_initialized(), membership.is_member()
+    if connected:
+        require(dist.get_world_size() == size, "Start several ranks with torchrun, which sets RANK and WORLD_SIZE")
+        require(
+            size == 1 or "gloo" in dist.get_backend_config(),
+            "The default process group has no gloo. Leave it to the Trainer, or use the backend 'cpu:gloo,cuda:nccl'.",
+        )
+    cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    try:
+        yield (world := join(device, config) if size > 1 else settled(device, config, 0, 1))
+        for group in world.mesh.get_all_groups() if world.mesh else ():
+            dist.destroy_process_group(group)
+        if size > 1 and not watched:
+            membership.end()
+            if not connected:
+                dist.destroy_process_group()
+    finally:
+        os.sched_setaffinity(0, cores)
+        torch.set_num_threads(threads)

@@ -1,0 +1,109 @@
+"""The user's own `torch.optim` optimizers, by parameter name.
+
+A plain `torch.optim.AdamW` only lends its settings to the fused kernel. Any other is stepped on one whole parameter at
+a time, in fp32, while all the rest have no gradient.
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from framework import ops
+from framework.errors import require
+from framework.optim.adamw import Group
+
+_LEAST_EPS = 1e-30  # the kernel flushes denormals
+
+
+class Given:
+    def __init__(self, optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor]) -> None:
+        for optimizer in optimizers:
+            _require_usable(optimizer)
+        self._optimizers = optimizers
+        self._parameters = parameters
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._members = [(optimizer, name) for optimizer, _, name in self._listed()]
+        self.names = {name for _, name in self._members}
+        require(len(self.names) == len(self._members), "A parameter is given to an optimizer twice")
+        fused = [optimizer for optimizer in optimizers if _is_plain_adamw(optimizer)]
+        self.unfused = {name: optimizer for optimizer, name in self._members if optimizer not in fused}
+        self._fused = fused
+
+    def set_lr(self, lr: float) -> None:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+
+    def groups(self) -> dict[str, Group]:
+        """The fused parameters' settings as they are now, for one step."""
+        listed = list(self._listed())
+        require(
+            [(optimizer, name) for optimizer, _, name in listed] == self._members
+            and all(map(_is_plain_adamw, self._fused)),
+            "The optimizer's parameters, state or kind have changed since the Trainer was made. Make a new one.",
+        )
+        for optimizer in self._optimizers:
+            vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it was stepped first
+        return {
+            name: Group(float(g["lr"]), tuple(map(float, g["betas"])), float(g["eps"]), float(g["weight_decay"]))
+            for _, g, name in listed
+            if name not in self.unfused
+        }
+
+    def state_of(self, name: str) -> dict[str, Any]:
+        return self.unfused[name].state[self._parameters[name]]
+
+    def update(self, name: str, master: Tensor, gradient: Tensor) -> Tensor:
+        """On the master's device. Between steps the state waits on the host."""
+        parameter, state = self._parameters[name], self.state_of(name)
+        homes, resting = _movable(state), parameter.data
+        for key, home in homes.items():
+            state[key] = home.to(master.device, torch.float32 if home.is_floating_point() else None)
+        try:
+            parameter.data, parameter.grad = master, gradient
+            self.unfused[name].step()
+            return parameter.data
+        finally:
+            parameter.grad, parameter.data = None, resting
+            state |= {key: _on_host(value, homes.get(key)) for key, value in _movable(state).items()}
+
+    def _listed(self) -> Iterator[tuple[Optimizer, dict[str, Any], str]]:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    require(id(parameter) in self._names, "The optimizer has a parameter that is not the model's")
+                    yield optimizer, group, self._names[id(parameter)]
+
+
+def _require_usable(optimizer: object) -> None:
+    kind = type(optimizer).__name__
+    require(isinstance(optimizer, Optimizer), f"The optimizer is a {kind}, and not a torch.optim.Optimizer")
+    assert isinstance(optimizer, Optimizer)
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    require(
+        closure is None or closure.default is not closure.empty,
+        f"{kind} needs a closure, to run the model again, and so cannot update one layer at a time",
+    )
+    require(not isinstance(optimizer, torch.optim.SparseAdam), "SparseAdam needs sparse gradients, and these are dense")
+
+
+def _is_plain_adamw(optimizer: Optimizer) -> bool:
+    if type(optimizer) is not torch.optim.AdamW or any(optimizer.state.values()):
+        return False
+    return not any(g["amsgrad"] or g["maximize"] or g["eps"] < _LEAST_EPS for g in optimizer.param_groups)
+
+
+def _movable(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """torch's optimizers keep `step` where they put it."""
+    return {key: value for key, value in state.items() if isinstance(value, Tensor) and key != "step"}
+
+
+def _on_host(value: Tensor, home: Tensor | None) -> Tensor:
+    if value.is_cpu or value.ndim == 0:
+        return value.cpu()
+    fits = home is not None and home.is_pinned() and (home.shape, home.dtype) == (value.shape, value.dtype)
+    return home.copy_(value) if home is not None and fits else ops.pinned_copy(value)
