@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from framework.errors import HeadraceError, first_line
+from framework.extras import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +23,9 @@ def open_split(name: str, held_out: bool) -> Any:
     match = HUB_NAME.fullmatch(name)
     assert match is not None
     path, subset, split = match.groups()
-    try:
-        import datasets
-    except ImportError as error:
-        raise HeadraceError(
-            f"There is no file or folder {name}. If it is a hub data set, that needs the `datasets` package: "
-            "pip install 'headrace[hub]'"
-        ) from error
+    require_extra("hub", f"There is no file or folder {name}. If it is a hub data set, that")
+    import datasets
+
     try:
         # Since version 4, datasets runs no loading script.
         splits = datasets.load_dataset(path, subset or None, keep_in_memory=False)

@@ -12,6 +12,7 @@ from framework.data.shapes import PLAIN, Columns, Example
 from framework.data.sources import JSON_SUFFIXES, OTHER_SUFFIXES, PYDOC, TABLE_SUFFIXES, Source, pydoc_text, suffix_of
 from framework.data.tables import find_layout, no_header, read_table
 from framework.errors import HeadraceError, require
+from framework.extras import require_extra
 
 
 class Aside(NamedTuple):
@@ -69,6 +70,7 @@ def _file(name: str, config: DataConfig, columns: Columns, seen: Seen) -> Iterab
     is_parquet = suffix == ".parquet" or start.startswith(b"PAR1\x15")  # the mark, and the start of a page header
     if is_parquet or suffix == ".arrow":
         require(not start.startswith(b"\x1f\x8b"), f"{name} cannot be read while it is in gzip form. Unpack it.")
+        require_extra("parquet", f"Reading {name}")
         from framework.data import columnar  # pyarrow starts threads and takes memory that most jobs can do without
 
         return (columnar.read_parquet if is_parquet else columnar.read_arrow)(name, columns, seen)

@@ -13,6 +13,7 @@ from typing import Any
 from framework.data.files import opened
 from framework.data.hub import HUB_NAME, identity_of, open_split
 from framework.errors import HeadraceError, require
+from framework.extras import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,14 @@ class Source:
 
 
 def find_source(name: str, held_out: bool = False) -> Source:
+    source = _found(name, held_out)
+    # Now, and not once the files before it have been tokenised.
+    if columnar := next((file for file in source.files if suffix_of(file) in COLUMNAR_SUFFIXES), None):
+        require_extra("parquet", f"Reading {columnar}")
+    return source
+
+
+def _found(name: str, held_out: bool) -> Source:
     """What exists here comes before a pattern, and a pattern before the hub."""
     if name == PYDOC:
         return Source(name)

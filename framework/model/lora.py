@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from framework.errors import HeadraceError, first_line, require
+from framework.extras import require_extra
 from framework.model.config import LoraConfig
 from framework.model.freezing import matching
 from framework.model.initialize import seed_from
@@ -28,6 +29,7 @@ _BASE, _A, _B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weigh
 class Adapter:
     def __init__(self, base: Any, config: LoraConfig, base_path: str | None) -> None:
         """`base` stays as it is, since loading and export need its names."""
+        require_extra("lora", "LoRA")
         targets = _targets(base, config.targets)
         try:
             try:
