@@ -1,37 +1,37 @@
 """Refuses ranks that would train different jobs. Each reads its own config and files, which may be on another disk."""
 
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
 from framework.errors import require
-from framework.model.source import config_values
+from framework.identity import identity_of
+from framework.plan.plugin import plugin_of
 from framework.prepare import Prepared
 from framework.runtime.causes import listed
 from framework.runtime.world import World
 
 
-def require_same_job(world: World, job: Prepared) -> None:
-    """Every rank calls this. Budgets and paths may differ."""
+def require_same_job(world: World, job: Prepared, identity: Mapping[str, Any] | None = None) -> None:
+    """Every rank calls this. Ranks share more than the job's identity, but their budgets and paths may differ."""
     if world.size == 1:
         return
-    config, model = job.config, job.chain.model
-    sections = {
-        name: vars(getattr(config, name))
-        for name in ("checkpoint", "train", "lora", "optimizer", "lr_schedule", "schedule")
-    }
+    config = job.config
+    sections = {name: asdict(getattr(config, name)) for name in ("checkpoint", "train", "schedule")}
+    plugins = {name: plugin_of(getattr(config, name)) for name in ("swap", "schedule")}
     facts = {
-        "data.train": job.corpus.train.digest,
+        **(identity_of(job) if identity is None else identity),
         "data.eval": job.corpus.held_out.digest,
-        "data.shuffle": config.data.shuffle,
-        "data.pack": config.data.pack,
-        "data.seq_len": config.data.seq_len,
-        "model.router_loss": config.model.router_loss,
-        "model.init": config.model.pretrained,
-        "model.path": job.origin.fingerprint(),
-        "the model's config": config_values(model),
+        "lora.merge": config.lora.merge,
+        "The release of transformers": version("transformers"),
         "swap": config.swap.name,
         **{f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},
+        **{f"The module of {name}._target_": plugin and plugin.code for name, plugin in plugins.items()},
     }
     reports = world.gather(facts)
-    for name, first in reports[0].items():
-        others = [rank for rank, report in enumerate(reports) if report.get(name) != first]
+    for name in dict.fromkeys(name for report in reports for name in report):
+        others = [rank for rank, report in enumerate(reports) if report.get(name) != reports[0].get(name)]
         require(
             not others,
             f"{name} differs between rank 0 and {listed(others)}. Give every machine the same command, the same files "

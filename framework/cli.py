@@ -16,8 +16,10 @@ from pathlib import Path
 from framework.errors import HeadraceError, require
 from framework.lines import write_line
 from framework.report.printable import printable
+from framework.version import VERSION
 
 _EXAMPLE = """examples:
+  headrace train.steps=100                                        # a demonstration, with no model or data of yours
   torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace data model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
@@ -62,6 +64,7 @@ def _run(arguments: argparse.Namespace) -> None:
     with _importing():
         from framework import ops
         from framework.compose import compose, to_yaml
+        from framework.plan.plugin import blaming_programs
         from framework.runtime.world import joined
 
     planning, inspecting = (arguments.overrides[:1] == [command] for command in ("plan", "data"))
@@ -83,7 +86,8 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     elsewhere, measure = bool(described), described.pop("measure", False)
     device = "cpu" if elsewhere and not measure else config.device
-    with joined(device, replace(config.parallel, data=1) if elsewhere else config.parallel) as world:
+    parallel = replace(config.parallel, data=1) if elsewhere else config.parallel
+    with joined(device, parallel) as world, blaming_programs(swap=config.swap, schedule=config.schedule):
         if planning:
             with _importing():
                 from framework.preview import preview_for, preview_here
@@ -152,6 +156,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="key=value",
         help="Hydra overrides, after `plan` to only plan the job, or after `data` to only show its rows",
     )
+    parser.add_argument("--version", action="version", version=f"headrace {VERSION}")
     parser.add_argument("--config-name", "-cn", metavar="RECIPE", help="a YAML file to start from")
     parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="the folder of that file")
     parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
@@ -189,6 +194,7 @@ def _set_up_logging(rank: int) -> None:
     if rank:
         # These say the same on every rank.
         for name in (
+            "framework.compose",
             "framework.data",
             "framework.job",
             "framework.keeper",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -11,12 +12,19 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
+from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from framework import targets
 from framework.config import Config
 from framework.errors import HeadraceError, first_line, require
+from framework.plan.own_policy import checked_policy
+from framework.plan.own_schedule import checked_schedule
+from framework.plan.plugin import Plugin, blaming, plugin_of
+from framework.targets import TARGET
+
+log = logging.getLogger(__name__)
 
 PATH_KEYS = (
     "model.path",
@@ -26,8 +34,14 @@ PATH_KEYS = (
     "data.eval",
     "data.chat_template",
     "output_dir",
+    "plugin_dir",
 )
 _LISTS = ("train.freeze", "lora.targets", "optimizer.betas")  # whose brackets may be left out
+_PLUGGABLE: dict[str, Callable[[str, Any], Any]] = {"swap": checked_policy, "schedule": checked_schedule}
+_DEMONSTRATION = (
+    "No model and no data were given, so this is only a demonstration: a tiny model with random weights learns "
+    "Python's manual. For a real job, give model.path and data.train."
+)
 
 _PACKAGE = Path(__file__).resolve().parent
 # Inside the package once it is installed, and beside it in a checkout.
@@ -35,30 +49,19 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
-    folders = [CONFIGS] if recipe is None else [CONFIGS, recipe.absolute().parent]
-    paths, choices, values = _sort_out(overrides, folders)
-    try:
-        primary, choices = _read_recipe(recipe, choices)
-        ConfigStore.instance().store("headrace_schema", _schema())
-        ConfigStore.instance().store("headrace_recipe", primary)
-        search = f"hydra.searchpath=[{_quoted(f'file://{folders[-1]}')}]"
-        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            words = [search, *(f"{group}={choice}" for group, choice in choices.items()), *values]
-            composed = OmegaConf.merge(_schema(), hydra.compose("headrace_recipe", words))
-        for key, text in paths.items():
-            if text is None and key.startswith("data.columns."):
-                with open_dict(composed):
-                    composed.data.columns.pop(key.removeprefix("data.columns."), None)
-            else:
-                OmegaConf.update(composed, key, _literal(text), force_add=True)
-        plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        raise HeadraceError(_explain(error)) from error
+    plain = _composed(overrides, recipe)
+    if not any((*plain["model"].values(), plain["data"]["train"], plain["data"]["eval"])):
+        plain = _composed([*overrides, "model=tiny"], recipe, "demonstration")
+        require(plain["data"]["train"], "Give model.path and data.train")
+        log.warning(_DEMONSTRATION)
     _change_paths(plain, os.path.expanduser)
+    for group in _PLUGGABLE:
+        _plug_in(group, plain, recipe)
     types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
     config = Config(**{key: types[key](**value) if isinstance(value, dict) else value for key, value in plain.items()})
+    shaped = any(re.match(r"\+*model\.shape[.=]", word) for word in overrides)
     require(
-        config.model.uses_shape or not any(word.startswith("++model.shape") for word in values),
+        config.model.uses_shape or not shaped,
         f"model.shape would have no effect, since the shape comes from the config.json of {config.model.path}",
     )
     return config
@@ -68,7 +71,11 @@ def to_yaml(config: Config) -> str:
     """A recipe that composes to `config`."""
     plain = dataclasses.asdict(config)
     _change_paths(plain, _literal)
-    plain["data"]["columns"] = {field: _literal(name) for field, name in config.data.columns.items()}
+    plain["data"]["columns"] = _literal(config.data.columns)
+    for group in _PLUGGABLE:
+        if (plugin := plugin_of(getattr(config, group))) and plugin.recipe:
+            del plain[group]["name"]
+            plain[group] = _literal(dict(plugin.recipe)) | plain[group]
     return OmegaConf.to_yaml(plain)
 
 
@@ -86,7 +93,86 @@ def choices_of(folders: Iterable[Path]) -> dict[str, list[str]]:
     return {group: sorted({file.stem for at in folders for file in (at / group).glob("*.yaml")}) for group in groups}
 
 
-def _read_recipe(recipe: Path | None, choices: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> dict[str, Any]:
+    """`beneath` are configs that the recipe beats."""
+    folders = [CONFIGS] if recipe is None else [CONFIGS, recipe.absolute().parent]
+    paths, choices, values = _sort_out(overrides, folders)
+    try:
+        primary, choices = _read_recipe(recipe, choices, beneath)
+        ConfigStore.instance().store("headrace_schema", _schema())
+        ConfigStore.instance().store("headrace_recipe", primary)
+        search = f"hydra.searchpath=[{_quoted(f'file://{folders[-1]}')}]"
+        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            words = [search, *(f"{group}={choice}" for group, choice in choices.items()), *values]
+            composed = OmegaConf.merge(_schema(), hydra.compose("headrace_recipe", words))
+        for key, text in paths.items():
+            if text is None and key.startswith("data.columns."):
+                with open_dict(composed):
+                    composed.data.columns.pop(key.removeprefix("data.columns."), None)
+            else:
+                OmegaConf.update(composed, key, _literal(text), force_add=True)
+        plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        raise HeadraceError(_explain(error)) from error
+    for group in _PLUGGABLE:
+        _require_one_choice(group, plain[group], choices.get(group), overrides)
+    return plain
+
+
+def _require_one_choice(group: str, section: dict[str, Any], choice: str | None, overrides: Sequence[str]) -> None:
+    """A target takes the place of a name, which must not pass unnoticed where the command line gives one."""
+    names = [f"{group}.name=", *[f"{group}="] * (choice in choices_of([CONFIGS])[group])]
+    for word in overrides if section.get(TARGET) else ():
+        require(
+            not word.lstrip("+").startswith(tuple(names)),
+            f"Give {word} or {group}.{TARGET}={section[TARGET]}, not both",
+        )
+
+
+def _plug_in(group: str, plain: dict[str, Any], recipe: Path | None) -> None:
+    """Turns a section's `_target_`, with the keys that are not Headrace's own, into its plug-in."""
+    section, known = plain[group], known_keys()
+    own = {key: section.pop(key) for key in list(section) if f"{group}.{key}" not in known}
+    if own.get(TARGET) is None:
+        for key in own.keys() - {TARGET}:
+            raise HeadraceError(_unknown(f"{group}.{key}", [*known, f"{group}.{TARGET}"]))
+        return
+    # It is filled in so that the run's config.yaml, which lies elsewhere, finds the module too.
+    plain["plugin_dir"] = plain["plugin_dir"] or str(recipe.parent if recipe else Path())
+    targets.search_in(plain["plugin_dir"])
+    with blaming(group, str(own[TARGET])):
+        name, made = targets.name_in(own), _instantiated(own, plain["plugin_dir"])
+    section |= {"name": name, "plugin": Plugin(_PLUGGABLE[group](name, made), own, targets.code_of(own[TARGET]))}
+
+
+def _instantiated(own: dict[str, Any], folder: str) -> Any:
+    target = _located(own[TARGET], folder)
+    if not callable(target):  # such as a Schedule, which Hydra would refuse
+        require(
+            own.keys() == {TARGET}, f"it is no function, so it cannot take {', '.join(sorted(own.keys() - {TARGET}))}"
+        )
+        return target
+    settings = {"_partial_": targets.takes_more(target, own), "_convert_": "all"}
+    try:
+        return hydra.utils.instantiate(settings | _literal(_literal(own)))  # it resolves values twice
+    except InstantiationException as error:
+        raise error.__cause__ or error from None
+
+
+def _located(name: str, folder: str) -> Any:
+    require(isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)+", name), f"{TARGET} must have the form module.name")
+    logging.getLogger("hydra.utils").disabled = True  # it would log what it also raises
+    try:
+        return hydra.utils.get_object(name)
+    except ImportError as error:
+        raise targets.import_fault(name, folder, error.__cause__ or error) from None
+    finally:
+        logging.getLogger("hydra.utils").disabled = False
+
+
+def _read_recipe(
+    recipe: Path | None, choices: dict[str, str], beneath: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
     """Its contents, and all the choices of groups. In Hydra, its inline values would silently beat such a choice."""
     require(recipe is None or recipe.is_file(), f"There is no recipe {recipe}")
     plain: Any = {} if recipe is None else OmegaConf.to_container(OmegaConf.load(recipe))
@@ -97,6 +183,8 @@ def _read_recipe(recipe: Path | None, choices: dict[str, str]) -> tuple[dict[str
         elif group in choices and isinstance(plain.get(group), dict):
             for key in ("name", "path", "shape", "shape_of"):
                 plain[group].pop(key, None)
+            if TARGET in plain[group]:
+                plain[group] = {key: value for key, value in plain[group].items() if f"{group}.{key}" in known_keys()}
 
     def as_text(value: Any) -> str:
         require(isinstance(value, str), f"{recipe} has a path that YAML reads as {value!r}. Put it in quotes.")
@@ -105,7 +193,7 @@ def _read_recipe(recipe: Path | None, choices: dict[str, str]) -> tuple[dict[str
     _change_paths(plain, as_text)
     defaults = [entry for entry in plain.pop("defaults", None) or [] if entry not in ("config", "_self_")]
     at = next((at for at, entry in enumerate(defaults) if "override " in str(entry)), len(defaults))
-    return {"defaults": ["config", *defaults[:at], "_self_", *defaults[at:]], **plain}, choices
+    return {"defaults": ["config", *beneath, *defaults[:at], "_self_", *defaults[at:]], **plain}, choices
 
 
 def _change_paths(plain: dict[str, Any], change: Callable[[Any], str | None]) -> None:
@@ -131,7 +219,8 @@ def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, 
             require(value in groups[key], f"{key} is {value!r}, but must be one of: {', '.join(groups[key])}{hint}")
             choices[key] = value
         else:
-            require(key in known or key.startswith("model.shape."), _unknown(key, [*known, *groups]))
+            is_open = key.startswith(("model.shape.", *(f"{group}." for group in _PLUGGABLE)))
+            require(key in known or is_open, _unknown(key, [*known, *groups]))
             bare = key in _LISTS and not value.startswith(("[", "$"))
             values.append(f"++{key}=[{value}]" if bare else f"++{key}={value}")
     return paths, choices, values
@@ -144,6 +233,8 @@ def _schema() -> DictConfig:
     for name, section in sections.items():
         schema[name] = OmegaConf.structured(section)
         OmegaConf.set_readonly(schema[name], False)
+    for group in _PLUGGABLE:
+        OmegaConf.set_struct(schema[group], False)  # for a target and its arguments
     return schema
 
 
@@ -164,9 +255,13 @@ def _explain(error: BaseException) -> str:
     return f"Cannot set {key}: {first_line(cause)}"
 
 
-def _literal(text: str | None) -> str | None:
+def _literal(value: Any) -> Any:
     """Escapes what OmegaConf would take for an interpolation."""
-    return text and re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    if isinstance(value, dict):
+        return {key: _literal(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _quoted(text: str) -> str:

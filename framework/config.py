@@ -61,6 +61,7 @@ class Config:
     checkpoint: CheckpointConfig
     device: str = "auto"
     output_dir: str | None = None
+    plugin_dir: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cuda", "cpu"))

@@ -4,17 +4,61 @@ import pytest
 
 from framework.compose import CONFIGS, choices_of, compose, known_keys, to_yaml
 from framework.errors import HeadraceError
-from tests.support.launching import ROOT
+from tests.support.launching import ROOT, run_here
 
 BASE = ["model=tiny", "data.train=a.txt"]
 
 
 def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
-    manual = (ROOT / "docs/configuration.md").read_text().partition("## Swap policies")[0]
+    manual = (ROOT / "docs/configuration.md").read_text().partition("## Planning a job")[0]
     listed = set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE))
     assert listed == {key.removesuffix(".name") for key in known_keys()} | {"model"}
     for choices in choices_of([CONFIGS]).values():
         assert all(f"`{choice}`" in manual for choice in choices)
+
+
+KEYS = {
+    "model": "path init tokenizer shape shape_of trust_remote_code router_loss",
+    "lora": "rank alpha dropout targets merge",
+    "data": "train eval eval_fraction encoding separator columns chat_template seq_len shuffle pack",
+    "train": "steps epochs batch_size micro_batch_size seed precision clip_norm freeze update compile eval_every "
+    "trace_step time_limit",
+    "optimizer": "name lr betas eps weight_decay moments weights",
+    "lr_schedule": "name warmup_steps final_ratio",
+    "swap": "name gpu_memory host_memory",
+    "schedule": "name owners head_owners",
+    "parallel": "data share_gpu timeout",
+    "checkpoint": "every interval keep retune",
+}
+
+
+def test_each_new_key_is_a_decision():
+    keys = {f"{section}.{key}" for section, own in KEYS.items() for key in own.split()}
+    assert set(known_keys()) == keys | {"device", "output_dir", "plugin_dir"}
+
+
+def test_with_neither_a_model_nor_data_the_job_says_that_it_is_a_demonstration(warnings_logged, tmp_path):
+    config = compose(["train.steps=3", "data.seq_len=8"])
+    assert (config.model, config.data.train) == (compose(BASE).model, "builtin:pydoc")
+    assert (config.train.steps, config.data.seq_len) == (3, 8)
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert compose([], tmp_path / "config.yaml") == config
+    assert ["only a demonstration" in warning for warning in warnings_logged()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("model=tiny", r"Give data\.train"),
+        ("model.path=mine", r"Give data\.train"),
+        ("data.train=a.txt", r"Give a model\.path"),
+        ("data.eval=a.txt", r"Give a model\.path"),
+        ("model.init=random", r"Give a model\.path"),
+    ],
+)
+def test_the_demonstration_hides_no_forgotten_half(word, message):
+    with pytest.raises(HeadraceError, match=message):
+        run_here([word])
 
 
 def test_groups_and_values_are_typed():

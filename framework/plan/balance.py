@@ -1,15 +1,16 @@
 """Deals the layers out to the positions of a pipeline, by what they cost."""
 
+import contextlib
 import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from framework.errors import require
+from framework.errors import HeadraceError, require
 from framework.plan.ownership import Owners
 from framework.plan.profile import Profile
-from framework.plan.schedules import SCHEDULES, Schedule, ScheduleConfig
+from framework.plan.schedules import Schedule, ScheduleConfig
 
 _SPREADS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _NEAR = 1.01  # a wider head costs memory on more ranks, so it must be faster by more than this
@@ -18,7 +19,7 @@ _NEAR = 1.01  # a wider head costs memory on more ranks, so it must be faster by
 def choose_owners(
     profile: Profile, config: ScheduleConfig, depth: int, replicas: int, micro_batches: int, peer_rate: float = math.inf
 ) -> Owners:
-    count, schedule = len(profile.layers), SCHEDULES[config.name]
+    count, schedule = len(profile.layers), config.schedule
     layers = f"{count} layers (a stem, {count - 2} blocks and a head)"
     require(
         depth <= count,
@@ -47,7 +48,11 @@ def choose_owners(
             _makespan(profile, schedule, owners, few) * micro_batches / few + _shared_bytes(profile, owners) / peer_rate
         )
 
-    times = {owners: seconds(owners) for owners in _loops(profile, costs, depth, micro_batches)}
+    narrow, *spread = _loops(profile, costs, depth, micro_batches)
+    times = {narrow: seconds(narrow)}
+    for owners in spread:
+        with contextlib.suppress(HeadraceError):  # a user's schedule need not know of spread heads
+            times[owners] = seconds(owners)
     return replace(next(o for o in times if times[o] <= _NEAR * min(times.values())), replicas=replicas)
 
 

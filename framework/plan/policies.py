@@ -1,11 +1,13 @@
 """Swap policies. Each offers placements for one rank, fastest first, and the planner takes the first that fits."""
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 from framework.errors import require_choice
 from framework.plan import fixed
 from framework.plan.auto import auto
+from framework.plan.own_policy import checked_policy
 from framework.plan.placement import Policy
+from framework.plan.plugin import Plugin, name_of, plugin_of
 from framework.sizes import parse_size
 
 POLICIES: dict[str, Policy] = {
@@ -22,19 +24,30 @@ class SwapConfig:
     name: str = "auto"
     gpu_memory: str | None = None
     host_memory: str | None = None
+    plugin: InitVar[Plugin | None] = None
 
-    def __post_init__(self) -> None:
-        require_choice("swap", self.name, tuple(POLICIES))
+    @staticmethod
+    def of(name_or_policy: str | Policy, gpu_memory: str | None = None, host_memory: str | None = None) -> "SwapConfig":
+        """A built-in policy by its name, or a user's own."""
+        if isinstance(name_or_policy, str):
+            return SwapConfig(name_or_policy, gpu_memory, host_memory)
+        name = name_of(name_or_policy)
+        return SwapConfig(name, gpu_memory, host_memory, Plugin(checked_policy(name, name_or_policy)))
+
+    def __post_init__(self, plugin: Plugin | None) -> None:
+        object.__setattr__(self, "plugin", plugin)
+        if plugin is None:
+            require_choice("swap", self.name, tuple(POLICIES))
         _ = self.gpu_bytes, self.host_bytes
 
     @property
     def policy(self) -> Policy:
-        return POLICIES[self.name]
+        return plugin.value if (plugin := plugin_of(self)) else POLICIES[self.name]
 
     @property
     def searches(self) -> bool:
         """Whether the policy may ask for a step's seconds, and keep any share of the state on the device."""
-        return self.name == "auto"
+        return self.name == "auto" or plugin_of(self) is not None
 
     @property
     def gpu_bytes(self) -> int | None:

@@ -1,34 +1,13 @@
 """The order in which a rank takes its stages."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from dataclasses import InitVar, dataclass, replace
 
 from framework.errors import require, require_choice
+from framework.plan.own_schedule import checked_schedule
 from framework.plan.ownership import Owners
-
-
-@dataclass(frozen=True)
-class Turn:
-    """Some micro-batches cross one stage in one direction.
-
-    The head has no backward turn: it yields its gradients with the loss, chunk by chunk.
-    """
-
-    forward: bool
-    layers: tuple[int, ...]  # in the order that they run
-    micro_batches: range
-
-
-@dataclass(frozen=True)
-class Schedule:
-    turns: Callable[[Owners, int, int], list[Turn]]  # of a rank, for so many micro-batches
-    one_stage: bool  # whether a rank's layers are one run, whose weights stay on the device throughout a step
-
-    def forwards_first(self, owners: Owners, micro_batches: int) -> bool:
-        """Whether each rank takes all micro-batches through its blocks before it takes any back."""
-        turns = (self.turns(owners, rank, micro_batches) for rank in owners.first_replica)
-        orders = ([turn.forward for turn in own if turn.layers != (owners.head,)] for own in turns)
-        return all(order == sorted(order, reverse=True) for order in orders)
+from framework.plan.plugin import Plugin, name_of, plugin_of
+from framework.plan.turns import Schedule, Turn
 
 
 def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
@@ -84,13 +63,17 @@ def in_waves(turns: list[Turn], wave: int | None, start: int) -> list[Turn]:
     """
     if wave is None:
         return turns
-    inner = [at for at, turn in enumerate(turns) if min(turn.layers) >= start]
-    waves = [
-        replace(turns[at], micro_batches=turns[at].micro_batches[first : first + wave])
-        for first in range(0, len(turns[inner[0]].micro_batches), wave)
-        for at in inner
-    ]
-    return turns[: inner[0]] + waves + turns[inner[-1] + 1 :]
+    outer = [replace(turn, layers=tuple(layer for layer in turn.layers if layer < start)) for turn in turns]
+    inner = [replace(turn, layers=tuple(layer for layer in turn.layers if layer >= start)) for turn in turns]
+    firsts = range(0, max(turn.micro_batches.stop for turn in turns), wave)
+    waves = [_within(turn, first, first + wave) for first in firsts for turn in inner if turn.layers]
+    ordered = [*(turn for turn in outer if turn.forward), *waves, *(turn for turn in outer if not turn.forward)]
+    return [turn for turn in ordered if turn.layers and turn.micro_batches]
+
+
+def _within(turn: Turn, start: int, stop: int) -> Turn:
+    own = turn.micro_batches
+    return Turn(turn.forward, turn.layers, own[bisect_left(own, start) : bisect_left(own, stop)])
 
 
 SCHEDULES = {
@@ -105,16 +88,27 @@ class ScheduleConfig:
     name: str = "looped"
     owners: list[int] | None = None
     head_owners: list[int] | None = None
+    plugin: InitVar[Plugin | None] = None
+
+    @staticmethod
+    def of(name_or_schedule: str | Schedule) -> "ScheduleConfig":
+        """A built-in schedule by its name, or a user's own."""
+        if isinstance(name_or_schedule, str):
+            return ScheduleConfig(name_or_schedule)
+        name = name_of(getattr(name_or_schedule, "turns", name_or_schedule))
+        return ScheduleConfig(name, plugin=Plugin(checked_schedule(name, name_or_schedule)))
 
     @property
     def schedule(self) -> Schedule:
-        return SCHEDULES[self.name]
+        return plugin.value if (plugin := plugin_of(self)) else SCHEDULES[self.name]
 
-    def __post_init__(self) -> None:
-        require_choice("schedule", self.name, tuple(SCHEDULES))
+    def __post_init__(self, plugin: Plugin | None) -> None:
+        object.__setattr__(self, "plugin", plugin)
+        if plugin is None:
+            require_choice("schedule", self.name, tuple(SCHEDULES))
         require(self.owners != [], "schedule.owners is empty")
         require(self.owners or not self.head_owners, "schedule.head_owners needs schedule.owners")
-        if SCHEDULES[self.name].one_stage:
+        if self.schedule.one_stage:
             require(
                 (self.owners or []) == sorted(self.owners or []) and not self.head_owners,
                 f"schedule={self.name} gives each rank one run of layers, so schedule.owners must never fall, and "

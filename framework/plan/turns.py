@@ -1,0 +1,30 @@
+"""What a schedule is: a function that gives each rank its turns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from framework.plan.ownership import Owners
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Some micro-batches cross one stage in one direction.
+
+    The head has no backward turn: it yields its gradients with the loss, chunk by chunk.
+    """
+
+    forward: bool
+    layers: tuple[int, ...]  # in the order that they run
+    micro_batches: range
+
+
+@dataclass(frozen=True)
+class Schedule:
+    turns: Callable[[Owners, int, int], list[Turn]]  # of a rank, for so many micro-batches
+    one_stage: bool  # whether a rank's layers are one run, whose weights stay on the device throughout a step
+
+    def forwards_first(self, owners: Owners, micro_batches: int) -> bool:
+        """Whether each rank takes all micro-batches through its blocks before it takes any back."""
+        turns = (self.turns(owners, rank, micro_batches) for rank in owners.first_replica)
+        orders = ([turn.forward for turn in own if turn.layers != (owners.head,)] for own in turns)
+        return all(order == sorted(order, reverse=True) for order in orders)
