@@ -1,0 +1,75 @@
+"""Each recipe in examples/, at toy size and with no network."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+
+from framework.model.tokenizer import byte_tokenizer
+from tests.support.jobs import tiny_model
+from tests.support.launching import ROOT, metrics, run_here, stored
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def of(recipe, words):
+        folder = run_here([*words.split(), f"output_dir={tmp_path / 'run'}"], EXAMPLES / recipe)
+        losses = [line["loss"] for line in metrics(folder) if "loss" in line]
+        assert losses[-1] < losses[0]
+        return folder
+
+    return of
+
+
+@pytest.fixture
+def base(tmp_path):
+    """In place of the hub's chat model."""
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    tokenizer.save_pretrained(tmp_path / "base")
+    tiny_model(vocab_size=257, num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+def test_chat_fine_tuning_learns_only_the_replies(run, base):
+    folder = run("chat.yaml", f"model.path={base} train.epochs=2")
+    assert all(0 < line["targets"] < line["tokens"] for line in metrics(folder))
+    assert transformers.AutoTokenizer.from_pretrained(folder / "model").chat_template
+
+
+def test_lora_changes_only_its_targets(run, base):
+    folder, before = run("lora.yaml", f"model.path={base} train.epochs=2"), stored(base)
+    changed = [name for name, weight in stored(folder / "model").items() if not torch.equal(weight, before[name])]
+    assert {name.split(".")[-2] for name in changed} == {"q_proj", "k_proj", "v_proj", "o_proj"}
+    assert json.loads((folder / "adapter/adapter_config.json").read_text())["r"] == 16
+
+
+def test_pretraining_packs_and_evaluates(run, tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": f"Mill {at}."}) + "\n" for at in range(100)))
+    shape = "vocab_size=257 hidden_size=32 intermediate_size=32 num_hidden_layers=1 head_dim=4 eos_token_id=256"
+    toy = " ".join(f"model.shape.{word}" for word in f"{shape} bos_token_id=null".split())
+    short = "data.seq_len=32 train.steps=3 train.batch_size=4 lr_schedule.warmup_steps=1"
+    folder = run("pretrain.yaml", f"{toy} {short} model.tokenizer=bytes data.train={tmp_path / 'a.jsonl'}")
+    first, *_, last = metrics(folder)
+    assert first["tokens"] > 4 * 16 and last["eval_loss"] < first["loss"]
+
+
+def test_a_custom_policy_is_found_beside_its_recipe(run):
+    folder = run("custom_policy.yaml", "train.steps=2 data.seq_len=16")
+    layout = json.loads(next(folder.glob("checkpoints/*/manifest.json")).read_text())["layout"]
+    assert (layout["schedule"]["name"], layout["placements"][0]["kept"]) == ("plugins.in_rounds(size=2)", [2])
+
+
+def test_the_demonstration_trains(tmp_path):
+    first, second = metrics(run_here(["train.steps=2", "data.seq_len=16", f"output_dir={tmp_path}"]))
+    assert second["loss"] < first["loss"]
