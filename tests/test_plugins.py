@@ -1,21 +1,29 @@
 """A user's policy or schedule, named by `_target_`."""
 
+import functools
 import json
 import logging
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
+from random import Random
 from unittest import mock
 
 import pytest
 import torch
 
-from framework import HeadraceError, Owners
+from framework import HeadraceError, Owners, Turn
 from framework.compose import compose, to_yaml
+from framework.plan.checker import ProgramError
 from framework.plan.planner import Room
+from framework.plan.policies import SwapConfig
+from framework.plan.schedules import ScheduleConfig
 from framework.runtime.shards import Shards
 from tests.plan.models import planner_of, profile_of
+from tests.plan.test_soundness import any_placement
+from tests.support.jobs import Job, assert_matches, merged, train, train_plainly
 from tests.support.launching import ROOT, base_job, figures, run_here, run_launch, run_on, stored
 
 CPU = torch.device("cpu")
@@ -256,3 +264,46 @@ def test_the_command_line_names_a_schedule_whose_programs_deadlock(tmp_path):
     words = "schedule._target_=mine.hoarding schedule.owners=[0,1,0,1,0] train.micro_batch_size=1 swap=prefetch"
     result = run_launch([*base_job(tmp_path)[0], *words.split()], tmp_path, ranks=2, status=1)
     assert "schedule=mine.hoarding: the ranks' programs would be unsound: deadlock at" in result.stderr
+
+
+def any_turns(seed, owners, rank, count):
+    """Sweeps up and down the layers, and each time takes some of the micro-batches that can go on."""
+    random, head = Random(seed), owners.head
+    route = [(True, layer) for layer in range(head + 1)] + [(False, layer) for layer in reversed(range(head))]
+    done, turns = [0] * len(route), []
+    while done[-1] < count:
+        for at, (forward, layer) in enumerate(route):
+            most = done[at - 1] if at else count
+            batches = range(done[at], random.choice([most, random.randint(done[at], most)]))
+            done[at], may_join = batches.stop, random.random() < 0.5  # every rank draws alike
+            if batches and layer in owners.layers_of(rank):
+                joins = turns and turns[-1] == Turn(forward, turns[-1].layers, batches) and may_join
+                joins = joins and turns[-1].layers[-1] == layer + (-1 if forward else 1)
+                turns.append(Turn(forward, (*(turns.pop().layers if joins else ()), layer), batches))
+    return turns
+
+
+def train_anyhow(world, job, seed):
+    """None if it is refused."""
+    swap = SwapConfig.of(lambda request: any_placement(Random(seed))(request))
+    schedule = ScheduleConfig.of(functools.partial(any_turns, seed))
+    settings = replace(job.settings(), swap=swap, schedule=replace(schedule, owners=job.owners))
+    try:
+        with mock.patch.object(Job, "settings", lambda _: settings):
+            return train(world, job)
+    except (HeadraceError, ProgramError) as error:
+        assert "sends them in the other order" in str(error) or str(error).startswith("deadlock at")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "replicas"), [(1, 1), (2, 1), (2, 2)])
+def test_whatever_is_accepted_trains_as_plain_pytorch_does(on_ranks, ranks, replicas):
+    accepted = 0
+    for seed in range(12):
+        owners = [[0, 1, 0, 1, 0], [0, 0, 1, 1, 0], [0, 0, 0, 1, 1]][seed % 3] if ranks > replicas else None
+        job = Job(micro_batch_size=1, tied=seed % 2 == 0, replicas=replicas, owners=owners)
+        if (outcomes := on_ranks(ranks, CPU, train_anyhow, job, seed))[0]:
+            assert_matches(job, merged(outcomes), train_plainly(job))
+            accepted += 1
+    print(f"{accepted} of 12 were accepted")
+    assert accepted >= 6
