@@ -64,7 +64,6 @@ def _run(arguments: argparse.Namespace) -> None:
     with _importing():
         from framework import ops
         from framework.compose import compose, to_yaml
-        from framework.plan.plugin import blaming_programs
         from framework.runtime.world import joined
 
     planning, inspecting = (arguments.overrides[:1] == [command] for command in ("plan", "data"))
@@ -87,7 +86,7 @@ def _run(arguments: argparse.Namespace) -> None:
     elsewhere, measure = bool(described), described.pop("measure", False)
     device = "cpu" if elsewhere and not measure else config.device
     parallel = replace(config.parallel, data=1) if elsewhere else config.parallel
-    with joined(device, parallel) as world, blaming_programs(swap=config.swap, schedule=config.schedule):
+    with joined(device, parallel) as world:
         if planning:
             with _importing():
                 from framework.preview import preview_for, preview_here

@@ -81,15 +81,15 @@ class Engine:
                 memory = Memory(self.chain, planner.profile, self.plan, self.states)
                 workspace = self.planned.workspace
                 set_aside(world.device, workspace.large + self.plan.footprint.kept, workspace.small)
-            self.unfused = given and Unfused(given, chain, self._shards, world, workspace.large)
+            self.unfused = Unfused(given, chain, self._shards, world, workspace.large) if given else None
             self._executor = Executor(world, self.chain, memory, links, self._optimizer, self._shards)
             self._closing = stack.pop_all()
 
     def step(self, batches: Sequence[Any], lr: float) -> StepResult:
-        """Finds the gradient of the mean loss over all targets. A fused update that is not early is at the next call."""
+        """Finds the gradient of the mean loss over all targets. A late, fused update is at the next call."""
         self._open_executor()
-        self.chain.require_within(batches, self.settings.limits)
-        groups, targets = self.given and self.given.groups(), sum(batch.targets for batch in batches)
+        self._require_planned(batches)
+        groups, targets = self.given.groups() if self.given else None, sum(batch.targets for batch in batches)
         self.steps, self.timeline = self.steps + 1, None
         if targets == 0:
             return StepResult(math.nan, 0.0, 0, skipped=True)
@@ -118,7 +118,7 @@ class Engine:
         loss, targets = 0.0, 0
         with in_mode(self.chain.model, training=False):
             for batches in steps:
-                self.chain.require_within(batches, self.settings.limits)
+                self._require_planned(batches)
                 loss += _total(self._run(self.plan.evaluation, batches).losses)
                 targets += sum(batch.targets for batch in batches)
         require(targets > 0, "There are no targets to evaluate on")
@@ -193,6 +193,15 @@ class Engine:
             self._release()
         else:
             self._closing.close()
+
+    def _require_planned(self, batches: Sequence[Any]) -> None:
+        limits = self.settings.limits
+        require(
+            len(batches) <= limits.micro_batches,
+            f"{len(batches)} micro-batches exceed the {limits.micro_batches} that memory is planned for. "
+            "Give the largest batch as the example.",
+        )
+        self.chain.require_within(batches, limits)
 
     def _update(self, names: set[str], lr: float, clip: float, groups: Mapping[str, Group] | None) -> None:
         """Of the parameters that have a gradient."""

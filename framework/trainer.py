@@ -121,8 +121,10 @@ class Trainer:
 
     def close(self) -> None:
         """Gives the module its trained weights, and returns all memory and threads."""
-        failure = None if self._setup.engine.sound else HeadraceError("A step has failed")
-        self.__exit__(failure and type(failure), failure, None)
+        if self._setup.engine.sound:
+            self._setup.closing.close()
+        else:
+            self.__exit__(HeadraceError, HeadraceError("A step has failed"), None)
 
     def __enter__(self) -> Self:
         return self

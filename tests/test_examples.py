@@ -1,6 +1,7 @@
 """Each recipe in examples/, at toy size and with no network."""
 
 import json
+import runpy
 import sys
 
 import pytest
@@ -73,3 +74,7 @@ def test_a_custom_policy_is_found_beside_its_recipe(run):
 def test_the_demonstration_trains(tmp_path):
     first, second = metrics(run_here(["train.steps=2", "data.seq_len=16", f"output_dir={tmp_path}"]))
     assert second["loss"] < first["loss"]
+
+
+def test_the_image_classifier_learns():
+    assert runpy.run_path(str(EXAMPLES / "image_classifier.py"))["main"](epochs=2) > 0.9

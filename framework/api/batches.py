@@ -53,7 +53,7 @@ def taken(rows: Rows, which: slice | list[int]) -> Rows:
 def digest(rows: Rows) -> int:
     value = 0
     for tensor in rows.tensors:
-        value = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy(), value)
+        value = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, value)
     return value
 
 

@@ -179,7 +179,7 @@ def blocks_in(model: nn.Module, path: str) -> list[str]:
 
 
 def blocks_path(model: Any, trial: Trial | None = None) -> str:
-    """Of the largest list of modules that the trial passes through. A tower for images or sound may have a larger one."""
+    """Of the largest list of modules that the trial passes through. Another tower may have a larger one."""
     trial = trial or Trial.on_tokens(model)
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
     outermost = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]

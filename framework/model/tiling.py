@@ -42,19 +42,15 @@ def tile_mlps(blocks: list[nn.Module], features: tuple[int, ...], tiles: int) ->
     mlps = [child for block in blocks for name, child in block.named_children() if name in _NAMES]
     alone = {kind: _treats_tokens_alone(mlp, features) for kind, mlp in {type(mlp): mlp for mlp in mlps}.items()}
     mlps = [mlp for mlp in mlps if alone[type(mlp)]]
+    # One class for all like blocks, so that they still share their graphs.
+    classes = {kind: type(kind.__name__, (Tiled, kind), {"tiles": tiles}) for kind in alone}
     for mlp in mlps:
-        mlp.__class__ = _tiled(type(mlp), tiles)
+        mlp.__class__ = classes[type(mlp)]
     return len(mlps)
 
 
 def has_tiles(block: nn.Module) -> bool:
     return any(isinstance(child, Tiled) for child in block.children())
-
-
-@functools.cache
-def _tiled(kind: type[nn.Module], tiles: int) -> type[nn.Module]:
-    """One class for all like blocks, so that they still share their graphs."""
-    return type(kind.__name__, (Tiled, kind), {"tiles": tiles})
 
 
 @torch.no_grad()

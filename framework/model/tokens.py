@@ -41,7 +41,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
     def require_within(self, batches: Sequence[MicroBatch], limits: Limits) -> None:
         shapes = [tuple(batch.input_ids.shape) for batch in batches]
         fits = all(0 < rows * length <= limits.rows * limits.length for rows, length in shapes)
-        require(fits and len(batches) <= limits.micro_batches, f"Micro-batches of shapes {shapes} exceed {limits}")
+        require(fits, f"Micro-batches of shapes {shapes} exceed {limits}")
 
     def shape(self, feed: TokenFeed, layer: int) -> tuple[int, ...]:
         return *feed.input_ids.shape, *self.structure.inputs[layer].features

@@ -9,6 +9,7 @@ from framework.model.tokens import TokenChain
 from framework.ops.device import held_memory
 from framework.plan.fixed import direct, most_frugal
 from framework.plan.planner import Room
+from framework.plan.plugin import blaming_programs
 from framework.plan.profile import Profile
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.runtime import budget
@@ -48,7 +49,8 @@ class Basis:
     def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
         planner = planner_for(self.profile, settings, depth, replicas, self.room.rates)
         policy = settings.swap.policy
-        plans = planner.plans([planner.choose(rank, policy, self.room) for rank in planner.owners.first_replica])
+        with blaming_programs(swap=settings.swap, schedule=settings.schedule):
+            plans = planner.plans([planner.choose(rank, policy, self.room) for rank in planner.owners.first_replica])
         if self.room.host is not None:
             need = sum(self.room.host_need(plan.footprint) for plan in plans)
             budget.require_host_memory(

@@ -17,6 +17,7 @@ from framework.plan.balance import choose_owners
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
+from framework.plan.plugin import blaming_programs
 from framework.plan.profile import LayerProfile, Passes, Profile, Rates
 from framework.plan.simulator import simulate
 from framework.plan.timeline import Timeline
@@ -73,7 +74,10 @@ def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack
     The links stay open until `stack` closes.
     """
     device_budget = _held_to_budget(world, settings)
-    with rehearsing(chain, world.threads, device_budget):
+    with (
+        rehearsing(chain, world.threads, device_budget),
+        blaming_programs(swap=settings.swap, schedule=settings.schedule),
+    ):
         timed = timed or settings.swap.searches
         planner, rehearsal, rates = _dealt(chain, world, settings, device_budget, timed)
         links = stack.enter_context(closing(Links(world, planner.channels() if world.size > 1 else ())))
