@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from framework import ops
     from framework.errors import HeadraceError
+    from framework.inference import Streamed, stream
     from framework.plan.ownership import Owners
     from framework.plan.placement import Placement, Request
     from framework.plan.schedules import Schedule, Turn
 
-__all__ = ["HeadraceError", "Owners", "Placement", "Request", "Schedule", "Turn", "ops"]
+__all__ = ["HeadraceError", "Owners", "Placement", "Request", "Schedule", "Streamed", "Turn", "ops", "stream"]
 
 # Imported on first use, so that `headrace --help` does not wait for torch.
 _HOMES = {
@@ -22,7 +23,9 @@ _HOMES = {
     "Placement": "plan.placement",
     "Request": "plan.placement",
     "Schedule": "plan.schedules",
+    "Streamed": "inference",
     "Turn": "plan.schedules",
+    "stream": "inference",
 }
 
 

@@ -1,0 +1,89 @@
+"""Makes a weight report its own use, whoever uses it and in whatever order.
+
+A weight that has not arrived takes on a subclass whose `__torch_function__` calls back, like a page fault. Once it has
+arrived it takes on one that torch treats as plain, so only the first use of a chunk costs anything.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.errors import require
+
+Use = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+unguarded = torch._C.DisableTorchFunctionSubclass
+
+# What the host copy can answer as well as the device's.
+_METADATA = frozenset(
+    {"shape", "dtype", "ndim", "layout", "itemsize", "nbytes", "size", "dim", "stride", "numel", "nelement", "__len__"}
+    | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_meta", "is_sparse", "is_nested"}
+    | {"is_quantized", "is_leaf", "requires_grad", "requires_grad_", "grad", "grad_fn", "_version"}
+)
+
+
+class Guards:
+    def __init__(self, kinds: Iterable[type], device: torch.device, use: Use) -> None:
+        self.arrived = {kind: _arrived(kind, use) for kind in set(kinds)}
+        self.absent = {kind: _absent(arrived, device, use) for kind, arrived in self.arrived.items()}
+
+
+def data_of(tensor: Tensor) -> Tensor:
+    """What `use` gets for `.data`, through which writes leave no trace in the version counter."""
+    with unguarded():
+        return Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def replaced(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Goes into plain containers only: another, such as a cache, must keep its identity."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is dict:
+        items = {key: replaced(item, change) for key, item in value.items()}
+        return value if all(items[key] is item for key, item in value.items()) else items
+    if type(value) in (list, tuple):
+        parts = [replaced(item, change) for item in value]
+        return value if all(new is old for new, old in zip(parts, value, strict=True)) else type(value)(parts)
+    return value
+
+
+def _arrived(kind: type, use: Use) -> type:
+    def get_data(tensor: Tensor) -> Tensor:
+        return use(data_of, (tensor,), {}) if torch._C._is_torch_function_enabled() else data_of(tensor)
+
+    def set_data(tensor: Tensor, value: Tensor) -> None:
+        require(
+            not torch._C._is_torch_function_enabled(),
+            "A streamed weight's .data cannot be replaced. Change it in place, or call close() first",
+        )
+        Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+
+    members = {"data": property(get_data, set_data), "__torch_function__": torch._C._disabled_torch_function_impl}
+    return type(kind.__name__, (kind,), members)
+
+
+def _absent(arrived: type, device: torch.device, use: Use) -> type:
+    # transformers asks the first parameter where the inputs belong.
+    place = {"device": device, "is_cuda": device.type == "cuda", "is_cpu": device.type == "cpu"}
+
+    def intercept(cls: type, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = getattr(function.__self__, "__name__", "")
+        if name in place:
+            return place[name]
+        if name in _METADATA:
+            with unguarded():
+                return function(*args, **(kwargs or {}))
+        return use(function, args, kwargs or {})
+
+    return type(arrived.__name__, (arrived,), {"__torch_function__": classmethod(intercept)})

@@ -1,0 +1,195 @@
+"""Carries out a plan.
+
+        queue                 first use: sync_device_
+away ----------> queued ------------------------------> arrived
+  ^   record_tensors |                                     |
+  +------------------+------ clear_, after writing back ---+
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.errors import HeadraceError, warn_once
+from framework.inference.guards import Guards, data_of, tensors_in, unguarded
+from framework.inference.plan import Chunk, Plan
+from framework.inference.slots import Lane, Slot, Transfer
+from framework.inference.weights import Arena, Weight
+
+# How far the queue runs ahead of the layer in use. More delays the first kernel, and any upload of the module's own.
+AHEAD = 96 << 20
+
+
+@dataclass(eq=False)
+class Load:
+    """A chunk, and where it is."""
+
+    position: int
+    source: Tensor
+    size: int
+    offsets: dict[Weight, int]
+    expected: bool
+    passing: bool
+    classes: list[tuple[Tensor, type]]  # that its tensors take on when it arrives
+    slot: Slot | None = None
+    start: int = 0
+    queued: bool = False
+    arrived: bool = False
+    exposed: bool = False  # through `.data`
+    versions: list[int] = field(default_factory=list)
+
+
+class Loader:
+    def __init__(self, plan: Plan, arena: Arena, lane: Lane) -> None:
+        self.plan, self._arena, self._lane = plan, arena, lane
+        self._guards = Guards((weight.kind for weight in arena.homes), lane.device, self._use)
+        self.loads = [self._load(position, chunk) for position, chunk in enumerate(plan.chunks)]
+        self._load_of = {id(weight.tensor): load for load in self.loads for weight in load.offsets}
+        self._staying = [load for load in self.loads if load.expected and not load.passing]
+        self._passing = [load for load in self.loads if load.expected and load.passing]
+        self._ring: dict[Slot, Load | None] = {Slot(plan.slot_size, lane): None for _ in range(plan.slots)}
+        shared = Slot(0, lane)  # one allocation for all that a call is expected to keep
+        for load in self._staying:
+            load.slot, load.start = shared, shared.size
+            shared.size += load.size
+        self._slots = {shared, *self._ring, *(load.slot for load in self.loads if load.slot)}
+
+    def _load(self, position: int, chunk: Chunk) -> Load:
+        arena, size, expected = self._arena, self.plan.size(chunk), self.plan.expects(chunk)
+        first = arena.offsets[arena.layers[chunk.layers.start][0]]
+        weights = [weight for at in chunk.layers if at not in self.plan.in_place for weight in arena.layers[at]]
+        offsets = {weight: arena.offsets[weight] - first for weight in weights}
+        classes = [(weight.tensor, self._guards.arrived[weight.kind]) for weight in weights]
+        slot = None if expected or chunk.passing else Slot(size, self._lane)
+        return Load(position, arena.memory[first : first + size], size, offsets, expected, chunk.passing, classes, slot)
+
+    def attach(self) -> None:
+        """Takes over weights that are ordinary tensors over their host copies."""
+        for index in self.plan.in_place:
+            for weight in self._arena.layers[index]:
+                weight.point_at(self._arena.in_place(weight))
+        for load in self.loads:
+            self._drop(load)
+
+    def detach(self) -> None:
+        self.clear()
+        for weight, home in self._arena.homes.items():
+            weight.point_at(home)
+
+    def clear(self) -> None:
+        self._lane.drain()
+        for load in self.loads:
+            if load.queued:
+                self._drop(load)
+        for slot in self._slots:
+            slot.free()
+
+    def begin(self) -> None:
+        """Starts the link before the first weight is asked for."""
+        self._lane.follow()
+        self._queue([], 0)
+
+    def acquire(self, tensors: Iterable[Tensor]) -> bool:
+        """Makes them all usable at once on the current stream. False if they were."""
+        loads = list(dict.fromkeys(load for tensor in tensors if (load := self._load_of.get(id(tensor)))))
+        absent = [load for load in loads if not load.arrived]
+        if absent:
+            self._queue(loads, max(load.position for load in absent) + 1)
+        for load in absent:
+            with unguarded():
+                # Its tensors share one event.
+                ops.sync_device_(load.classes[0][0], self._lane.device, name=next(iter(load.offsets)).name)
+            load.arrived = True
+            for tensor, kind in load.classes:
+                tensor.__class__ = kind
+        return bool(absent)
+
+    def _use(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fetched = self.acquire(tensors_in((*args, *kwargs.values())))
+        if function is data_of and (load := self._load_of.get(id(args[0]))):
+            load.exposed = True
+        if fetched:
+            return function(*args, **kwargs)  # another module's guards get their turn
+        with unguarded():
+            return function(*args, **kwargs)
+
+    def _queue(self, needed: list[Load], position: int) -> None:
+        """Sends what is needed now, and then what is expected from `position` on."""
+        loads = [load for load in needed if not load.queued and not load.passing]
+        ahead = 0
+        for load in self._staying:
+            if load.position >= position and ahead < AHEAD:
+                ahead += load.size
+                loads += [] if load.queued else [load]
+        if self._ring:
+            loads += self._turn_ring([load for load in needed if load.passing], position)
+            loads.sort(key=lambda load: (load not in needed, (load.position - position) % len(self.loads)))
+        if loads:
+            self._send(loads)
+
+    def _send(self, loads: Sequence[Load]) -> None:
+        fence = False
+        transfers: list[Transfer] = []
+        try:
+            for load in loads:
+                assert load.slot is not None
+                fence |= load.passing or not load.slot.allocated
+                load.queued = True
+                transfers.append(load.slot.transfer(load.source, load.offsets, load.start))
+            self._lane.send(transfers, fence)
+        except BaseException:
+            self._lane.drain()
+            for load in loads:
+                self._drop(load)
+            raise
+
+    def _turn_ring(self, needed: list[Load], position: int) -> list[Load]:
+        """Gives slots to the needed chunks, and the others to those that come next, in this call or the one after."""
+        borrowed = [
+            load for slot, load in self._ring.items() if load and load.arrived and slot.borrowed(len(load.offsets))
+        ]
+        wanted = dict.fromkeys([*needed, *borrowed])
+        if len(wanted) > len(self._ring):
+            names = ", ".join(next(iter(load.offsets)).name for load in wanted)
+            raise HeadraceError(
+                f"The module uses, or keeps views of, more layers at once than the ring's {len(self._ring)} slots "
+                f"hold: {names}. Raise gpu_memory. If one op uses them all, an example makes them one layer"
+            )
+        for load in sorted(self._passing, key=lambda load: load.position < position):
+            if len(wanted) < len(self._ring):
+                wanted[load] = None
+        missing = [load for load in wanted if not load.queued]
+        for load, slot in zip(missing, [slot for slot, old in self._ring.items() if old not in wanted], strict=False):
+            if old := self._ring[slot]:
+                self._drop(old)
+            self._ring[slot], load.slot = load, slot
+        return missing
+
+    def _drop(self, load: Load) -> None:
+        if load.queued and not load.arrived:
+            self._lane.settle()
+        with unguarded():
+            if load.arrived:
+                self._write_back(load)
+            for weight in load.offsets:
+                weight.tensor.__class__ = self._guards.absent[weight.kind]
+                ops.clear_(weight.tensor)
+            load.versions = [weight.tensor._version for weight in load.offsets]
+        if load.passing and load.slot:
+            self._ring[load.slot], load.slot = None, None
+        load.queued = load.arrived = load.exposed = False
+
+    def _write_back(self, load: Load) -> None:
+        for weight, version in zip(load.offsets, load.versions, strict=True):
+            if load.exposed or weight.tensor._version != version:
+                if load.passing:
+                    warn_once(
+                        "A weight that passes through the ring was changed, or reached through .data. "
+                        "It is copied back to the host each time, which stalls the ring."
+                    )
+                with torch.no_grad():
+                    self._arena.homes[weight].copy_(weight.tensor)

@@ -1,0 +1,80 @@
+"""Turns timings into a few plans that are worth trying. Pure arithmetic.
+
+link   | chunk 0 |  chunk 1  |  chunk 2  |
+GPU     (stall)   | 0 | 1 |   | 2 |  3  | | 4 |      a layer starts when the GPU is free, its chunk has
+CPU    | queue | 0 | 1 | 2 | 3 | 4 |                 arrived, and the CPU has launched it
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from framework.inference.plan import CHUNK, SMALL, Chunk, Layer, Plan, packed
+
+SLACKS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64)
+CUTS = 2  # tried for each choice of what is read in place
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds, with an entry for each expected layer, from its first use to the next layer's."""
+
+    launch: Sequence[float]  # on the CPU
+    loaded: Sequence[float]  # on the GPU
+    in_place: Sequence[float]
+    rate: float  # of the link, in bytes a second
+    per_chunk: float  # on the CPU, to queue a copy and to wait for it
+    per_tensor: float  # on the CPU, to repoint it
+
+    def work(self, in_place: frozenset[int]) -> list[float]:
+        return [self.in_place[index] if index in in_place else time for index, time in enumerate(self.loaded)]
+
+
+def candidates(layers: Sequence[Layer], timings: Timings, readable: frozenset[int]) -> list[Plan]:
+    """The best cuts for each choice among the layers `readable` in place, starting with the choice of none."""
+    gaining = frozenset(index for index in readable if _gain(layers[index], index, timings) > 0)
+    tables = frozenset(index for index in gaining if layers[index].table)
+    vectors = frozenset(index for index in readable if layers[index].vectors)
+    plans: list[Plan] = []
+    for in_place in dict.fromkeys([frozenset[int](), tables, gaining, tables | vectors]):
+        cuts = dict.fromkeys(_cut(layers, timings, in_place, slack) for slack in SLACKS)
+        plans += sorted(cuts, key=lambda plan: latency(plan, timings))[:CUTS]
+    return plans
+
+
+def latency(plan: Plan, timings: Timings) -> float:
+    """Of a cold call."""
+    starts = {chunk.layers.start: chunk for chunk in plan.chunks}
+    cpu = gpu = 0.0
+    link = timings.per_chunk
+    for index, work in enumerate(timings.work(plan.in_place)):
+        if chunk := starts.get(index):
+            tensors = sum(len(plan.layers[member].names) for member in chunk.layers if member not in plan.in_place)
+            cpu += timings.per_chunk + tensors * timings.per_tensor
+            link += plan.size(chunk) / timings.rate
+            gpu = max(gpu, link)
+        gpu = max(gpu, cpu) + work
+        cpu += timings.launch[index]
+    return max(cpu, gpu)
+
+
+def _gain(layer: Layer, index: int, timings: Timings) -> float:
+    spared = layer.size / timings.rate + len(layer.names) * timings.per_tensor
+    return spared - (timings.in_place[index] - timings.loaded[index])
+
+
+def _cut(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int], slack: float) -> Plan:
+    """The fewest chunks whose stalls add at most `slack` to the latency of loading layer by layer."""
+    work = timings.work(in_place)
+    copied = [index not in in_place or layers[index].size <= SMALL for index in range(len(work))]
+    arrival = list(itertools.accumulate(layers[at].size * copy / timings.rate for at, copy in enumerate(copied)))
+    remaining = list(itertools.accumulate(reversed(work)))[::-1]
+    target = (1 + slack) * max(map(sum, zip(arrival, remaining, strict=True)), default=0.0)
+    runs: list[range] = []
+    for index in sorted(set(range(len(work))) - in_place):
+        if runs and all(copied[runs[-1].stop : index]) and arrival[index] + remaining[runs[-1].start] <= target:
+            runs[-1] = range(runs[-1].start, index + 1)
+        else:
+            runs.append(range(index, index + 1))
+    runs += packed(layers, range(len(work), len(layers)), CHUNK)
+    return Plan(tuple(layers), tuple(Chunk(run) for run in runs), in_place)

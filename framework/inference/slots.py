@@ -1,0 +1,133 @@
+"""Device memory that comes and goes under lasting views, and the lane that fills it."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.inference.guards import unguarded
+from framework.inference.weights import Weight
+from framework.ops.streams import Stream
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    source: Tensor
+    target: Tensor
+    tensors: list[Tensor]
+    views: list[Tensor]  # of the target, one for each tensor
+
+    def run(self, device: torch.device) -> None:
+        self.target.copy_(self.source, non_blocking=True)
+        ops.record_tensors(self.tensors, self.views, device)
+
+
+class Lane:
+    """A side stream, which the caller feeds so that no thread competes for the GIL. On the CPU, a thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._side = Stream.on(device).queue
+        self._user: torch.cuda.Stream | None = None
+        self._thread = ThreadPoolExecutor(1, "headrace loader")  # it starts with its first task
+        self._last: Future[None] | None = None
+
+    def send(self, transfers: Sequence[Transfer], fence: bool) -> None:
+        """With `fence`, the copies wait for the kernels launched so far, which may still use their memory."""
+        if self._side is None:
+            self._last = self._thread.submit(self._run_on_host, transfers)
+            return
+        # `torch.cuda.stream` would take as long as queueing a copy.
+        with torch.cuda.device(self.device.index), unguarded():
+            user = torch.cuda.current_stream(self.device.index)
+            if fence:
+                self._side.wait_stream(user)
+            torch.cuda.set_stream(self._side)
+            try:
+                for transfer in transfers:
+                    transfer.run(self.device)
+            finally:
+                torch.cuda.set_stream(user)
+
+    def _run_on_host(self, transfers: Sequence[Transfer]) -> None:
+        with unguarded():
+            for transfer in transfers:
+                try:
+                    transfer.run(self.device)
+                except Exception as error:
+                    ops.fail_(transfer.tensors[0], error)
+
+    def follow(self) -> None:
+        """A call on another stream than the last inherits that one's waits."""
+        if self._side is not None:
+            user = torch.cuda.current_stream(self.device.index)
+            if self._user is not None and self._user != user:
+                user.wait_stream(self._user)
+            self._user = user
+
+    def protect(self, memory: Tensor) -> None:
+        """Keeps the allocator from reusing it under a copy, should the module be dropped without `close`."""
+        if self._side is not None:
+            memory.record_stream(self._side)
+
+    def settle(self) -> None:
+        """Waits until all that was sent is recorded."""
+        if self._last is not None:
+            self._last.result()
+
+    def drain(self) -> None:
+        """Waits for the copies, and for the kernels of every stream."""
+        self.settle()
+        if self._side is not None:
+            torch.cuda.synchronize(self.device)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+class Slot:
+    """Its storage shrinks to nothing when it is freed, so a call makes no views."""
+
+    def __init__(self, size: int, lane: Lane) -> None:
+        self.size, self._lane = size, lane
+        self.allocated = False
+        self._renew()
+
+    def _renew(self) -> None:
+        self._storage = torch.UntypedStorage(0, device=self._lane.device)
+        self._transfers: dict[int, Transfer] = {}
+        self._own = self._users()
+
+    def _users(self) -> int:
+        return torch._C._storage_Use_Count(self._storage._cdata)
+
+    def transfer(self, source: Tensor, offsets: dict[Weight, int], start: int) -> Transfer:
+        """Of `source` to `start`, with the weights at `offsets` from there."""
+        if not self.allocated:
+            self._storage.resize_(self.size)
+        if (transfer := self._transfers.get(id(source))) is None:
+            with torch.inference_mode(False):
+                empty = torch.empty(0, dtype=torch.uint8, device=self._lane.device)
+                target = empty.set_(self._storage, start, source.shape, (1,))
+                views = [weight.view(self._storage, start + offset) for weight, offset in offsets.items()]
+            transfer = Transfer(source, target, [weight.tensor for weight in offsets], views)
+            self._transfers[id(source)] = transfer
+            self._own += 1 + len(views)
+        if not self.allocated:
+            self._lane.protect(transfer.target)
+            self.allocated = True
+        return transfer
+
+    def borrowed(self, weights: int = 0) -> bool:
+        """Whether anything looks into it but that many weights: a view that the module or its caller has kept."""
+        return self._users() > self._own + weights
+
+    def free(self) -> None:
+        if self.borrowed():
+            self._renew()  # the memory goes with the last of those views
+        else:
+            self._storage.resize_(0)
+        self.allocated = False
