@@ -28,7 +28,7 @@ from framework import ops
 
 MODELS = ("BERT-base", "GPT-2", "ResNet-50")
 VARIANTS = ("Resident", "Load, then run", "Overlapped", "Planned", "cpu_offload")
-WARM_UP = 3
+WARM_UP = 1
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def race(
     expected, times, unequal = call(variants["Resident"]), {name: [] for name in variants}, set()
     for _ in range(WARM_UP + options.repeats):
         for name, variant in variants.items():
-            # Each timed call follows one of its own kind, so that none inherits a CPU cache that a slow one has emptied.
+            # Each timed call follows one of its own kind, so none inherits a CPU cache that another has emptied.
             for _ in range(2):
                 if options.empty_cache:
                     torch.cuda.empty_cache()
@@ -141,7 +141,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--length", type=int, help="in tokens; by default 384 for BERT and 1,024 for GPT-2")
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=11)
     parser.add_argument("--empty-cache", action="store_true", help="make every call pay for cudaMalloc")
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args(argv)

@@ -25,8 +25,16 @@ _METADATA = frozenset(
 
 class Guards:
     def __init__(self, kinds: Iterable[type], device: torch.device, use: Use) -> None:
-        self.arrived = {kind: _arrived(kind, use) for kind in set(kinds)}
-        self.absent = {kind: _absent(arrived, device, use) for kind, arrived in self.arrived.items()}
+        self._use = use
+        self.arrived = {kind: _arrived(kind, self._call) for kind in set(kinds)}
+        self.absent = {kind: _absent(arrived, device, self._call) for kind, arrived in self.arrived.items()}
+
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._use(function, args, kwargs)
+
+    def retire(self) -> None:
+        """Classes live until the garbage collector runs, and would keep pinned memory alive through `use`."""
+        del self._use
 
 
 def data_of(tensor: Tensor) -> Tensor:
@@ -39,7 +47,7 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             yield from tensors_in(value)
 
 

@@ -80,6 +80,10 @@ class Loader:
         for weight, home in self._arena.homes.items():
             weight.point_at(home)
 
+    def close(self) -> None:
+        self.detach()
+        self._guards.retire()
+
     def clear(self) -> None:
         self._lane.drain()
         for load in self.loads:
@@ -100,13 +104,20 @@ class Loader:
         if absent:
             self._queue(loads, max(load.position for load in absent) + 1)
         for load in absent:
+            self._wait(load)
+        return bool(absent)
+
+    def _wait(self, load: Load) -> None:
+        try:
             with unguarded():
                 # Its tensors share one event.
                 ops.sync_device_(load.classes[0][0], self._lane.device, name=next(iter(load.offsets)).name)
-            load.arrived = True
-            for tensor, kind in load.classes:
-                tensor.__class__ = kind
-        return bool(absent)
+        except RuntimeError:
+            self.clear()  # so that the next call tries again
+            raise
+        load.arrived = True
+        for tensor, kind in load.classes:
+            tensor.__class__ = kind
 
     def _use(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fetched = self.acquire(tensors_in((*args, *kwargs.values())))

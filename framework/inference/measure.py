@@ -17,7 +17,7 @@ from framework.inference.slots import Lane
 from framework.inference.weights import Arena
 from framework.ops.streams import Stream
 
-SECONDS = 2.0  # after which the candidates get no further round
+SECONDS = 1.5  # after which the candidates get no further round
 ROUNDS = 5
 REPEATS = 3
 _PAUSE = 600_000  # GPU cycles, in which the CPU launches a layer
@@ -75,7 +75,7 @@ class Bench:
             loader.attach()
             yield loader
         finally:
-            loader.detach()
+            loader.close()
 
     def _seconds(self, work: Callable[[], object]) -> tuple[float, float]:
         """Until the CPU is done with it, and until the device is."""
@@ -136,6 +136,7 @@ class _Stopwatch:
         finally:
             for weight, kind in self._classes.items():
                 weight.tensor.__class__ = kind
+            guards.retire()
         self._bench.lane.drain()
         cpu, gpu = [0.0] * len(self._layers), [0.0] * len(self._layers)
         for (index, began, first), (ended, last) in zip(self._starts, self._ends, strict=True):

@@ -35,8 +35,10 @@ def candidates(layers: Sequence[Layer], timings: Timings, readable: frozenset[in
     gaining = frozenset(index for index in readable if _gain(layers[index], index, timings) > 0)
     tables = frozenset(index for index in gaining if layers[index].table)
     vectors = frozenset(index for index in readable if layers[index].vectors)
+    # Where the GPU waits for the CPU's launches, a slower kernel costs nothing.
+    hidden = frozenset(index for index in vectors if timings.in_place[index] < timings.launch[index] / 2)
     plans: list[Plan] = []
-    for in_place in dict.fromkeys([frozenset[int](), tables, gaining, tables | vectors]):
+    for in_place in dict.fromkeys([frozenset[int](), tables, gaining | hidden, tables | vectors]):
         cuts = dict.fromkeys(_cut(layers, timings, in_place, slack) for slack in SLACKS)
         plans += sorted(cuts, key=lambda plan: latency(plan, timings))[:CUTS]
     return plans

@@ -64,7 +64,7 @@ class Lane:
         """A call on another stream than the last inherits that one's waits."""
         if self._side is not None:
             user = torch.cuda.current_stream(self.device.index)
-            if self._user is not None and self._user != user:
+            if self._user is not None and self._user.cuda_stream != user.cuda_stream:
                 user.wait_stream(self._user)
             self._user = user
 

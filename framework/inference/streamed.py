@@ -17,7 +17,7 @@ from framework.inference.measure import Bench
 from framework.inference.plan import Layer, Plan, load_everything, within
 from framework.inference.slots import Lane
 from framework.inference.trace import Trace, layer_of
-from framework.inference.weights import Arena, declared_layers, needed_at_once, weights_of
+from framework.inference.weights import Arena, Weight, declared_layers, needed_at_once, weights_of
 from framework.ops.device import own_random_state
 
 
@@ -86,7 +86,7 @@ class Streamed:
         """Leaves an ordinary module in ordinary host memory."""
         with self._lock:
             if self._loader is not None:
-                self._loader.detach()
+                self._loader.close()
                 with torch.inference_mode(False):
                     self._restore({weight: home.clone() for weight, home in self._homes.items()})
                     self._module.cpu()  # a buffer that a call has replaced is on the device
@@ -137,7 +137,7 @@ class Streamed:
         # transformers reads the signature of `forward`.
         vars(part)[name] = functools.update_wrapper(functools.partial(method, original), original)
 
-    def _restore(self, data: Mapping[Any, Tensor]) -> None:
+    def _restore(self, data: Mapping[Weight, Tensor]) -> None:
         self._loader, self._homes = None, {}
         self._lane.close()
         for weight, tensor in data.items():
@@ -165,8 +165,8 @@ class Streamed:
     def _state_dict(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Gives the host copies, since the device may not hold them all."""
         with self._lock, torch.inference_mode(False):
-            require(self._loader is not None, "A module cannot call state_dict() in its example's run")
-            assert self._loader is not None
+            if self._loader is None:
+                return original(*args, **kwargs)
             self._loader.detach()
             try:
                 return original(*args, **kwargs)
