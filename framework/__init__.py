@@ -10,12 +10,25 @@ if TYPE_CHECKING:
     from framework import ops
     from framework.engine import StepResult
     from framework.errors import HeadraceError
+    from framework.inference import Streamed, stream
     from framework.plan.ownership import Owners
     from framework.plan.placement import Placement, Request
     from framework.plan.schedules import Schedule, Turn
     from framework.trainer import Trainer
 
-__all__ = ["HeadraceError", "Owners", "Placement", "Request", "Schedule", "StepResult", "Trainer", "Turn", "ops"]
+__all__ = [
+    "HeadraceError",
+    "Owners",
+    "Placement",
+    "Request",
+    "Schedule",
+    "StepResult",
+    "Streamed",
+    "Trainer",
+    "Turn",
+    "ops",
+    "stream",
+]
 
 # Imported on first use, so that `headrace --help` does not wait for torch.
 _HOMES = {
@@ -25,8 +38,10 @@ _HOMES = {
     "Request": "plan.placement",
     "Schedule": "plan.schedules",
     "StepResult": "engine",
+    "Streamed": "inference",
     "Trainer": "trainer",
     "Turn": "plan.schedules",
+    "stream": "inference",
 }
 
 
