@@ -92,7 +92,7 @@ def link_rate(device: torch.device, size: int) -> float:
 
 
 def race(
-    variants: dict[str, Variant], inputs: dict[str, Tensor], options: argparse.Namespace
+    variants: dict[str, Variant], inputs: dict[str, Tensor], options: argparse.Namespace, repeats: int
 ) -> tuple[dict[str, float], list[str]]:
     """The median latencies, and the variants of which any output differed from the resident model's."""
 
@@ -101,7 +101,7 @@ def race(
         return variant.call(**uploaded).to_tuple()
 
     expected, times, unequal = call(variants["Resident"]), {name: [] for name in variants}, set()
-    for _ in range(WARM_UP + options.repeats):
+    for _ in range(WARM_UP + repeats):
         for name, variant in variants.items():
             # Each timed call follows one of its own kind, so none inherits a CPU cache that another has emptied.
             for _ in range(2):
@@ -128,7 +128,10 @@ def row(name: str, rate: float, options: argparse.Namespace) -> str:
             "Planned": Variant(planned, planned.clear),
         }
         with planned:
-            times, unequal = race(variants | offloaded(model, device), inputs, options)
+            times, unequal = race(variants, inputs, options, options.repeats)
+    # Apart and less often, since it takes many times as long.
+    slow, also = race({"Resident": variants["Resident"]} | offloaded(model, device), inputs, options, 3)
+    times, unequal = slow | times, unequal + also
     loaded = planned.plan.loaded_bytes
     bound = max(times["Resident"], loaded / rate)
     cells = [f"{times[variant] * 1e3:.2f}" if variant in times else "-" for variant in VARIANTS]
@@ -141,7 +144,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--length", type=int, help="in tokens; by default 384 for BERT and 1,024 for GPT-2")
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--repeats", type=int, default=41)
     parser.add_argument("--empty-cache", action="store_true", help="make every call pay for cudaMalloc")
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args(argv)

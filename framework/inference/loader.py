@@ -4,6 +4,9 @@
 away ----------> queued ------------------------------> arrived
   ^   record_tensors |                                     |
   +------------------+------ clear_, after writing back ---+
+
+Those ops act on a chunk's handle. Repointing every weight would take a tenth of a small model's call, so the weights of
+a chunk that has a place of its own keep pointing there, behind their guards, while that place has no memory.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +33,7 @@ class Load:
 
     position: int
     source: Tensor
+    handle: Tensor  # all its bytes, wherever they are
     size: int
     offsets: dict[Weight, int]
     expected: bool
@@ -37,6 +41,7 @@ class Load:
     classes: list[tuple[Tensor, type]]  # that its tensors take on when it arrives
     slot: Slot | None = None
     start: int = 0
+    bound: bool = False  # whether its weights point into the slot
     queued: bool = False
     arrived: bool = False
     exposed: bool = False  # through `.data`
@@ -65,7 +70,8 @@ class Loader:
         offsets = {weight: arena.offsets[weight] - first for weight in weights}
         classes = [(weight.tensor, self._guards.arrived[weight.kind]) for weight in weights]
         slot = None if expected or chunk.passing else Slot(size, self._lane)
-        return Load(position, arena.memory[first : first + size], size, offsets, expected, chunk.passing, classes, slot)
+        source = arena.memory[first : first + size]
+        return Load(position, source, source.detach(), size, offsets, expected, chunk.passing, classes, slot)
 
     def attach(self) -> None:
         """Takes over weights that are ordinary tensors over their host copies."""
@@ -77,6 +83,8 @@ class Loader:
 
     def detach(self) -> None:
         self.clear()
+        for load in self.loads:
+            self._unbind(load)
         for weight, home in self._arena.homes.items():
             weight.point_at(home)
 
@@ -90,7 +98,16 @@ class Loader:
             if load.queued:
                 self._drop(load)
         for slot in self._slots:
-            slot.free()
+            bound = [load for load in self.loads if load.slot is slot and load.bound]
+            if borrowed := slot.borrowed(sum(len(load.offsets) for load in bound)):
+                for load in bound:
+                    self._unbind(load)
+            slot.free(borrowed)
+
+    def warm_up(self) -> None:
+        """Binds the weights that stay, so that the first call is as quick as later ones."""
+        self.acquire(load.classes[0][0] for load in self._staying)
+        self.clear()
 
     def begin(self) -> None:
         """Starts the link before the first weight is asked for."""
@@ -109,13 +126,11 @@ class Loader:
 
     def _wait(self, load: Load) -> None:
         try:
-            with unguarded():
-                # Its tensors share one event.
-                ops.sync_device_(load.classes[0][0], self._lane.device, name=next(iter(load.offsets)).name)
+            ops.sync_device_(load.handle, self._lane.device, name=next(iter(load.offsets)).name)
         except RuntimeError:
             self.clear()  # so that the next call tries again
             raise
-        load.arrived = True
+        load.arrived = load.bound = True
         for tensor, kind in load.classes:
             tensor.__class__ = kind
 
@@ -150,7 +165,8 @@ class Loader:
                 assert load.slot is not None
                 fence |= load.passing or not load.slot.allocated
                 load.queued = True
-                transfers.append(load.slot.transfer(load.source, load.offsets, load.start))
+                transfer = load.slot.transfer(load.source, load.handle, load.offsets, load.start)
+                transfers.append(transfer.of_handle_alone() if load.bound else transfer)
             self._lane.send(transfers, fence)
         except BaseException:
             self._lane.drain()
@@ -161,7 +177,7 @@ class Loader:
     def _turn_ring(self, needed: list[Load], position: int) -> list[Load]:
         """Gives slots to the needed chunks, and the others to those that come next, in this call or the one after."""
         borrowed = [
-            load for slot, load in self._ring.items() if load and load.arrived and slot.borrowed(len(load.offsets))
+            load for slot, load in self._ring.items() if load and load.arrived and slot.borrowed(1 + len(load.offsets))
         ]
         wanted = dict.fromkeys([*needed, *borrowed])
         if len(wanted) > len(self._ring):
@@ -188,11 +204,20 @@ class Loader:
                 self._write_back(load)
             for weight in load.offsets:
                 weight.tensor.__class__ = self._guards.absent[weight.kind]
-                ops.clear_(weight.tensor)
+            ops.clear_(load.handle)
+        if load.passing or not load.bound:
+            self._unbind(load)
+        with unguarded():
             load.versions = [weight.tensor._version for weight in load.offsets]
         if load.passing and load.slot:
             self._ring[load.slot], load.slot = None, None
         load.queued = load.arrived = load.exposed = False
+
+    def _unbind(self, load: Load) -> None:
+        load.bound = False
+        with unguarded():
+            for weight in load.offsets:
+                ops.clear_(weight.tensor)
 
     def _write_back(self, load: Load) -> None:
         for weight, version in zip(load.offsets, load.versions, strict=True):

@@ -1,7 +1,6 @@
 """Times the layers and the link, and then the plans that those timings suggest."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,8 +16,8 @@ from framework.inference.slots import Lane
 from framework.inference.weights import Arena
 from framework.ops.streams import Stream
 
-SECONDS = 1.5  # after which the candidates get no further round
-ROUNDS = 5
+SECONDS = 2.5  # after which the candidates get no further round
+ROUNDS = 7
 REPEATS = 3
 _PAUSE = 600_000  # GPU cycles, in which the CPU launches a layer
 _LINK_SAMPLE = 256 << 20
@@ -48,7 +47,8 @@ class Bench:
                     times[plan] += [self._cold(loader) for _ in range(1 + REPEATS)][1:]
             if time.perf_counter() > deadline:
                 break
-        return {plan: statistics.median(samples) for plan, samples in times.items()}
+        # Whatever else the machine does only adds time.
+        return {plan: sorted(samples)[len(samples) // 4] for plan, samples in times.items()}
 
     def timings(self, readable: frozenset[int]) -> planner.Timings:
         count = sum(layer.expected for layer in self.layers)

@@ -83,9 +83,9 @@ def packed(layers: Sequence[Layer], indices: Sequence[int], limit: int) -> Itera
 
 
 def load_everything(layers: Sequence[Layer]) -> Plan:
-    limit = max(CHUNK, sum(layer.size for layer in layers) // 32)
+    limit = max(CHUNK, sum(layer.size for layer in layers) // 8)
     # Nothing overlaps the first copy, so it is short.
-    first = list(itertools.islice(packed(layers, range(len(layers)), limit // 8), 1))
+    first = list(itertools.islice(packed(layers, range(len(layers)), CHUNK // 8), 1))
     rest = packed(layers, range(sum(map(len, first)), len(layers)), limit)
     return Plan(tuple(layers), tuple(Chunk(run) for run in (*first, *rest)))
 

@@ -17,12 +17,16 @@ from framework.ops.streams import Stream
 class Transfer:
     source: Tensor
     target: Tensor
-    tensors: list[Tensor]
-    views: list[Tensor]  # of the target, one for each tensor
+    tensors: list[Tensor]  # the chunk's handle, and then its weights
+    views: list[Tensor]  # the target, and then a view of it for each weight
 
     def run(self, device: torch.device) -> None:
         self.target.copy_(self.source, non_blocking=True)
         ops.record_tensors(self.tensors, self.views, device)
+
+    def of_handle_alone(self) -> "Transfer":
+        """For weights that point at their views already."""
+        return Transfer(self.source, self.target, self.tensors[:1], self.views[:1])
 
 
 class Lane:
@@ -104,7 +108,7 @@ class Slot:
     def _users(self) -> int:
         return torch._C._storage_Use_Count(self._storage._cdata)
 
-    def transfer(self, source: Tensor, offsets: dict[Weight, int], start: int) -> Transfer:
+    def transfer(self, source: Tensor, handle: Tensor, offsets: dict[Weight, int], start: int) -> Transfer:
         """Of `source` to `start`, with the weights at `offsets` from there."""
         if not self.allocated:
             self._storage.resize_(self.size)
@@ -113,7 +117,7 @@ class Slot:
                 empty = torch.empty(0, dtype=torch.uint8, device=self._lane.device)
                 target = empty.set_(self._storage, start, source.shape, (1,))
                 views = [weight.view(self._storage, start + offset) for weight, offset in offsets.items()]
-            transfer = Transfer(source, target, [weight.tensor for weight in offsets], views)
+            transfer = Transfer(source, target, [handle, *(weight.tensor for weight in offsets)], [target, *views])
             self._transfers[id(source)] = transfer
             self._own += 1 + len(views)
         if not self.allocated:
@@ -121,12 +125,12 @@ class Slot:
             self.allocated = True
         return transfer
 
-    def borrowed(self, weights: int = 0) -> bool:
-        """Whether anything looks into it but that many weights: a view that the module or its caller has kept."""
-        return self._users() > self._own + weights
+    def borrowed(self, tensors: int) -> bool:
+        """Whether anything looks into it but that many tensors: a view that the module or its caller has kept."""
+        return self._users() > self._own + tensors
 
-    def free(self) -> None:
-        if self.borrowed():
+    def free(self, borrowed: bool) -> None:
+        if borrowed:
             self._renew()  # the memory goes with the last of those views
         else:
             self._storage.resize_(0)

@@ -63,6 +63,8 @@ class Streamed:
                 weight.point_at(home if example is None else home.copy_(originals[weight]))
             self._loader = Loader(self._plan, arena, self._lane)
             self._loader.attach()
+            if example is not None:
+                self._loader.warm_up()
         except BaseException:
             self._restore(originals)
             raise
