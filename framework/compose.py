@@ -73,9 +73,9 @@ def to_yaml(config: Config) -> str:
     _change_paths(plain, _literal)
     plain["data"]["columns"] = _literal(config.data.columns)
     for group in _PLUGGABLE:
-        if (plugin := plugin_of(getattr(config, group))) and plugin.recipe:
+        if (plugin := plugin_of(getattr(config, group))) and plugin.section:
             del plain[group]["name"]
-            plain[group] = _literal(dict(plugin.recipe)) | plain[group]
+            plain[group] = _literal(dict(plugin.section)) | plain[group]
     return OmegaConf.to_yaml(plain)
 
 

@@ -36,20 +36,20 @@ def import_fault(target: str, folder: str, error: BaseException) -> BaseExceptio
     return HeadraceError(f"no module {name} is installed, or lies in {places}")
 
 
-def arguments_of(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in recipe.items() if key not in _FOR_HYDRA}
+def arguments_of(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if key not in _FOR_HYDRA}
 
 
-def name_in(recipe: Mapping[str, Any]) -> str:
-    return with_arguments(str(recipe[TARGET]), arguments_of(recipe), *recipe.get("_args_", ()))
+def name_in(section: Mapping[str, Any]) -> str:
+    return with_arguments(str(section[TARGET]), arguments_of(section), *section.get("_args_", ()))
 
 
-def takes_more(target: Any, recipe: Mapping[str, Any]) -> bool:
+def takes_more(target: Any, section: Mapping[str, Any]) -> bool:
     """Whether the target is the policy or schedule itself, as against a class or a factory that makes one."""
     if inspect.isclass(target):
         return False
     try:
-        inspect.signature(target).bind(*recipe.get("_args_", ()), **arguments_of(recipe))
+        inspect.signature(target).bind(*section.get("_args_", ()), **arguments_of(section))
     except TypeError:
         return True
     return False

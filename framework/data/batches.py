@@ -40,9 +40,9 @@ class Batching:
     def steps(self, rows: Dealt, count: int, seed: int | None = None, start: int = 0) -> Iterator[Step]:
         """Rows `start` to `count` of one epoch after another. With a seed, each epoch has its own shuffle."""
         taken: list[list[Row]] = []
-        for position in range(start, count):
-            epoch, at = divmod(position, len(rows))
-            if at == 0 or position == start:
+        for number in range(start, count):
+            epoch, at = divmod(number, len(rows))
+            if at == 0 or number == start:
                 order = (
                     np.arange(len(rows))
                     if seed is None
@@ -50,7 +50,7 @@ class Batching:
                 )
             row = rows[order[at]]
             taken.append(row if isinstance(row, list) else [row] * row.has_targets)
-            if len(taken) == self.batch_size or position == count - 1:
+            if len(taken) == self.batch_size or number == count - 1:
                 yield self._step(taken)
                 taken = []
 

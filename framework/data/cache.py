@@ -43,7 +43,7 @@ Stored = tuple[Rows, Tally]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Maker:
     key: str  # of the source and the settings
     tokenizer_key: Callable[[], str]  # loads the tokenizer
     used_tokenizer: Callable[[], bool]  # whether `write` has
@@ -53,9 +53,9 @@ class Recipe:
         return self.tokenizer_key() if self.used_tokenizer() else NO_TOKENIZER
 
 
-def cached(recipe: Recipe) -> Stored:
-    folder = cache_folder() / "rows" / recipe.key
-    if stored := _look_up(folder, recipe):
+def cached(maker: Maker) -> Stored:
+    folder = cache_folder() / "rows" / maker.key
+    if stored := _look_up(folder, maker):
         return stored
     with contextlib.ExitStack() as stack:
         try:
@@ -63,23 +63,23 @@ def cached(recipe: Recipe) -> Stored:
             waited = _lock(folder, stack)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            return _uncached(recipe, f"Cannot write to {folder.parent} ({error.strerror})")
-        if stored := _look_up(folder, recipe):
+            return _uncached(maker, f"Cannot write to {folder.parent} ({error.strerror})")
+        if stored := _look_up(folder, maker):
             return stored
         if waited:
-            _repeat_refusal(folder, recipe)
+            _repeat_refusal(folder, maker)
         _remove_unused(folder.parent)
-        return _build(folder, recipe)
+        return _build(folder, maker)
 
 
-def _uncached(recipe: Recipe, cause: str) -> Stored:
+def _uncached(maker: Maker, cause: str) -> Stored:
     try:
         scratch = tempfile.TemporaryDirectory()
     except OSError as error:
         raise HeadraceError(f"{cause}, nor to a temporary folder. {_ELSEWHERE}.") from error
     warn_once(f"{cause}, so each rank tokenises for itself at every launch, in {tempfile.gettempdir()}. {_ELSEWHERE}.")
     with scratch as folder:  # what is mapped outlives it
-        return _build(Path(folder), recipe)
+        return _build(Path(folder), maker)
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
@@ -94,14 +94,14 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
         return True
 
 
-def _look_up(folder: Path, recipe: Recipe) -> Stored | None:
+def _look_up(folder: Path, maker: Maker) -> Stored | None:
     try:
         names = {manifest.parent.name for manifest in folder.glob("*/manifest.json")} - {"partial"}
     except OSError:
         return None
     if not names:
         return None
-    return _open(folder / (NO_TOKENIZER if NO_TOKENIZER in names else recipe.tokenizer_key()))
+    return _open(folder / (NO_TOKENIZER if NO_TOKENIZER in names else maker.tokenizer_key()))
 
 
 def _open(entry: Path) -> Stored | None:
@@ -124,21 +124,21 @@ def _open(entry: Path) -> Stored | None:
     return rows, Tally(**manifest["tally"] | {"notes": notes})
 
 
-def _build(folder: Path, recipe: Recipe) -> Stored:
+def _build(folder: Path, maker: Maker) -> Stored:
     partial = folder / "partial"
     try:
         (folder / "refusal").unlink(missing_ok=True)
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         with (partial / "index").open("wb") as index, (partial / "tokens").open("wb") as tokens:
-            tally = dataclasses.asdict(recipe.write(RowWriter(index, tokens)))
+            tally = dataclasses.asdict(maker.write(RowWriter(index, tokens)))
             for file in (index, tokens):
                 file.flush()
                 os.fsync(file.fileno())
         manifest = {name: _describe(partial / name) for name in _FILES}
         checksum = zlib.crc32(json.dumps(tally).encode())
         (partial / "manifest.json").write_text(json.dumps(manifest | {"tally": tally, "checksum": checksum}))
-        if (entry := folder / recipe.entry()).exists():
+        if (entry := folder / maker.entry()).exists():
             warn_once(f"The tokenised rows in {entry} were damaged, and have been made again")
             shutil.rmtree(entry)
         partial.rename(entry)
@@ -146,7 +146,7 @@ def _build(folder: Path, recipe: Recipe) -> Stored:
         raise HeadraceError(f"Cannot write the tokenised rows to {folder}: {error.strerror}. {_ELSEWHERE}.") from error
     except HeadraceError as error:
         with contextlib.suppress(OSError):
-            (folder / "refusal").write_text(json.dumps([recipe.entry(), str(error)]))
+            (folder / "refusal").write_text(json.dumps([maker.entry(), str(error)]))
         raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -155,11 +155,11 @@ def _build(folder: Path, recipe: Recipe) -> Stored:
     return stored
 
 
-def _repeat_refusal(folder: Path, recipe: Recipe) -> None:
+def _repeat_refusal(folder: Path, maker: Maker) -> None:
     """Otherwise each waiting rank in turn would read as far as the same broken row."""
     with contextlib.suppress(OSError, ValueError):
         entry, message = json.loads((folder / "refusal").read_bytes())
-        if entry == NO_TOKENIZER or entry == recipe.tokenizer_key():
+        if entry == NO_TOKENIZER or entry == maker.tokenizer_key():
             raise HeadraceError(message)
 
 

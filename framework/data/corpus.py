@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from framework.data.cache import KEY_LENGTH, Recipe, Stored, cached
+from framework.data.cache import KEY_LENGTH, Maker, Stored, cached
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoder, opening_of
 from framework.data.preparation import write_rows
@@ -66,8 +66,8 @@ def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], voca
 
     settings = config.encoding, config.separator, config.columns, vocabulary, seq_len
     tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
-    recipe = Recipe(_key(identity, settings, _code()), tokenizer_key, lambda: asked.cache_info().currsize > 0, write)
-    rows, tally = cached(recipe)
+    maker = Maker(_key(identity, settings, _code()), tokenizer_key, lambda: asked.cache_info().currsize > 0, write)
+    rows, tally = cached(maker)
     tally.announce()
     return rows, tally
 

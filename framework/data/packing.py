@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.corpus import Rows
-from framework.data.rows import Row
+from framework.data.rows import Row, Rows
 
 _OPEN_ROWS = 256  # more of them fill rows a little better, and move documents further from their order
 

@@ -10,7 +10,7 @@ from framework.data.objects import read_objects, starts_with_object
 from framework.data.pieces import pieces
 from framework.data.shapes import PLAIN, Columns, Example
 from framework.data.sources import JSON_SUFFIXES, OTHER_SUFFIXES, PYDOC, TABLE_SUFFIXES, Source, pydoc_text, suffix_of
-from framework.data.tables import find_layout, no_header, read_table
+from framework.data.tables import find_header, no_header, read_table
 from framework.errors import HeadraceError, require
 from framework.extras import require_extra
 
@@ -84,15 +84,15 @@ def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Colu
         for record in read_objects(name, chunks):
             yield from _unwrapped(record, columns)
         return
-    layout = find_layout(head, len(first) == 1, columns, config.delimiter)
+    header = find_header(head, len(first) == 1, columns, config.delimiter)
     is_table = suffix in TABLE_SUFFIXES or config.columns
     # Spreadsheets also save tables as .txt, but prose may hold any line.
-    if layout and (is_table or config.separator or layout.is_unmistakable):
-        if layout.skipped and any(line.strip(layout.separator + " ") for line in head.split("\n")[: layout.skipped]):
-            yield Aside("the lines above a table's header are left out", f"{name}, above line {layout.skipped + 1}")
-        if not layout.quoted:
+    if header and (is_table or config.separator or header.is_unmistakable):
+        if header.skipped and any(line.strip(header.separator + " ") for line in head.split("\n")[: header.skipped]):
+            yield Aside("the lines above a table's header are left out", f"{name}, above line {header.skipped + 1}")
+        if not header.quoted:
             yield Aside("quotation marks are read as text, since they do not enclose whole cells", name)
-        yield from read_table(name, chunks, layout, columns)
+        yield from read_table(name, chunks, header, columns)
     elif is_table and head.strip():
         raise no_header(name, head, columns, config.delimiter)
     else:

@@ -20,7 +20,7 @@ class Plugin:
     """A config holds it beside its fields, so that those stay plain data."""
 
     value: Any  # the policy or the schedule, with its checks around it
-    recipe: Mapping[str, Any] = field(default_factory=dict)  # the `_target_` and its arguments, if it came from one
+    section: Mapping[str, Any] = field(default_factory=dict)  # the `_target_` and its arguments, if it came from one
     code: str | None = None  # a digest of that target's module
 
 
