@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line. It imports late, so that --help does not wait for torch, nor a misspelt key for transformers."""
 
 import argparse
 import contextlib
@@ -12,11 +12,15 @@ import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from framework.errors import HeadraceError, require
 from framework.lines import write_line
 from framework.report.printable import printable
 from framework.version import VERSION
+
+if TYPE_CHECKING:
+    from framework.config import Config
 
 _EXAMPLE = """examples:
   headrace train.steps=100                                        # a demonstration, with no model or data of yours
@@ -60,51 +64,66 @@ def _run(arguments: argparse.Namespace) -> None:
         _run_tool(arguments)
         return
     require(not arguments.trust_remote_code, "--trust-remote-code is for `export`. Give model.trust_remote_code=true.")
-    # Imported late, so that --help does not wait for torch, nor a misspelt key for transformers.
-    with _importing():
-        from framework import ops
-        from framework.compose import compose, to_yaml
-        from framework.runtime.world import joined
-
-    planning, inspecting = (arguments.overrides[:1] == [command] for command in ("plan", "data"))
+    command = arguments.overrides[0] if arguments.overrides[:1] in (["plan"], ["data"]) else None
     described = {key: value for key in _HARDWARE if (value := getattr(arguments, key)) is not None}
     option = next(iter(described), "").replace("_", "-")
-    require(planning or not described, f"--{option} is an option of `headrace plan`")
-    require(inspecting or arguments.samples is None, "--samples is an option of `headrace data`")
-    overrides = arguments.overrides[planning or inspecting :]
+    require(command == "plan" or not described, f"--{option} is an option of `headrace plan`")
+    require(command == "data" or arguments.samples is None, "--samples is an option of `headrace data`")
+    with _importing():
+        from framework.compose import compose, to_yaml
+
+    overrides = arguments.overrides[1:] if command else arguments.overrides
     config = compose(overrides, _recipe(arguments.config_dir, arguments.config_name))
     if arguments.cfg:
         print(to_yaml(config), end="")
-        return
-    if inspecting:
-        with _importing():
-            from framework.inspection import show_data
+    elif command == "data":
+        _show_data(config, arguments.samples)
+    elif command == "plan":
+        _plan(config, described)
+    else:
+        _train(config)
 
-        if int(os.environ.get("RANK", 0)) == 0:
-            show_data(config, arguments.samples)
-        return
+
+def _train(config: "Config") -> None:
+    from framework import ops
+    from framework.runtime.world import joined
+
+    with joined(config.device, config.parallel) as world:
+        # On an empty cache, the ops build while transformers is imported and the model is compiled.
+        threading.Thread(target=ops.load, daemon=True).start()
+        with _importing():
+            from framework.job import run
+
+        run(config, world)
+
+
+def _plan(config: "Config", described: dict[str, Any]) -> None:
+    """For the hardware that is described, or else for this machine."""
+    from framework.runtime.world import joined
+
     elsewhere, measure = bool(described), described.pop("measure", False)
     device = "cpu" if elsewhere and not measure else config.device
     parallel = replace(config.parallel, data=1) if elsewhere else config.parallel
     with joined(device, parallel) as world:
-        if planning:
-            with _importing():
-                from framework.preview import preview_for, preview_here
-                from framework.runtime.estimates import Hardware
+        with _importing():
+            from framework.preview import preview_for, preview_here
+            from framework.runtime.estimates import Hardware
 
-            if elsewhere:
-                lines = preview_for(config, Hardware(**described), world if measure else None)
-            else:
-                lines = preview_here(world, config)
-            for line in lines if world.rank == 0 else ():
-                write_line(sys.stdout, line)
+        if elsewhere:
+            lines = preview_for(config, Hardware(**described), world if measure else None)
         else:
-            # On an empty cache, the ops build while transformers is imported and the model is compiled.
-            threading.Thread(target=ops.load, daemon=True).start()
-            with _importing():
-                from framework.job import run
+            lines = preview_here(world, config)
+        if world.rank == 0:
+            for line in lines:
+                write_line(sys.stdout, line)
 
-            run(config, world)
+
+def _show_data(config: "Config", samples: int | None) -> None:
+    with _importing():
+        from framework.inspection import show_data
+
+    if int(os.environ.get("RANK", 0)) == 0:
+        show_data(config, samples)
 
 
 def _run_tool(arguments: argparse.Namespace) -> None:

@@ -72,7 +72,9 @@ class Loop:
         seed, start = config.train.seed if config.data.shuffle else None, time.perf_counter()
         for step in job.batching.steps(job.rows, last.rows, seed, progress.rows):
             metrics = self._take(step, progress.step + 1, last.step, flops, start)
-            non_finite = (progress.non_finite + 1) * metrics.skipped if metrics.targets else progress.non_finite
+            non_finite = progress.non_finite
+            if metrics.targets:
+                non_finite = non_finite + 1 if metrics.skipped else 0
             progress = Progress(metrics.step, min(progress.rows + config.train.batch_size, last.rows), non_finite)
             self._report(metrics, non_finite)
             ends = progress.step == last.step
@@ -85,13 +87,8 @@ class Loop:
                         reporter.sync()
                 self.keeper.save(self.engine, progress, must=bool(reason))
             if reason:
-                log.info(
-                    "Stopped after step %d of %d, %s. To go on, repeat the command with output_dir=%s",
-                    progress.step,
-                    last.step,
-                    reason,
-                    self.folder,
-                )
+                stopped = f"Stopped after step {progress.step} of {last.step}, {reason}"
+                log.info("%s. To go on, repeat the command with output_dir=%s", stopped, self.folder)
                 break
             self._evaluate_if_due(progress.step, last.step)
             start = time.perf_counter()
