@@ -121,12 +121,12 @@ def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> d
 
 def _require_one_choice(group: str, section: dict[str, Any], choice: str | None, overrides: Sequence[str]) -> None:
     """A target takes the place of a name, which must not pass unnoticed where the command line gives one."""
-    names = [f"{group}.name=", *[f"{group}="] * (choice in choices_of([CONFIGS])[group])]
-    for word in overrides if section.get(TARGET) else ():
-        require(
-            not word.lstrip("+").startswith(tuple(names)),
-            f"Give {word} or {group}.{TARGET}={section[TARGET]}, not both",
-        )
+    if not section.get(TARGET):
+        return
+    is_built_in = choice in choices_of([CONFIGS])[group]
+    names = (f"{group}.name=", f"{group}=") if is_built_in else (f"{group}.name=",)
+    for word in overrides:
+        require(not word.lstrip("+").startswith(names), f"Give {word} or {group}.{TARGET}={section[TARGET]}, not both")
 
 
 def _plug_in(group: str, plain: dict[str, Any], recipe: Path | None) -> None:
@@ -134,8 +134,8 @@ def _plug_in(group: str, plain: dict[str, Any], recipe: Path | None) -> None:
     section, known = plain[group], known_keys()
     own = {key: section.pop(key) for key in list(section) if f"{group}.{key}" not in known}
     if own.get(TARGET) is None:
-        for key in own.keys() - {TARGET}:
-            raise HeadraceError(_unknown(f"{group}.{key}", [*known, f"{group}.{TARGET}"]))
+        if unknown := own.keys() - {TARGET}:
+            raise HeadraceError(_unknown(f"{group}.{min(unknown)}", [*known, f"{group}.{TARGET}"]))
         return
     # It is filled in so that the run's config.yaml, which lies elsewhere, finds the module too.
     plain["plugin_dir"] = plain["plugin_dir"] or str(recipe.parent if recipe else Path())
@@ -213,7 +213,8 @@ def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, 
         require(equals, f"{word!r} is not of the form key=value")
         if key in PATH_KEYS or key == "data.separator" or key.startswith("data.columns."):
             quoted = re.fullmatch(r"""(['"])(.*)\1""", value)
-            paths[key] = quoted[2] if quoted else None if value == "null" else value
+            text = quoted[2] if quoted else value
+            paths[key] = None if value == "null" else text
         elif key in groups:
             hint = ". For a folder or a hub name, use model.path." if key == "model" else ""
             require(value in groups[key], f"{key} is {value!r}, but must be one of: {', '.join(groups[key])}{hint}")

@@ -34,9 +34,8 @@ def examine() -> Iterator[str]:
     capped = " under its control group's limit" if free < 0.98 * memory.available else ""
     fits = f"enough to train {free / _BYTES_A_PARAMETER / 1e9:.1f} billion parameters in full"
     yield _line("memory", f"{format_size(free)} of {format_size(memory.total)} is free{capped}, {fits}")
-    yield _line(
-        "disk", f"{format_size(shutil.disk_usage('.').free)} is free here. A checkpoint takes 12 bytes a parameter"
-    )
+    disk = format_size(shutil.disk_usage(".").free)
+    yield _line("disk", f"{disk} is free here. A checkpoint takes 12 bytes a parameter")
     if not torch.cuda.device_count():
         cause = "finds none" if torch.version.cuda else "is built without CUDA"
         yield _line("GPUs", f"torch {torch.__version__} {cause}", "Training runs on the CPU, which is slow.")
@@ -68,18 +67,14 @@ def _gpu(device: torch.device, threads: int) -> Iterator[str]:
     torch.cuda.set_device(device)
     free, total = torch.cuda.mem_get_info(device)
     old = "It has no fast bf16." if torch.cuda.get_device_capability(device)[0] < 8 else ""
-    name = f"GPU {device.index}"
+    topic, name = f"GPU {device.index}", torch.cuda.get_device_name(device)
     try:
         rates = measure_alone(World(device, threads=threads), torch.bfloat16)
         speed = f"{_tflops(device):.0f} TFLOP/s in bf16"
     except torch.OutOfMemoryError:
-        yield _line(
-            name, f"{torch.cuda.get_device_name(device)}, {format_size(free)} free", "It is too full to measure."
-        )
+        yield _line(topic, f"{name}, {format_size(free)} free", "It is too full to measure.")
         return
-    yield _line(
-        name, f"{torch.cuda.get_device_name(device)}, {format_size(free)} of {format_size(total)} free, {speed}", old
-    )
+    yield _line(topic, f"{name}, {format_size(free)} of {format_size(total)} free, {speed}", old)
     slow = "That is slow. Look for a narrow slot or a riser." if min(rates.upload, rates.download) < _SLOW_LINK else ""
     yield _line("  link", f"{rates.upload / 1e9:.0f} GB/s to it, {rates.download / 1e9:.0f} GB/s back", slow)
 

@@ -41,8 +41,10 @@ def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, An
     changed = [key for key in now if key in then and then[key] != now[key] and not (retune and key.startswith(_TUNING))]
     changed.sort(key=lambda key: key in _DIGESTS)  # a setting says more than the digest that follows from it
     told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]
-    told += [f"and {len(changed) - _SHOWN} more"] * (len(changed) > _SHOWN)
-    way = ", or checkpoint.retune=true to go on with the change" * all(key.startswith(_TUNING) for key in changed)
+    if len(changed) > _SHOWN:
+        told.append(f"and {len(changed) - _SHOWN} more")
+    only_tuning = all(key.startswith(_TUNING) for key in changed)
+    way = ", or checkpoint.retune=true to go on with the change" if only_tuning else ""
     require(not changed, f"{folder} holds another run: {'; '.join(told)}. Give another output_dir{way}.")
 
 

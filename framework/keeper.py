@@ -35,21 +35,21 @@ class Keeper:
 
     def first_weights(self, checkpoints: Sequence[Checkpoint]) -> Weights:
         """Leaves out what the checkpoint will give."""
-        weights, stored = self._job.origin.weights(), checkpoints[0].manifest.names if checkpoints else set()
+        weights = self._job.origin.weights()
+        stored = checkpoints[0].manifest.names if checkpoints else set()
         return lambda names: () if stored.issuperset(names) else weights(names)
 
     def check_room(self, world: World, saves: bool) -> None:
         """The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept."""
         job, run = self._job, self._shelf.folder.parent
-        exported = sum(weight.nbytes for weight in job.origin.base.parameters()) * job.config.lora.merge
+        exported = sum(weight.nbytes for weight in job.origin.base.parameters()) if job.config.lora.merge else 0
         form = job.config.optimizer.form
         saved = [bundle.layout for bundle in job.chain.bundles if bundle.layout.trainable or self._frozen]
         total = sum(form.bytes_of(each.count, each.dtype, each.trainable, gradient=False) for each in saved)
         keepers, rooms = zip(*world.gather((self._shelf.keeper, self._shelf.room())), strict=True)
-        disks = [
-            (total * keepers.count(rank) // world.size + 1, rooms[rank] - exported * (rank == 0)) for rank in keepers
-        ]
-        size, room = min(disks, key=lambda disk: disk[1] / disk[0])
+        rooms = (rooms[0] - exported, *rooms[1:])
+        disks = [(total * keepers.count(rank) // world.size + 1, rooms[rank]) for rank in keepers]
+        size, room = min(disks, key=lambda disk: disk[1] / disk[0])  # of the disk that holds the fewest
         if saves and self._keep and room < size * (self._keep + 1):
             problem = (
                 f"The disk of {run} has {format_size(max(room, 0))} free beside the model, but must hold "

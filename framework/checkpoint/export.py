@@ -86,7 +86,7 @@ def write_model_files(contents: Contents, folder: Path) -> None:
 
 
 def rehearse_export(contents: Contents) -> None:
-    """Writes those to a scratch folder, so that what would fail after training fails before it."""
+    """Writes the small files to a scratch folder, so that what would fail after training fails before it."""
     with tempfile.TemporaryDirectory() as scratch:
         write_model_files(contents, Path(scratch))
 
@@ -133,7 +133,8 @@ def _write_untrained(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> _Wr
             if sum(member.nbytes for member in group.values()) >= _UNTRAINED_BYTES:
                 yield group
                 group = {}
-        yield from [group] if group else []
+        if group:
+            yield group
 
     written: _Written = {}
     for number, group in enumerate(groups(), start=1):

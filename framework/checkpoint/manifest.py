@@ -78,8 +78,8 @@ class Manifest:
         for name, part in self.parts.items():
             for key, count in read_part(folder / Path(name).name, part, wanted).items():
                 missing[key] -= count
-        lacking = [key for key, count in missing.items() if count]
-        require(not lacking, f"{folder} does not hold {''.join(lacking[:1])} as this model has it")
+        for key, count in missing.items():
+            require(not count, f"{folder} does not hold {key} as this model has it")
 
     def verify_files(self, folder: Path) -> None:
         found = checksums_of_files(folder)

@@ -35,7 +35,8 @@ def export_checkpoint(path: Path, folder: Path | None, trust_remote_code: bool =
     found = [path] if (path / MANIFEST).exists() else listed(path) or listed(path / CHECKPOINTS)
     require(found, f"{path} is neither a checkpoint nor a run that has one")
     try:
-        (manifest := Manifest.read(found[0])).verify_files(found[0])
+        manifest = Manifest.read(found[0])
+        manifest.verify_files(found[0])
         require(manifest.layout, f"{found[0]} is from a Python script. Load it into a Trainer, and export it there.")
         run = found[0].absolute().parent
         folder = folder or (run.parent if run.name == CHECKPOINTS else run) / f"model-step-{manifest.progress.step}"
@@ -53,7 +54,8 @@ def _export(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     stored, tokenizer = checkpoint.manifest.names, pretrained_tokenizer(str(small), trusted)
     tensors = {name: like for name, like in named_tensors(origin.model).items() if name in stored or like.is_meta}
     read = functools.partial(_read, checkpoint, tensors)
-    files, origin = origin.files, _with_first_weights(origin, checkpoint, needed=bool(tensors.keys() - stored))
+    files = origin.files  # the checkpoint's own copies, and not the first model's
+    origin = _with_first_weights(origin, checkpoint, needed=bool(tensors.keys() - stored))
     blocks, layers = blocks_in(base, blocks_path(base)), defaultdict[int, list[str]](list)
     for name in tensors:
         if (layer := layer_holding(blocks, name)) or name in stored:

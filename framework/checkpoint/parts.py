@@ -162,13 +162,13 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
 
 
 def _for_blocks(work: Callable[[int, Tensor], int], blocks: Iterable[int], spans: Sequence[_Span]) -> list[int]:
-    own, pin = threading.local(), any(span.data.is_cuda for span in spans)
-    device = next((span.data.device for span in spans if span.data.is_cuda), -1)
+    own = threading.local()
+    gpu = next((span.data.device for span in spans if span.data.is_cuda), None)
 
     def run(block: int) -> int:
         if not hasattr(own, "buffer"):
-            with torch.cuda.device(device) if pin else contextlib.nullcontext():
-                own.buffer = ops.pinned_empty((BLOCK,), torch.uint8, pin)
+            with torch.cuda.device(gpu) if gpu else contextlib.nullcontext():
+                own.buffer = ops.pinned_empty((BLOCK,), torch.uint8, gpu is not None)
         return work(block, own.buffer)
 
     with ThreadPoolExecutor(_THREADS) as pool:

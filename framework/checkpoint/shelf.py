@@ -39,7 +39,8 @@ def readable(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
     intact, faults = [], {}
     for path in listed(folder):
         try:
-            (manifest := Manifest.read(path)).verify_files(path)
+            manifest = Manifest.read(path)
+            manifest.verify_files(path)
             intact.append(Checkpoint(path, manifest))
         except Damaged as error:
             faults[path] = str(error)
@@ -57,10 +58,14 @@ class Shelf:
             run.mkdir(parents=True, exist_ok=True)
             marks[world.rank].touch()
         self.keeper = next(rank for rank, mark in enumerate(marks) if mark.exists())
-        self._keeps = world.gather(self.keeper)[world.rank] == world.rank
+        self._keeps = self.keeper == world.rank
+        world.gather(None)  # every rank has looked before any mark is removed
         with self._writing():
             for leftover in [*run.glob(".rank-*"), *self.folder.glob("*.partial")] if self._keeps else ():
-                shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink()
+                if leftover.is_dir():
+                    shutil.rmtree(leftover, ignore_errors=True)
+                else:
+                    leftover.unlink()
 
     def room(self) -> int:
         """The bytes that checkpoints may take, with what they take now."""
@@ -110,7 +115,8 @@ class Shelf:
         """So that it is neither tried again nor counted among those to keep."""
         with self._writing():
             if self._keeps and damaged.exists():
-                self._delete(aside := damaged.with_suffix(".damaged"))
+                aside = damaged.with_suffix(".damaged")
+                self._delete(aside)
                 damaged.rename(aside)
 
     def _delete(self, path: Path) -> None:

@@ -43,13 +43,13 @@ class Batching:
         for number in range(start, count):
             epoch, at = divmod(number, len(rows))
             if at == 0 or number == start:
-                order = (
-                    np.arange(len(rows))
-                    if seed is None
-                    else np.random.default_rng([seed, epoch]).permutation(len(rows))
-                )
+                order = np.arange(len(rows))
+                if seed is not None:
+                    order = np.random.default_rng([seed, epoch]).permutation(len(rows))
             row = rows[order[at]]
-            taken.append(row if isinstance(row, list) else [row] * row.has_targets)
+            if not isinstance(row, list):
+                row = [row] if row.has_targets else []  # an empty one still counts towards the step
+            taken.append(row)
             if len(taken) == self.batch_size or number == count - 1:
                 yield self._step(taken)
                 taken = []

@@ -23,7 +23,8 @@ def read_parquet(name: str, columns: Columns, seen: Seen) -> Iterator[Record]:
             used, done = _used(name, file.schema_arrow.names, columns), 0
             _check_sizes(name, file.metadata, used)
             for batch in file.iter_batches(_BATCH_ROWS, columns=used, use_threads=False):
-                seen((done := done + len(batch)) / file.metadata.num_rows)
+                done += len(batch)
+                seen(done / file.metadata.num_rows)
                 yield batch
 
     return _records(name, batches())

@@ -36,7 +36,7 @@ class Corpus:
 
 def open_corpus(config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Corpus:
     """With no `config.train`, it is empty. `tokenizer` gives the same object each time, which gets the template."""
-    sources = [name and find_source(name, at == 1) for at, name in enumerate((config.train, config.eval))]
+    sources = [config.train and find_source(config.train), config.eval and find_source(config.eval, held_out=True)]
     if config.chat_template:
         set_template(tokenizer(), config.chat_template)
     (train, learned), (held_out, measured) = (
@@ -57,7 +57,8 @@ def row_limit(config: DataConfig, model: Any) -> int:
 
 
 def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Stored:
-    identity, asked = source.identity(), functools.cache(lambda: tokenizer())
+    identity = source.identity()
+    asked = functools.cache(lambda: tokenizer())  # its cache tells whether the rows needed a tokenizer
 
     def write(writer: RowWriter) -> Tally:
         tally = write_rows(source, config, Encoder(asked, vocabulary, seq_len), writer)

@@ -77,7 +77,8 @@ class Encoder:
     def _chat(self, example: Example) -> Encoded:
         text, spans, notes = self._renderer(chat_of(example))
         ids, starts, stops = self._with_offsets(text)
-        labels, ends, kept = np.full(len(ids), IGNORE, np.int32), set(), stops[: self.seq_len].max(initial=0)
+        labels, ends = np.full(len(ids), IGNORE, np.int32), set()
+        kept = stops[: self.seq_len].max(initial=0)  # characters, after the cut
         for span in spans:
             if span.start >= kept:
                 break
@@ -182,7 +183,9 @@ def opening_of(tokenizer: Any) -> list[int]:
 def _is_empty(example: Example) -> bool:
     def blank(key: str) -> bool:
         value = example.fields.get(key, "")
-        return not value.strip() if isinstance(value, str) else value != value or (value == [] and key == "completion")
+        if isinstance(value, str):
+            return not value.strip()
+        return value != value or (value == [] and key == "completion")  # pandas writes an empty cell as NaN
 
     if example.shape == ALPACA:
         return blank("output") or (blank("instruction") and blank("input"))

@@ -54,7 +54,9 @@ def text_of(fields: dict[str, Any], key: str) -> str:
     """An answer is often a number. pandas writes an empty cell as NaN."""
     value = fields.get(key, "")
     require(isinstance(value, str | int | float), f"{key} must be a string, not {value!r:.40}")
-    return value if isinstance(value, str) else json.dumps(value) if value == value else ""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value) if value == value else ""
 
 
 def listed(fields: dict[str, Any], key: str) -> list[Any]:
@@ -114,7 +116,8 @@ def _linked(turns: list[Message]) -> list[Message]:
     for turn in turns:
         message = _message(turn)
         for call in message.get("tool_calls", ()):
-            call.setdefault("id", f"call{(count := count + 1):05}")
+            count += 1
+            call.setdefault("id", f"call{count:05}")
         if message["role"] == "tool":
             if calls := [call for call in unanswered if message.get("tool_call_id", call["id"]) == call["id"]]:
                 message = {"tool_call_id": calls[0]["id"], "name": calls[0]["name"]} | message
@@ -141,7 +144,8 @@ def _message(turn: Message) -> Message:
     content, calls = turn.get("content"), listed(turn, "tool_calls")
     if _is_call(turn) or "function_call" in turn:
         given, content = (content, "") if _is_call(turn) else (turn["function_call"], content)
-        calls = given if isinstance(given := _parsed(given), list) and given else [given]
+        given = _parsed(given)
+        calls = given if isinstance(given, list) and given else [given]
     message = {key: value for key, value in turn.items() if key not in ("tool_calls", "function_call")}
     message |= {"role": role, "content": _content("" if content is None and calls else content, role == "tool")}
     return message | {"tool_calls": [_call(call) for call in calls]} if calls else message

@@ -20,7 +20,9 @@ def pieces(chunks: Iterable[str], trim: bool = False) -> Iterator[Piece]:
     """The cuts do not depend on the chunks. With `trim`, blank space at the ends, which editors vary, is left out."""
     text, before = "", ""
     for chunk in chunks:
-        text, start = text + chunk if text or before or not trim else chunk.lstrip("\n"), 0
+        at_start = not text and not before
+        text += chunk.lstrip("\n") if trim and at_start else chunk
+        start = 0
         while len(text) - start > 2 * PIECE:
             found = (cut.search(text, start + PIECE, start + 2 * PIECE) for cut in _CUTS)
             stop = next((match.end() for match in found if match), start + 2 * PIECE)

@@ -25,7 +25,8 @@ _BATCH_ROWS = 1024
 
 
 def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: RowWriter) -> Tally:
-    tally, seq_len, shares = Tally(source.name), encoder.seq_len, deque([0.0], maxlen=1)
+    tally, seq_len = Tally(source.name), encoder.seq_len
+    shares = deque([0.0], maxlen=1)  # the latest share of the source that has been read
     batches = _batches(read_examples(source, config, shares.append, tally.asides))
     with meter() as show, contextlib.closing(encoded(encoder, batches, usable_cores())) as results:
         for example, result in _in_rows(results, seq_len):

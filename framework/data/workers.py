@@ -52,7 +52,8 @@ def encoded(encoder: Encoder, batches: Iterable[Batch], cores: int) -> Generator
     with contextlib.ExitStack() as stack:
         for batch in batches:
             text = sum(example.size for example in batch if example.shape != TOKENS)
-            if pool is None and count > 1 and (characters := characters + text) > ALONE_CHARACTERS:
+            characters += text
+            if pool is None and count > 1 and characters > ALONE_CHARACTERS:
                 pool = stack.enter_context(contextlib.closing(_Pool(encoder, count)))
             pending.append((batch, pool.submit(batch) if pool and text else None))
             while len(pending) > (2 * count if pool else 0):

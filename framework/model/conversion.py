@@ -75,7 +75,8 @@ class StoredWeights:
                 sources[name].append(_Stored(key, pattern))
             elif not name.endswith("inv_freq"):
                 self._unused.append(key)
-                unexpected += [key] * (not _any_match(self._model._keys_to_ignore_on_load_unexpected or (), name))
+                if not _any_match(self._model._keys_to_ignore_on_load_unexpected or (), name):
+                    unexpected.append(key)
         if unexpected:
             warn_once(f"The model has no use for {_some(unexpected)} of its checkpoint. The export will copy them.")
         return sources

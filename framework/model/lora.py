@@ -39,7 +39,8 @@ class Adapter:
                 rest = [name for name in targets if repr(_last(name)) not in str(error)]
                 if config.targets or not 0 < len(rest) < len(targets):
                     raise
-                self.model, self._config = _adapted(base, config, targets := rest)
+                targets = rest
+                self.model, self._config = _adapted(base, config, targets)
         except (ValueError, TypeError) as error:
             raise HeadraceError(f"peft cannot adapt this model; try other lora.targets: {first_line(error)}") from error
         require(not self._config.target_parameters, "peft would adapt fused experts too. Name fewer lora.targets.")

@@ -110,8 +110,8 @@ def _config_of(shape: dict[str, Any]) -> Any:
     defaults = transformers.AutoConfig.for_model(shape["model_type"])
     for key in shape:
         if not hasattr(defaults, key):
-            for nearest in difflib.get_close_matches(key, defaults.to_dict(), 1, cutoff=0.85):
-                raise HeadraceError(f"There is no key model.shape.{key}. Did you mean model.shape.{nearest}?")
+            if near := difflib.get_close_matches(key, defaults.to_dict(), 1, cutoff=0.85):
+                raise HeadraceError(f"There is no key model.shape.{key}. Did you mean model.shape.{near[0]}?")
             warn_once(f"{type(defaults).__name__} does not declare {key}, so model.shape.{key} may have no effect.")
     return transformers.AutoConfig.for_model(**shape)
 

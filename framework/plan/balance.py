@@ -44,16 +44,16 @@ def choose_owners(
     def seconds(owners: Owners) -> float:
         """Beyond a few for each position, more micro-batches only repeat the pattern."""
         few = min(micro_batches, 4 * depth)
-        return (
-            _makespan(profile, schedule, owners, few) * micro_batches / few + _shared_bytes(profile, owners) / peer_rate
-        )
+        computing = _makespan(profile, schedule, owners, few) * micro_batches / few
+        return computing + _shared_bytes(profile, owners) / peer_rate
 
     narrow, *spread = _loops(profile, costs, depth, micro_batches)
     times = {narrow: seconds(narrow)}
     for owners in spread:
         with contextlib.suppress(HeadraceError):  # a user's schedule need not know of spread heads
             times[owners] = seconds(owners)
-    return replace(next(o for o in times if times[o] <= _NEAR * min(times.values())), replicas=replicas)
+    narrowest = next(owners for owners in times if times[owners] <= _NEAR * min(times.values()))
+    return replace(narrowest, replicas=replicas)
 
 
 def _runs(costs: Sequence[float], depth: int) -> list[int]:
@@ -78,7 +78,8 @@ def _loops(profile: Profile, costs: Sequence[float], depth: int, micro_batches: 
     """
     loads, dealt = [(0.0, 0)] * depth, []
     for cost in costs[:-1]:
-        dealt.append(position := loads.index(min(loads)))
+        position = loads.index(min(loads))
+        dealt.append(position)
         loads[position] = loads[position][0] + cost, loads[position][1] + 1
     idlest = sorted(range(depth), key=loads.__getitem__)
     # The stem costs next to nothing to run, and beside a tied head it needs no messages for the table.

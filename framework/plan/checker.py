@@ -52,11 +52,10 @@ def _check_graphs(program: Program) -> None:
     """Kept activations refer to the input and weights of their forward pass, which must still be where they were."""
     used: dict[tuple[int, int | None], set[Buffer]] = {}
     for position, action in enumerate(program.actions):
+        graph = action.index, action.micro_batch
         if action.kind is Kind.FORWARD and action.index in program.placement.kept:
-            used[action.index, action.micro_batch] = set(action.reads)
-        elif action.kind is Kind.BACKWARD and not used.get((action.index, action.micro_batch), set()) <= set(
-            action.reads
-        ):
+            used[graph] = set(action.reads)
+        elif action.kind is Kind.BACKWARD and not used.get(graph, set()).issubset(action.reads):
             raise ProgramError(f"{_name(program, position)}: its graph has outlived a slot")
 
 

@@ -50,7 +50,8 @@ def _checked(offer: object, request: Request) -> Placement:
     for one, other in _EXCLUSIVE:
         both = sorted(values[one] & values[other])
         require(not both, f"{both} cannot be both {one} and {other}")
-    _require_sound(placement := Placement(**values), request)
+    placement = Placement(**values)
+    _require_sound(placement, request)
     return placement
 
 

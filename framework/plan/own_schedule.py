@@ -70,7 +70,8 @@ def _well_formed(given: Any) -> list[Turn]:
         require(isinstance(batches, range) and batches.step > 0, f"the micro_batches of {turn} must be a rising range")
         adjacent = all(b - a == (1 if turn.forward else -1) for a, b in itertools.pairwise(layers))
         require(adjacent, f"the layers of {turn} must be neighbours, in the order that they run")
-        turns += [Turn(bool(turn.forward), tuple(layers), batches)] * bool(layers and batches)
+        if layers and batches:
+            turns.append(Turn(bool(turn.forward), tuple(layers), batches))
     return turns
 
 

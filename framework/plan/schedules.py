@@ -28,7 +28,8 @@ def gpipe(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     rank 1   .. Fa Fb Fc Ha Ba Hb Bb Hc Bc
     """
     layers = owners.layers_of(rank)
-    body, head = [layer for layer in layers if layer != owners.head], [owners.head] * (owners.head in layers)
+    body = [layer for layer in layers if layer != owners.head]
+    head = [owners.head] if owners.head in layers else []
     if not body:  # no gradient is taken from this rank until it has room for every input
         return [Turn(True, (owners.head,), range(micro_batches))]
     turns = [_turn(True, body, micro) for micro in range(micro_batches)]
@@ -47,8 +48,10 @@ def one_f_one_b(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     back = [layer for layer in reversed(layers) if layer != owners.head]
     turns = []
     for micro in range(micro_batches + ahead):
-        turns += [_turn(True, layers, micro)] * (micro < micro_batches)
-        turns += [_turn(False, back, micro - ahead)] * (micro >= ahead)
+        if micro < micro_batches:
+            turns.append(_turn(True, layers, micro))
+        if micro >= ahead:
+            turns.append(_turn(False, back, micro - ahead))
     return [turn for turn in turns if turn.layers]
 
 

@@ -52,12 +52,12 @@ class Record:
 def held_folder(chosen: str | None) -> Iterator[Path]:
     """The named folder, or a new dated one. When torchrun restarts its ranks, that is the one that they had."""
     folder = Path(chosen or "runs")
-    lock = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         folder = folder if chosen else _of_this_launcher(folder) or _dated(folder)
         require(os.access(folder, os.W_OK), f"The output folder {folder} is not writable")
-        (lock := filelock.FileLock(folder / _LOCK)).acquire(_LOCK_SECONDS)
+        lock = filelock.FileLock(folder / _LOCK)
+        lock.acquire(_LOCK_SECONDS)
     except filelock.Timeout:
         raise HeadraceError(f"Another job is using {folder}. Stop it, or give another output_dir.") from None
     except OSError as error:
@@ -98,8 +98,7 @@ def set_exports_aside(folder: Path, step: int | None) -> list[Path]:
     with writing_to(folder):
         for path in (folder / name for name in (MODEL, ADAPTER) if (folder / name).exists()):
             stem = f"{path.name}-step-{step}" if step else f"{path.name}-earlier"
-            names = (folder / (stem if attempt == 1 else f"{stem}_{attempt}") for attempt in itertools.count(1))
-            moved.append(path.rename(next(name for name in names if not name.exists())))
+            moved.append(path.rename(next(name for name in _numbered(folder, stem) if not name.exists())))
     return moved
 
 
@@ -119,7 +118,9 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def _of_this_launcher(parent: Path) -> Path | None:
-    for path in sorted(parent.glob(f"*/{RECORD}"), reverse=True) if (own := launcher()) else ():
+    if (own := launcher()) is None:
+        return None
+    for path in sorted(parent.glob(f"*/{RECORD}"), reverse=True):
         with contextlib.suppress(HeadraceError):
             if (record := Record.read(path.parent)) and record.launcher == own:
                 return path.parent
@@ -127,10 +128,12 @@ def _of_this_launcher(parent: Path) -> Path | None:
 
 
 def _dated(parent: Path) -> Path:
-    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for attempt in itertools.count(1):
-        folder = parent / (stamp if attempt == 1 else f"{stamp}_{attempt}")
+    for folder in _numbered(parent, datetime.now().strftime("%Y-%m-%d_%H-%M-%S")):
         with contextlib.suppress(FileExistsError):
             folder.mkdir()
             break
     return folder
+
+
+def _numbered(parent: Path, name: str) -> Iterator[Path]:
+    return (parent / (name if attempt == 1 else f"{name}_{attempt}") for attempt in itertools.count(1))

@@ -102,20 +102,16 @@ def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size
 def _remedies(planned: Planned, cause: Cause | None, micro_batch_rows: int) -> str:
     """Those that the job has not taken already."""
     planner, larger = planned.planner, "a larger train.batch_size"
-    recomputes = (
-        len(frozenset().union(*(plan.training.placement.kept for plan in planned.plans))) < planner.profile.head - 1
-    )
+    kept = {block for plan in planned.plans for block in plan.training.placement.kept}
+    recomputes = len(kept) < planner.profile.head - 1
+    smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""
     remedies = {
-        Cause.UPDATES: ["more cores", "more GPU memory", larger, *["train.update=early"] * (not planner.early)],
+        Cause.UPDATES: ["more cores", "more GPU memory", larger, "" if planner.early else "train.update=early"],
         Cause.TRANSFERS: [larger, "more GPU memory", "a faster link"],
-        Cause.PIPELINE: [
-            larger,
-            *["a smaller train.micro_batch_size"] * (micro_batch_rows > 1),
-            "a larger parallel.data",
-        ],
-        None: [*["more GPU memory, to recompute less"] * recomputes, "more or faster GPUs"],
+        Cause.PIPELINE: [larger, smaller, "a larger parallel.data"],
+        None: ["more GPU memory, to recompute less" if recomputes else "", "more or faster GPUs"],
     }
-    return "; ".join(remedies[cause])
+    return "; ".join(filter(None, remedies[cause]))
 
 
 def _ranges(some: Sequence[int], head: int) -> str:
@@ -124,4 +120,5 @@ def _ranges(some: Sequence[int], head: int) -> str:
     spans = [f"{run[0] - 1}" if len(run) == 1 else f"{run[0] - 1}-{run[-1] - 1}" for run in runs]
     count = sum(map(len, runs))
     named = f"{count} blocks" if len(spans) > 5 else f"block{'s' * (count > 1)} {','.join(spans)}"
-    return ", ".join([*["stem"] * (0 in some), *[named] * bool(runs), *["head"] * (head in some)])
+    present = {"stem": 0 in some, named: count > 0, "head": head in some}
+    return ", ".join(name for name in present if present[name])

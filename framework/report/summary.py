@@ -17,13 +17,14 @@ class Summary:
         self._lost: list[Mapping[Cause, float]] = []
 
     def step(self, metrics: StepMetrics) -> None:
-        warm, self._warm = self._warm, True
-        if warm:  # the first warms up, and has no update to apply
+        if self._warm:  # the first warms up, and has no update to apply
             self._steps += 1
             self._tokens += metrics.tokens
             self._seconds += metrics.seconds
             self._flops += metrics.tflops * metrics.seconds
-            self._lost += [metrics.lost] if metrics.lost else []
+            if metrics.lost:
+                self._lost.append(metrics.lost)
+        self._warm = True
 
     def evaluation(self, step: int, loss: float) -> None:
         pass

@@ -62,8 +62,8 @@ class Links:
         self._words = {channel: _Words.of(channel, world) for channel in set(channels)}
         self._nccl: dict[tuple[int, ...], dist.ProcessGroup] = {}
         made: set[tuple[int, ...]] = set()
-        # Connecting blocks until the peers connect too, so all ranks do it in one order.
         faults = []
+        # Connecting blocks until the peers connect too, so all ranks do it in one order.
         for channel in sorted(self._words):
             with activity.doing("the start-up check of the links"):
                 with self._meeting(channel):
@@ -71,7 +71,8 @@ class Links:
                     if world.device.type == "cuda" and (key := _communicator(channel)) not in made:
                         made.add(key)
                         nccl = dist.new_group(sorted(channel.ranks), NEVER, "nccl")
-                        self._nccl |= {key: nccl} if world.rank in channel.ranks else {}
+                        if world.rank in channel.ranks:
+                            self._nccl[key] = nccl
                 if world.rank in channel.ranks:
                     self._groups[channel] = group
                     faults.append(self._try(channel))

@@ -19,7 +19,8 @@ def cores_near(device: torch.device) -> frozenset[int]:
     if device.type != "cuda":
         return allowed
     gpu: Any = torch.cuda.get_device_properties(device)
-    return allowed & cores_of_node(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0") or allowed
+    near = cores_of_node(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
+    return (allowed & near) or allowed
 
 
 def cores_of_node(pci_address: str, root: Path = ROOT) -> frozenset[int]:
@@ -46,9 +47,8 @@ def cpu_quota(root: Path = ROOT) -> float:
     """How many cores' worth of time the control groups allow."""
     quota = math.inf
     for group in _control_groups("cpu", root):
-        limit = _read(group / "cpu.max").split() or [
-            _read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")
-        ]
+        version_1 = [_read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+        limit = _read(group / "cpu.max").split() or version_1
         if limit[0].isdigit():
             quota = min(quota, int(limit[0]) / int(limit[1]))
     return quota
