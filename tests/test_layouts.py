@@ -18,7 +18,6 @@ from framework.model.tokens import TokenChain
 from framework.plan.program import Kind
 from framework.runtime import shards
 from framework.runtime.world import World
-from tests.support.faults import mixing
 from tests.support.jobs import (
     Job,
     assert_matches,
@@ -31,8 +30,8 @@ from tests.support.jobs import (
     train_plainly,
 )
 from tests.support.launching import write_rows
-
-SIX = Job(changes={"num_hidden_layers": 6})
+from tests.test_placements import SIX, train_mixed
+from tests.test_trainer import train_and_export
 
 
 def check(on_ranks, ranks, device, job, **tolerances):
@@ -75,16 +74,12 @@ def test_a_head_that_is_spread_over_ranks(on_ranks, device, policy, tied):
     assert_matches(job, merged(outcomes), train_plainly(job))
 
 
-def train_mixed(world, job):
-    with mixing(), job.trainer(world) as trainer:
-        return finish(trainer, job)
-
-
 @pytest.mark.parametrize("schedule", ["looped", "1f1b"])
 @pytest.mark.parametrize("changes", [{}, {"early": True, "clip_norm": None}, {"frozen": "mlp"}], ids=str)
 def test_all_kinds_of_placement_on_two_by_two(on_ranks, device, schedule, changes):
     job = dataclasses.replace(SIX, replicas=2, schedule=schedule, rows=13, **changes)
-    assert_matches(job, merged(on_ranks(4, device, train_mixed, job)), train_plainly(job))
+    outcomes = [outcome for outcome, _ in on_ranks(4, device, train_mixed, job)]
+    assert_matches(job, merged(outcomes), train_plainly(job))
 
 
 def test_an_expert_with_tokens_on_one_replica_only(on_ranks, device):
@@ -98,17 +93,14 @@ def test_dropout_does_not_follow_the_layout(on_ranks, device):
     assert not same_bits(piped, train(World(device), dataclasses.replace(job, seed=1)))
 
 
-def train_and_export(world, job, folder):
-    with job.trainer(world) as trainer:
-        outcome = finish(trainer, job)
-        trainer.export(folder if world.rank == 0 else folder / "no such place")
-        return outcome
+def export_on_first_rank(world, job, folder):
+    return train_and_export(world, job, folder if world.rank == 0 else folder / "no such place")[0]
 
 
 @pytest.mark.parametrize("policy", ["prefetch", "resident"])
 def test_shards_are_exported_whole_by_the_first_rank_alone(on_ranks, device, policy, tmp_path):
     job = Job(replicas=2, schedule="gpipe", tied=True, policy=policy)
-    outcome = merged(on_ranks(4, device, train_and_export, job, tmp_path / "model"))
+    outcome = merged(on_ranks(4, device, export_on_first_rank, job, tmp_path / "model"))
     model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not any(report.values())
     assert all(torch.equal(weight, outcome.weights[name]) for name, weight in model.named_parameters())
@@ -140,15 +132,16 @@ def warnings_of_a_step(world, counting):
     mlp.register_buffer("calls", torch.zeros(()))
     mlp.register_forward_hook(lambda mlp, *_: (mlp.calls.add_(counting), None)[1])
     values = job.model().state_dict()
-    chain, weights = (
-        TokenChain(model, world.device, False),
-        lambda names: [(n, values[n]) for n in names if n in values],
-    )
+    chain = TokenChain(model, world.device, False)
+
+    def weights(names):
+        return [(name, values[name]) for name in names if name in values]
+
     with (
         mock.patch.object(shards, "warn_once") as warn,
-        closing(Engine(chain, weights, world.on_mesh(2), job.settings())) as trainer,
+        closing(Engine(chain, weights, world.on_mesh(2), job.settings())) as engine,
     ):
-        trainer.step(job.steps()[0], job.lr)
+        engine.step(job.steps()[0], job.lr)
     return [call.args[0].partition(". With")[0] for call in warn.call_args_list]
 
 
