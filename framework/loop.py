@@ -20,10 +20,8 @@ from framework.ops.device import reserved_memory
 from framework.optim.lr_schedule import lr_factor
 from framework.prepare import Prepared
 from framework.report.folder import STOP
-from framework.report.metrics import MetricsWriter, StepMetrics
+from framework.report.metrics import Reporter, StepMetrics
 from framework.report.plans import lost_shares
-from framework.report.progress import ProgressDisplay
-from framework.report.summary import Summary
 from framework.report.trace import write_trace
 from framework.runtime import signals
 from framework.runtime.machine import used_host_memory
@@ -38,8 +36,6 @@ DIVERGED = (
     "Lower optimizer.lr. With checkpoint.retune=true that goes on from the newest checkpoint, so delete any that had "
     "diverged already."
 )
-
-Reporter = MetricsWriter | ProgressDisplay | Summary
 
 
 def last_of(job: Prepared, start: Progress) -> Progress:
@@ -83,8 +79,7 @@ class Loop:
             reason = None if ends else next(filter(None, reasons), None)
             if reason or any(due):
                 for reporter in self.reporters:
-                    if isinstance(reporter, MetricsWriter):
-                        reporter.sync()
+                    reporter.before_checkpoint()
                 self.keeper.save(self.engine, progress, must=bool(reason))
             if reason:
                 stopped = f"Stopped after step {progress.step} of {last.step}, {reason}"

@@ -48,7 +48,19 @@ class StepMetrics:
     graphs: int = 0  # that the first rank has compiled so far
 
 
-class MetricsWriter:
+class Reporter:
+    """Hears of a run, on the first rank. Each kind overrides what concerns it."""
+
+    def step(self, metrics: StepMetrics) -> None: ...
+
+    def evaluation(self, step: int, loss: float) -> None: ...
+
+    def before_checkpoint(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class MetricsWriter(Reporter):
     """A failure to write says so, and ends nothing: the run matters more than its figures."""
 
     def __init__(self, folder: Path, step: int = 0) -> None:
@@ -74,13 +86,10 @@ class MetricsWriter:
     def evaluation(self, step: int, loss: float) -> None:
         self._write({"step": step, "eval_loss": loss})
 
-    def sync(self) -> None:
+    def before_checkpoint(self) -> None:
         """So that no checkpoint is ahead of the file."""
         with self._writing():
             sync(self._path)
-
-    def close(self) -> None:
-        pass
 
     def _earlier(self) -> Iterator[dict[str, Any]]:
         """A kill may have torn the last line."""

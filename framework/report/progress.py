@@ -10,13 +10,13 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from framework.lines import write_line
-from framework.report.metrics import StepMetrics
+from framework.report.metrics import Reporter, StepMetrics
 from framework.sizes import format_size
 
 _SECONDS_BETWEEN_LINES = 2.0
 
 
-class ProgressDisplay:
+class ProgressDisplay(Reporter):
     def __init__(self, steps: int, done: int = 0) -> None:
         self._steps, self._first = steps, done + 1
         self._recent: deque[StepMetrics] = deque(maxlen=20)

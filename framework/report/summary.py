@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping
 
 from framework.plan.timeline import Cause
-from framework.report.metrics import StepMetrics
+from framework.report.metrics import Reporter, StepMetrics
 from framework.report.plans import describe_losses
 
 log = logging.getLogger(__name__)
 
 
-class Summary:
+class Summary(Reporter):
     def __init__(self) -> None:
         self._steps, self._tokens, self._seconds, self._flops = 0, 0, 0.0, 0.0
         self._warm = False
@@ -25,9 +25,6 @@ class Summary:
             if metrics.lost:
                 self._lost.append(metrics.lost)
         self._warm = True
-
-    def evaluation(self, step: int, loss: float) -> None:
-        pass
 
     def close(self) -> None:
         if self._steps:
