@@ -10,8 +10,10 @@ from hypothesis import given, settings
 
 from examples.plugins import in_rounds, keep_last
 from framework import HeadraceError, Owners, Placement, Schedule, Turn
+from framework.ops import fused
 from framework.plan.balance import choose_owners
 from framework.plan.checker import ProgramError
+from framework.plan.placement import MOST_PARTS
 from framework.plan.planner import Planner, Room
 from framework.plan.plugin import blaming_programs
 from framework.plan.policies import POLICIES, SwapConfig
@@ -191,3 +193,7 @@ def test_a_deadlock_that_only_the_programs_show_names_the_plugin():
         plans_of(planner, POLICIES["prefetch"])
     with pytest.raises(ProgramError), blaming_programs(swap=SwapConfig(), schedule=ScheduleConfig()):
         plans_of(planner, POLICIES["prefetch"])
+
+
+def test_a_policy_may_ask_for_as_many_parts_as_the_kernel_sums():
+    assert MOST_PARTS == fused._MOST_PARTS
