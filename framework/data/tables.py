@@ -118,7 +118,7 @@ def read_table(name: str, chunks: Iterator[str], header: Header, columns: Column
 
 
 def _repeats_header(cells: list[str], folded_names: list[str]) -> bool:
-    return len(cells) == len(header) and all(
+    return len(cells) == len(folded_names) and all(
         len(cell) < len(name) + 8 and folded(cell) == name for cell, name in zip(cells, folded_names, strict=True)
     )
 
