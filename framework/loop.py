@@ -20,10 +20,8 @@ from framework.ops.device import reserved_memory
 from framework.optim.lr_schedule import lr_factor
 from framework.prepare import Prepared
 from framework.report.folder import STOP
-from framework.report.metrics import MetricsWriter, StepMetrics
+from framework.report.metrics import Reporter, StepMetrics
 from framework.report.plans import lost_shares
-from framework.report.progress import ProgressDisplay
-from framework.report.summary import Summary
 from framework.report.trace import write_trace
 from framework.runtime import signals
 from framework.runtime.machine import used_host_memory
@@ -38,8 +36,6 @@ DIVERGED = (
     "Lower optimizer.lr. With checkpoint.retune=true that goes on from the newest checkpoint, so delete any that had "
     "diverged already."
 )
-
-Reporter = MetricsWriter | ProgressDisplay | Summary
 
 
 def last_of(job: Prepared, start: Progress) -> Progress:
@@ -72,7 +68,9 @@ class Loop:
         seed, start = config.train.seed if config.data.shuffle else None, time.perf_counter()
         for step in job.batching.steps(job.rows, last.rows, seed, progress.rows):
             metrics = self._take(step, progress.step + 1, last.step, flops, start)
-            non_finite = (progress.non_finite + 1) * metrics.skipped if metrics.targets else progress.non_finite
+            non_finite = progress.non_finite
+            if metrics.targets:
+                non_finite = non_finite + 1 if metrics.skipped else 0
             progress = Progress(metrics.step, min(progress.rows + config.train.batch_size, last.rows), non_finite)
             self._report(metrics, non_finite)
             ends = progress.step == last.step
@@ -81,17 +79,11 @@ class Loop:
             reason = None if ends else next(filter(None, reasons), None)
             if reason or any(due):
                 for reporter in self.reporters:
-                    if isinstance(reporter, MetricsWriter):
-                        reporter.sync()
+                    reporter.before_checkpoint()
                 self.keeper.save(self.engine, progress, must=bool(reason))
             if reason:
-                log.info(
-                    "Stopped after step %d of %d, %s. To go on, repeat the command with output_dir=%s",
-                    progress.step,
-                    last.step,
-                    reason,
-                    self.folder,
-                )
+                stopped = f"Stopped after step {progress.step} of {last.step}, {reason}"
+                log.info("%s. To go on, repeat the command with output_dir=%s", stopped, self.folder)
                 break
             self._evaluate_if_due(progress.step, last.step)
             start = time.perf_counter()

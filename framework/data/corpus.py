@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from framework.data.cache import KEY_LENGTH, Recipe, Stored, cached
+from framework.data.cache import KEY_LENGTH, Maker, Stored, cached
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoder, opening_of
 from framework.data.preparation import write_rows
@@ -36,7 +36,7 @@ class Corpus:
 
 def open_corpus(config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Corpus:
     """With no `config.train`, it is empty. `tokenizer` gives the same object each time, which gets the template."""
-    sources = [name and find_source(name, at == 1) for at, name in enumerate((config.train, config.eval))]
+    sources = [config.train and find_source(config.train), config.eval and find_source(config.eval, held_out=True)]
     if config.chat_template:
         set_template(tokenizer(), config.chat_template)
     (train, learned), (held_out, measured) = (
@@ -57,7 +57,8 @@ def row_limit(config: DataConfig, model: Any) -> int:
 
 
 def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Stored:
-    identity, asked = source.identity(), functools.cache(lambda: tokenizer())
+    identity = source.identity()
+    asked = functools.cache(lambda: tokenizer())  # its cache tells whether the rows needed a tokenizer
 
     def write(writer: RowWriter) -> Tally:
         tally = write_rows(source, config, Encoder(asked, vocabulary, seq_len), writer)
@@ -66,8 +67,8 @@ def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], voca
 
     settings = config.encoding, config.separator, config.columns, vocabulary, seq_len
     tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
-    recipe = Recipe(_key(identity, settings, _code()), tokenizer_key, lambda: asked.cache_info().currsize > 0, write)
-    rows, tally = cached(recipe)
+    maker = Maker(_key(identity, settings, _code()), tokenizer_key, lambda: asked.cache_info().currsize > 0, write)
+    rows, tally = cached(maker)
     tally.announce()
     return rows, tally
 

@@ -4,29 +4,27 @@ import logging
 from collections.abc import Mapping
 
 from framework.plan.timeline import Cause
-from framework.report.metrics import StepMetrics
+from framework.report.metrics import Reporter, StepMetrics
 from framework.report.plans import describe_losses
 
 log = logging.getLogger(__name__)
 
 
-class Summary:
+class Summary(Reporter):
     def __init__(self) -> None:
         self._steps, self._tokens, self._seconds, self._flops = 0, 0, 0.0, 0.0
         self._warm = False
         self._lost: list[Mapping[Cause, float]] = []
 
     def step(self, metrics: StepMetrics) -> None:
-        warm, self._warm = self._warm, True
-        if warm:  # the first warms up, and has no update to apply
+        if self._warm:  # the first warms up, and has no update to apply
             self._steps += 1
             self._tokens += metrics.tokens
             self._seconds += metrics.seconds
             self._flops += metrics.tflops * metrics.seconds
-            self._lost += [metrics.lost] if metrics.lost else []
-
-    def evaluation(self, step: int, loss: float) -> None:
-        pass
+            if metrics.lost:
+                self._lost.append(metrics.lost)
+        self._warm = True
 
     def close(self) -> None:
         if self._steps:
