@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ from framework.plan.program import Program
 from framework.plan.timeline import Timeline
 from framework.runtime import activity, budget
 from framework.runtime.executor import Executor, Run
+from framework.runtime.interrupts import uninterrupted
 from framework.runtime.memory import Memory
 from framework.runtime.planning import plan_here
 from framework.runtime.recorder import Recorder
@@ -62,6 +64,8 @@ class Engine:
         self.states: dict[int, State] = {}
         self.given = given
         self.steps = 0
+        self.running = False
+        self.lineage = world.gather(uuid.uuid4().hex)[0]  # tells this run's checkpoints from another's
         self.timed = False  # whether a step leaves its `timeline`
         self.timeline: Timeline | None = None
         self._executor: Executor | None = None
@@ -88,8 +92,7 @@ class Engine:
     def step(self, batches: Sequence[Any], lr: float) -> StepResult:
         """Finds the gradient of the mean loss over all targets. A late, fused update is at the next call."""
         self._open_executor()
-        self._require_planned(batches)
-        groups, targets = self.given.groups() if self.given else None, sum(batch.targets for batch in batches)
+        groups, targets = self._vetted(batches), sum(batch.targets for batch in batches)
         self.steps, self.timeline = self.steps + 1, None
         if targets == 0:
             return StepResult(math.nan, 0.0, 0, skipped=True)
@@ -159,8 +162,8 @@ class Engine:
         self._optimizer.counts = Counter({name: count for name, count in manifest.counts.items() if name in own})
         self.steps = manifest.progress.step
 
-    def reseed(self, seed: int) -> None:
-        self.settings = replace(self.settings, seed=seed)
+    def go_on_as(self, lineage: str, seed: int) -> None:
+        self.lineage, self.settings = lineage, replace(self.settings, seed=seed)
 
     def export(self, folder: Path, contents: Contents | None = None) -> None:
         """Writes a Hugging Face folder in the training precision."""
@@ -193,6 +196,20 @@ class Engine:
             self._release()
         else:
             self._closing.close()
+
+    def _vetted(self, batches: Sequence[Any]) -> dict[str, Group] | None:
+        """The fused groups' settings, if the user has an optimizer, who may have changed anything between steps."""
+        if self.given is None:
+            self._require_planned(batches)
+            return None
+        with self.world.together():
+            self._require_planned(batches)
+            for layout in (bundle.layout for bundle in self.chain.bundles):
+                same = all(self.chain.parameters[name].requires_grad == layout.trainable for name in layout.names)
+                require(same, "requires_grad has changed since the Trainer was made. Close it, and make a new one.")
+            groups = self.given.groups()
+        self.world.require_same(self.given.rates(), "The ranks' learning rates differ. Step the scheduler on all.")
+        return groups
 
     def _require_planned(self, batches: Sequence[Any]) -> None:
         limits = self.settings.limits
@@ -228,9 +245,14 @@ class Engine:
     def _at_stake(self) -> Iterator[Executor]:
         """Work that fails here leaves slots and peers in no known state, so it also ends the engine."""
         executor, self._executor = self._open_executor(), None
-        with without_tf32(), budget.explaining_out_of_memory(self._budget):
-            yield executor
-        self._executor = executor
+        with uninterrupted():
+            try:
+                self.running = True
+                with without_tf32(), budget.explaining_out_of_memory(self._budget):
+                    yield executor
+            finally:
+                self.running = False
+            self._executor = executor
 
     def _open_executor(self) -> Executor:
         require(self._executor is not None, "The trainer is closed, or a step has failed")

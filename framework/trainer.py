@@ -1,6 +1,5 @@
 """The public `Trainer`. docs/api.md is its manual."""
 
-import contextlib
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 
 from framework.api import saving
 from framework.api.batches import Count, rows_of
+from framework.api.measure import Measure
 from framework.api.opening import Wishes
 from framework.api.setup import Setup, set_up
 from framework.engine import Engine, StepResult
@@ -21,6 +21,7 @@ from framework.model.module import LossFunction
 from framework.plan.placement import Policy
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import Schedule, ScheduleConfig
+from framework.runtime.interrupts import uninterrupted
 from framework.runtime.world import ParallelConfig
 
 Folder = str | os.PathLike[str]
@@ -86,7 +87,8 @@ class Trainer:
         engine = self._engine()
         if engine.given and lr is not None:
             engine.given.set_lr(lr)
-        return engine.step(self._setup.deal(batch), lr or 0.0)
+        with uninterrupted():
+            return engine.step(self._setup.deal(batch), lr or 0.0)
 
     def evaluate(self, batches: Iterable[Any], loss: LossFunction | None = None) -> float:
         """The mean over all targets, in evaluation mode, of the loss or of another function such as accuracy."""
@@ -97,8 +99,13 @@ class Trainer:
             for dealt in map(self._setup.deal, batches):
                 yield from (dealt[at : at + most] for at in range(0, len(dealt), most))
 
-        with engine.chain.scored_by(loss) if loss else contextlib.nullcontext():
+        if loss is None:
             return engine.evaluate(runs())
+        with engine.chain.scored_by(measure := Measure(loss)):
+            mean = engine.evaluate(runs())
+        with engine.world.together():
+            measure.require_no_fault()
+        return mean
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the model's, on every rank's CPU. Trained weights are in fp32."""

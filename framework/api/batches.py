@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from framework.errors import require
 from framework.model.batch import IGNORE, MicroBatch
@@ -61,7 +61,6 @@ def digest(rows: Rows) -> int:
 class ModuleDealer:
     size: int
     count: Count | None
-    shifted: bool  # whether a row's first label is no target
     extra: Mapping[str, Any]  # keyword inputs that every call gets
     own_loss: bool  # whether the model takes the labels itself
 
@@ -81,10 +80,10 @@ class ModuleDealer:
     def _targets(self, rows: Rows) -> float:
         labels = rows.labels
         if self.count:
-            return float(self.count(labels))
-        if not isinstance(labels, Tensor) or labels.dtype not in (torch.int32, torch.int64):
-            return size_of(rows)
-        return int(((labels[:, 1:] if self.shifted and labels.ndim > 1 else labels) != IGNORE).sum())
+            return float(self.count(tree_map_only(Tensor, Tensor.cpu, labels)))
+        if isinstance(labels, Tensor) and labels.dtype in (torch.int32, torch.int64):
+            return int((labels != IGNORE).sum())
+        return size_of(rows)
 
 
 @dataclass(frozen=True)

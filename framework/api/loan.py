@@ -30,6 +30,11 @@ class Loan:
         for name, tensor in self.tensors.items():
             empty = tensor.is_meta or nn.parameter.is_lazy(tensor)
             require(not empty, f"{name} has no values yet. Give a model that is in host memory.")
+            hooked = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+            require(not hooked, f"{name} has a gradient hook, which would never run")
+        compiled = any(part._compiled_call_impl or hasattr(part, "_orig_mod") for part in model.modules())
+        require(not compiled, "The model is compiled. Give the plain one, and compile=True.")
+        self._emptied: set[str] = set()
 
     @contextlib.contextmanager
     def as_skeleton(self, trained: Collection[str], dtype: torch.dtype | None) -> Iterator[None]:
@@ -46,16 +51,19 @@ class Loan:
     def first_weights(self, names: Sequence[str]) -> Iterable[tuple[str, Tensor]]:
         return [(name, self.tensors[name].detach()) for name in names]
 
-    def empty(self, names: Iterable[str]) -> None:
-        """Frees these parameters, which the store now has. Whoever still reads them sees NaN, and not stale values."""
-        for parameter in map(self.parameters.__getitem__, names):
-            blank = parameter.new_full((), math.nan if parameter.is_floating_point() else 0)
-            parameter.data, parameter.grad = blank.expand(parameter.shape), None
+    def empty(self, taken: Mapping[str, Tensor]) -> None:
+        """Frees the parameters that the store has without loss. Whoever still reads one sees NaN."""
+        for name, stand_in in taken.items():
+            parameter = self.parameters[name]
+            if stand_in.requires_grad or stand_in.dtype == parameter.dtype:
+                blank = parameter.new_full((), math.nan if parameter.is_floating_point() else 0)
+                parameter.data, parameter.grad = blank.expand(parameter.shape), None
+                self._emptied.add(name)
 
     def give_back(self, name: str, value: Tensor) -> None:
+        """What was only converted keeps its own precision."""
         tensor = self.tensors[name]
-        # A buffer that was only converted keeps its own precision.
-        if name in self.parameters or not torch.equal(tensor.to(value), value):
+        if name in self._emptied or not torch.equal(tensor.to(value), value):
             tensor.data = value.to(tensor.device, tensor.dtype)
 
     def state_dict(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """Finds the chain of a user's module, and how its batches are to be cut."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from framework.api.batches import Count, ModuleDealer, TokenDealer, is_tokens, size_of, taken
 from framework.api.loan import listed_blocks
+from framework.api.trials import has_usual_loss, require_independent
+from framework.api.weighing import observed_count, require_mean
 from framework.errors import require, require_choice, warn_once
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, Limits, usual_micro_batch_size
 from framework.model.chain import Chain
@@ -23,14 +23,11 @@ from framework.model.source import DTYPES
 from framework.model.standins import asks_for_router_logits
 from framework.model.tensors import in_mode
 from framework.model.tokens import TokenChain
-from framework.ops.device import own_random_state
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
 from framework.runtime.world import ParallelConfig, World
 
 Dealer = Callable[[Rows], Sequence[Any]]
-
-_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
@@ -65,22 +62,25 @@ class Wishes:
 
 def open_chain(model: Any, example: Rows, wishes: Wishes, world: World) -> tuple[Chain, Dealer, Limits]:
     """The model's parameters are on the meta device. It is tried in training mode, where it draws most."""
-    plain = wishes.loss is None and wishes.count is None and wishes.blocks is None
-    tokens, rows = plain and _is_causal(model) and is_tokens(example), size_of(example)
+    rows, plain = size_of(example), wishes.loss is None and wishes.count is None and wishes.blocks is None
+    tokens = plain and _is_causal(model) and is_tokens(example)
     length = example.kwargs["input_ids"].shape[1] if tokens else 1
     size = min(wishes.micro_batch_size or usual_micro_batch_size(rows, length, world.depth, world.replicas), rows)
     limits = Limits(math.ceil(rows / size), size, length)
-    if limits.micro_batches > 1 and any(
-        isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in model.modules()
-    ):
+    norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
+    if size < rows and any(norm.training for norm in norms):
         warn_once(f"Batch norm sees micro-batches of {size} rows, and not the whole batch of {rows}.")
     with in_mode(model, training=True):
-        return *(_of_tokens if tokens else _of_module)(model, example, wishes, limits, world.device), limits
+        found = _of_tokens(model, wishes, limits, world.device) if tokens else None
+        return *(found or _of_module(model, example, wishes, limits, world.device)), limits
 
 
-def _of_tokens(model: Any, example: Rows, wishes: Wishes, limits: Limits, device: torch.device) -> tuple[Chain, Dealer]:
+def _of_tokens(model: Any, wishes: Wishes, limits: Limits, device: torch.device) -> tuple[Chain, Dealer] | None:
     compiled = device.type == "cuda" if wishes.compile is None else wishes.compile
-    chain = TokenChain(model, device, compiled, configured_coefficient(model) * asks_for_router_logits(model))
+    chain = TokenChain(model, device, compiled, configured_coefficient(model) if asks_for_router_logits(model) else 0)
+    if not has_usual_loss(chain):
+        warn_once("The model's loss is not the usual one over next tokens, so a micro-batch's logits are made at once.")
+        return None
     require_causal(chain)
     vocabulary = min(chain.vocabulary, model.get_input_embeddings().weight.shape[0])
     return chain, TokenDealer(limits.rows, limits.length, COMPILED_LENGTH_MULTIPLE if compiled else 1, vocabulary)
@@ -88,22 +88,16 @@ def _of_tokens(model: Any, example: Rows, wishes: Wishes, limits: Limits, device
 
 def _of_module(model: Any, example: Rows, wishes: Wishes, limits: Limits, device: torch.device) -> tuple[Chain, Dealer]:
     uncached = {"use_cache": False} if getattr(getattr(model, "config", None), "use_cache", False) else {}
-    shifted = _is_causal(model) and is_tokens(example)
-    dealer = ModuleDealer(limits.rows, wishes.count, shifted, uncached, own_loss=wishes.loss is None)
+    dealer = ModuleDealer(limits.rows, wishes.count, uncached, own_loss=wishes.loss is None)
     task, pair = Task(model, wishes.loss or _own_loss, wishes.dtype), taken(example, [0, size_of(example) - 1])
-    outputs: list[Any] = []
-
-    def noting(output: Any, labels: Any) -> Tensor:
-        outputs[:] = [output]
-        return task.loss(output, labels)
-
-    trial = replace(task, loss=noting).trial(dealer.ready(pair), device)
-    path = wishes.blocks if wishes.blocks is not None else "" if isinstance(model, nn.Sequential) else None
+    trial = task.trial(dealer.ready(pair), device)
+    path = "" if wishes.blocks is None and isinstance(model, nn.Sequential) else wishes.blocks
     blocks = listed_blocks(model, blocks_path(model, trial) if path is None else path)
     chain = ModuleChain(task, trial, blocks, dealer(example)[0], bool(wishes.compile))
-    if wishes.loss and limits.micro_batches > 1:
-        with own_random_state(device):
-            _require_mean(wishes.loss, outputs[0], pair.mapped(lambda tensor: tensor.to(device)), dealer)
+    require_independent(chain, trial)
+    dealer = replace(dealer, count=wishes.count or observed_count(task, dealer.ready(pair), device, _is_causal(model)))
+    if limits.micro_batches > 1:
+        require_mean(task, pair, dealer, device)
     return chain, dealer
 
 
@@ -119,25 +113,3 @@ def _own_loss(output: Any, labels: Any) -> Tensor:
 def _is_causal(model: Any) -> bool:
     generates = hasattr(model, "can_generate") and model.can_generate()
     return generates and not model.config.is_encoder_decoder
-
-
-@torch.no_grad()
-def _require_mean(loss: LossFunction, output: Any, pair: Rows, dealer: ModuleDealer) -> None:
-    """Scores noise for two rows, together and apart. Only a mean over targets can be pieced together."""
-    source = torch.Generator().manual_seed(0)
-
-    def like(tensor: Tensor) -> Tensor:
-        return torch.rand(tensor.shape, generator=source).to(tensor.device) if tensor.is_floating_point() else tensor
-
-    noise = tree_map_only(Tensor, like, output)
-    scored, together, apart = replace(pair, args=(noise,), kwargs={}), 0.0, 0.0
-    with contextlib.suppress(Exception):  # the output may not be by rows, nor noise fit for this loss
-        halves = [dealer.ready(taken(scored, [at])) for at in range(2)]
-        sums = [float(loss(half.args[0], half.labels)) * half.targets for half in halves if half.targets]
-        together, apart = float(loss(noise, pair.labels)), sum(sums) / sum(half.targets for half in halves)
-    require(
-        not abs(together - apart) > _ROUNDING * abs(together),
-        f"The loss of two rows is {together:.5g}, but {apart:.5g} when they are taken one by one, so micro-batches "
-        "would change it. Make it a mean, and give `count` if it is not one over rows or over labels other than -100. "
-        "Or set micro_batch_size to the batch's size.",
-    )

@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 from framework.errors import require
+from framework.ops.device import own_memory_limit
 from framework.runtime import membership
+from framework.runtime.causes import Refusal
 from framework.runtime.world import ParallelConfig, World, join, settled
 
 
@@ -26,14 +28,27 @@ def entered(device: str, config: ParallelConfig) -> Iterator[World]:
             "The default process group has no gloo. Leave it to the Trainer, or use the backend 'cpu:gloo,cuda:nccl'.",
         )
     cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    refusal = None
     try:
-        yield (world := join(device, config) if size > 1 else settled(device, config, 0, 1))
-        for group in world.mesh.get_all_groups() if world.mesh else ():
-            dist.destroy_process_group(group)
-        if size > 1 and not watched:
-            membership.end()
-            if not connected:
-                dist.destroy_process_group()
+        world = join(device, config) if size > 1 else settled(device, config, 0, 1)
+        try:
+            with own_memory_limit(world.device):
+                yield world
+        except Refusal as error:  # which all ranks raise together
+            refusal = error
+        _leave(world, watched, connected)
     finally:
         os.sched_setaffinity(0, cores)
         torch.set_num_threads(threads)
+    if refusal:
+        raise refusal
+
+
+def _leave(world: World, watched: bool, connected: bool) -> None:
+    """What was there before stays."""
+    for group in world.mesh.get_all_groups() if world.mesh else ():
+        dist.destroy_process_group(group)
+    if world.size > 1 and not watched:
+        membership.end()
+        if not connected:
+            dist.destroy_process_group()

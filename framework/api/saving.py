@@ -12,7 +12,7 @@ from torch import Tensor
 from framework.checkpoint.manifest import MANIFEST, Manifest, Progress
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import key_of
-from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, Shelf, listed
+from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, Shelf, listed, readable
 from framework.engine import Engine
 from framework.errors import HeadraceError, require
 
@@ -24,10 +24,14 @@ _Described = dict[str, dict[str, Any]]  # for each parameter and key of its stat
 def save(engine: Engine, folder: Path) -> Path:
     world, (pieces, counts) = engine.world, engine.state_to_save(frozen=True)
     with world.together():
+        others = [
+            each for each in readable(folder / CHECKPOINTS)[0][:1] if each.manifest.source.get("run") != engine.lineage
+        ]
+        require(not others, f"{folder} holds another run's checkpoints. Load them first, or give another folder.")
         states = _unfused_states(engine)
         own = {name: {key: _described(key, value) for key, value in state.items()} for name, state in states.items()}
     described = {name: state for theirs in world.gather(own) for name, state in theirs.items()}
-    source = {"seed": engine.settings.seed, "optimizer": described}
+    source = {"run": engine.lineage, "seed": engine.settings.seed, "optimizer": described}
     describe = functools.partial(Manifest, Progress(engine.steps), _identity(engine), source, {}, counts)
     return Shelf(world, folder).add(engine.steps, pieces | _pieces(states), lambda _: None, describe).folder
 
@@ -62,7 +66,7 @@ def _load(engine: Engine, path: Path) -> None:
     for name, state in _unfused_states(engine).items():
         state.clear()
         state |= states[name]
-    engine.reseed(manifest.source["seed"])
+    engine.go_on_as(manifest.source["run"], manifest.source["seed"])
 
 
 def _first_ranks_manifest(engine: Engine, path: Path) -> Manifest:

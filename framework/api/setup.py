@@ -1,9 +1,11 @@
 """Makes an engine for a user's module, and undoes that afterwards."""
 
 import functools
+import logging
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,13 +19,18 @@ from framework.api.opening import Dealer, Wishes, open_chain
 from framework.api.process import entered
 from framework.checkpoint.export import Contents
 from framework.engine import Engine
-from framework.errors import require, warn_once
+from framework.errors import HeadraceError, require, warn_once
 from framework.model.chain import Chain
 from framework.model.conversion import as_stored
 from framework.model.module import Rows
+from framework.ops.device import own_random_state
 from framework.optim.given import Given
+from framework.runtime.causes import Refusal
+from framework.runtime.interrupts import uninterrupted
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,14 +55,15 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: Rows, wis
             chain, dealer, limits = open_chain(model, example, wishes, world)
             _settle_parameters(chain, given, world)
         same = _shapes(chain), limits, wishes.clip_norm, wishes.swap.name, wishes.schedule.name
-        require(len(set(world.gather(repr(same)))) == 1, "The ranks differ in their models, examples or arguments")
-        settings = Settings(limits, swap=wishes.swap, schedule=wishes.schedule, clip_norm=wishes.clip_norm)
-        settings = replace(settings, seed=world.gather(torch.initial_seed())[0])
-        engine = stack.enter_context(closing(Engine(chain, loan.first_weights, world, settings, given)))
+        world.require_same(repr(same), "The ranks differ in their models, examples or arguments")
+        # It follows torch's seed, and draws nothing from it.
+        seed = world.gather(zlib.crc32(torch.get_rng_state().numpy().data))[0]
+        settings = Settings(limits, swap=wishes.swap, schedule=wishes.schedule, clip_norm=wishes.clip_norm, seed=seed)
+        with own_random_state(world.device):
+            engine = stack.enter_context(closing(Engine(chain, loan.first_weights, world, settings, given)))
         loan.empty(chain.parameters)
         stack.push(functools.partial(_give_back, engine, loan))
-        stack.enter_context(model.register_forward_pre_hook(functools.partial(_refuse_use, engine)))
-        stack.enter_context(model.register_state_dict_pre_hook(functools.partial(_refuse_use, engine)))
+        _guard(engine, stack)
         exports = isinstance(model, transformers.PreTrainedModel)
         contents = Contents(model, untrained=functools.partial(_unreached, chain, loan)) if exports else None
         return Setup(engine, functools.partial(_dealt, dealer, world), contents, stack.pop_all(), loan)
@@ -80,8 +88,8 @@ def _shapes(chain: Chain) -> list[Any]:
 def _dealt(dealer: Dealer, world: World, batch: Any) -> Sequence[Any]:
     with world.together():
         dealt = dealer(rows := rows_of(batch))
-    require(
-        world.size == 1 or len(set(world.gather(digest(rows)))) == 1,
+    world.require_same(
+        digest(rows) if world.size > 1 else 0,
         "The ranks were given different batches, but each needs the whole of the same one. Seed them alike, and use no "
         "DistributedSampler.",
     )
@@ -89,14 +97,29 @@ def _dealt(dealer: Dealer, world: World, batch: Any) -> Sequence[Any]:
 
 
 def _give_back(engine: Engine, loan: Loan, failure: type[BaseException] | None, *_: object) -> None:
-    """After a failure the other ranks may be anywhere, so only a single rank can still do this."""
-    if failure is None or engine.world.size == 1:
+    """After a failure that is not every rank's, the others may be anywhere."""
+    together = failure is None or (issubclass(failure, Refusal) and engine.sound)
+    if not together and engine.world.size > 1:
+        log.warning("After this failure the model cannot get its weights back. Load a checkpoint into a new one.")
+        return
+    if not engine.sound:
+        log.warning("A step failed, so some of the model's layers may lack the update of the step before it.")
+    with uninterrupted():
         for name, value in engine.whole_tensors(emptying=True):
             loan.give_back(name, value)
 
 
-def _refuse_use(engine: Engine, *_: object) -> None:
-    require(not engine.sound, "A Trainer has this model's weights. Use the Trainer's methods, or close it first.")
+def _guard(engine: Engine, stack: ExitStack) -> None:
+    """The module's weights may be stale or elsewhere, and a pending update would be applied on top of new ones."""
+
+    def refuse(*_: object) -> None:
+        raise HeadraceError("A Trainer has this model's weights. Use the Trainer's methods, or close it first.")
+
+    model = engine.chain.model
+    stack.enter_context(model.register_forward_pre_hook(lambda *_: None if engine.running else refuse()))
+    for module in model.modules():
+        stack.enter_context(module.register_state_dict_pre_hook(refuse))
+        stack.enter_context(module.register_load_state_dict_pre_hook(refuse))
 
 
 def _unreached(chain: Chain, loan: Loan) -> Iterator[tuple[str, Tensor]]:

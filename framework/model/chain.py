@@ -202,7 +202,10 @@ class Chain(ABC, Generic[Batch, Fed]):
         with substituted(self.model, feed.buffers.pop(layer)), caches_restored(self._caches[layer]):
             if hidden is None:
                 weights = self._trainable(0)
-                return differentiate([self._stem(feed)], incoming, None, weights) if weights else (None, {})
+                output = self._stem(feed) if weights else None
+                if output is None or not output.requires_grad:
+                    return None, {}
+                return differentiate([output], incoming, None, weights)
             index = layer - 1
             block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
             if layer in feed.graphs:

@@ -15,7 +15,7 @@ from framework.errors import first_line, require, warn_once
 from framework.model import attention
 from framework.model.batch import MicroBatch, TokenFeed
 from framework.model.noise import Noise
-from framework.model.standins import Reached, Side, call_model, hidden_state, standing_in
+from framework.model.standins import Reached, Side, call_model, hidden_state, in_person, standing_in
 from framework.model.tensors import aliases, caches_restored, substituted
 from framework.model.tokens import TokenChain
 
@@ -111,7 +111,7 @@ def _additions(chain: TokenChain, batch: MicroBatch, given: Tensor) -> dict[str,
         found.setdefault("the stem", hidden)
         block = chain.blocks[index]
         if index in chosen and hidden.shape == given.shape:
-            output = hidden_state(type(block).forward(block, given.clone(), *side.args, **side.kwargs))
+            output = hidden_state(in_person(block, given.clone(), side))
             found[f"block {index}"] = output - given
         if index == max(chosen):
             raise Reached

@@ -14,9 +14,9 @@ from framework.model.batch import Feed, Limits
 from framework.model.blocks import differentiate
 from framework.model.chain import Accumulate, Chain
 from framework.model.probe import Trial
-from framework.model.standins import Absent, Side, hidden_state, masks_unread
+from framework.model.standins import Absent, Side, hidden_state, in_person, masks_unread
 from framework.model.tensors import substituted
-from framework.ops.device import generator, own_random_state
+from framework.ops.device import generator, own_random_state, seed_all
 
 LossFunction = Callable[[Any, Any], Tensor]  # of the model's output and the labels; a mean over the targets
 
@@ -79,6 +79,7 @@ class Task:
 class ModuleChain(Chain[Rows, ModuleFeed]):
     def __init__(self, task: Task, trial: Trial, blocks: Sequence[str], largest: Rows, compiled: bool) -> None:
         super().__init__(task.model, trial.device, compiled, trial, blocks)
+        self.move_buffers([0])  # shapes come from running the stem
         self.task = task
         self._largest = largest
         self._keeps_shape = len({boundary.features for boundary in self.structure.inputs.values()}) == 1
@@ -126,7 +127,7 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
             return self.as_result(index, hidden.clone() if last else self._zeros(feed, index + 2))
 
         with substituted(self.model, absent), masks_unread(), self._standing_in(skip):
-            return self._call(feed).double() * feed.rows.targets
+            return self._call(feed).to(self.device, torch.float64) * feed.rows.targets
 
     @torch.enable_grad()
     def loss_and_gradient(
@@ -145,7 +146,7 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
         """Every call draws alike, since noise from before the blocks may reach their side arguments or the loss."""
         if feed.seed is None:
             feed.seed = generator(self.device).initial_seed()
-        generator(self.device).manual_seed(feed.seed)
+        seed_all(self.device, feed.seed)
         return self.task.mean(feed.rows)
 
     def _in_place_of(self, feed: ModuleFeed, index: int, hidden: Tensor, side: Side) -> Tensor:
@@ -161,7 +162,7 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
         tensors: dict[str, Tensor] = {name: Absent.like(weight, self.device) for name, weight in weights}
         tensors |= {name: kept.to(self.device, copy=True) for name, kept in block.named_buffers(remove_duplicate=False)}
         with substituted(block, tensors), own_random_state(self.device):
-            return hidden_state(type(block).forward(block, hidden.contiguous().clone(), *side.args, **side.kwargs))
+            return hidden_state(in_person(block, hidden.contiguous().clone(), side))
 
     def _zeros(self, feed: ModuleFeed, layer: int) -> Tensor:
         zero = torch.zeros((), dtype=self.structure.inputs[layer].dtype, device=self.device)

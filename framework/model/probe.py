@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from framework.errors import HeadraceError, first_line
-from framework.model.standins import Absent, Reached, Side, Unread, call_model, standing_in
+from framework.model.standins import Absent, Reached, Side, Unread, call_model, in_person, standing_in
 from framework.model.tensors import aliases, substituted
-from framework.ops.device import generator, own_random_state
+from framework.ops.device import generator, own_random_state, seed_all
 
 _ROWS, _LENGTH = 2, 5
 _PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None), Unread)
@@ -78,6 +78,7 @@ class _Probe:
         self.model = model
         self.trial = trial
         self.names = names
+        self.autocast = torch.is_autocast_enabled(trial.device.type)
         self.blocks = [model.get_submodule(name) for name in names]
         self.home = functools.partial(layer_holding, names)
         self.aliases = aliases(model)
@@ -127,11 +128,13 @@ class _Probe:
             self.inputs[1] = self.boundary(hidden)
         elif hidden is not self.passed_on or hidden._version or any(weight.used for weight in self.absent.values()):
             raise NotAChain(f"it computes between blocks {index - 1} and {index}")
+        if not torch.is_grad_enabled() or torch.is_autocast_enabled(self.trial.device.type) != self.autocast:
+            raise NotAChain(f"it calls block {index} under no_grad or autocast. Freeze it, or choose a precision")
         self.check_side(index, side)
 
         block, own, before = self.blocks[index], hidden.detach().requires_grad_().clone(), _snapshot(side)
         random_state = generator(self.trial.device).get_state()
-        result = type(block).forward(block, own, *side.args, **side.kwargs)
+        result = in_person(block, own, side)
         if _snapshot(side) != before:
             raise NotAChain(f"block {index} changes its side arguments")
         output, extras = (result, None) if isinstance(result, Tensor) else (result[0], list(result[1:]))
@@ -207,12 +210,28 @@ def _refusing(model: Any, trial: Trial) -> Iterator[None]:
         raise HeadraceError(f"{type(model).__name__} cannot be trained as a chain of layers: {cause}") from error
 
 
+def dry_run(
+    model: Any,
+    trial: Trial,
+    blocks: Sequence[nn.Module] = (),
+    stand_in: Any = None,
+    values: Mapping[str, float] | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """The trial's result with zeros for weights, or the `values` that are given for them. It changes nothing."""
+    filled = values or {}
+    weights = {name: Absent.like(w, trial.device, value=filled.get(name, 0)) for name, w in model.named_parameters()}
+    with _refusing(model, trial), torch.no_grad():
+        seed_all(trial.device, seed)
+        return _trial_run(model, trial, weights, blocks, stand_in)
+
+
 def _absent(model: Any, trial: Trial) -> dict[str, Absent]:
     return {name: Absent.like(weight, trial.device, requires_grad=True) for name, weight in model.named_parameters()}
 
 
 def _trial_run(
-    model: Any, trial: Trial, weights: Mapping[str, Tensor], blocks: list[nn.Module], stand_in: Any
+    model: Any, trial: Trial, weights: Mapping[str, Tensor], blocks: Sequence[nn.Module], stand_in: Any
 ) -> Tensor:
     tensors = {**weights, **{name: buffer.to(trial.device, copy=True) for name, buffer in model.named_buffers()}}
     everything = {alias: tensors[name] for name, group in aliases(model).items() for alias in group}

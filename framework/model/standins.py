@@ -1,7 +1,7 @@
 """Stand-ins for the blocks and weights that are elsewhere, so that a model's own `forward` can run in parts."""
 
 import contextlib
-import functools
+import inspect
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class Unread:
 
 
 _UNREAD = Unread()
+_ENTRIES = ("forward", "_call_impl")  # a model may call a block either way
 
 
 class Reached(Exception):
@@ -57,19 +58,45 @@ def hidden_state(result: Any) -> Tensor:
 
 @contextlib.contextmanager
 def standing_in(blocks: Sequence[nn.Module], stand_in: StandIn) -> Iterator[None]:
-    """Calls `stand_in` in place of each block. The modules stay, since models read their attributes."""
-
-    def forward(index: int, /, *args: Any, **kwargs: Any) -> Any:
-        hidden = args[0] if args else kwargs.pop("hidden_states")
-        return stand_in(index, hidden, Side(args[1:], {key: _passed(value) for key, value in kwargs.items()}))
-
+    """Calls `stand_in` in place of each block and its hooks. The modules stay, since models read their attributes."""
     try:
         for index, block in enumerate(blocks):
-            vars(block)["forward"] = functools.partial(forward, index)
+            _Double(block, index, stand_in).enter()
         yield
     finally:
         for block in blocks:
-            vars(block).pop("forward", None)
+            if isinstance(double := vars(block).get("forward"), _Double):
+                double.leave()
+
+
+def in_person(block: nn.Module, hidden: Tensor, side: Side) -> Any:
+    """For a stand-in that calls the block itself."""
+    (double := vars(block)["forward"]).leave()
+    try:
+        return block(hidden, *side.args, **side.kwargs)
+    finally:
+        double.enter()
+
+
+class _Double:
+    def __init__(self, block: nn.Module, index: int, stand_in: StandIn) -> None:
+        self._block, self._index, self._stand_in = block, index, stand_in
+        self._own = {key: vars(block)[key] for key in _ENTRIES if key in vars(block)}
+
+    def enter(self) -> None:
+        vars(self._block).update(dict.fromkeys(_ENTRIES, self))
+
+    def leave(self) -> None:
+        for key in _ENTRIES:
+            del vars(self._block)[key]
+        vars(self._block).update(self._own)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs.pop("hidden_states" if "hidden_states" in kwargs else self._first_name())
+        return self._stand_in(self._index, hidden, Side(args[1:], {key: _passed(at) for key, at in kwargs.items()}))
+
+    def _first_name(self) -> str:
+        return list(inspect.signature(type(self._block).forward).parameters)[1]
 
 
 def _passed(value: Any) -> Any:
@@ -94,8 +121,10 @@ class Absent(Tensor):
     only_gathered = True
 
     @staticmethod
-    def like(weight: Tensor, device: torch.device, requires_grad: bool = False) -> "Absent":
-        zeros = torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
+    def like(weight: Tensor, device: torch.device, requires_grad: bool = False, value: float = 0) -> "Absent":
+        zeros = torch.full((), value if weight.is_floating_point() else 0, dtype=weight.dtype, device=device).expand(
+            weight.shape
+        )
         return Tensor._make_subclass(Absent, zeros, requires_grad and weight.is_floating_point())
 
     @classmethod

@@ -1,8 +1,11 @@
 """What else differs between CUDA and the CPU: memory accounting and random state."""
 
 import contextlib
+import random
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
 _SMALL_BLOCK = 1 << 20  # up to this size, torch's allocator draws on a pool of its own
@@ -16,22 +19,46 @@ def generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index]
 
 
+def seed_all(device: torch.device, seed: int) -> None:
+    """A model may also draw on the host, from torch, NumPy or Python."""
+    for source in {generator(device), torch.default_generator}:
+        source.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
 @contextlib.contextmanager
 def own_random_state(device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
-        yield
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    try:
+    """torch refuses to read the older switches once the newer ones say otherwise."""
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as stack:
+
+        def switch(owner: Any, name: str, value: object) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        try:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        except RuntimeError:
+            switch(backends.cuda.matmul, "fp32_precision", "ieee")
+        try:
+            switch(backends.cudnn, "allow_tf32", False)
+        except RuntimeError:
+            for owner in (backends.cudnn.conv, backends.cudnn.rnn):
+                switch(owner, "fp32_precision", "ieee")
         yield
-    finally:
-        torch.set_float32_matmul_precision(matmul)
-        torch.backends.cudnn.allow_tf32 = convolution
 
 
 def free_memory(device: torch.device) -> int | None:
@@ -47,6 +74,16 @@ def limit_memory(device: torch.device, size: int | None) -> None:
     if device.type == "cuda":
         total = torch.cuda.mem_get_info(device)[1]
         torch.cuda.set_per_process_memory_fraction(1.0 if size is None else min(size / total, 1.0), device)
+
+
+@contextlib.contextmanager
+def own_memory_limit(device: torch.device) -> Iterator[None]:
+    """Puts back the limit that there was."""
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            fraction = torch.cuda.get_per_process_memory_fraction(device)
+            stack.callback(torch.cuda.set_per_process_memory_fraction, fraction, device)
+        yield
 
 
 def reserved_memory(device: torch.device) -> int:

@@ -38,6 +38,9 @@ class Given:
             for group in optimizer.param_groups:
                 group["lr"] = lr
 
+    def rates(self) -> list[float]:
+        return [float(group["lr"]) for optimizer in self._optimizers for group in optimizer.param_groups]
+
     def groups(self) -> dict[str, Group]:
         """The fused parameters' settings as they are now, for one step."""
         listed = list(self._listed())

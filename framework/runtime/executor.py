@@ -13,7 +13,7 @@ from framework.errors import HeadraceError
 from framework.model.batch import Feed
 from framework.model.chain import Chain
 from framework.model.initialize import seed_from
-from framework.ops.device import generator, own_random_state
+from framework.ops.device import own_random_state, seed_all
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, Update
 from framework.plan.program import RELAYS, Action, Buffer, Channel, Kind, Program, Role
@@ -67,7 +67,7 @@ class Executor:
         feeds = [self.chain.feed(batch) for batch in own]
         with own_random_state(device):
             for micro_batch, feed in enumerate(feeds):
-                generator(device).manual_seed(seed_from(seed, self._number(micro_batch)))
+                seed_all(device, seed_from(seed, self._number(micro_batch)))
                 self.chain.sides(feed)
         return feeds
 
@@ -75,7 +75,7 @@ class Executor:
         self, program: Program, feeds: list[Feed], seed: int, scale: float | None, lr: float, recorder: Recorder | None
     ) -> Run:
         device = self.world.device
-        factor = None if scale is None else torch.tensor(scale, device=device)
+        factor = None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device)
         run = Run(program, feeds, seed, factor, self.optimizer.take(), lr)
         if self.chain.router and scale is not None:
             run.pool = Pool(self.world, self.chain.router, program, feeds)
@@ -222,7 +222,7 @@ class Executor:
     def _seeded_feed(self, run: Run, action: Action) -> Feed:
         """Seeds dropout, so that a recomputation replays it, and so that it does not depend on the layout."""
         assert action.micro_batch is not None
-        generator(self.world.device).manual_seed(seed_from(run.seed, action.index, self._number(action.micro_batch)))
+        seed_all(self.world.device, seed_from(run.seed, action.index, self._number(action.micro_batch)))
         return run.feeds[action.micro_batch]
 
     def _number(self, micro_batch: int) -> int:

@@ -79,6 +79,10 @@ class World:
         """Every rank's value, on every rank. It is also a barrier."""
         return _gather(value, self.size)
 
+    def require_same(self, value: object, message: str) -> None:
+        if any(other != value for other in self.gather(value)):
+            raise Refusal(message, 0)
+
     def gather_replicas(self, value: Value) -> list[Value]:
         """`gather` among the ranks at this position."""
         if self.replicas == 1:

@@ -12,7 +12,7 @@ from framework.runtime.world import World
 from tests.api.models import CASES, assert_alike, open_trainer, sgd, train, train_plainly, vectors
 
 # Muon orthogonalises in bf16, where a last bit of the gradient can move a whole step of rounding.
-MUON = {"figures": 1e-3, "update": 3e-2}
+MUON = {"figures": 1e-4, "update": 1e-2}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,0 +1,67 @@
+"""Refuses what a user's module does that the probe, which follows gradients, cannot see."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils._pytree import tree_leaves
+
+from framework.errors import require
+from framework.model.chain import Chain
+from framework.model.probe import Trial, dry_run
+from framework.model.standins import Side, call_model
+
+
+def require_independent(chain: Chain, trial: Trial) -> None:
+    """The side arguments and the head are computed with zeros for all that came before. So NaN must not reach them."""
+    users, refusal = chain.structure.users, f"{type(chain.model).__name__} cannot be trained as a chain of layers"
+    plain, _ = _nans(chain, trial, 0.0, {})
+    stem = {name: math.nan for name, layers in users.items() if layers == (0,)}
+    tainted, changed = _nans(chain, trial, math.nan, stem)
+    reached = "".join([place for place in tainted if place not in plain][:1])
+    require(not reached, f"{refusal}: {reached} comes from the stem's weights, or from an earlier block's output")
+    require(not changed, f"{refusal}: {''.join(changed[:1])} is changed after the blocks. Hold it in a submodule there")
+
+
+def _nans(chain: Chain, trial: Trial, between: float, weights: dict[str, float]) -> tuple[list[str], list[str]]:
+    """Where NaN arrives, and which of the stem's buffers the head changes."""
+    found: list[str] = []
+    before: dict[str, Tensor] = {}
+    changed: list[str] = []
+
+    def stand_in(index: int, hidden: Tensor, side: Side) -> Any:
+        if any(leaf.isnan().any() for leaf in tree_leaves(side) if isinstance(leaf, Tensor)):
+            found.append(f"an argument of block {index}")
+        boundary, last = chain.structure.inputs[index + 2], index == len(chain.blocks) - 1
+        before.update({name: buffer.clone() for name, buffer in chain.stored_buffers(0).items()} if last else {})
+        output = torch.full(boundary.features, 0.5 if last else between, dtype=boundary.dtype, device=trial.device)
+        return chain.as_result(index, output)
+
+    def run() -> Tensor:
+        result = trial.run()
+        now = chain.stored_buffers(0)
+        changed.extend(name for name in before if not torch.allclose(now[name], before[name], 0, 0, equal_nan=True))
+        return result
+
+    if dry_run(chain.model, Trial(run, trial.device), chain.blocks, stand_in, weights).isnan().any():
+        found.append("a part of the loss")
+    return found, changed
+
+
+def has_usual_loss(chain: Chain) -> bool:
+    """Whether a language model's own loss is the plain cross-entropy of each next token."""
+    model = chain.model
+    ids, source = torch.tensor([[3, 1, 4, 1, 5], [2, 6, 5, 3, 1]]), torch.Generator().manual_seed(0)
+
+    def run() -> Tensor:
+        output = call_model(model, ids, labels=ids)
+        usual = cross_entropy(output.logits[:, :-1].float().flatten(0, 1), ids[:, 1:].flatten())
+        return torch.isclose(output.loss.float(), usual, rtol=1e-5 if output.loss.dtype == torch.float32 else 2e-2)
+
+    def noise(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+        return 3 * torch.randn(logits.shape, generator=source).to(logits.dtype)
+
+    with (model.get_output_embeddings() or nn.Identity()).register_forward_hook(noise):
+        return bool(dry_run(model, Trial(run, ids.device), chain.blocks, lambda at, x, _: chain.as_result(at, x)))

@@ -1,0 +1,112 @@
+"""Finds what a user's loss is the mean of, so that micro-batches add up to the whole batch's.
+
+The trials run the whole module with zeros for weights.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from framework.api.batches import ModuleDealer, taken
+from framework.errors import HeadraceError, require
+from framework.model.batch import IGNORE
+from framework.model.module import Rows, Task
+from framework.model.probe import dry_run
+
+_ROUNDING = 1e-3
+_GROWTH = 0.05  # far above rounding in bf16
+_REMEDY = (
+    "Make it a mean, and give `count` if that is not over rows or labels. Or set micro_batch_size to the batch's size."
+)
+
+
+@dataclass(frozen=True)
+class LabelCount:
+    """What torch's cross-entropy divides by."""
+
+    ignored: int = IGNORE
+    weight: Tensor | None = None
+    first: int = 0  # of a row's labels that is a target
+
+    def __call__(self, labels: Tensor) -> float:
+        labels = labels[:, self.first :] if self.first else labels
+        labels = labels[labels != self.ignored]
+        return len(labels) if self.weight is None else float(self.weight[labels].sum())
+
+
+def observed_count(task: Task, rows: Rows, device: torch.device, causal: bool) -> LabelCount | None:
+    """For a loss with one cross-entropy over the labels, whatever it ignores and weighs, and if it shifts them."""
+    with _Watching() as watching:
+        dry_run(task.model, task.trial(rows, device))
+    if len(watching.seen) != 1 or not isinstance(rows.labels, Tensor) or rows.labels.is_floating_point():
+        return None
+    (count, target), labels = watching.seen[0], rows.labels.cpu()
+    starts = ((1, 0) if causal else (0, 1)) if labels.ndim > 1 else (0,)
+    rules = (replace(count, first=first) for first in starts)
+    return next((rule for rule in rules if math.isclose(rule(labels), count(target), rel_tol=1e-6)), None)
+
+
+def require_mean(task: Task, pair: Rows, dealer: ModuleDealer, device: torch.device) -> None:
+    """A mean stays as it is when its rows come twice, and is the weighted mean of its parts."""
+    trials = (task.trial(dealer.ready(taken(pair, [0, 1] * times)), device) for times in (1, 1, 2))
+    once, again, twice = (float(dry_run(task.model, trial, seed=at)) for at, trial in enumerate(trials))
+    steady = math.isclose(once, again, rel_tol=_ROUNDING)  # a loss with noise in it says nothing here
+    moves = steady and abs(twice - once) > _GROWTH * abs(once)
+    require(not moves, f"The loss goes from {once:.4g} to {twice:.4g} when its rows come twice. {_REMEDY}")
+    if dealer.own_loss:
+        return
+    outputs: list[Any] = []
+    dry_run(task.model, replace(task, loss=_noting(outputs, task)).trial(dealer.ready(pair), device))
+    together, apart = _on_noise(task, outputs[0], pair, dealer, device)
+    if abs(together - apart) > _ROUNDING * abs(together):
+        raise HeadraceError(f"The loss of two rows is {together:.5g}, but {apart:.5g} one by one. {_REMEDY}")
+
+
+def _noting(outputs: list[Any], task: Task) -> Callable[[Any, Any], Tensor]:
+    def loss(output: Any, labels: Any) -> Tensor:
+        outputs.append(output)
+        return task.loss(output, labels)
+
+    return loss
+
+
+@torch.no_grad()
+def _on_noise(task: Task, output: Any, pair: Rows, dealer: ModuleDealer, device: torch.device) -> tuple[float, float]:
+    source = torch.Generator().manual_seed(0)
+
+    def like(tensor: Tensor) -> Tensor:
+        return torch.rand(tensor.shape, generator=source) if tensor.is_floating_point() else tensor
+
+    def loss(rows: Rows) -> float:
+        there = rows.mapped(lambda tensor: tensor.to(device))
+        return float(task.loss(there.args[0], there.labels))
+
+    # The output may not be by rows, nor noise fit for this loss. The trial before this one then has to do.
+    with contextlib.suppress(Exception):
+        scored = replace(pair, args=(tree_map_only(Tensor, like, output),), kwargs={})
+        halves = [half for at in range(2) if (half := dealer.ready(taken(scored, [at]))).targets]
+        return loss(scored), sum(loss(half) * half.targets for half in halves) / sum(half.targets for half in halves)
+    return 0.0, 0.0
+
+
+class _Watching(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[LabelCount, Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # torch passes these on with all but their first two arguments by name.
+        if func in (functional.cross_entropy, functional.nll_loss) and not args[1].is_floating_point():
+            weight = kwargs["weight"] if kwargs["reduction"] == "mean" else None
+            count = LabelCount(kwargs["ignore_index"], None if weight is None else weight.detach().cpu().double())
+            self.seen.append((count, args[1].cpu()))
+        return func(*args, **kwargs)
