@@ -18,11 +18,11 @@ from framework.engine import Engine
 from framework.errors import require
 from framework.identity import identity_of, require_same_run
 from framework.keeper import Keeper, require_one_whole
-from framework.loop import DIVERGED, Loop, Reporter, last_of
+from framework.loop import DIVERGED, Loop, last_of
 from framework.model.flops import Flops
 from framework.prepare import Prepared, Target, prepare
 from framework.report.folder import ADAPTER, MODEL, Record, begun, held_folder, launcher, set_exports_aside
-from framework.report.metrics import MetricsWriter
+from framework.report.metrics import MetricsWriter, Reporter
 from framework.report.plans import describe_forecast, describe_rank
 from framework.report.progress import ProgressDisplay
 from framework.report.summary import Summary
@@ -100,7 +100,8 @@ def _train(job: Prepared, identity: dict[str, Any], past: _Past, world: World, s
     keeper = Keeper(job, identity, Shelf(world, folder))
     keeper.check_room(world, saves=past.progress.step < last_of(job, past.progress).step)
     engine = Engine(job.chain, keeper.first_weights(past.checkpoints), world, job.settings)
-    (closing := contextlib.ExitStack()).callback(engine.close)
+    closing = contextlib.ExitStack()
+    closing.callback(engine.close)
     trainer = trainer_of(Setup(engine, list, job.contents, closing))
     _describe(job, engine)
     start = keeper.resume(engine, past.checkpoints, past.faults)
@@ -114,7 +115,8 @@ def _train(job: Prepared, identity: dict[str, Any], past: _Past, world: World, s
             for path in set_exports_aside(folder, exported) if record.exported is None else ():
                 log.info("The earlier export is now %s", path)
             stack.enter_context(begun(folder, record, to_yaml(job.config)))
-            evaluated = (writer := MetricsWriter(folder, start.step)).evaluated
+            writer = MetricsWriter(folder, start.step)
+            evaluated = writer.evaluated
             reporters += [Summary(), writer, ProgressDisplay(steps, start.step)]
             for reporter in reporters:
                 stack.callback(reporter.close)

@@ -28,21 +28,24 @@ def require_independent(chain: Chain, trial: Trial) -> None:
 def _nans(chain: Chain, trial: Trial, between: float, weights: dict[str, float]) -> tuple[list[str], list[str]]:
     """Where NaN arrives, and which of the stem's buffers the head changes."""
     found: list[str] = []
-    before: dict[str, Tensor] = {}
+    before: dict[str, object] = {}
     changed: list[str] = []
+
+    def marks() -> dict[str, object]:
+        """Batch norm's kernels write without counting a version, but its counter does."""
+        return {name: (id(buffer), buffer._version) for name, buffer in chain.stored_buffers(0).items()}
 
     def stand_in(index: int, hidden: Tensor, side: Side) -> Any:
         if any(leaf.isnan().any() for leaf in tree_leaves(side) if isinstance(leaf, Tensor)):
             found.append(f"an argument of block {index}")
         boundary, last = chain.structure.inputs[index + 2], index == len(chain.blocks) - 1
-        before.update({name: buffer.clone() for name, buffer in chain.stored_buffers(0).items()} if last else {})
+        before.update(marks() if last else {})
         output = torch.full(boundary.features, 0.5 if last else between, dtype=boundary.dtype, device=trial.device)
         return chain.as_result(index, output)
 
     def run() -> Tensor:
         result = trial.run()
-        now = chain.stored_buffers(0)
-        changed.extend(name for name in before if not torch.allclose(now[name], before[name], 0, 0, equal_nan=True))
+        changed.extend(name for name, mark in marks().items() if mark != before[name])
         return result
 
     if dry_run(chain.model, Trial(run, trial.device), chain.blocks, stand_in, weights).isnan().any():
