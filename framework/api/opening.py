@@ -95,7 +95,7 @@ def _of_module(model: Any, example: Rows, wishes: Wishes, limits: Limits, device
     blocks = listed_blocks(model, blocks_path(model, trial) if path is None else path)
     chain = ModuleChain(task, trial, blocks, dealer(example)[0], bool(wishes.compile))
     require_independent(chain, trial)
-    dealer = replace(dealer, count=wishes.count or observed_count(task, dealer.ready(pair), device, _is_causal(model)))
+    dealer = replace(dealer, count=wishes.count or observed_count(task, dealer.ready(pair), device))
     if limits.micro_batches > 1:
         require_mean(task, pair, dealer, device)
     return chain, dealer

@@ -42,16 +42,27 @@ class LabelCount:
         return len(labels) if self.weight is None else float(self.weight[labels].sum())
 
 
-def observed_count(task: Task, rows: Rows, device: torch.device, causal: bool) -> LabelCount | None:
+def observed_count(task: Task, rows: Rows, device: torch.device) -> LabelCount | None:
     """For a loss with one cross-entropy over the labels, whatever it ignores and weighs, and if it shifts them."""
+    labels = rows.labels
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or not (seen := _watched(task, rows, device)):
+        return None
+    if labels.ndim > 1:  # a shift shows only if the first labels count
+        marked = labels.clone()
+        marked[:, 0] = 0 if seen[0].ignored else 1
+        rows = rows.mapped(
+            lambda tensor: marked if tensor.dtype == labels.dtype and tensor.cpu().equal(labels.cpu()) else tensor
+        )
+        seen = _watched(task, rows, device) or seen
+    count, target = seen
+    rules = (replace(count, first=first) for first in range(min(labels.ndim, 2)))
+    return next((rule for rule in rules if math.isclose(rule(rows.labels.cpu()), count(target), rel_tol=1e-6)), None)
+
+
+def _watched(task: Task, rows: Rows, device: torch.device) -> tuple[LabelCount, Tensor] | None:
     with _Watching() as watching:
         dry_run(task.model, task.trial(rows, device))
-    if len(watching.seen) != 1 or not isinstance(rows.labels, Tensor) or rows.labels.is_floating_point():
-        return None
-    (count, target), labels = watching.seen[0], rows.labels.cpu()
-    starts = ((1, 0) if causal else (0, 1)) if labels.ndim > 1 else (0,)
-    rules = (replace(count, first=first) for first in starts)
-    return next((rule for rule in rules if math.isclose(rule(labels), count(target), rel_tol=1e-6)), None)
+    return watching.seen[0] if len(watching.seen) == 1 else None
 
 
 def require_mean(task: Task, pair: Rows, dealer: ModuleDealer, device: torch.device) -> None:

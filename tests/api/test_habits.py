@@ -1,4 +1,4 @@
-"""What users' modules and losses do beside calling their blocks. Each either trains as it would plainly, or is refused."""
+"""What users' modules and losses do beside calling their blocks. Each trains as it would plainly, or is refused."""
 
 import os
 import random
