@@ -63,10 +63,10 @@ def headrace(work: Workload, overrides: list[str]) -> dict[str, float]:
     config = compose([*words.split(), *overrides])
     world = join("cuda", config.parallel)
     job = prepare(config, Target.of(world, config))
-    with contextlib.closing(Engine(job.chain, job.origin.weights(), world, job.settings)) as trainer:
+    with contextlib.closing(Engine(job.chain, job.origin.weights(), world, job.settings)) as engine:
         gc.freeze()
         rows = job.batching.micro_batch_size
-        return milliseconds(lambda ids: trainer.step([MicroBatch(part, part) for part in ids.split(rows)], LR), work)
+        return milliseconds(lambda ids: engine.step([MicroBatch(part, part) for part in ids.split(rows)], LR), work)
 
 
 def main() -> None:

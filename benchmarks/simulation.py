@@ -60,13 +60,13 @@ def predicted_and_measured(world: World, schedule: str) -> tuple[float, float]:
         Limits(MICRO_BATCHES, 1, LENGTH), swap=SwapConfig("prefetch"), schedule=ScheduleConfig(schedule)
     )
     weights = functools.partial(random_weights, model, 0, world.device)
-    with contextlib.closing(Engine(TokenChain(model, world.device, False), weights, world, settings)) as trainer:
+    with contextlib.closing(Engine(TokenChain(model, world.device, False), weights, world, settings)) as engine:
         seconds = []
         for _ in range(1 + STEPS):
             start = time.perf_counter()
-            trainer.step([MicroBatch(tokens, tokens)] * MICRO_BATCHES, 1e-4)
+            engine.step([MicroBatch(tokens, tokens)] * MICRO_BATCHES, 1e-4)
             seconds.append(time.perf_counter() - start)
-        return max(timeline.seconds for timeline in trainer.planned.forecast), statistics.mean(seconds[1:])
+        return max(timeline.seconds for timeline in engine.planned.forecast), statistics.mean(seconds[1:])
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ from framework.model.origin import Weights
 from framework.model.tensors import in_mode
 from framework.ops.device import held_memory, limit_memory, set_aside, without_tf32
 from framework.ops.streams import Stream
-from framework.optim.adamw import AdamW, Group, clip_factor
+from framework.optim.adamw import AdamW, clip_factor
 from framework.optim.given import Given
 from framework.plan.arrangement import Arrangement
 from framework.plan.program import Program
@@ -92,7 +92,8 @@ class Engine:
     def step(self, batches: Sequence[Any], lr: float) -> StepResult:
         """Finds the gradient of the mean loss over all targets. A late, fused update is at the next call."""
         self._open_executor()
-        groups, targets = self._vetted(batches), sum(batch.targets for batch in batches)
+        self.require_planned(batches)
+        targets = sum(batch.targets for batch in batches)
         self.steps, self.timeline = self.steps + 1, None
         if targets == 0:
             return StepResult(math.nan, 0.0, 0, skipped=True)
@@ -107,7 +108,7 @@ class Engine:
         norm = math.sqrt(square)
         finite = math.isfinite(norm) and math.isfinite(loss)
         if finite:
-            self._update(run.sums.names, lr, clip_factor(norm, self.settings.clip_norm), groups)
+            self._update(run.sums.names, lr, clip_factor(norm, self.settings.clip_norm))
         elif self.settings.early and (updated_early or math.isfinite(loss)):
             raise HeadraceError(
                 f"Step {self.steps} has a gradient that is not finite, and train.update=early cannot undo its other "
@@ -121,11 +122,20 @@ class Engine:
         loss, targets = 0.0, 0
         with in_mode(self.chain.model, training=False):
             for batches in steps:
-                self._require_planned(batches)
+                self.require_planned(batches)
                 loss += _total(self._run(self.plan.evaluation, batches).losses)
                 targets += sum(batch.targets for batch in batches)
         require(targets > 0, "There are no targets to evaluate on")
         return self.world.sum([loss])[0] / targets
+
+    def require_planned(self, batches: Sequence[Any]) -> None:
+        limits = self.settings.limits
+        require(
+            len(batches) <= limits.micro_batches,
+            f"{len(batches)} micro-batches exceed the {limits.micro_batches} that memory is planned for. "
+            "Give the largest batch as the example.",
+        )
+        self.chain.require_within(batches, limits)
 
     def flush(self) -> None:
         """Applies the pending update, if there is one, so that the store can be read."""
@@ -197,33 +207,11 @@ class Engine:
         else:
             self._closing.close()
 
-    def _vetted(self, batches: Sequence[Any]) -> dict[str, Group] | None:
-        """The fused groups' settings, if the user has an optimizer, who may have changed anything between steps."""
-        if self.given is None:
-            self._require_planned(batches)
-            return None
-        with self.world.together():
-            self._require_planned(batches)
-            for layout in (bundle.layout for bundle in self.chain.bundles):
-                same = all(self.chain.parameters[name].requires_grad == layout.trainable for name in layout.names)
-                require(same, "requires_grad has changed since the Trainer was made. Close it, and make a new one.")
-            groups = self.given.groups()
-        self.world.require_same(self.given.rates(), "The ranks' learning rates differ. Step the scheduler on all.")
-        return groups
-
-    def _require_planned(self, batches: Sequence[Any]) -> None:
-        limits = self.settings.limits
-        require(
-            len(batches) <= limits.micro_batches,
-            f"{len(batches)} micro-batches exceed the {limits.micro_batches} that memory is planned for. "
-            "Give the largest batch as the example.",
-        )
-        self.chain.require_within(batches, limits)
-
-    def _update(self, names: set[str], lr: float, clip: float, groups: Mapping[str, Group] | None) -> None:
+    def _update(self, names: set[str], lr: float, clip: float) -> None:
         """Of the parameters that have a gradient."""
         early = self.plan.training.placement.early
         late = [bundle for at, bundle in enumerate(self.chain.bundles) if bundle.fused and at not in early]
+        groups = self.given.groups() if self.given else None
         self._optimizer.queue(lr, clip, names & {name for bundle in late for name in bundle.layout.names}, groups)
         if self.unfused:
             with self._at_stake():

@@ -88,7 +88,9 @@ class Trainer:
         if engine.given and lr is not None:
             engine.given.set_lr(lr)
         with uninterrupted():
-            return engine.step(self._setup.deal(batch), lr or 0.0)
+            batches = self._setup.deal(batch)
+            self._setup.vet(batches)
+            return engine.step(batches, lr or 0.0)
 
     def evaluate(self, batches: Iterable[Any], loss: LossFunction | None = None) -> float:
         """The mean over all targets, in evaluation mode, of the loss or of another function such as accuracy."""

@@ -31,16 +31,16 @@ EIGHT_BIT, STOCHASTIC = {"moments": "8bit"}, {"weights": "stochastic"}
     ids=str,
 )
 def test_the_bytes_of_a_parameter_are_as_planned(changes, size):
-    with Job(dtype=torch.bfloat16, **changes).trainer(World(CPU)) as trainer:
-        states = trainer.states.values()
+    with Job(dtype=torch.bfloat16, **changes).engine(World(CPU)) as engine:
+        states = engine.states.values()
         held = sum(state.weights.untyped_storage().nbytes() for state in states)
-        assert held == size * sum(state.layout.count for state in states) == trainer.planned.planner.least_state(0)
+        assert held == size * sum(state.layout.count for state in states) == engine.planned.planner.least_state(0)
 
 
 def train_sharing(world, job):
-    with offloading(), job.trainer(world) as trainer:
-        program = trainer.plan.training
-        return finish(trainer, job), len(lodgers(program)), len(host_buffers(program))
+    with offloading(), job.engine(world) as engine:
+        program = engine.plan.training
+        return finish(engine, job), len(lodgers(program)), len(host_buffers(program))
 
 
 def test_saved_inputs_wait_where_their_layers_gradient_will_be(device):

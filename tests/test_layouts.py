@@ -30,8 +30,8 @@ from tests.support.jobs import (
     train_plainly,
 )
 from tests.support.launching import write_rows
+from tests.test_engine import train_and_export
 from tests.test_placements import SIX, train_mixed
-from tests.test_trainer import train_and_export
 
 
 def check(on_ranks, ranks, device, job, **tolerances):
@@ -61,8 +61,8 @@ def test_two_by_two_in_bf16(on_ranks, device, schedule):
 
 
 def train_noting_losses(world, job):
-    with job.trainer(world) as trainer:
-        return finish(trainer, job), [a.micro_batch for a in trainer.plan.training.actions if a.kind is Kind.LOSS]
+    with job.engine(world) as engine:
+        return finish(engine, job), [a.micro_batch for a in engine.plan.training.actions if a.kind is Kind.LOSS]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -112,11 +112,11 @@ def test_two_by_two_compiled(on_ranks, device):
 
 
 def step_with_no_finite_loss(world, job):
-    with job.trainer(world) as trainer:
-        before = masters(trainer)
-        trainer.chain.blocks[1].mlp.register_forward_hook(lambda module, args, output: output * math.inf)
-        skipped = trainer.step(job.steps()[0], job.lr).skipped
-        return skipped and all(torch.equal(weight, before[name]) for name, weight in masters(trainer).items())
+    with job.engine(world) as engine:
+        before = masters(engine)
+        engine.chain.blocks[1].mlp.register_forward_hook(lambda module, args, output: output * math.inf)
+        skipped = engine.step(job.steps()[0], job.lr).skipped
+        return skipped and all(torch.equal(weight, before[name]) for name, weight in masters(engine).items())
 
 
 def test_early_updates_skip_a_non_finite_loss_in_every_shard(on_ranks, device):

@@ -76,13 +76,13 @@ def test_compiled_in_bf16(tmp_path, warnings_logged):
 def test_the_frozen_base_takes_two_bytes_a_parameter(tmp_path):
     config = compose(saved(tmp_path, Job(), "lora.rank=4", "train.precision=bf16", "swap=prefetch"))
     job = prepare(config, Target(False, 1, None))
-    trainer = Engine(job.chain, job.origin.weights(), World(CPU), job.settings)
+    engine = Engine(job.chain, job.origin.weights(), World(CPU), job.settings)
     sizes = {True: [], False: []}
-    for state in trainer.states.values():
+    for state in engine.states.values():
         held = sum(tensor.nbytes for tensor in vars(state).values() if torch.is_tensor(tensor))
         sizes[state.layout.trainable] += [held / state.layout.count]
         assert all(("lora_" in name) == state.layout.trainable for name in state.layout.names)
-    trainer.close()
+    engine.close()
     assert sizes == {False: [2] * 5, True: [14] * 3}
 
 

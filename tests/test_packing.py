@@ -76,10 +76,10 @@ def test_the_kernel_matches_autocast_and_is_compiled_only_at_the_start(architect
     )
     world = World(torch.device("cuda", 0))
     assert_matches(job, train(world, job), train_plainly(job), figures=5e-3, update=0.1)
-    with (longer := dataclasses.replace(job, rows=90)).trainer(world) as trainer:
+    with (longer := dataclasses.replace(job, rows=90)).engine(world) as engine:
         graphs = graphs_compiled()
         for batches in longer.steps():
-            trainer.step(batches, job.lr)
+            engine.step(batches, job.lr)
         assert graphs_compiled() == graphs
     assert warnings_logged() == []
 

@@ -21,8 +21,8 @@ EARLY = dataclasses.replace(SIX, early=True, clip_norm=None)
 
 
 def train_mixed(world, job, waves=()):
-    with mixing(*waves), job.trainer(world) as trainer:
-        return finish(trainer, job), dataclasses.asdict(trainer.plan.training.placement)
+    with mixing(*waves), job.engine(world) as engine:
+        return finish(engine, job), dataclasses.asdict(engine.plan.training.placement)
 
 
 @pytest.mark.parametrize(("ranks", "waves"), [(1, ()), (1, (1, 5)), (1, (2, 0)), (2, ())], ids=str)
@@ -51,11 +51,11 @@ def test_the_mix_compiled(device, warnings_logged):
 def test_kept_blocks_run_forward_once_and_draw_the_same_dropout(device):
     job = Job("gpt2", {"resid_pdrop": 0.2}, policy="resident")
     recomputed, calls = train(World(device), job), []
-    with placing(resident=lambda request: request.bundles, kept=[2]), job.trainer(World(device)) as trainer:
-        for block in trainer.chain.blocks:
+    with placing(resident=lambda request: request.bundles, kept=[2]), job.engine(World(device)) as engine:
+        for block in engine.chain.blocks:
             block.mlp.register_forward_hook(lambda mlp, *_: calls.append(mlp) if mlp.training else None)
-        assert_matches(job, finish(trainer, job), recomputed)
-        assert [calls.count(block.mlp) for block in trainer.chain.blocks] == [18, 9, 18]
+        assert_matches(job, finish(engine, job), recomputed)
+        assert [calls.count(block.mlp) for block in engine.chain.blocks] == [18, 9, 18]
 
 
 def test_relayed_updates_in_small_pieces_equal_resident_ones_bit_for_bit(device, monkeypatch):
@@ -80,12 +80,12 @@ def test_summing_several_parts_at_once_changes_no_bit(device):
 
 def test_direct_reads_both_of_gpt2s_tables_in_place(device):
     job = Job("gpt2", policy="direct")
-    with job.trainer(World(device)) as trainer:
-        (bundle,) = trainer.plan.training.placement.direct
-        assert trainer.states[bundle].layout.names == ["transformer.wte.weight", "transformer.wpe.weight"]
-        assert ops.is_cuda_host(trainer.chain.model.transformer.wte.weight) == (device.type == "cuda")
-        assert not any(a.kind is Kind.FETCH and a.index == bundle for a in trainer.plan.training.actions)
-        assert_matches(job, finish(trainer, job), train_plainly(job))
+    with job.engine(World(device)) as engine:
+        (bundle,) = engine.plan.training.placement.direct
+        assert engine.states[bundle].layout.names == ["transformer.wte.weight", "transformer.wpe.weight"]
+        assert ops.is_cuda_host(engine.chain.model.transformer.wte.weight) == (device.type == "cuda")
+        assert not any(a.kind is Kind.FETCH and a.index == bundle for a in engine.plan.training.actions)
+        assert_matches(job, finish(engine, job), train_plainly(job))
 
 
 def test_early_updates_work_with_weights_tied_across_ranks(on_ranks, device):
@@ -96,9 +96,9 @@ def test_early_updates_work_with_weights_tied_across_ranks(on_ranks, device):
 def test_with_early_updates_the_host_keeps_no_gradients():
     def host_bytes(blocks):
         job = dataclasses.replace(EARLY, dtype=torch.bfloat16, changes={"num_hidden_layers": blocks})
-        with job.trainer(World(CPU)) as trainer:
-            assert all(state.gradient is None for state in trainer.states.values())
-            return trainer.plan.footprint.host, sum(state.layout.count for state in trainer.states.values())
+        with job.engine(World(CPU)) as engine:
+            assert all(state.gradient is None for state in engine.states.values())
+            return engine.plan.footprint.host, sum(state.layout.count for state in engine.states.values())
 
     (small, few), (large, many) = host_bytes(5), host_bytes(9)
     assert large - small == 12 * (many - few)
@@ -111,17 +111,17 @@ class InfiniteGradient(torch.autograd.Function):
 
 def test_early_updates_skip_a_non_finite_loss_and_end_at_a_non_finite_gradient(device):
     first, second, _ = EARLY.steps()
-    with EARLY.trainer(World(device)) as trainer:
-        trainer.step(first, EARLY.lr)
-        before, mlp = masters(trainer), trainer.chain.blocks[2].mlp
+    with EARLY.engine(World(device)) as engine:
+        engine.step(first, EARLY.lr)
+        before, mlp = masters(engine), engine.chain.blocks[2].mlp
         with mlp.register_forward_hook(lambda module, args, output: output * math.inf):
-            assert trainer.step(second, EARLY.lr).skipped
-        assert all(torch.equal(weight, before[name]) for name, weight in masters(trainer).items())
+            assert engine.step(second, EARLY.lr).skipped
+        assert all(torch.equal(weight, before[name]) for name, weight in masters(engine).items())
 
         mlp.register_forward_hook(lambda module, args, output: InfiniteGradient.apply(output))
         with pytest.raises(HeadraceError, match="cannot undo"):
-            trainer.step(second, EARLY.lr)
-        assert all(weight.isfinite().all() for weight in masters(trainer).values())
+            engine.step(second, EARLY.lr)
+        assert all(weight.isfinite().all() for weight in masters(engine).values())
 
 
 def test_timings_are_taken_once_and_a_damaged_cache_is_replaced(tmp_path, monkeypatch):
@@ -132,8 +132,8 @@ def test_timings_are_taken_once_and_a_damaged_cache_is_replaced(tmp_path, monkey
 
     def plan(job):
         timings.clear()
-        with job.trainer(World(CPU)) as trainer:
-            return trainer.planned.planner.profile, trainer.planned.rooms[0].rates
+        with job.engine(World(CPU)) as engine:
+            return engine.planned.planner.profile, engine.planned.rooms[0].rates
 
     job = Job(policy="auto")
     assert plan(job) == plan(job)

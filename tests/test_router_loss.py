@@ -64,7 +64,7 @@ def test_compiled(dtype, warnings_logged):
 
 def test_1f1b_and_a_dense_model_refuse_it():
     with pytest.raises(HeadraceError, match="schedule=1f1b does not give"):
-        dataclasses.replace(ROUTED, schedule="1f1b").trainer(World(CPU))
+        dataclasses.replace(ROUTED, schedule="1f1b").engine(World(CPU))
     with pytest.raises(HeadraceError, match="has no router loss"):
         TokenChain(skeleton(tiny_config(), torch.float32), CPU, False, router_loss=0.1)
 

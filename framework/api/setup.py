@@ -43,6 +43,19 @@ class Setup:
     closing: ExitStack
     loan: Loan | None = None
 
+    def vet(self, batches: Sequence[Any]) -> None:
+        """Before a step, since a user may have changed anything since the last. All ranks raise, or none."""
+        engine, chain = self.engine, self.engine.chain
+        if engine.given is None:
+            return
+        with engine.world.together():
+            engine.require_planned(batches)
+            engine.given.require_unchanged()
+            for layout in (bundle.layout for bundle in chain.bundles):
+                same = all(chain.parameters[name].requires_grad == layout.trainable for name in layout.names)
+                require(same, "requires_grad has changed since the Trainer was made. Close it, and make a new one.")
+        engine.world.require_same(engine.given.rates(), "The ranks' learning rates differ. Step the scheduler on all.")
+
 
 def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: Rows, wishes: Wishes) -> Setup:
     """If this fails, the module is as it was."""
@@ -70,13 +83,10 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: Rows, wis
 
 
 def _settle_parameters(chain: Chain, given: Given, world: World) -> None:
-    require(
-        any(weight.requires_grad for weight in chain.parameters.values()), "The optimizer has no parameter to train"
-    )
+    trainable = {name for name, weight in chain.model.named_parameters() if weight.requires_grad}
+    require(trainable & chain.parameters.keys(), "The optimizer has no parameter to train")
     chain.bundle(unfused=given.unfused)
-    unreached = sorted(
-        name for name in given.names - chain.parameters.keys() if chain.model.get_parameter(name).requires_grad
-    )
+    unreached = sorted(trainable - chain.parameters.keys())
     if unreached and world.rank == 0:
         warn_once(f"The example does not reach {unreached[0]}, so {len(unreached)} such parameter(s) are not trained.")
 

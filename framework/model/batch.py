@@ -41,7 +41,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Limits:
-    """The largest step that a trainer must take."""
+    """The largest step that an engine must take."""
 
     micro_batches: int
     rows: int  # in a micro-batch

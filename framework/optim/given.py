@@ -23,6 +23,7 @@ class Given:
     def __init__(self, optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor]) -> None:
         for optimizer in optimizers:
             _require_usable(optimizer)
+            vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it was stepped first
         self._optimizers = optimizers
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in parameters.items()}
@@ -41,19 +42,18 @@ class Given:
     def rates(self) -> list[float]:
         return [float(group["lr"]) for optimizer in self._optimizers for group in optimizer.param_groups]
 
-    def groups(self) -> dict[str, Group]:
-        """The fused parameters' settings as they are now, for one step."""
-        listed = list(self._listed())
+    def require_unchanged(self) -> None:
+        members = [(optimizer, name) for optimizer, _, name in self._listed()]
         require(
-            [(optimizer, name) for optimizer, _, name in listed] == self._members
-            and all(map(_is_plain_adamw, self._fused)),
+            members == self._members and all(map(_is_plain_adamw, self._fused)),
             "The optimizer's parameters, state or kind have changed since the Trainer was made. Make a new one.",
         )
-        for optimizer in self._optimizers:
-            vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it was stepped first
+
+    def groups(self) -> dict[str, Group]:
+        """The fused parameters' settings as they are now, for one step."""
         return {
             name: Group(float(g["lr"]), tuple(map(float, g["betas"])), float(g["eps"]), float(g["weight_decay"]))
-            for _, g, name in listed
+            for _, g, name in self._listed()
             if name not in self.unfused
         }
 

@@ -50,10 +50,8 @@ class Expansion:
         for bundle in dict.fromkeys([*self._fetched_first, *self._uses]):
             if bundle in self.placement.relayed:
                 for part, weights in enumerate(self._stored(bundle)):
-                    reads, staging = (
-                        (weights, Buffer(Role.STORED_GRADIENT, bundle)),
-                        Buffer(Role.STAGING, largest, visit=part),
-                    )
+                    reads = weights, Buffer(Role.STORED_GRADIENT, bundle)
+                    staging = Buffer(Role.STAGING, largest, visit=part)
                     yield Action(Kind.RELAY, f"relay {part}", bundle, reads=reads, writes=(weights, staging))
             elif self._on_host(bundle) and profiles[bundle].trainable and bundle not in self.placement.early:
                 yield _update(bundle, OPTIMIZER)
@@ -160,7 +158,7 @@ class Expansion:
             yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, at), writes=(binding,))
         complete = self._gradient_turns.get(bundle, [None])[-1] == at
         if complete and not self._sharded(bundle):
-            yield from self._finish(bundle, (*parts, *[Buffer(Role.ACCUMULATOR, bundle)] * (bundle in summed)), COMPUTE)
+            yield from self._finish(bundle, _terms(bundle, parts, summed), COMPUTE)
         elif complete or parts:
             yield _sum(bundle, parts, summed)
             if complete and bundle not in self._spanning:
@@ -293,9 +291,8 @@ class Expansion:
         count = _STAGED_GRADIENTS + (len(self.placement.kept) // 2 if self.placement.wave else 0)
         for bundle in sorted(self._gradient_turns, key=lambda bundle: self._gradient_turns[bundle][-1]):
             if bundle in self.placement.early:
-                group = alike.setdefault(
-                    (self.profile.bundles[bundle].shard, self.profile.bundles[bundle].itemsize), []
-                )
+                profile = self.profile.bundles[bundle]
+                group = alike.setdefault((profile.shard, profile.itemsize), [])
                 group.append(bundle)
                 staged[bundle] = Buffer(Role.STAGED_GRADIENT, group[(len(group) - 1) % count])
         return staged
@@ -317,11 +314,14 @@ def _update(bundle: int, lane: str) -> Action:
     return Action(Kind.UPDATE, lane, bundle, reads=(weights, Buffer(Role.STORED_GRADIENT, bundle)), writes=(weights,))
 
 
+def _terms(bundle: int, parts: list[Buffer], summed: set[int]) -> tuple[Buffer, ...]:
+    return (*parts, Buffer(Role.ACCUMULATOR, bundle)) if bundle in summed else tuple(parts)
+
+
 def _sum(bundle: int, parts: list[Buffer], summed: set[int]) -> Action:
-    total = Buffer(Role.ACCUMULATOR, bundle)
-    reads = (*parts, *[total] * (bundle in summed))
+    reads = _terms(bundle, parts, summed)
     summed.add(bundle)
-    return Action(Kind.SUM, COMPUTE, bundle, reads=reads, writes=(total,))
+    return Action(Kind.SUM, COMPUTE, bundle, reads=reads, writes=(Buffer(Role.ACCUMULATOR, bundle),))
 
 
 def _output(forward: bool, layer: int, micro: int) -> Buffer:

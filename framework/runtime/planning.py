@@ -149,7 +149,8 @@ def _placed(
         with world.together(), budget.explaining_out_of_memory(device_budget):
             profile = rehearsal.run(profile, profile.blocks_of(layers), keep=True)
         profile = _agreed(world, profile, layers)
-        room, placement = choose(profile, *earlier, *[placement] * _keeps_alike(guessed, profile))
+        unchanged = [placement] if _keeps_alike(guessed, profile) else []
+        room, placement = choose(profile, *earlier, *unchanged)
 
     rooms, placements = zip(*world.gather((room, placement)), strict=True)
     if settings.earlier and settings.earlier.placements != placements[:: world.replicas]:

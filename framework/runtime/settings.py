@@ -1,4 +1,4 @@
-"""How a trainer is to run."""
+"""How an engine is to run."""
 
 from dataclasses import dataclass, field
 

@@ -28,18 +28,18 @@ def test_recomputation_replays_dropout(device, compiled, warnings_logged):
         "gpt2", {"resid_pdrop": 0.3, "attn_pdrop": 0.3, "embd_pdrop": 0.3, "n_layer": 2}, rows=2, compiled=compiled
     )
     (batches,) = job.steps()
-    with job.trainer(World(device)) as trainer:
+    with job.engine(World(device)) as engine:
 
         def loss_after_moving(distance):
-            trainer._optimizer.take()
-            trainer.steps = 0
-            for bundle, state in trainer.states.items():
+            engine._optimizer.take()
+            engine.steps = 0
+            for bundle, state in engine.states.items():
                 state.weights.add_(direction[bundle], alpha=distance)
-            return trainer.step(batches, 0).loss
+            return engine.step(batches, 0).loss
 
-        first = trainer.step(batches, 0)
-        direction = {bundle: state.gradient / first.grad_norm for bundle, state in trainer.states.items()}
-        assert trainer.step(batches, 0).loss != first.loss  # the next step has other masks
+        first = engine.step(batches, 0)
+        direction = {bundle: state.gradient / first.grad_norm for bundle, state in engine.states.items()}
+        assert engine.step(batches, 0).loss != first.loss  # the next step has other masks
         slope = (loss_after_moving(1e-3) - loss_after_moving(-2e-3)) / 2e-3
     assert slope == pytest.approx(first.grad_norm, rel=2e-3)
     assert warnings_logged() == []
@@ -61,9 +61,9 @@ def test_running_statistics_are_updated_once_for_each_micro_batch(device):
         each.model.layers[1].mlp = Normalized(each.model.layers[1].mlp)
     values, batches = copy.deepcopy(plain.state_dict()), job.steps()[0]
     chain = TokenChain(model, device, compiled=False)
-    trainer = Engine(chain, lambda names: [(name, values[name]) for name in names], World(device), job.settings())
-    with contextlib.closing(trainer):
-        trainer.step(batches, job.lr)
+    engine = Engine(chain, lambda names: [(name, values[name]) for name in names], World(device), job.settings())
+    with contextlib.closing(engine):
+        engine.step(batches, job.lr)
     for batch in batches:
         plain(input_ids=batch.input_ids)
     ours, theirs = (dict(each.model.layers[1].named_buffers()) for each in (model, plain))
@@ -102,8 +102,8 @@ class LogitRows(TorchDispatchMode):
 def test_logits_exist_only_a_chunk_at_a_time(device):
     job = Job(changes={"num_hidden_layers": 1}, rows=200, batch_size=200, micro_batch_size=200, lengths=(100, 100))
     assert job.steps()[0][0].targets > 2 * 4096
-    with job.trainer(World(device)) as trainer, LogitRows() as rows:
-        outcome = finish(trainer, job)
+    with job.engine(World(device)) as engine, LogitRows() as rows:
+        outcome = finish(engine, job)
     assert rows.most == 4096
     assert_matches(job, outcome, train_plainly(job))
 
@@ -151,7 +151,14 @@ def test_side_arguments_need_no_weights():
 
 def test_a_model_that_computes_between_its_blocks_is_refused():
     model = skeleton(tiny_config(), torch.float32)
-    model.model.layers[0].register_forward_hook(lambda block, args, output: output * 2)
+
+    def forward(input_ids, **_):
+        hidden = model.model.embed_tokens(input_ids)
+        rotary = model.model.rotary_emb(hidden, torch.arange(input_ids.shape[1])[None])
+        for block in model.model.layers:
+            hidden = 2 * block(hidden, position_embeddings=rotary)
+
+    model.model.forward = forward
     with pytest.raises(HeadraceError, match="computes between blocks 0 and 1"):
         TokenChain(model, CPU, compiled=False)
 
@@ -166,10 +173,10 @@ def test_only_the_side_arguments_read_a_value_from_the_device():
             return function(*args, **(kwargs or {}))
 
     job = Job(policy="resident")
-    with job.trainer(World(CPU)) as trainer, Reads():
+    with job.engine(World(CPU)) as engine, Reads():
         feed = TokenFeed.of(job.steps()[0][0], CPU)
-        trainer.chain.sides(feed)
+        engine.chain.sides(feed)
         assert reads
         reads.clear()
-        trainer.chain.loss(feed, trainer.chain.forward(1, feed, trainer.chain.forward(0, feed, None)))
+        engine.chain.loss(feed, engine.chain.forward(1, feed, engine.chain.forward(0, feed, None)))
     assert not reads

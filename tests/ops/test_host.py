@@ -29,11 +29,11 @@ def test_memory_is_exact_in_size_and_goes_back_with_its_last_view(device):
 
 def test_closing_a_trainer_returns_its_store(device):
     job = Job(changes={"intermediate_size": 1 << 16}, rows=2, batch_size=1, lengths=(4, 4))
-    with job.trainer(World(device)) as trainer:
+    with job.engine(World(device)) as engine:
         for batches in job.steps():
-            trainer.step(batches, job.lr)
+            engine.step(batches, job.lr)
         gc.collect()
-        before, store = used_host_memory(), trainer.plan.footprint.host
+        before, store = used_host_memory(), engine.plan.footprint.host
     assert store > 250 * MIB
     assert before - used_host_memory() > 0.95 * store
 

@@ -41,11 +41,11 @@ def train_watching_messages(world, job, lane=None):
         unwatched(channel, tensor)
         assert not tensor.is_cuda or torch.cuda.current_stream().query()
 
-    with job.trainer(world) as trainer, contextlib.ExitStack() as stack:
-        unwatched, trainer._executor.links.carry = trainer._executor.links.carry, carry
+    with job.engine(world) as engine, contextlib.ExitStack() as stack:
+        unwatched, engine._executor.links.carry = engine._executor.links.carry, carry
         stack.enter_context(mock.patch.multiple(dist, send=watched(dist.send), recv=watched(dist.recv)))
         stack.enter_context(Delays(lane).installed())
-        return finish(trainer, job), sizes
+        return finish(engine, job), sizes
 
 
 def test_a_rank_has_one_message_in_flight(on_ranks, device):

@@ -35,10 +35,10 @@ def test_reserved_memory_does_not_grow_with_ragged_batches(policy, compiled):
     job = Job("qwen3", shape, dtype=torch.bfloat16, rows=1400, lengths=(4, 1024), batch_size=7, micro_batch_size=4)
     job = dataclasses.replace(job, policy=policy, compiled=compiled, length_multiple=64, gpu_memory="6GiB")
     torch.compiler.reset()
-    with job.trainer(World(GPU)) as trainer:
+    with job.engine(World(GPU)) as engine:
         reserved = []
         for batches in job.steps():
-            assert not trainer.step(batches, job.lr).skipped
+            assert not engine.step(batches, job.lr).skipped
             reserved.append(torch.cuda.memory_reserved())
     print(f"reserved at steps 5 and 200: {reserved[4]}, {reserved[199]}")
     assert reserved[199] == pytest.approx(reserved[4], rel=0.01)
@@ -66,7 +66,7 @@ def peak_over_the_start():
 
 
 def load_and_export(world, folder):
-    with Job().trainer(world):  # so that the code is loaded already
+    with Job().engine(world):  # so that the code is loaded already
         pass
     model = open_model(ModelConfig(str(folder / "base")), torch.bfloat16)
     stored, read = StoredWeights(model, weight_files(str(folder / "base"))), []
@@ -75,13 +75,13 @@ def load_and_export(world, folder):
     split = ScheduleConfig(owners=[layer % 2 for layer in range(10)])
     settings = Settings(Limits(1, 1, 8), swap=SwapConfig("prefetch"), schedule=split)
     with peak_over_the_start() as loading:
-        trainer = Engine(TokenChain(model, world.device, False), stored, world, settings)
-    with contextlib.closing(trainer):
+        engine = Engine(TokenChain(model, world.device, False), stored, world, settings)
+    with contextlib.closing(engine):
         with peak_over_the_start() as saving:
-            trainer.export(folder / "export")
-        owned = [name for state in trainer.states.values() for name in state.layout.names]
+            engine.export(folder / "export")
+        owned = [name for state in engine.states.values() for name in state.layout.names]
         # Loading touches only these pages of an unpinned store.
-        written = sum(state.weights.nbytes + state.remainder.nbytes for state in trainer.states.values())
+        written = sum(state.weights.nbytes + state.remainder.nbytes for state in engine.states.values())
         return sorted(read), sorted(owned), loading[0] - written, saving[0]
 
 
@@ -104,11 +104,11 @@ def host_growth(world, replicas, schedule):
         model = skeleton(tiny_config(num_hidden_layers=8, tie_word_embeddings=True, **shape), torch.float32)
         settings = Settings(Limits(8, 1, 8), swap=SwapConfig("prefetch"), schedule=split)
         weights, tokens = functools.partial(random_weights, model, 0, world.device), torch.ones(1, 8, dtype=torch.int64)
-        with contextlib.closing(Engine(TokenChain(model, world.device, False), weights, mesh, settings)) as trainer:
+        with contextlib.closing(Engine(TokenChain(model, world.device, False), weights, mesh, settings)) as engine:
             for _ in range(2):
-                trainer.step([MicroBatch(tokens, tokens)] * 4, 1e-3)
+                engine.step([MicroBatch(tokens, tokens)] * 4, 1e-3)
             # On the CPU, what stands for the GPU's memory is in the same process.
-            trainer._executor.memory._slots.clear()
+            engine._executor.memory._slots.clear()
             gc.collect()
             ctypes.CDLL(None).malloc_trim(0)
             return used_host_memory()

@@ -36,32 +36,32 @@ def job_for(ranks, kind):
 
 @contextlib.contextmanager
 def restartable(world, job):
-    """A trainer and a function that takes it back to its start, which is quicker than connecting the ranks anew."""
-    with mixing() if job.policy == "auto" else offloading(), job.trainer(world) as trainer:
+    """A engine and a function that takes it back to its start, which is quicker than connecting the ranks anew."""
+    with mixing() if job.policy == "auto" else offloading(), job.engine(world) as engine:
         tensors = [
-            tensor for state in trainer.states.values() for tensor in vars(state).values() if torch.is_tensor(tensor)
+            tensor for state in engine.states.values() for tensor in vars(state).values() if torch.is_tensor(tensor)
         ]
         starts = [tensor.clone() for tensor in tensors]
 
         def restart():
-            trainer._optimizer.take()
-            trainer._optimizer.counts.clear()
+            engine._optimizer.take()
+            engine._optimizer.counts.clear()
             for tensor, start in zip(tensors, starts, strict=True):
                 tensor.copy_(start)
-            for bundle in {action.index for action in trainer.plan.training.actions if action.kind is Kind.FETCH}:
-                for name in trainer.chain.bundles[bundle].layout.names:
-                    ops.clear_(trainer.chain.parameters[name])
+            for bundle in {action.index for action in engine.plan.training.actions if action.kind is Kind.FETCH}:
+                for name in engine.chain.bundles[bundle].layout.names:
+                    ops.clear_(engine.chain.parameters[name])
 
-        yield trainer, restart
+        yield engine, restart
 
 
 def train_with_delays(world, job):
-    with restartable(world, job) as (trainer, restart):
-        outcomes = {None: finish(trainer, job)}
+    with restartable(world, job) as (engine, restart):
+        outcomes = {None: finish(engine, job)}
         for lane in LANES:
             restart()
             with Delays(lane).installed() as faults:
-                outcomes[lane] = finish(trainer, job)
+                outcomes[lane] = finish(engine, job)
             assert not faults.complaints
     return outcomes
 
@@ -83,23 +83,23 @@ def test_delays_and_nan_in_free_slots_change_nothing(on_ranks, device, ranks, ki
 
 
 def unnoticed_removals(world, job):
-    with restartable(world, job) as (trainer, restart):
-        plan, (first, second) = trainer.plan, job.steps()
+    with restartable(world, job) as (engine, restart):
+        plan, (first, second) = engine.plan, job.steps()
 
         def two_steps(rank, waiter, awaited):
             restart()
-            trainer.step(first, job.lr)
+            engine.step(first, job.lr)
             faults = MissingWait(plan.training, *((waiter, awaited) if rank == world.rank else (None, None)))
             object.__setattr__(plan.training, "actions", faults.actions)
             try:
                 with faults.installed():
-                    result = trainer.step(second, job.lr)
+                    result = engine.step(second, job.lr)
             except HeadraceError as error:
                 assert "not finite" in str(error)
                 return None, [error]
             finally:
                 object.__setattr__(plan.training, "actions", programs[world.rank].actions)
-            return Outcome([result.loss], [result.grad_norm], 0, masters(trainer)), faults.complaints
+            return Outcome([result.loss], [result.grad_norm], 0, masters(engine)), faults.complaints
 
         def unnoticed(*wait):
             outcome, complaints = two_steps(*wait)
@@ -152,9 +152,9 @@ def test_taking_out_a_kind_of_cuda_wait_spoils_the_result(removed):
     """The threads still keep their order here. Only the GPU's side of the wait is gone."""
     device = torch.device("cuda", 0)
     job = dataclasses.replace(JOB, policy="prefetch")
-    with restartable(World(device), job) as (trainer, restart):
-        intact = finish(trainer, job)
-        streams = trainer._executor._lanes._streams
+    with restartable(World(device), job) as (engine, restart):
+        intact = finish(engine, job)
+        streams = engine._executor._lanes._streams
         lane, removal = {
             "stream waits": ("compute", _without_stream_waits()),
             "sync_device_": ("upload", _without_the_event_of_sync_device()),
@@ -163,5 +163,5 @@ def test_taking_out_a_kind_of_cuda_wait_spoils_the_result(removed):
         }[removed]
         restart()
         with Delays(lane, seconds=0.02).installed(), removal:
-            assert not same_bits(intact, finish(trainer, job))
+            assert not same_bits(intact, finish(engine, job))
         torch.cuda.synchronize()

@@ -133,14 +133,14 @@ class Job:
         rest = self.clip_norm, self.seed, self.early
         return Settings(self.batching.limits, self.optimizer, swap, schedule, *rest)
 
-    def trainer(self, world):
+    def engine(self, world):
         plain, world = self.model(), world.on_mesh(self.replicas) if self.replicas > 1 else world
         values, model = plain.state_dict(), self.freeze(skeleton(copy.deepcopy(plain.config), self.dtype))
         chain = TokenChain(model, world.device, self.compiled, self.router_loss)
         assert not self.packed or isolate_documents(chain)
         assert self.tiles == 1 or tile_mlps(chain.blocks, chain.structure.inputs[1].features, self.tiles)
-        trainer = Engine(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
-        return contextlib.closing(trainer)
+        engine = Engine(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
+        return contextlib.closing(engine)
 
 
 @dataclass
@@ -152,29 +152,29 @@ class Outcome:
     router_losses: list = field(default_factory=list)
 
 
-def masters(trainer):
+def masters(engine):
     """All the model's. Every rank calls this."""
-    trainer.flush()
-    shards = trainer.world.gather({bundle: state.masters().cpu() for bundle, state in trainer.states.items()})
+    engine.flush()
+    shards = engine.world.gather({bundle: state.masters().cpu() for bundle, state in engine.states.items()})
     wholes = [
-        torch.cat([own[bundle] for own in shards if bundle in own]) for bundle in range(len(trainer.chain.bundles))
+        torch.cat([own[bundle] for own in shards if bundle in own]) for bundle in range(len(engine.chain.bundles))
     ]
-    layouts = [bundle.layout for bundle in trainer.chain.bundles]
+    layouts = [bundle.layout for bundle in engine.chain.bundles]
     return {
         name: view for layout, whole in zip(layouts, wholes, strict=True) for name, view in layout.views(whole).items()
     }
 
 
-def finish(trainer, job):
-    results = [trainer.step(batches, job.lr) for batches in job.steps()]
-    eval_loss = trainer.evaluate(job.steps())
+def finish(engine, job):
+    results = [engine.step(batches, job.lr) for batches in job.steps()]
+    eval_loss = engine.evaluate(job.steps())
     losses, routers = [r.loss for r in results], [r.router_loss for r in results if job.router_loss]
-    return Outcome(losses, [r.grad_norm for r in results], eval_loss, masters(trainer), routers)
+    return Outcome(losses, [r.grad_norm for r in results], eval_loss, masters(engine), routers)
 
 
 def train(world, job):
-    with job.trainer(world) as trainer:
-        return finish(trainer, job)
+    with job.engine(world) as engine:
+        return finish(engine, job)
 
 
 def train_plainly(job, device="cpu"):

@@ -1,4 +1,4 @@
-"""The trainer gives the result of plain PyTorch."""
+"""The engine gives the result of plain PyTorch."""
 
 import dataclasses
 import math
@@ -68,10 +68,10 @@ def test_in_bf16_the_policy_and_the_ranks_change_no_bit(on_ranks):
 
 
 def train_and_export(world, job, folder):
-    with job.trainer(world) as trainer:
-        outcome = finish(trainer, job)
-        trainer.export(folder)
-        entries = [entry for state in trainer.states.values() for entry in state.layout.entries]
+    with job.engine(world) as engine:
+        outcome = finish(engine, job)
+        engine.export(folder)
+        entries = [entry for state in engine.states.values() for entry in state.layout.entries]
         return outcome, sum(entry.stop - entry.start for entry in entries if "embed_tokens" in entry.name)
 
 
@@ -91,21 +91,21 @@ def test_weights_tied_across_ranks_are_stored_once_and_export_tied(on_ranks, dev
 
 def test_the_export_holds_the_last_update_in_the_training_precision(device, tmp_path):
     job = Job(dtype=torch.bfloat16, lr=0.05)
-    with job.trainer(World(device)) as trainer:
-        trainer.step(job.steps()[0], job.lr)
-        trainer.export(tmp_path / "model")
-        trained = masters(trainer)
+    with job.engine(World(device)) as engine:
+        engine.step(job.steps()[0], job.lr)
+        engine.export(tmp_path / "model")
+        trained = masters(engine)
         with pytest.raises(HeadraceError, match="exists already"):
-            trainer.export(tmp_path / "model")
+            engine.export(tmp_path / "model")
     for name, weight in transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").named_parameters():
         assert weight.dtype == torch.bfloat16
         torch.testing.assert_close(weight.float(), trained[name], rtol=2**-8, atol=0)
 
 
 def train_offloading(world, job):
-    with offloading(), job.trainer(world) as trainer:
-        assert any(action.kind is Kind.RESTORE for action in trainer.plan.training.actions)
-        return finish(trainer, job)
+    with offloading(), job.engine(world) as engine:
+        assert any(action.kind is Kind.RESTORE for action in engine.plan.training.actions)
+        return finish(engine, job)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -115,23 +115,23 @@ def test_offloaded_inputs_match(on_ranks, device, ranks):
 
 def test_a_tight_budget_offloads_inputs_and_an_impossible_one_is_refused():
     job = Job(changes={"num_hidden_layers": 8})
-    with job.trainer(World(CPU)) as trainer:
-        roomy = trainer.plan.footprint.device
-        assert not trainer.plan.training.placement.offloaded
-    with dataclasses.replace(job, gpu_memory=f"{roomy - 1}B").trainer(World(CPU)) as trainer:
-        assert trainer.plan.training.placement.offloaded
-        assert trainer.plan.footprint.device < roomy
+    with job.engine(World(CPU)) as engine:
+        roomy = engine.plan.footprint.device
+        assert not engine.plan.training.placement.offloaded
+    with dataclasses.replace(job, gpu_memory=f"{roomy - 1}B").engine(World(CPU)) as engine:
+        assert engine.plan.training.placement.offloaded
+        assert engine.plan.footprint.device < roomy
     with pytest.raises(HeadraceError, match=r"needs at least .* but has 1\.0 KiB"):
-        dataclasses.replace(job, gpu_memory="1KiB").trainer(World(CPU))
+        dataclasses.replace(job, gpu_memory="1KiB").engine(World(CPU))
 
 
 def test_evaluating_between_steps_changes_nothing(device):
     job = Job(changes={"attention_dropout": 0.1})
-    with job.trainer(World(device)) as trainer:
+    with job.engine(World(device)) as engine:
         for batches in job.steps():
-            trainer.evaluate(job.steps())
-            trainer.step(batches, job.lr)
-        interrupted = masters(trainer)
+            engine.evaluate(job.steps())
+            engine.step(batches, job.lr)
+        interrupted = masters(engine)
     assert all(torch.equal(weight, interrupted[name]) for name, weight in train(World(device), job).weights.items())
 
 
@@ -153,39 +153,39 @@ def test_a_rotary_table_that_grows_follows_the_micro_batch_and_not_the_rank(on_r
 def test_a_step_that_is_not_finite_or_has_no_targets_changes_nothing(device):
     job = Job()
     first, second, third = job.steps()
-    with job.trainer(World(device)) as trainer:
-        trainer.step(first, job.lr)
-        hook = trainer.chain.blocks[1].mlp.register_forward_hook(lambda module, args, output: output * math.inf)
-        assert trainer.step(second, job.lr).skipped
+    with job.engine(World(device)) as engine:
+        engine.step(first, job.lr)
+        hook = engine.chain.blocks[1].mlp.register_forward_hook(lambda module, args, output: output * math.inf)
+        assert engine.step(second, job.lr).skipped
         hook.remove()
         ids = second[0].input_ids
-        assert trainer.step([MicroBatch(ids, torch.full_like(ids, -100))], job.lr).skipped
-        trainer.step(second, job.lr)
-        trainer.step(third, job.lr)
-        weights = masters(trainer)
+        assert engine.step([MicroBatch(ids, torch.full_like(ids, -100))], job.lr).skipped
+        engine.step(second, job.lr)
+        engine.step(third, job.lr)
+        weights = masters(engine)
     assert all(torch.equal(weight, weights[name]) for name, weight in train(World(device), job).weights.items())
 
 
 def test_an_error_in_a_layer_reaches_the_caller_and_ends_the_trainer(device):
     job = Job()
-    with job.trainer(World(device, timeout=20)) as trainer:
-        trainer.chain.blocks[1].mlp.register_forward_hook(lambda *_: 1 / 0)
+    with job.engine(World(device, timeout=20)) as engine:
+        engine.chain.blocks[1].mlp.register_forward_hook(lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            trainer.step(job.steps()[0], job.lr)
+            engine.step(job.steps()[0], job.lr)
         with pytest.raises(HeadraceError, match="a step has failed"):
-            trainer.step(job.steps()[0], job.lr)
+            engine.step(job.steps()[0], job.lr)
 
 
 def test_an_error_in_the_optimizer_reaches_the_caller(device, monkeypatch):
     job = Job()
-    with job.trainer(World(device, timeout=20)) as trainer:
-        trainer.step(job.steps()[0], job.lr)
-        monkeypatch.setattr(trainer._optimizer, "apply", lambda *args: 1 / 0)
+    with job.engine(World(device, timeout=20)) as engine:
+        engine.step(job.steps()[0], job.lr)
+        monkeypatch.setattr(engine._optimizer, "apply", lambda *args: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            trainer.step(job.steps()[0], job.lr)
+            engine.step(job.steps()[0], job.lr)
 
 
 def test_a_step_past_the_limits_is_refused():
     job = Job()
-    with job.trainer(World(CPU)) as trainer, pytest.raises(HeadraceError, match="exceed"):
-        trainer.step(job.steps()[0] * 2, job.lr)
+    with job.engine(World(CPU)) as engine, pytest.raises(HeadraceError, match="exceed"):
+        engine.step(job.steps()[0] * 2, job.lr)
