@@ -5,7 +5,8 @@ python benchmarks/cold_start.py --toy --device cpu    # a check of this script
 
 A call lasts from the upload of its pinned inputs until the device is idle. Between calls, every variant's weights go
 back to torch's allocator, whose cache is kept unless --empty-cache is given. Figures are medians of interleaved calls.
-The bound is the larger of the resident latency and the planned variant's loaded bytes over the link's rate.
+The bound is the larger of the resident latency and the planned variant's loaded bytes over the link's rate. A shared CPU's
+speed can move by a third within a second, so the ratio to the bound is taken in each round, and then its median.
 """
 
 import argparse
@@ -93,8 +94,8 @@ def link_rate(device: torch.device, size: int) -> float:
 
 def race(
     variants: dict[str, Variant], inputs: dict[str, Tensor], options: argparse.Namespace, repeats: int
-) -> tuple[dict[str, float], list[str]]:
-    """The median latencies, and the variants of which any output differed from the resident model's."""
+) -> tuple[dict[str, list[float]], list[str]]:
+    """The latencies of each round, and the variants of which any output differed from the resident model's."""
 
     def call(variant: Variant) -> tuple[Tensor, ...]:
         uploaded = {key: value.to(options.device, non_blocking=True) for key, value in inputs.items()}
@@ -112,7 +113,7 @@ def race(
             times[name].append(elapsed)
             if not all(torch.equal(*pair) for pair in zip(outputs, expected, strict=True)):
                 unequal.add(name)
-    return {name: statistics.median(samples[WARM_UP:]) for name, samples in times.items()}, sorted(unequal)
+    return {name: samples[WARM_UP:] for name, samples in times.items()}, sorted(unequal)
 
 
 def row(name: str, rate: float, options: argparse.Namespace) -> str:
@@ -122,10 +123,10 @@ def row(name: str, rate: float, options: argparse.Namespace) -> str:
         planning, planned = seconds(lambda: framework.stream(copy.deepcopy(model), inputs, device=device), device)
         print(f"{name}, planned in {planning:.1f} s. {planned.plan}", file=sys.stderr)
         variants = {
-            "Resident": Variant(copy.deepcopy(model).to(device)),
             "Load, then run": load_then_run(copy.deepcopy(model), device),
             "Overlapped": Variant(overlapped, overlapped.clear),
             "Planned": Variant(planned, planned.clear),
+            "Resident": Variant(copy.deepcopy(model).to(device)),
         }
         with planned:
             times, unequal = race(variants, inputs, options, options.repeats)
@@ -133,9 +134,10 @@ def row(name: str, rate: float, options: argparse.Namespace) -> str:
     slow, also = race({"Resident": variants["Resident"]} | offloaded(model, device), inputs, options, 3)
     times, unequal = slow | times, unequal + also
     loaded = planned.plan.loaded_bytes
-    bound = max(times["Resident"], loaded / rate)
-    cells = [f"{times[variant] * 1e3:.2f}" if variant in times else "-" for variant in VARIANTS]
-    cells += [f"{loaded / 1e6:.0f}", f"{rate / 1e9:.1f}", f"{bound * 1e3:.2f}", f"{times['Planned'] / bound:.2f}"]
+    bounds = [max(resident, loaded / rate) for resident in times["Resident"]]
+    ratio = statistics.median(own / bound for own, bound in zip(times["Planned"], bounds, strict=True))
+    cells = [f"{statistics.median(times[variant]) * 1e3:.2f}" if variant in times else "-" for variant in VARIANTS]
+    cells += [f"{loaded / 1e6:.0f}", f"{rate / 1e9:.1f}", f"{statistics.median(bounds) * 1e3:.2f}", f"{ratio:.2f}"]
     return f"| {name} | {' | '.join(cells)} | {'differ: ' + '; '.join(unequal) if unequal else 'equal'} |"
 
 
@@ -144,7 +146,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--length", type=int, help="in tokens; by default 384 for BERT and 1,024 for GPT-2")
-    parser.add_argument("--repeats", type=int, default=41)
+    parser.add_argument("--repeats", type=int, default=61)
     parser.add_argument("--empty-cache", action="store_true", help="make every call pay for cudaMalloc")
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args(argv)

@@ -16,8 +16,8 @@ from framework.inference.slots import Lane
 from framework.inference.weights import Arena
 from framework.ops.streams import Stream
 
-SECONDS = 2.5  # after which the candidates get no further round
-ROUNDS = 7
+SECONDS = 4.0  # after which the candidates get no further round
+ROUNDS = 8
 REPEATS = 3
 _PAUSE = 600_000  # GPU cycles, in which the CPU launches a layer
 _LINK_SAMPLE = 256 << 20
@@ -48,7 +48,7 @@ class Bench:
             if time.perf_counter() > deadline:
                 break
         # Whatever else the machine does only adds time.
-        return {plan: sorted(samples)[len(samples) // 4] for plan, samples in times.items()}
+        return {plan: min(samples) for plan, samples in times.items()}
 
     def timings(self, readable: frozenset[int]) -> planner.Timings:
         count = sum(layer.expected for layer in self.layers)
