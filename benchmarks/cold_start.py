@@ -5,8 +5,8 @@ python benchmarks/cold_start.py --toy --device cpu    # a check of this script
 
 A call lasts from the upload of its pinned inputs until the device is idle. Between calls, every variant's weights go
 back to torch's allocator, whose cache is kept unless --empty-cache is given. Figures are medians of interleaved calls.
-The bound is the larger of the resident latency and the planned variant's loaded bytes over the link's rate. A shared CPU's
-speed can move by a third within a second, so the ratio to the bound is taken in each round, and then its median.
+The bound is the larger of the resident latency and the planned variant's loaded bytes over the link's rate.
+A shared CPU's speed can move by a third within a second, so the ratio to the bound is the median of each round's.
 """
 
 import argparse

@@ -16,7 +16,7 @@ from framework.inference.slots import Lane
 from framework.inference.weights import Arena
 from framework.ops.streams import Stream
 
-SECONDS = 4.0  # after which the candidates get no further round
+SECONDS = 2.5  # after which the candidates get no further round
 ROUNDS = 8
 REPEATS = 3
 _PAUSE = 600_000  # GPU cycles, in which the CPU launches a layer
@@ -33,7 +33,11 @@ class Bench:
     def fastest(self) -> Plan:
         used = [(index, layer) for index, layer in enumerate(self.layers) if layer.expected and self.arena.readable]
         readable = frozenset(index for index, layer in used if layer.table or layer.vectors)
-        times = self.race(planner.candidates(self.layers, self.timings(readable), readable))
+        timings = self.timings(readable)
+        times = self.race(planner.candidates(self.layers, timings, readable))
+        best = min(times, key=times.__getitem__)
+        # What a chunk costs the CPU is the least sure of the timings, so every way to cut the winner is tried.
+        times = self.race(planner.cuts(self.layers, timings, best.in_place))
         return min(times, key=times.__getitem__)
 
     def race(self, plans: Sequence[Plan]) -> dict[Plan, float]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from framework.inference.plan import CHUNK, SMALL, Chunk, Layer, Plan, packed
 
-SLACKS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64)
+SLACKS = (0.01, 0.02, 0.035, 0.05, 0.07, 0.1, 0.16, 0.32, 0.64)
 CUTS = 2  # tried for each choice of what is read in place
 
 
@@ -34,14 +34,20 @@ def candidates(layers: Sequence[Layer], timings: Timings, readable: frozenset[in
     """The best cuts for each choice among the layers `readable` in place, starting with the choice of none."""
     gaining = frozenset(index for index in readable if _gain(layers[index], index, timings) > 0)
     tables = frozenset(index for index in gaining if layers[index].table)
+    # A small layer among the tables would need a copy of its own.
+    tables |= {index for index in readable if index < max(tables, default=0) and layers[index].size <= SMALL}
     vectors = frozenset(index for index in readable if layers[index].vectors)
     # Where the GPU waits for the CPU's launches, a slower kernel costs nothing.
     hidden = frozenset(index for index in vectors if timings.in_place[index] < timings.launch[index] / 2)
     plans: list[Plan] = []
-    for in_place in dict.fromkeys([frozenset[int](), tables, gaining | hidden, tables | vectors]):
-        cuts = dict.fromkeys(_cut(layers, timings, in_place, slack) for slack in SLACKS)
-        plans += sorted(cuts, key=lambda plan: latency(plan, timings))[:CUTS]
+    for in_place in dict.fromkeys([frozenset[int](), tables, tables | gaining | hidden, tables | vectors]):
+        plans += sorted(cuts(layers, timings, in_place), key=lambda plan: latency(plan, timings))[:CUTS]
     return plans
+
+
+def cuts(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int]) -> list[Plan]:
+    """From many chunks and short stalls to few and long."""
+    return list(dict.fromkeys(_cut(layers, timings, in_place, slack) for slack in SLACKS))
 
 
 def latency(plan: Plan, timings: Timings) -> float:
