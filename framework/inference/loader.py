@@ -148,7 +148,7 @@ class Loader:
         loads = [load for load in needed if not load.queued and not load.passing]
         ahead = 0
         for load in self._staying:
-            if load.position >= position and ahead < AHEAD:
+            if load.position >= position and (self.plan.at_once or ahead < AHEAD):
                 ahead += load.size
                 loads += [] if load.queued else [load]
         if self._ring:

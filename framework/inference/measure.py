@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,7 +37,10 @@ class Bench:
         times = self.race(planner.candidates(self.layers, timings, readable))
         best = min(times, key=times.__getitem__)
         # What a chunk costs the CPU is the least sure of the timings, so every way to cut the winner is tried.
-        times = self.race(planner.cuts(self.layers, timings, best.in_place))
+        cuts = planner.cuts(self.layers, timings, best.in_place)
+        if best.loaded_bytes / timings.rate > sum(timings.work(best.in_place)):  # the first kernel is then in no hurry
+            cuts = [best, *(replace(cut, at_once=True) for cut in cuts)]
+        times = self.race(cuts)
         return min(times, key=times.__getitem__)
 
     def race(self, plans: Sequence[Plan]) -> dict[Plan, float]:

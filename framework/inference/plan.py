@@ -37,6 +37,7 @@ class Plan:
     chunks: tuple[Chunk, ...]
     in_place: frozenset[int] = frozenset()
     slots: int = 0
+    at_once: bool = False  # whether a call begins by queueing every copy, which costs the CPU least
 
     def size(self, chunk: Chunk) -> int:
         return sum(self.layers[index].size for index in chunk.layers)
