@@ -21,7 +21,7 @@ headrace::Coefficients unpacked(c10::ArrayRef<double> coefficients) {
 }
 
 void adamw_(const Tensor& weight, const std::optional<Tensor>& remainder, const Tensor& mean, const Tensor& square,
-            const Tensor& gradient, c10::ArrayRef<double> coefficients, int64_t threads, c10::string_view instruction_set) {
+            const Tensor& gradient, c10::ArrayRef<double> coefficients, int64_t threads, std::string_view instruction_set) {
   const int64_t count = weight.numel();
   const auto dtype = remainder ? c10::kBFloat16 : c10::kFloat;
   const headrace::Buffers buffers{
@@ -36,7 +36,7 @@ void adamw_(const Tensor& weight, const std::optional<Tensor>& remainder, const 
 
 void compact_adamw_(const Tensor& weight, const std::optional<Tensor>& remainder, const Tensor& mean, const Tensor& square,
                     const Tensor& gradient, const std::optional<Tensor>& scales, c10::ArrayRef<double> coefficients,
-                    int64_t noise, int64_t threads, c10::string_view instruction_set) {
+                    int64_t noise, int64_t threads, std::string_view instruction_set) {
   using headrace::Weights;
   const int64_t count = weight.numel();
   const auto dtype = remainder || weight.scalar_type() == c10::kBFloat16 ? c10::kBFloat16 : c10::kFloat;

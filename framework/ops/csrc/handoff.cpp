@@ -17,6 +17,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <string_view>
 
 namespace {
 
@@ -103,7 +104,7 @@ void record_tensors(at::TensorList selves, at::TensorList news, c10::Device devi
 void record_tensor(const Tensor& self, const Tensor& copy, c10::Device device) { record_tensors({self}, {copy}, device); }
 
 // The dispatcher has released the GIL, so a Python loader thread runs while this waits.
-const Tensor& sync_device_(const Tensor& self, c10::Device device, double timeout, c10::string_view name) {
+const Tensor& sync_device_(const Tensor& self, c10::Device device, double timeout, std::string_view name) {
   std::unique_lock lock(mutex);
   bool settled = changed.wait_for(lock, std::chrono::duration<double>(timeout), [&] {
     Residency* state = find(self);
@@ -121,7 +122,7 @@ const Tensor& sync_device_(const Tensor& self, c10::Device device, double timeou
   return self;
 }
 
-const Tensor& sync_tensor_(const Tensor& self, const Tensor& other, double timeout, c10::string_view name) {
+const Tensor& sync_tensor_(const Tensor& self, const Tensor& other, double timeout, std::string_view name) {
   return sync_device_(self, other.device(), timeout, name);
 }
 
@@ -134,7 +135,7 @@ void clear_(const Tensor& self) {
   reset(self).away = true;
 }
 
-void fail_(const Tensor& self, c10::string_view cause) {
+void fail_(const Tensor& self, std::string_view cause) {
   std::lock_guard lock(mutex);
   Residency* state = find(self);
   (state ? *state : reset(self)).failure = std::string(cause);
