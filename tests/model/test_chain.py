@@ -140,8 +140,10 @@ def test_side_arguments_need_no_weights():
     plain, batch, seen = job.model(), job.steps()[0][0], []
     for block in plain.model.layers:
         block.register_forward_pre_hook(lambda block, args, kwargs: seen.append(kwargs), with_kwargs=True)
+    model = skeleton(plain.config, torch.float32)
+    plain.set_attn_implementation(model.config._attn_implementation)  # which settles the form of the mask
     plain(input_ids=batch.input_ids, use_cache=False)
-    sides = TokenChain(skeleton(plain.config, torch.float32), CPU, compiled=False).sides(TokenFeed.of(batch, CPU))
+    sides = TokenChain(model, CPU, compiled=False).sides(TokenFeed.of(batch, CPU))
     assert seen[0]["attention_mask"] is not None
     for side, kwargs in zip(sides, seen, strict=True):
         assert side.kwargs.keys() == kwargs.keys()
