@@ -27,7 +27,7 @@ from framework import engine
 def export(self, *args, export=engine.Engine.export):
     maps = [line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines()]
     spans = [[int(end, 16) for end in entry[0].split("-")] for entry in maps if "/dev/shm" in entry[-1] + entry[-2]]
-    print("shared bytes:", sum(stop - start for start, stop in spans))
+    os.write(1, b"shared bytes: %d\\n" % sum(stop - start for start, stop in spans))  # in one piece, for two ranks
     export(self, *args)
 
 def audit(event, args):
