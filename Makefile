@@ -14,8 +14,9 @@ train: $(READY)
 	echo; echo "A sample of what it writes:"; \
 	$(BIN)/python examples/sample.py $$out/model "The class " --tokens 90
 
+# Two workers, since one leaves a second core mostly idle. With ARGS there is one: some slow tests measure the machine.
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(or $(ARGS),-n 2 --dist loadfile)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from tests.support.ranks import Pools
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # at toy sizes more threads only wait for each other
 
 
 def pytest_runtest_setup(item):

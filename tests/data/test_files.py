@@ -93,7 +93,7 @@ def test_a_broken_row_is_named_by_file_and_line(tmp_path, line, message):
         ("a.txt", " \n", "is empty"),
         ("a.xlsx", "text\nhello", r"is a \.xlsx file"),
         ("a.txt", '{"question": "a", "answer": "b"}', "has question, answer"),
-        ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], "incomplete gzip file"),
+        ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:-9], "incomplete gzip file"),
         ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "train, test each hold rows"),
         ("a.bin", b"\0\0\1\2\3", "not text"),
         ("a.json", json.dumps(RECORDS)[:-1], "cut short"),

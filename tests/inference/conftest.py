@@ -11,10 +11,5 @@ def brief_planning(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
-    """At these sizes more threads only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+def seeded():
     torch.manual_seed(0)
-    yield
-    torch.set_num_threads(threads)

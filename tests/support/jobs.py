@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -24,6 +24,7 @@ from framework.plan.schedules import ScheduleConfig
 from framework.runtime.settings import Settings
 
 VOCABULARY = 131
+_PLAIN_RUNS = {}
 _ATTENTION = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -178,6 +179,15 @@ def train(world, job):
 
 
 def train_plainly(job, device="cpu"):
+    """Jobs that differ only in their layout share one run."""
+    layout = ("policy", "gpu_memory", "schedule", "replicas", "owners", "head_owners", "micro_batch_size", "early")
+    key = repr(replace(job, **dict.fromkeys(layout))), str(device)
+    if key not in _PLAIN_RUNS:
+        _PLAIN_RUNS[key] = _train_plainly(job, device)
+    return copy.deepcopy(_PLAIN_RUNS[key])
+
+
+def _train_plainly(job, device):
     """One row at a time, with no padding. A bf16 job runs under autocast."""
     model, rows = job.model().to(device).train(), job.data()
     weights = [weight for weight in model.parameters() if weight.requires_grad]

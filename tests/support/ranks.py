@@ -56,7 +56,10 @@ class Pools:
 
     @staticmethod
     def _start(size, device_type):
-        context, port, pool = multiprocessing.get_context("spawn"), free_port(), []
+        # CPU ranks share one round of imports, which takes several seconds.
+        multiprocessing.set_forkserver_preload(["framework.job", "transformers.modeling_utils", "torch._dynamo"])
+        context = multiprocessing.get_context("forkserver" if device_type == "cpu" else "spawn")
+        port, pool = free_port(), []
         for rank in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, rank_environment(rank, size, port), device_type))
