@@ -47,6 +47,7 @@ def test_kills_at_random_moments_change_no_bit(words, kills, ranks, how):
 
     print(where := run(kills, "run"))
     assert sum(where.values()) == kills and where["save"] >= max(kills // 6, 1)
+    assert where.get("start", 0) >= kills // 6
     run(0, "whole")
     assert_same_run(RUN, Path("whole"))
     assert steps_saved() == [str(4 * kills - 1), str(4 * kills)]

@@ -42,6 +42,16 @@ def steps_in(run):
     return 0
 
 
+def family_of(processes):
+    return [member for process in processes for member in (process, *process.children(recursive=True))]
+
+
+def has_open(process, path):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return any(file.path == str(path.resolve()) for file in process.open_files())
+    return False
+
+
 def kill_once(processes, run, chance, in_export):
     def until(condition):
         while not condition():
@@ -51,18 +61,19 @@ def kill_once(processes, run, chance, in_export):
     def saving():
         return set(run.glob("checkpoints/*.partial")) - left_over
 
-    left_over, begun, known = set(run.glob("checkpoints/*.partial")), time.time(), steps_in(run)
+    left_over, known = set(run.glob("checkpoints/*.partial")), steps_in(run)
     moment = "export" if in_export else chance.choice(["start", "step", "save", "save"])
     if moment == "export":
         until((run / "model.partial").exists)
     elif moment == "start":
-        until(lambda: ((run / ".lock").exists() and (run / ".lock").stat().st_ctime > begun) or time.time() > begun + 4)
+        # A killed job leaves its lock file, and locking it again changes nothing on disk.
+        until(lambda: any(has_open(member, run / ".lock") for member in family_of(processes)))
         time.sleep(chance.uniform(0, 0.3))
     else:
         until(lambda: steps_in(run) > known + 1)
         until(saving if moment == "save" else lambda: True)
         time.sleep(chance.uniform(0, 0.01 if moment == "save" else 0.05))
-    family = [member for process in processes for member in (process, *process.children(recursive=True))]
+    family = family_of(processes)
     chance.shuffle(family)
     for member in family:
         with contextlib.suppress(psutil.NoSuchProcess):
