@@ -161,7 +161,13 @@ def test_taking_out_a_kind_of_cuda_wait_spoils_the_result(removed):
             "first drain": ("caller", _without_draining(lambda: streams["compute"])),
             "last drain": ("download", _without_draining(lambda: streams["download"])),
         }[removed]
-        restart()
-        with Delays(lane, seconds=0.02).installed(), removal:
-            assert not same_bits(intact, finish(engine, job))
-        torch.cuda.synchronize()
+
+        def spoiled(seconds):
+            restart()
+            with Delays(lane, seconds).installed(), removal:
+                outcome = finish(engine, job)
+            torch.cuda.synchronize()
+            return not same_bits(intact, outcome)
+
+        # On a busy machine, the host may be later than a short delay.
+        assert any(spoiled(seconds) for seconds in (0.02, 0.1, 0.5))
