@@ -1,7 +1,7 @@
 """Makes a weight report its own use, whoever uses it and in whatever order.
 
-A weight that has not arrived takes on a subclass whose `__torch_function__` calls back, like a page fault. Once it has
-arrived it takes on one that torch treats as plain, so only the first use of a chunk costs anything.
+A weight takes on a subclass whose `__torch_function__` calls back while it has not arrived, like a page fault. Then the
+callback is switched off, so only the first use of a chunk costs anything.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +14,7 @@ from framework.errors import require
 
 Use = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 unguarded = torch._C.DisableTorchFunctionSubclass
+_OFF = torch._C._disabled_torch_function_impl
 
 # What the host copy can answer as well as the device's.
 _METADATA = frozenset(
@@ -23,18 +24,32 @@ _METADATA = frozenset(
 )
 
 
-class Guards:
+class Guard:
+    """Of tensors that arrive together. They share its classes, so that switching it touches none of them."""
+
     def __init__(self, kinds: Iterable[type], device: torch.device, use: Use) -> None:
         self._use = use
-        self.arrived = {kind: _arrived(kind, self._call) for kind in set(kinds)}
-        self.absent = {kind: _absent(arrived, device, self._call) for kind, arrived in self.arrived.items()}
+        self._intercept = _interceptor(device, self._call)
+        self.classes = {kind: _subclass(kind, self._call) for kind in set(kinds)}
+        self.arm()
 
-    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._use(function, args, kwargs)
+    def arm(self) -> None:
+        self._switch(self._intercept)
+
+    def disarm(self) -> None:
+        self._switch(_OFF)
 
     def retire(self) -> None:
         """Classes live until the garbage collector runs, and would keep pinned memory alive through `use`."""
-        del self._use
+        self.disarm()
+        self._use = lambda function, args, kwargs: function(*args, **kwargs)  # for a copy of a weight
+
+    def _switch(self, callback: object) -> None:
+        for subclass in self.classes.values():
+            subclass.__torch_function__ = callback  # type: ignore[attr-defined]
+
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._use(function, args, kwargs)
 
 
 def data_of(tensor: Tensor) -> Tensor:
@@ -64,7 +79,7 @@ def replaced(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
-def _arrived(kind: type, use: Use) -> type:
+def _subclass(kind: type, use: Use) -> type:
     def get_data(tensor: Tensor) -> Tensor:
         return use(data_of, (tensor,), {}) if torch._C._is_torch_function_enabled() else data_of(tensor)
 
@@ -75,11 +90,10 @@ def _arrived(kind: type, use: Use) -> type:
         )
         Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
 
-    members = {"data": property(get_data, set_data), "__torch_function__": torch._C._disabled_torch_function_impl}
-    return type(kind.__name__, (kind,), members)
+    return type(kind.__name__, (kind,), {"data": property(get_data, set_data)})
 
 
-def _absent(arrived: type, device: torch.device, use: Use) -> type:
+def _interceptor(device: torch.device, use: Use) -> object:
     # transformers asks the first parameter where the inputs belong.
     place = {"device": device, "is_cuda": device.type == "cuda", "is_cpu": device.type == "cpu"}
 
@@ -94,4 +108,4 @@ def _absent(arrived: type, device: torch.device, use: Use) -> type:
                 return function(*args, **(kwargs or {}))
         return use(function, args, kwargs or {})
 
-    return type(arrived.__name__, (arrived,), {"__torch_function__": classmethod(intercept)})
+    return classmethod(intercept)

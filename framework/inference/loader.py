@@ -1,8 +1,8 @@
 """Carries out a plan.
 
-        queue                 first use: sync_device_
+        upload_               first use: sync_device_
 away ----------> queued ------------------------------> arrived
-  ^   record_tensors |                                     |
+  ^                  |                                     |
   +------------------+------ clear_, after writing back ---+
 
 Those ops act on a chunk's handle. Repointing every weight would take a tenth of a small model's call, so the weights of
@@ -18,9 +18,9 @@ from torch import Tensor
 
 from framework import ops
 from framework.errors import HeadraceError, warn_once
-from framework.inference.guards import Guards, data_of, tensors_in, unguarded
+from framework.inference.guards import Guard, data_of, tensors_in, unguarded
 from framework.inference.plan import Chunk, Plan
-from framework.inference.slots import Lane, Slot, Transfer
+from framework.inference.slots import Lane, Slot
 from framework.inference.weights import Arena, Weight
 
 # How far the queue runs ahead of the layer in use. More delays the first kernel, and any upload of the module's own.
@@ -32,13 +32,12 @@ class Load:
     """A chunk, and where it is."""
 
     position: int
-    source: Tensor
     handle: Tensor  # all its bytes, wherever they are
     size: int
     offsets: dict[Weight, int]
     expected: bool
     passing: bool
-    classes: list[tuple[Tensor, type]]  # that its tensors take on when it arrives
+    guard: Guard
     slot: Slot | None = None
     start: int = 0
     bound: bool = False  # whether its weights point into the slot
@@ -47,11 +46,14 @@ class Load:
     exposed: bool = False  # through `.data`
     versions: list[int] = field(default_factory=list)
 
+    @property
+    def first(self) -> Weight:
+        return next(iter(self.offsets))
+
 
 class Loader:
     def __init__(self, plan: Plan, arena: Arena, lane: Lane) -> None:
         self.plan, self._arena, self._lane = plan, arena, lane
-        self._guards = Guards((weight.kind for weight in arena.homes), lane.device, self._use)
         self.loads = [self._load(position, chunk) for position, chunk in enumerate(plan.chunks)]
         self._load_of = {id(weight.tensor): load for load in self.loads for weight in load.offsets}
         self._staying = [load for load in self.loads if load.expected and not load.passing]
@@ -68,10 +70,10 @@ class Loader:
         first = arena.offsets[arena.layers[chunk.layers.start][0]]
         weights = [weight for at in chunk.layers if at not in self.plan.in_place for weight in arena.layers[at]]
         offsets = {weight: arena.offsets[weight] - first for weight in weights}
-        classes = [(weight.tensor, self._guards.arrived[weight.kind]) for weight in weights]
+        guard = Guard((weight.kind for weight in weights), self._lane.device, self._use)
         slot = None if expected or chunk.passing else Slot(size, self._lane)
-        source = arena.memory[first : first + size]
-        return Load(position, source, source.detach(), size, offsets, expected, chunk.passing, classes, slot)
+        handle = arena.memory[first : first + size].detach()
+        return Load(position, handle, size, offsets, expected, chunk.passing, guard, slot)
 
     def attach(self) -> None:
         """Takes over weights that are ordinary tensors over their host copies."""
@@ -79,6 +81,8 @@ class Loader:
             for weight in self._arena.layers[index]:
                 weight.point_at(self._arena.in_place(weight))
         for load in self.loads:
+            for weight in load.offsets:
+                weight.tensor.__class__ = load.guard.classes[weight.kind]
             self._drop(load)
 
     def detach(self) -> None:
@@ -90,7 +94,8 @@ class Loader:
 
     def close(self) -> None:
         self.detach()
-        self._guards.retire()
+        for load in self.loads:
+            load.guard.retire()
 
     def clear(self) -> None:
         self._lane.drain()
@@ -106,7 +111,7 @@ class Loader:
 
     def warm_up(self) -> None:
         """Binds the weights that stay, so that the first call is as quick as later ones."""
-        self.acquire(load.classes[0][0] for load in self._staying)
+        self.acquire(load.first.tensor for load in self._staying)
         self.clear()
 
     def begin(self) -> None:
@@ -126,13 +131,12 @@ class Loader:
 
     def _wait(self, load: Load) -> None:
         try:
-            ops.sync_device_(load.handle, self._lane.device, name=next(iter(load.offsets)).name)
+            ops.sync_device_(load.handle, self._lane.device, name=load.first.name)
         except RuntimeError:
             self.clear()  # so that the next call tries again
             raise
-        load.arrived = load.bound = True
-        for tensor, kind in load.classes:
-            tensor.__class__ = kind
+        load.arrived = True
+        load.guard.disarm()
 
     def _use(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fetched = self.acquire(tensors_in((*args, *kwargs.values())))
@@ -159,15 +163,19 @@ class Loader:
 
     def _send(self, loads: Sequence[Load]) -> None:
         fence = False
-        transfers: list[Transfer] = []
+        targets = []
         try:
             for load in loads:
                 assert load.slot is not None
                 fence |= load.passing or not load.slot.allocated
                 load.queued = True
-                transfer = load.slot.transfer(load.source, load.handle, load.offsets, load.start)
-                transfers.append(transfer.of_handle_alone() if load.bound else transfer)
-            self._lane.send(transfers, fence)
+                place = load.slot.place(load.handle, load.offsets, load.start)
+                targets.append(place.whole)
+                if not load.bound:
+                    with unguarded():
+                        ops.record_tensors([weight.tensor for weight in load.offsets], place.views, self._lane.device)
+                    load.bound = True
+            self._lane.send([load.handle for load in loads], targets, fence)
         except BaseException:
             self._lane.drain()
             for load in loads:
@@ -181,7 +189,7 @@ class Loader:
         ]
         wanted = dict.fromkeys([*needed, *borrowed])
         if len(wanted) > len(self._ring):
-            names = ", ".join(next(iter(load.offsets)).name for load in wanted)
+            names = ", ".join(load.first.name for load in wanted)
             raise HeadraceError(
                 f"The module uses, or keeps views of, more layers at once than the ring's {len(self._ring)} slots "
                 f"hold: {names}. Raise gpu_memory. If one op uses them all, an example makes them one layer"
@@ -199,12 +207,10 @@ class Loader:
     def _drop(self, load: Load) -> None:
         if load.queued and not load.arrived:
             self._lane.settle()
-        with unguarded():
-            if load.arrived:
-                self._write_back(load)
-            for weight in load.offsets:
-                weight.tensor.__class__ = self._guards.absent[weight.kind]
-            ops.clear_(load.handle)
+        if load.arrived:
+            self._write_back(load)
+        load.guard.arm()
+        ops.clear_(load.handle)
         if load.passing or not load.bound:
             self._unbind(load)
         with unguarded():

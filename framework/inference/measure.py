@@ -1,6 +1,7 @@
 """Times the layers and the link, and then the plans that those timings suggest."""
 
 import contextlib
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from framework.inference import planner
-from framework.inference.guards import Guards, tensors_in
+from framework.inference.guards import Guard, tensors_in
 from framework.inference.loader import Loader
 from framework.inference.plan import Chunk, Layer, Plan
 from framework.inference.slots import Lane
@@ -17,8 +18,9 @@ from framework.inference.weights import Arena
 from framework.ops.streams import Stream
 
 SECONDS = 2.5  # after which the candidates get no further round
-ROUNDS = 8
+ROUNDS = 12
 REPEATS = 3
+_BEATEN = 1.1  # a plan that was this much slower in every round leaves the race
 _PAUSE = 600_000  # GPU cycles, in which the CPU launches a layer
 _LINK_SAMPLE = 256 << 20
 
@@ -34,46 +36,39 @@ class Bench:
         used = [(index, layer) for index, layer in enumerate(self.layers) if layer.expected and self.arena.readable]
         readable = frozenset(index for index, layer in used if layer.table or layer.vectors)
         timings = self.timings(readable)
-        times = self.race(planner.candidates(self.layers, timings, readable))
-        best = min(times, key=times.__getitem__)
+        best = self.race(planner.candidates(self.layers, timings, readable))
+        # An upload of the module's own would wait for every copy that is queued before it.
+        best = self.race([best, replace(best, at_once=False)])
         # What a chunk costs the CPU is the least sure of the timings, so every way to cut the winner is tried.
         cuts = planner.cuts(self.layers, timings, best.in_place)
-        if best.loaded_bytes / timings.rate > sum(timings.work(best.in_place)):  # the first kernel is then in no hurry
-            cuts = [best, *(replace(cut, at_once=True) for cut in cuts)]
-        times = self.race(cuts)
-        return min(times, key=times.__getitem__)
+        return self.race([replace(cut, at_once=best.at_once) for cut in cuts])
 
-    def race(self, plans: Sequence[Plan]) -> dict[Plan, float]:
-        """Cold latencies. They show what no layer's own time does, such as reads that queue behind a copy."""
-        times: dict[Plan, list[float]] = {plan: [] for plan in plans}
+    def race(self, plans: Sequence[Plan]) -> Plan:
+        """The fastest cold. That shows what no layer's own time does, such as reads that queue behind a copy."""
+        # A shared CPU's speed moves within a second, so times count only against those of the same round.
+        ratios: dict[Plan, list[float]] = {plan: [] for plan in plans}
         deadline = time.perf_counter() + SECONDS
-        for _ in range(ROUNDS):
-            for plan in plans:
-                with self._following(plan) as loader:
-                    # The first call makes the views.
-                    times[plan] += [self._cold(loader) for _ in range(1 + REPEATS)][1:]
-            if time.perf_counter() > deadline:
+        for past in range(ROUNDS):
+            times = {plan: self._cold(plan) for plan in ratios}
+            for plan, seconds in times.items():
+                ratios[plan].append(seconds / min(times.values()))
+            ratios = {plan: own for plan, own in ratios.items() if not past or min(own) < _BEATEN}
+            if len(ratios) == 1 or time.perf_counter() > deadline:
                 break
-        # Whatever else the machine does only adds time.
-        return {plan: min(samples) for plan, samples in times.items()}
+        return min(ratios, key=lambda plan: statistics.median(ratios[plan]))
 
     def timings(self, readable: frozenset[int]) -> planner.Timings:
         count = sum(layer.expected for layer in self.layers)
         with self._following(self._layer_by_layer()) as loader:
-            apart = self._hand_off(loader)
+            per_chunk = self._hand_off(loader) / count
             launch, loaded = self._per_layer(loader, count)
         with self._following(self._layer_by_layer(readable)) as loader:
             in_place = self._per_layer(loader, count)[1] if readable else loaded
-        rest = tuple(chunk for chunk in self._layer_by_layer().chunks if chunk.layers.start >= count)
-        with self._following(Plan(self.layers, (Chunk(range(count)), *rest))) as loader:
-            together = self._hand_off(loader)
-        per_chunk = max(apart - together, 0.0) / max(count - 1, 1)
-        per_tensor = max(together - per_chunk, 0.0) / sum(len(layer.names) for layer in self.layers[:count])
-        return planner.Timings(launch, loaded, in_place, self._link_rate(), per_chunk, per_tensor)
+        return planner.Timings(launch, loaded, in_place, self._link_rate(), per_chunk)
 
     def _layer_by_layer(self, in_place: frozenset[int] = frozenset()) -> Plan:
         chunks = (Chunk(range(index, index + 1)) for index in range(len(self.layers)) if index not in in_place)
-        return Plan(self.layers, tuple(chunks), in_place)
+        return Plan(self.layers, tuple(chunks), in_place, at_once=True)
 
     @contextlib.contextmanager
     def _following(self, plan: Plan) -> Iterator[Loader]:
@@ -93,17 +88,22 @@ class Bench:
         self.lane.drain()
         return launched - start, time.perf_counter() - start
 
-    def _cold(self, loader: Loader) -> float:
-        loader.clear()
-        return self._seconds(lambda: self.run(loader))[1]
+    def _cold(self, plan: Plan) -> float:
+        samples = []
+        with self._following(plan) as loader:
+            loader.warm_up()
+            for _ in range(REPEATS):
+                samples.append(self._seconds(lambda: self.run(loader))[1])
+                loader.clear()
+        return min(samples)
 
     def _hand_off(self, loader: Loader) -> float:
-        """The CPU's time to bring every chunk in."""
-        firsts = [load.classes[0][0] for load in loader.loads if load.expected]
+        """The CPU's time to bring every chunk in, through its guard."""
+        firsts = [load.first.tensor for load in loader.loads if load.expected]
         samples = []
         for _ in range(REPEATS):
             loader.clear()
-            samples.append(self._seconds(lambda: [loader.acquire([tensor]) for tensor in firsts])[0])
+            samples.append(self._seconds(lambda: [tensor.data_ptr() for tensor in firsts])[0])
         return min(samples)
 
     def _link_rate(self) -> float:
@@ -133,17 +133,17 @@ class _Stopwatch:
         self._ends: list[tuple[float, Any]] = []
 
     def laps(self, loader: Loader) -> tuple[list[float], list[float]]:
-        guards = Guards((weight.kind for weight in self._classes), self._bench.lane.device, self._use)
+        guard = Guard((weight.kind for weight in self._classes), self._bench.lane.device, self._use)
         try:
             for weight in self._classes:
-                weight.tensor.__class__ = guards.absent[weight.kind]
+                weight.tensor.__class__ = guard.classes[weight.kind]
             self._start(0)
             self._bench.run(loader)
             self._ends.append((time.perf_counter(), self._stream.moment()))
         finally:
             for weight, kind in self._classes.items():
                 weight.tensor.__class__ = kind
-            guards.retire()
+            guard.retire()
         self._bench.lane.drain()
         cpu, gpu = [0.0] * len(self._layers), [0.0] * len(self._layers)
         for (index, began, first), (ended, last) in zip(self._starts, self._ends, strict=True):

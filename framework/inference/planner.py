@@ -24,7 +24,6 @@ class Timings:
     in_place: Sequence[float]
     rate: float  # of the link, in bytes a second
     per_chunk: float  # on the CPU, to queue a copy and to wait for it
-    per_tensor: float  # on the CPU, to repoint it
 
     def work(self, in_place: frozenset[int]) -> list[float]:
         return [self.in_place[index] if index in in_place else time for index, time in enumerate(self.loaded)]
@@ -57,8 +56,7 @@ def latency(plan: Plan, timings: Timings) -> float:
     link = timings.per_chunk
     for index, work in enumerate(timings.work(plan.in_place)):
         if chunk := starts.get(index):
-            tensors = sum(len(plan.layers[member].names) for member in chunk.layers if member not in plan.in_place)
-            cpu += timings.per_chunk + tensors * timings.per_tensor
+            cpu += timings.per_chunk
             link += plan.size(chunk) / timings.rate
             gpu = max(gpu, link)
         gpu = max(gpu, cpu) + work
@@ -67,8 +65,7 @@ def latency(plan: Plan, timings: Timings) -> float:
 
 
 def _gain(layer: Layer, index: int, timings: Timings) -> float:
-    spared = layer.size / timings.rate + len(layer.names) * timings.per_tensor
-    return spared - (timings.in_place[index] - timings.loaded[index])
+    return layer.size / timings.rate - (timings.in_place[index] - timings.loaded[index])
 
 
 def _cut(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int], slack: float) -> Plan:
@@ -85,4 +82,4 @@ def _cut(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int], sl
         else:
             runs.append(range(index, index + 1))
     runs += packed(layers, range(len(work), len(layers)), CHUNK)
-    return Plan(tuple(layers), tuple(Chunk(run) for run in runs), in_place)
+    return Plan(tuple(layers), tuple(Chunk(run) for run in runs), in_place, at_once=True)

@@ -1,6 +1,5 @@
 """Device memory that comes and goes under lasting views, and the lane that fills it."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -8,25 +7,17 @@ import torch
 from torch import Tensor
 
 from framework import ops
-from framework.inference.guards import unguarded
 from framework.inference.weights import Weight
+from framework.ops import handoff
 from framework.ops.streams import Stream
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer:
-    source: Tensor
-    target: Tensor
-    tensors: list[Tensor]  # the chunk's handle, and then its weights
-    views: list[Tensor]  # the target, and then a view of it for each weight
+class Place:
+    """Where a chunk lies in a slot."""
 
-    def run(self, device: torch.device) -> None:
-        self.target.copy_(self.source, non_blocking=True)
-        ops.record_tensors(self.tensors, self.views, device)
-
-    def of_handle_alone(self) -> "Transfer":
-        """For weights that point at their views already."""
-        return Transfer(self.source, self.target, self.tensors[:1], self.views[:1])
+    whole: Tensor
+    views: list[Tensor]  # one for each weight
 
 
 class Lane:
@@ -39,30 +30,19 @@ class Lane:
         self._thread = ThreadPoolExecutor(1, "headrace loader")  # it starts with its first task
         self._last: Future[None] | None = None
 
-    def send(self, transfers: Sequence[Transfer], fence: bool) -> None:
-        """With `fence`, the copies wait for the kernels launched so far, which may still use their memory."""
+    def send(self, handles: list[Tensor], targets: list[Tensor], fence: bool) -> None:
+        """With `fence`, the copies wait for the kernels launched so far."""
         if self._side is None:
-            self._last = self._thread.submit(self._run_on_host, transfers)
-            return
-        # `torch.cuda.stream` would take as long as queueing a copy.
-        with torch.cuda.device(self.device.index), unguarded():
-            user = torch.cuda.current_stream(self.device.index)
-            if fence:
-                self._side.wait_stream(user)
-            torch.cuda.set_stream(self._side)
-            try:
-                for transfer in transfers:
-                    transfer.run(self.device)
-            finally:
-                torch.cuda.set_stream(user)
+            self._last = self._thread.submit(self._copy_on_host, handles, targets)
+        else:
+            handoff.upload_(handles, targets, self._side, fence)
 
-    def _run_on_host(self, transfers: Sequence[Transfer]) -> None:
-        with unguarded():
-            for transfer in transfers:
-                try:
-                    transfer.run(self.device)
-                except Exception as error:
-                    ops.fail_(transfer.tensors[0], error)
+    def _copy_on_host(self, handles: list[Tensor], targets: list[Tensor]) -> None:
+        for handle, target in zip(handles, targets, strict=True):
+            try:
+                handoff.upload_([handle], [target])
+            except Exception as error:
+                ops.fail_(handle, error)
 
     def follow(self) -> None:
         """A call on another stream than the last inherits that one's waits."""
@@ -102,28 +82,27 @@ class Slot:
 
     def _renew(self) -> None:
         self._storage = torch.UntypedStorage(0, device=self._lane.device)
-        self._transfers: dict[int, Transfer] = {}
+        self._places: dict[int, Place] = {}
         self._own = self._users()
 
     def _users(self) -> int:
         return torch._C._storage_Use_Count(self._storage._cdata)
 
-    def transfer(self, source: Tensor, handle: Tensor, offsets: dict[Weight, int], start: int) -> Transfer:
-        """Of `source` to `start`, with the weights at `offsets` from there."""
+    def place(self, handle: Tensor, offsets: dict[Weight, int], start: int) -> Place:
+        """Of a chunk's bytes at `start`, with the weights at `offsets` from there."""
         if not self.allocated:
             self._storage.resize_(self.size)
-        if (transfer := self._transfers.get(id(source))) is None:
+        if (place := self._places.get(id(handle))) is None:
             with torch.inference_mode(False):
                 empty = torch.empty(0, dtype=torch.uint8, device=self._lane.device)
-                target = empty.set_(self._storage, start, source.shape, (1,))
+                whole = empty.set_(self._storage, start, handle.shape, (1,))
                 views = [weight.view(self._storage, start + offset) for weight, offset in offsets.items()]
-            transfer = Transfer(source, target, [handle, *(weight.tensor for weight in offsets)], [target, *views])
-            self._transfers[id(source)] = transfer
+            place = self._places[id(handle)] = Place(whole, views)
             self._own += 1 + len(views)
         if not self.allocated:
-            self._lane.protect(transfer.target)
+            self._lane.protect(place.whole)
             self.allocated = True
-        return transfer
+        return place
 
     def borrowed(self, tensors: int) -> bool:
         """Whether anything looks into it but that many tensors: a view that the module or its caller has kept."""

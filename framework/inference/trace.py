@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.inference.guards import Guards, data_of, replaced, tensors_in, unguarded
+from framework.inference.guards import Guard, data_of, replaced, tensors_in, unguarded
 from framework.inference.plan import SMALL, Layer, too_small
 from framework.inference.weights import Weight, declared_layers, needed_at_once
 
@@ -31,11 +31,11 @@ class Trace:
                 self._fellows.setdefault(id(tensor), together)
 
     def layers(self, run: Callable[[], object]) -> list[Layer]:
-        guards = Guards((weight.kind for weight in self._weights.values()), self._device, self._use)
+        guard = Guard((weight.kind for weight in self._weights.values()), self._device, self._use)
         declared = declared_layers(self._module, self._weights)
         try:
             for weight in self._weights.values():
-                weight.tensor.__class__ = guards.absent[weight.kind]
+                weight.tensor.__class__ = guard.classes[weight.kind]
             run()
         finally:
             for weight in self._weights.values():

@@ -1,5 +1,6 @@
 """The ops of `csrc/` in Python, for machines with no compiler. `handoff.cpp` describes the protocol."""
 
+import contextlib
 import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -65,6 +66,16 @@ def _record_tensors(tensors: list[Tensor], copies: list[Tensor], device: torch.d
 
 def _record_tensor(tensor: Tensor, copy: Tensor, device: torch.device) -> None:
     _record_tensors([tensor], [copy], device)
+
+
+def _upload(tensors: list[Tensor], copies: list[Tensor], stream: torch.Stream | None, fence: bool) -> None:
+    if len(tensors) != len(copies):
+        raise RuntimeError(f"upload_: {len(tensors)} tensors but {len(copies)} copies")
+    if stream is not None and fence:
+        stream.wait_stream(torch.accelerator.current_stream(stream.device))
+    with contextlib.nullcontext() if stream is None else stream:
+        for tensor, copy in zip(tensors, copies, strict=True):
+            _record_tensor(tensor, copy.copy_(tensor, non_blocking=True), copy.device)
 
 
 def _sync_device(tensor: Tensor, device: torch.device, timeout: float = 600.0, name: str = "a tensor") -> Tensor:
@@ -143,6 +154,7 @@ def register(namespace: str) -> None:
     ops = {
         "record_tensor(Tensor(a!) self, Tensor new, Device device) -> ()": _record_tensor,
         "record_tensor.many(Tensor(a!)[] self, Tensor[] new, Device device) -> ()": _record_tensors,
+        "upload_(Tensor(a!)[] self, Tensor(b!)[] new, Stream? stream, bool fence) -> ()": _upload,
         f"sync_device_(Tensor(a!) self, Device device, {waiting}": _sync_device,
         f"sync_tensor_(Tensor(a!) self, Tensor other, {waiting}": _sync_tensor,
         "clear_(Tensor(a!) self) -> ()": _clear,

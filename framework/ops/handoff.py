@@ -22,9 +22,17 @@ def record_tensors(tensors: Sequence[Tensor], new: Sequence[Tensor], device: Dev
         library.load().record_tensor.many(list(tensors), list(new), torch.device(device))
 
 
+def upload_(tensors: list[Tensor], new: list[Tensor], stream: torch.Stream | None = None, fence: bool = False) -> None:
+    """Copies each tensor into its `new` on `stream`, and records it there with an event of its own.
+
+    With `fence`, the copies wait for the current stream's work so far, which may still use their memory.
+    """
+    library.load().upload_.default(tensors, new, stream, fence)
+
+
 def sync_device_(tensor: Tensor, device: Device, timeout: float = TIMEOUT, name: str = "a tensor") -> Tensor:
     """Makes the current stream wait for the recorded copy. Until one is recorded, the calling thread waits."""
-    return library.load().sync_device_(tensor, torch.device(device), timeout, name)
+    return library.load().sync_device_.default(tensor, torch.device(device), timeout, name)
 
 
 def sync_tensor_(tensor: Tensor, other: Tensor, timeout: float = TIMEOUT, name: str = "a tensor") -> Tensor:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framework import HeadraceError
-from framework.inference import plan, planner
+from framework.inference import measure, plan, planner
 from framework.inference.plan import Layer
 
 MB = 10**6
@@ -16,7 +16,7 @@ def layers_of(sizes):
 
 
 def timings_of(count, launch, work):
-    return planner.Timings([launch] * count, [work] * count, [work] * count, 50e9, 40e-6, 1e-6)
+    return planner.Timings([launch] * count, [work] * count, [work] * count, 50e9, 40e-6)
 
 
 def covered(result):
@@ -62,3 +62,16 @@ def test_a_table_is_read_in_place_if_that_beats_its_stall(gather, best):
     chosen = min(plans, key=lambda result: planner.latency(result, timings))
     assert not plans[0].in_place and chosen.in_place == best
     assert covered(chosen) == sorted(set(range(10)) - best)
+
+
+def test_the_race_is_won_by_the_faster_plan_and_not_by_a_lucky_moment(monkeypatch):
+    monkeypatch.setattr(measure, "ROUNDS", 5)
+    costs, calls = {"good": 1.0, "lucky": 1.05, "hopeless": 2.0}, []
+
+    def cold(self, name):
+        calls.append(name)
+        return costs[name] * (0.6 if len(calls) == 2 else 1.0)
+
+    monkeypatch.setattr(measure.Bench, "_cold", cold)
+    assert measure.Bench((), None, None, None).race(list(costs)) == "good"
+    assert (calls.count("good"), calls.count("hopeless")) == (5, 2)

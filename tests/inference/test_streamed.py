@@ -9,7 +9,9 @@ from torch import nn
 
 import framework
 from framework import HeadraceError, ops
-from framework.inference import measure, planner, slots
+from framework.inference import measure, planner
+from framework.ops import handoff
+from framework.ops.streams import Stream
 from tests.inference.modules import LAYER, WIDTH, Awkward, Counting, Stacking, chain
 from tests.ops.conftest import either_implementation  # noqa: F401
 from tests.support.faults import delay
@@ -63,13 +65,15 @@ def test_tables_and_norms_are_read_in_place_but_not_a_table_that_is_multiplied(d
 
 
 def delay_copies(monkeypatch):
-    run, delays = slots.Transfer.run, iter([0.3])
+    upload, delays = handoff.upload_, iter([0.3])
 
-    def late(transfer, device):
-        delay(device, next(delays, 0.01))
-        run(transfer, device)
+    def late(handles, targets, stream=None, fence=False):
+        for handle, target in zip(handles, targets, strict=True):
+            with Stream(stream).current():
+                delay(target.device, next(delays, 0.01))
+            upload([handle], [target], stream, fence)
 
-    monkeypatch.setattr(slots.Transfer, "run", late)
+    monkeypatch.setattr(handoff, "upload_", late)
 
 
 def poison(streamed, device):
@@ -79,7 +83,8 @@ def poison(streamed, device):
         torch.empty(0, dtype=torch.uint8, device=device).set_(slot._storage).fill_(255)
         slot.allocated = True
     for load in streamed._loader.loads:
-        load.source = ops.pinned_copy(load.source)
+        load.handle = ops.pinned_copy(load.handle)
+        ops.clear_(load.handle)
     streamed._loader._arena.memory.fill_(255)
     streamed._lane.drain()
 
@@ -161,6 +166,15 @@ def test_close_leaves_an_ordinary_module_and_no_pinned_memory(device):
         streamed(ids)
 
 
+def test_a_copy_of_a_weight_outlives_the_stream(device):
+    module, x = chain(), torch.randn(3, WIDTH, device=device)
+    expected = module[0].bias.tolist()
+    with framework.stream(module, device=device) as streamed:
+        streamed(x)
+        kept = copy.deepcopy(module[0].bias)
+    assert kept.tolist() == kept.data.tolist() == expected
+
+
 def test_an_op_on_more_layers_than_slots_needs_an_example(device, warnings_logged):
     module, x = Stacking(), torch.randn(3, WIDTH, device=device)
     expected = resident(module, device)(x)
@@ -177,7 +191,7 @@ def test_a_failed_copy_is_reported_and_the_next_call_works(device, monkeypatch):
     expected = resident(module, device)(x)
     with framework.stream(module, device=device) as streamed:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="the link is down"):
-            patch.setattr(slots.Transfer, "run", _fail)
+            patch.setattr(handoff, "upload_", _fail)
             streamed(x)
         assert torch.equal(streamed(x), expected)
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from framework import ops
+from framework.ops import handoff
 from framework.ops.streams import Stream
 from tests.support.faults import delay
 
@@ -114,6 +115,42 @@ def test_every_consumer_stream_waits_for_the_copy_and_the_cpu_does_not():
     assert not loader.queue.query()
     torch.cuda.synchronize()
     assert results.tolist() == [[0, 0, 0], [1, 2, 3], [1, 2, 3]]
+
+
+def test_upload_copies_and_records_each_tensor(device):
+    tensors, slots = [stored().detach(), stored((4.0, 5.0)).detach()], torch.zeros(5, device=device).split(3)
+    with pytest.raises(RuntimeError, match="2 tensors but 1 copies"):
+        handoff.upload_(tensors, [slots[0]])
+    handoff.upload_(tensors, list(slots), Stream.on(device).queue, fence=True)
+    assert [ops.sync_device_(tensor, device, timeout=0).tolist() for tensor in tensors] == [[1, 2, 3], [4, 5]]
+    assert [tensor.data_ptr() for tensor in tensors] == [slot.data_ptr() for slot in slots]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fence", [True, False])
+def test_an_upload_overtakes_a_late_kernel_unless_it_is_fenced(fence):
+    device, tensor = torch.device("cuda", 0), stored().detach()
+    slot, side = torch.zeros(3, device=device), Stream.on(device).queue
+    delay(device, 0)  # a kernel's first launch waits for the device
+    slot.add(1)
+    torch.cuda.synchronize()
+    delay(device, 1)
+    seen = slot.add(1)
+    handoff.upload_([tensor], [slot], side, fence)
+    assert torch.cuda.current_stream() != side
+    assert seen.tolist() == ([1, 1, 1] if fence else [2, 3, 4])
+
+
+@pytest.mark.gpu
+def test_a_late_upload_is_waited_for_by_the_stream_and_not_by_the_cpu():
+    device, tensor = torch.device("cuda", 0), stored().detach()
+    slot, side = torch.zeros(3, device=device), Stream.on(device)
+    with side.current():
+        delay(device, 1)
+    handoff.upload_([tensor], [slot], side.queue)
+    ops.sync_device_(tensor, device)
+    assert not side.queue.query()
+    assert tensor.tolist() == [1, 2, 3]
 
 
 def test_cuda_host_reads_the_store_in_place():

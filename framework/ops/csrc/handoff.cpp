@@ -10,6 +10,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 #include <torch/library.h>
@@ -17,6 +18,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <string_view>
 
 namespace {
@@ -103,6 +105,21 @@ void record_tensors(at::TensorList selves, at::TensorList news, c10::Device devi
 
 void record_tensor(const Tensor& self, const Tensor& copy, c10::Device device) { record_tensors({self}, {copy}, device); }
 
+// From Python, queueing each copy takes three times as long, on the thread that should be launching kernels.
+void upload_(at::TensorList selves, at::TensorList news, std::optional<c10::Stream> stream, bool fence) {
+  TORCH_CHECK(selves.size() == news.size(), "upload_: ", selves.size(), " tensors but ", news.size(), " copies");
+  if (stream && fence) {
+    c10::Event launched(stream->device_type());
+    launched.record(current_stream(stream->device()));
+    launched.block(*stream);
+  }
+  c10::OptionalStreamGuard guard(stream);
+  for (size_t i = 0; i < selves.size(); ++i) {
+    news[i].copy_(selves[i], /*non_blocking=*/true);
+    record_tensor(selves[i], news[i], news[i].device());
+  }
+}
+
 // The dispatcher has released the GIL, so a Python loader thread runs while this waits.
 const Tensor& sync_device_(const Tensor& self, c10::Device device, double timeout, std::string_view name) {
   std::unique_lock lock(mutex);
@@ -181,6 +198,7 @@ Tensor cuda_host(const Tensor& self) {
 TORCH_LIBRARY_FRAGMENT(headrace, m) {
   m.def("record_tensor(Tensor(a!) self, Tensor new, Device device) -> ()", record_tensor);
   m.def("record_tensor.many(Tensor(a!)[] self, Tensor[] new, Device device) -> ()", record_tensors);
+  m.def("upload_(Tensor(a!)[] self, Tensor(b!)[] new, Stream? stream, bool fence) -> ()", upload_);
   m.def("sync_device_(Tensor(a!) self, Device device, float timeout=600., str name='a tensor') -> Tensor(a!)", sync_device_);
   m.def("sync_tensor_(Tensor(a!) self, Tensor other, float timeout=600., str name='a tensor') -> Tensor(a!)", sync_tensor_);
   m.def("clear_(Tensor(a!) self) -> ()", clear_);
