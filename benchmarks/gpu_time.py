@@ -69,10 +69,24 @@ def headrace(work: Workload, overrides: list[str]) -> dict[str, float]:
         return milliseconds(lambda ids: engine.step([MicroBatch(part, part) for part in ids.split(rows)], LR), work)
 
 
+def no_offload(work: Workload) -> dict[str, float]:
+    """With as many rows at a time as this GPU holds."""
+    rows = NO_OFFLOAD.rows
+    while True:
+        gc.collect()
+        torch.cuda.empty_cache()
+        try:
+            return milliseconds(peers.no_offload(work, rows), work)
+        except torch.OutOfMemoryError:
+            if (rows := rows // 2) == 0:
+                raise
+            print(f"With no offload the GPU is too small, so it takes {rows} rows at a time", file=sys.stderr)
+
+
 def main() -> None:
     work = Workload(gpu_gib=None)
     # The peer comes last, since Liger patches transformers.
-    ours, theirs = headrace(work, sys.argv[1:]), milliseconds(peers.no_offload(work, NO_OFFLOAD.rows), work)
+    ours, theirs = headrace(work, sys.argv[1:]), no_offload(work)
     print(f"{hardware()}\n\n| Milliseconds | Headrace | No offload |\n|---|---:|---:|")
     for name in ours:
         print(f"| {name} | {ours[name]:,.0f} | {theirs[name]:,.0f} |")
