@@ -9,6 +9,8 @@ EXTRAS = {"hub": "datasets", "lora": "peft", "parquet": "pyarrow"}
 
 def require_extra(extra: str, purpose: str) -> None:
     """Imports nothing, since these take seconds."""
-    spec = importlib.util.find_spec(EXTRAS[extra])
+    package = EXTRAS[extra]
+    spec = importlib.util.find_spec(package)
     # A plain folder of that name in the working directory has a spec too, but no origin.
-    require(spec and spec.origin, f"{purpose} needs the `{EXTRAS[extra]}` package: pip install 'headrace[{extra}]'")
+    # The advice names the package: from a bare clone, pip would look for `headrace[...]` in the index.
+    require(spec and spec.origin, f"{purpose} needs the `{package}` package: pip install {package}")

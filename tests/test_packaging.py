@@ -35,13 +35,13 @@ def test_help_and_version_wait_for_no_large_import(option, answer):
 
 
 @pytest.mark.parametrize(("extra", "package"), EXTRAS.items())
-def test_an_extra_that_a_message_names_installs_its_package(extra, package):
+def test_an_extra_installs_the_package_that_its_message_names(extra, package):
     assert [each.partition(">")[0] for each in PROJECT["project"]["optional-dependencies"][extra]] == [package]
 
 
 def test_lora_without_peft_is_refused_before_the_data_is_opened(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(HeadraceError, match=r"LoRA needs the `peft` package: pip install 'headrace\[lora\]'"):
+    with pytest.raises(HeadraceError, match=r"LoRA needs the `peft` package: pip install peft"):
         run_here(["model=tiny", "lora.rank=2", "data.train=absent.txt", f"output_dir={tmp_path}"])
 
 
@@ -49,9 +49,9 @@ def test_parquet_without_pyarrow_is_refused_before_any_file_is_read(monkeypatch,
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     for name in ("a.txt", "b.parquet", "unnamed"):
         (tmp_path / name).write_bytes(b"PAR1\x15")
-    with pytest.raises(HeadraceError, match=r"b\.parquet needs .* pip install 'headrace\[parquet\]'"):
+    with pytest.raises(HeadraceError, match=r"b\.parquet needs .* pip install pyarrow"):
         find_source(str(tmp_path))
-    with pytest.raises(HeadraceError, match=r"unnamed needs .* pip install 'headrace\[parquet\]'"):
+    with pytest.raises(HeadraceError, match=r"unnamed needs .* pip install pyarrow"):
         run_here(["model=tiny", f"data.train={tmp_path / 'unnamed'}", f"output_dir={tmp_path / 'run'}"])
 
 

@@ -48,7 +48,7 @@ def test_a_test_split_among_the_training_files_is_pointed_out(tmp_path, warnings
         ("owner/chats.jsonl", "No such file"),
         ("here/chats", "No such file"),
         ("s3://bucket/a", "is an address"),
-        ("owner/chats", r"needs the `datasets` package: pip install 'headrace\[hub\]'"),
+        ("owner/chats", r"needs the `datasets` package: pip install datasets"),
     ],
 )
 def test_a_name_that_gives_no_data_is_refused(tmp_path, monkeypatch, name, message):
