@@ -94,8 +94,18 @@ def _of_tokens(chain: TokenChain, limits: Limits, speed: float) -> list[LayerPro
     return layers
 
 
+def with_gaps(chain: Chain, layer: int, peak: int) -> int:
+    """The segment that a pass needs if it holds `peak` bytes at once.
+
+    A weight's gradient does not shrink with the rows, so it may fit none of the gaps that shorter ones leave.
+    """
+    layouts = [bundle.layout for bundle in chain.bundles if layer in bundle.layers and bundle.layout.trainable]
+    gradients = [math.prod(entry.shape) * layout.dtype.itemsize for layout in layouts for entry in layout.entries]
+    return peak + max([peak // 4, *gradients])
+
+
 def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -> int:
-    """The most that one pass of one layer holds."""
+    """The most that one pass of one layer needs."""
 
     def gradients(layer: int) -> int:
         return sum(profile.bundles[bundle].weight_bytes for bundle in profile.bundles_of([layer]))
@@ -105,7 +115,8 @@ def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -
     logits = min(chain.loss_chunk(tokens), tokens) * chain.vocabulary
     head = logits * itemsize + max(logits * (itemsize + (0 if chain.compiled else 12)), gradients(chain.head))
     blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
-    return max(head, *blocks) + 4 * profile.layers[1].input_bytes
+    hidden = 4 * profile.layers[1].input_bytes
+    return max(with_gaps(chain, layer, peak + hidden) for layer, peak in enumerate([*blocks, head]))
 
 
 def _activations(chain: Chain, layer: int, tokens: int) -> int:

@@ -18,7 +18,7 @@ from framework.ops.device import own_random_state, peak_of, retained_by, without
 from framework.ops.fused import accumulate_
 from framework.plan.profile import Passes, Profile
 from framework.runtime.budget import explaining_out_of_memory
-from framework.runtime.estimates import MIB
+from framework.runtime.estimates import MIB, with_gaps
 from framework.runtime.stopwatch import Remembered, seconds_of
 from framework.sizes import round_up
 
@@ -39,8 +39,8 @@ class Workspace:
 
     @staticmethod
     def around(large: int, small: int = 0) -> "Workspace":
-        """Adds a quarter for fragmentation, and room for updates. Shorter rows turn large blocks into small ones."""
-        return Workspace(round_up(large * 5 // 4 + 192 * MIB, 2 * MIB), round_up(small + 64 * MIB, 2 * MIB))
+        """Adds room for updates. Shorter rows turn large blocks into small ones."""
+        return Workspace(round_up(large + 192 * MIB, 2 * MIB), round_up(small + 64 * MIB, 2 * MIB))
 
 
 @contextlib.contextmanager
@@ -71,9 +71,10 @@ class Rehearsal:
         if self._chain.device.type != "cuda":
             return Workspace()
         feeds, sizes = self._limits.micro_batches, self._feed_sizes
-        kinds = {self._kinds[layer] for layer in layers}
-        large, small = map(max, zip(*(peak for kind, peak in self._peaks if kind in kinds), strict=True))
-        return Workspace.around(large + feeds * sum(sizes), 2 * small + feeds * sum(min(size, MIB) for size in sizes))
+        peaks = [(layer, *peak) for layer in layers for kind, peak in self._peaks if kind == self._kinds[layer]]
+        large = max(with_gaps(self._chain, layer, peak + feeds * sum(sizes)) for layer, peak, _ in peaks)
+        small = 2 * max(peak for _, _, peak in peaks) + feeds * sum(min(size, MIB) for size in sizes)
+        return Workspace.around(large, small)
 
     def run(self, profile: Profile, layers: Sequence[int], keep: bool = False) -> Profile:
         """The profile with what was measured of these layers: recomputing them, or keeping their activations."""

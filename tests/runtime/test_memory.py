@@ -19,6 +19,7 @@ from framework.model.source import open_model, skeleton, weight_files
 from framework.model.tokens import TokenChain
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
+from framework.runtime.estimates import Hardware, estimated_profile, estimated_temporaries
 from framework.runtime.machine import used_host_memory
 from framework.runtime.settings import Settings
 from framework.runtime.world import World
@@ -43,6 +44,34 @@ def test_reserved_memory_does_not_grow_with_ragged_batches(policy, compiled):
     print(f"reserved at steps 5 and 200: {reserved[4]}, {reserved[199]}")
     assert reserved[199] == pytest.approx(reserved[4], rel=0.01)
     assert max(reserved) <= parse_size("", job.gpu_memory)
+
+
+WORDS = 151936
+SHORT_LAST_CHUNK = Limits(1, 2, 2048)  # a row has one target less than tokens
+
+
+def with_a_large_head(width, device, compiled):
+    config = tiny_config("qwen3", hidden_size=width, vocab_size=WORDS, num_hidden_layers=1, tie_word_embeddings=True)
+    return TokenChain(skeleton(config, torch.bfloat16), device, compiled)
+
+
+@pytest.mark.parametrize("width", [2048, 5120])
+def test_the_heads_gradient_has_room_beside_the_logits_and_their_gradient(width):
+    chain = with_a_large_head(width, torch.device("cpu"), compiled=True)
+    profile = estimated_profile(chain, SHORT_LAST_CHUNK, Hardware())
+    elements = (2 * chain.loss_chunk(4096) + width) * WORDS
+    assert estimated_temporaries(chain, SHORT_LAST_CHUNK, profile) >= 2 * elements
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "compiled"), [(2048, True), (5120, False)])
+def test_a_head_whose_gradient_fits_no_gap_stays_within_the_plan(width, compiled):
+    chain, tokens = with_a_large_head(width, GPU, compiled), torch.arange(4096).view(2, -1)
+    weights = functools.partial(random_weights, chain.model, 0, GPU)
+    settings = Settings(SHORT_LAST_CHUNK, swap=SwapConfig("prefetch", "20GiB"))
+    with contextlib.closing(Engine(chain, weights, World(GPU), settings)) as engine:
+        assert not engine.step([MicroBatch(tokens, tokens)], 1e-3).skipped
+        assert torch.cuda.memory_reserved() <= engine.planned.device_bytes(0)
 
 
 @contextlib.contextmanager
