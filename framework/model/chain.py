@@ -132,6 +132,10 @@ class Chain(ABC, Generic[Batch, Fed]):
         buffers = self.model.named_buffers()
         self.bind({name: buffer.to(self.device) for name, buffer in buffers if self._layer_holding(name) in wanted})
 
+    def trained_by(self, layer: int) -> dict[str, Tensor]:
+        layouts = [bundle.layout for bundle in self.bundles if layer in bundle.layers and bundle.layout.trainable]
+        return {name: self.parameters[name] for layout in layouts for name in layout.names}
+
     def stored_buffers(self, layer: int) -> dict[str, Tensor]:
         """Those that belong in a checkpoint, and that training may change."""
         return {name: self.model.get_buffer(name) for name in self._stored_buffers.get(layer, ())}
@@ -201,7 +205,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         """A layer that was not kept is recomputed, on copies of its buffers as they were."""
         with substituted(self.model, feed.buffers.pop(layer)), caches_restored(self._caches[layer]):
             if hidden is None:
-                weights = self._trainable(0)
+                weights = self.trained_by(0)
                 output = self._stem(feed) if weights else None
                 if output is None or not output.requires_grad:
                     return None, {}
@@ -243,10 +247,6 @@ class Chain(ABC, Generic[Batch, Fed]):
 
     def _buffer_copies(self, layer: int) -> dict[str, Tensor]:
         return {name: buffer.clone() for name, buffer in self.stored_buffers(layer).items()}
-
-    def _trainable(self, layer: int) -> dict[str, Tensor]:
-        layouts = [bundle.layout for bundle in self.bundles if layer in bundle.layers and bundle.layout.trainable]
-        return {name: self.parameters[name] for layout in layouts for name in layout.names}
 
     def _layer_holding(self, name: str) -> int:
         return layer_holding(self.structure.blocks, name)

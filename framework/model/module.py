@@ -135,7 +135,7 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
     ) -> Tensor:
         loss = self.loss(feed, leaf := hidden.detach().requires_grad_())
         if loss.requires_grad:
-            result, gradients = differentiate([loss], [scale.double()], leaf, self._trainable(self.head))
+            result, gradients = differentiate([loss], [scale.double()], leaf, self.trained_by(self.head))
             gradient.copy_(result)
             accumulate(gradients)
         else:

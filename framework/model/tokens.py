@@ -58,7 +58,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
     def loss_and_gradient(
         self, feed: TokenFeed, hidden: Tensor, scale: Tensor, gradient: Tensor, accumulate: Accumulate
     ) -> Tensor:
-        weights = self._trainable(self.head)
+        weights = self.trained_by(self.head)
 
         @torch.enable_grad()
         def one_chunk(positions: Tensor, targets: Tensor) -> Tensor:

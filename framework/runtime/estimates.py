@@ -99,9 +99,7 @@ def with_gaps(chain: Chain, layer: int, peak: int) -> int:
 
     A weight's gradient does not shrink with the rows, so it may fit none of the gaps that shorter ones leave.
     """
-    layouts = [bundle.layout for bundle in chain.bundles if layer in bundle.layers and bundle.layout.trainable]
-    gradients = [math.prod(entry.shape) * layout.dtype.itemsize for layout in layouts for entry in layout.entries]
-    return peak + max([peak // 4, *gradients])
+    return peak + max([peak // 4, *(weight.nbytes for weight in chain.trained_by(layer).values())])
 
 
 def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -> int:

@@ -105,7 +105,7 @@ void record_tensors(at::TensorList selves, at::TensorList news, c10::Device devi
 
 void record_tensor(const Tensor& self, const Tensor& copy, c10::Device device) { record_tensors({self}, {copy}, device); }
 
-// From Python, queueing each copy takes three times as long, on the thread that should be launching kernels.
+// From Python, queueing each copy takes twice as long, on the thread that should be launching kernels.
 void upload_(at::TensorList selves, at::TensorList news, std::optional<c10::Stream> stream, bool fence) {
   TORCH_CHECK(selves.size() == news.size(), "upload_: ", selves.size(), " tensors but ", news.size(), " copies");
   if (stream && fence) {
