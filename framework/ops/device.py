@@ -69,10 +69,14 @@ def free_memory(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
+def total_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1]
+
+
 def limit_memory(device: torch.device, size: int | None) -> None:
     """Makes torch's allocator fail rather than hold more than `size`. None lifts the limit."""
     if device.type == "cuda":
-        total = torch.cuda.mem_get_info(device)[1]
+        total = total_memory(device)
         torch.cuda.set_per_process_memory_fraction(1.0 if size is None else min(size / total, 1.0), device)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from framework.errors import HeadraceError, require, warn_once
-from framework.ops.device import free_memory
+from framework.ops.device import free_memory, total_memory
 from framework.plan.profile import Profile
 from framework.runtime import machine
 from framework.runtime.settings import Settings
@@ -26,9 +26,13 @@ def device_budget(world: World, asked: int | None) -> int | None:
     if free is None:
         return asked
     share = max(free // world.gpu_sharers - _HEADROOM, 0)
-    if asked is not None and asked > share:
+    if asked is not None and asked <= share:
+        return asked
+    if asked is not None:
         warn_once(f"swap.gpu_memory is {format_size(asked)}, but only {format_size(share)} is free; using that.")
-    return share if asked is None else min(asked, share)
+    if free < total_memory(world.device) // 2:
+        warn_once("Other processes hold most of the GPU's memory, which lowers the budget. nvidia-smi lists them.")
+    return share
 
 
 def host_share(world: World, asked: int | None) -> int:
