@@ -153,12 +153,8 @@ class Chain(ABC, Generic[Batch, Fed]):
                     raise Reached
                 return self.as_result(index, output)
 
-            with (
-                torch.no_grad(),
-                substituted(self.model, self._absent | self._buffer_copies(0)),
-                self._standing_in(note),
-            ):
-                self._call(feed)
+            with torch.no_grad(), substituted(self.model, self._absent | self._buffer_copies(0)):
+                self._call_until_reached(feed, note)
             require(len(sides) == len(self.blocks), "The model skipped a block. Turn layer dropout off in its config.")
             feed.sides = sides
         return feed.sides
@@ -229,13 +225,19 @@ class Chain(ABC, Generic[Batch, Fed]):
             found.append(hidden)
             raise Reached
 
-        with masks_unread(), self._standing_in(stop):
-            self._call(feed)
+        with masks_unread():
+            self._call_until_reached(feed, stop)
         return found.pop()
+
+    def _call_until_reached(self, feed: Fed, stand_in: StandIn) -> None:
+        # Not inside a generator. In Python 3.12 an exception that ends there forms a cycle with every caller's frame,
+        # whose tensors then fill the workspace until the collector runs.
+        with self._standing_in(stand_in), contextlib.suppress(Reached):
+            self._call(feed)
 
     @contextlib.contextmanager
     def _standing_in(self, stand_in: StandIn) -> Iterator[None]:
-        with standing_in(self.blocks, stand_in), caches_restored(self._caches[0]), contextlib.suppress(Reached):
+        with standing_in(self.blocks, stand_in), caches_restored(self._caches[0]):
             yield
 
     def _in_place_of(self, feed: Fed, index: int, hidden: Tensor, side: Side) -> Tensor:
