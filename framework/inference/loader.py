@@ -31,7 +31,7 @@ AHEAD = 96 << 20
 class Load:
     """A chunk, and where it is."""
 
-    position: int
+    order: int
     handle: Tensor  # all its bytes, wherever they are
     size: int
     offsets: dict[Weight, int]
@@ -54,7 +54,7 @@ class Load:
 class Loader:
     def __init__(self, plan: Plan, arena: Arena, lane: Lane) -> None:
         self.plan, self._arena, self._lane = plan, arena, lane
-        self.loads = [self._load(position, chunk) for position, chunk in enumerate(plan.chunks)]
+        self.loads = [self._load(order, chunk) for order, chunk in enumerate(plan.chunks)]
         self._load_of = {id(weight.tensor): load for load in self.loads for weight in load.offsets}
         self._staying = [load for load in self.loads if load.expected and not load.passing]
         self._passing = [load for load in self.loads if load.expected and load.passing]
@@ -65,7 +65,7 @@ class Loader:
             shared.size += load.size
         self._slots = {shared, *self._ring, *(load.slot for load in self.loads if load.slot)}
 
-    def _load(self, position: int, chunk: Chunk) -> Load:
+    def _load(self, order: int, chunk: Chunk) -> Load:
         arena, size, expected = self._arena, self.plan.size(chunk), self.plan.expects(chunk)
         first = arena.offsets[arena.layers[chunk.layers.start][0]]
         weights = [weight for at in chunk.layers if at not in self.plan.in_place for weight in arena.layers[at]]
@@ -73,7 +73,7 @@ class Loader:
         guard = Guard((weight.kind for weight in weights), self._lane.device, self._use)
         slot = None if expected or chunk.passing else Slot(size, self._lane)
         handle = arena.memory[first : first + size].detach()
-        return Load(position, handle, size, offsets, expected, chunk.passing, guard, slot)
+        return Load(order, handle, size, offsets, expected, chunk.passing, guard, slot)
 
     def attach(self) -> None:
         """Takes over weights that are ordinary tensors over their host copies."""
@@ -124,7 +124,7 @@ class Loader:
         loads = list(dict.fromkeys(load for tensor in tensors if (load := self._load_of.get(id(tensor)))))
         absent = [load for load in loads if not load.arrived]
         if absent:
-            self._queue(loads, max(load.position for load in absent) + 1)
+            self._queue(loads, max(load.order for load in absent) + 1)
         for load in absent:
             self._wait(load)
         return bool(absent)
@@ -147,17 +147,17 @@ class Loader:
         with unguarded():
             return function(*args, **kwargs)
 
-    def _queue(self, needed: list[Load], position: int) -> None:
-        """Sends what is needed now, and then what is expected from `position` on."""
+    def _queue(self, needed: list[Load], order: int) -> None:
+        """Sends what is needed now, and then what is expected from `order` on."""
         loads = [load for load in needed if not load.queued and not load.passing]
         ahead = 0
         for load in self._staying:
-            if load.position >= position and (self.plan.at_once or ahead < AHEAD):
+            if load.order >= order and (self.plan.at_once or ahead < AHEAD):
                 ahead += load.size
                 loads += [] if load.queued else [load]
         if self._ring:
-            loads += self._turn_ring([load for load in needed if load.passing], position)
-            loads.sort(key=lambda load: (load not in needed, (load.position - position) % len(self.loads)))
+            loads += self._turn_ring([load for load in needed if load.passing], order)
+            loads.sort(key=lambda load: (load not in needed, (load.order - order) % len(self.loads)))
         if loads:
             self._send(loads)
 
@@ -182,7 +182,7 @@ class Loader:
                 self._drop(load)
             raise
 
-    def _turn_ring(self, needed: list[Load], position: int) -> list[Load]:
+    def _turn_ring(self, needed: list[Load], order: int) -> list[Load]:
         """Gives slots to the needed chunks, and the others to those that come next, in this call or the one after."""
         borrowed = [
             load for slot, load in self._ring.items() if load and load.arrived and slot.borrowed(1 + len(load.offsets))
@@ -194,7 +194,7 @@ class Loader:
                 f"The module uses, or keeps views of, more layers at once than the ring's {len(self._ring)} slots "
                 f"hold: {names}. Raise gpu_memory. If one op uses them all, an example makes them one layer"
             )
-        for load in sorted(self._passing, key=lambda load: load.position < position):
+        for load in sorted(self._passing, key=lambda load: load.order < order):
             if len(wanted) < len(self._ring):
                 wanted[load] = None
         missing = [load for load in wanted if not load.queued]

@@ -22,8 +22,8 @@ def check(programs: Sequence[Program], profile: Profile) -> None:
     _check_progress(programs)
 
 
-def _name(program: Program, position: int) -> str:
-    return f"rank {program.rank}, action {position}, {program.actions[position]}"
+def _name(program: Program, at: int) -> str:
+    return f"rank {program.rank}, action {at}, {program.actions[at]}"
 
 
 def _place(program: Program, buffer: Buffer) -> Buffer | int:
@@ -33,17 +33,17 @@ def _place(program: Program, buffer: Buffer) -> Buffer | int:
 def _check_contents(program: Program, profile: Profile) -> None:
     """In the order of the list, each read finds its buffer, and each write finds room."""
     holds: dict[Buffer | int, Buffer] = {}
-    for position, action in enumerate(program.actions):
+    for at, action in enumerate(program.actions):
         for buffer in action.reads:
             always_there = buffer.role in (Role.STORED_WEIGHTS, Role.STORED_GRADIENT)
             if not always_there and holds.get(_place(program, buffer)) != buffer:
-                raise ProgramError(f"{_name(program, position)}: reads {buffer}, which has not arrived or is gone")
+                raise ProgramError(f"{_name(program, at)}: reads {buffer}, which has not arrived or is gone")
         for buffer in action.writes:
             place = _place(program, buffer)
             if holds.setdefault(place, buffer) != buffer:
-                raise ProgramError(f"{_name(program, position)}: overwrites {holds[place]}")
+                raise ProgramError(f"{_name(program, at)}: overwrites {holds[place]}")
             if isinstance(place, int) and size_of(buffer, profile) > program.slots[place]:
-                raise ProgramError(f"{_name(program, position)}: {buffer} is larger than its slot")
+                raise ProgramError(f"{_name(program, at)}: {buffer} is larger than its slot")
         for buffer in action.frees:
             holds.pop(_place(program, buffer), None)
 
@@ -51,22 +51,22 @@ def _check_contents(program: Program, profile: Profile) -> None:
 def _check_graphs(program: Program) -> None:
     """Kept activations refer to the input and weights of their forward pass, which must still be where they were."""
     used: dict[tuple[int, int | None], set[Buffer]] = {}
-    for position, action in enumerate(program.actions):
+    for at, action in enumerate(program.actions):
         graph = action.index, action.micro_batch
         if action.kind is Kind.FORWARD and action.index in program.placement.kept:
             used[graph] = set(action.reads)
         elif action.kind is Kind.BACKWARD and not used.get(graph, set()).issubset(action.reads):
-            raise ProgramError(f"{_name(program, position)}: its graph has outlived a slot")
+            raise ProgramError(f"{_name(program, at)}: its graph has outlived a slot")
 
 
 def _check_parts(program: Program) -> None:
     """Each part of a gradient is summed once, and so is an accumulator that has been started."""
     open_terms: set[Buffer] = set()
-    for position, action in enumerate(program.actions):
+    for at, action in enumerate(program.actions):
         if action.kind in (Kind.SUM, Kind.FINISH):
             terms = {buffer for buffer in open_terms if buffer.owner == action.index}
             if terms != set(action.reads):
-                raise ProgramError(f"{_name(program, position)}: does not sum what is waiting")
+                raise ProgramError(f"{_name(program, at)}: does not sum what is waiting")
             open_terms -= terms
         open_terms.update(buffer for buffer in action.writes if buffer.role in (Role.PART, Role.ACCUMULATOR))
     if open_terms:
@@ -76,11 +76,11 @@ def _check_parts(program: Program) -> None:
 def _check_shards(program: Program, profile: Profile) -> None:
     """Weights are whole before they are used, and a gradient is summed over its ranks before it is finished."""
     partial: set[Buffer] = set()
-    for position, action in enumerate(program.actions):
+    for at, action in enumerate(program.actions):
         if action.kind in (Kind.GATHER, Kind.SCATTER):
             partial -= set(action.reads)
         elif action.kind is not Kind.SUM and (early := partial.intersection(action.reads)):
-            raise ProgramError(f"{_name(program, position)}: reads {min(early)}, which lacks the other ranks' part")
+            raise ProgramError(f"{_name(program, at)}: reads {min(early)}, which lacks the other ranks' part")
         else:
             written = (buffer for buffer in action.writes if buffer.role in (Role.WEIGHTS, Role.ACCUMULATOR))
             partial.update(buffer for buffer in written if profile.bundles[buffer.owner].shards > 1)
@@ -92,11 +92,11 @@ def _check_order(program: Program) -> None:
     on_lane: dict[Lane, int] = defaultdict(int)
     wrote: dict[Buffer | int, int] = defaultdict(int)
     touched: dict[Buffer | int, int] = defaultdict(int)
-    for position, action in enumerate(program.actions):
-        done = on_lane[action.lane] | 1 << position
+    for at, action in enumerate(program.actions):
+        done = on_lane[action.lane] | 1 << at
         for earlier in action.waits:
-            if earlier >= position:
-                raise ProgramError(f"{_name(program, position)}: waits for action {earlier}, which is not before it")
+            if earlier >= at:
+                raise ProgramError(f"{_name(program, at)}: waits for action {earlier}, which is not before it")
             done |= before[earlier]
         before.append(done)
         on_lane[action.lane] = done
@@ -104,17 +104,17 @@ def _check_order(program: Program) -> None:
             place, changes = _place(program, buffer), buffer in action.writes + action.frees
             if racing := (touched if changes else wrote)[place] & ~done:
                 other = program.actions[racing.bit_length() - 1]
-                raise ProgramError(f"{_name(program, position)}: races with {other} over {buffer}")
-            touched[place] |= 1 << position
-            wrote[place] |= changes << position
+                raise ProgramError(f"{_name(program, at)}: races with {other} over {buffer}")
+            touched[place] |= 1 << at
+            wrote[place] |= changes << at
 
 
 def _check_progress(programs: Sequence[Program]) -> None:
     """Runs all lanes of all ranks, where a message moves only when everyone on its channel is at it."""
     queues: dict[tuple[int, Lane], deque[int]] = defaultdict(deque)
     for program in programs:
-        for position, action in enumerate(program.actions):
-            queues[program.rank, action.lane].append(position)
+        for at, action in enumerate(program.actions):
+            queues[program.rank, action.lane].append(at)
     done: set[tuple[int, int]] = set()
 
     def ready(rank: int, lane: Lane) -> bool:
@@ -137,7 +137,7 @@ def _check_progress(programs: Sequence[Program]) -> None:
 
 
 def _check_match(programs: Sequence[Program], heads: list[tuple[int, int]]) -> None:
-    actions = [programs[rank].actions[position] for rank, position in heads]
+    actions = [programs[rank].actions[at] for rank, at in heads]
     kinds = [action.kind for action in actions]
     paired = kinds == [Kind.SEND, Kind.RECEIVE] or set(kinds) in ({Kind.GATHER}, {Kind.SCATTER})
     # Each rank numbers its own visits.

@@ -96,9 +96,9 @@ class Expansion:
         bundles = {layer: self.profile.bundles_of([layer]) for layer in turn.layers}
         weights = {layer: [b for bundle in own for b in self._weights(bundle, at)] for layer, own in bundles.items()}
         passes = [(layer, micro) for micro in turn.micro_batches for layer in turn.layers]
-        last = {bundle: position for position, (layer, _) in enumerate(passes) for bundle in bundles[layer]}
+        last = {bundle: order for order, (layer, _) in enumerate(passes) for bundle in bundles[layer]}
         waiting: dict[int, list[Buffer]] = {}
-        for position, (layer, micro) in enumerate(passes):
+        for order, (layer, micro) in enumerate(passes):
             for bundle in bundles[layer]:
                 if bundle not in waiting:
                     waiting[bundle] = []
@@ -113,7 +113,7 @@ class Expansion:
             # The stem's gradient is a whole table, which is too large to have several of.
             most = self.placement.parts if layer > 0 and len(turn.layers) == 1 else 1
             for bundle in bundles[layer]:
-                if position == last[bundle]:
+                if order == last[bundle]:
                     yield from self._departure(bundle, at, waiting[bundle], summed)
                 elif len(waiting[bundle]) == most:
                     yield _sum(bundle, waiting[bundle], summed)

@@ -92,7 +92,7 @@ class Action:
     reads: tuple[Buffer, ...] = ()
     writes: tuple[Buffer, ...] = ()
     frees: tuple[Buffer, ...] = ()  # their slots may be overwritten once this action is done
-    waits: tuple[int, ...] = ()  # positions of earlier actions, on other lanes
+    waits: tuple[int, ...] = ()  # earlier actions on other lanes, by where they are in the program
 
     def __str__(self) -> str:
         reads, writes = (" ".join(map(str, buffers)) for buffers in (self.reads, self.writes))
@@ -114,6 +114,6 @@ class Program:
 
     def __str__(self) -> str:
         return "\n".join(
-            f"{position:5} {action.lane!s:14} {action}{f' after {list(action.waits)}' if action.waits else ''}"
-            for position, action in enumerate(self.actions)
+            f"{at:5} {action.lane!s:14} {action}{f' after {list(action.waits)}' if action.waits else ''}"
+            for at, action in enumerate(self.actions)
         )

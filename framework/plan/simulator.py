@@ -29,7 +29,7 @@ _Work = list[tuple[_Resource, float]]  # stages, each with the seconds that it w
 
 @dataclass(eq=False)
 class _Task:
-    members: list[tuple[int, int]]  # a rank, and the position of an action in its program
+    members: list[tuple[int, int]]  # a rank, and where an action is in its program
     start: float
     resource: _Resource
     left: float
@@ -42,8 +42,8 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
     rates_of = dict(zip(program_of, rates, strict=True))
     queues: dict[int, dict[Lane, deque[int]]] = {rank: {} for rank in program_of}
     for rank, program in program_of.items():
-        for position, action in enumerate(program.actions):
-            queues[rank].setdefault(action.lane, deque()).append(position)
+        for at, action in enumerate(program.actions):
+            queues[rank].setdefault(action.lane, deque()).append(at)
     spans: dict[tuple[int, int], Span] = {}
     idle = {rank: dict.fromkeys(lanes) for rank, lanes in queues.items()}
     talking: set[int] = set()
@@ -65,10 +65,10 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
         running.append(_Task(members, now, *first, later))
 
     def end(task: _Task) -> None:
-        for rank, position in task.members:
-            spans[rank, position] = Span(task.start, now)
+        for rank, at in task.members:
+            spans[rank, at] = Span(task.start, now)
             woken.append(rank)
-            if isinstance(lane := program_of[rank].actions[position].lane, Channel):
+            if isinstance(lane := program_of[rank].actions[at].lane, Channel):
                 talking.remove(rank)
             if queues[rank][lane]:
                 idle[rank][lane] = None
@@ -93,7 +93,7 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
                     running.append(_Task(task.members, task.start, *task.later[0], task.later[1:]))
                 else:
                     end(task)
-    return [Timeline(p, tuple(spans[p.rank, position] for position in range(len(p.actions)))) for p in programs]
+    return [Timeline(p, tuple(spans[p.rank, at] for at in range(len(p.actions)))) for p in programs]
 
 
 def _speeds(running: list[_Task], rates: Mapping[int, Rates]) -> list[float]:

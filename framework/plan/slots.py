@@ -28,14 +28,14 @@ def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Acti
     send of its own turn, which could deadlock a loop of ranks.
     """
     listed = [(at, action, _in_slots(action)) for at, actions in enumerate(turns) for action in actions]
-    last_use = {buffer: position for position, (*_, buffers) in enumerate(listed) for buffer in buffers}
+    last_use = {buffer: order for order, (*_, buffers) in enumerate(listed) for buffer in buffers}
     rounded = _size_classes(size_of(buffer, profile) for buffer in last_use)
     sizes: list[int] = []
     slot_of: dict[Buffer, int] = {}
     free: dict[int, deque[int]] = defaultdict(deque)
     resting: deque[tuple[int, int]] = deque()
     actions = []
-    for position, (at, action, buffers) in enumerate(listed):
+    for order, (at, action, buffers) in enumerate(listed):
         while resting and resting[0][0] < at - 1:
             slot = resting.popleft()[1]
             free[sizes[slot]].append(slot)
@@ -47,7 +47,7 @@ def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Acti
                     sizes.append(size)
                 slot_of[buffer] = free[size].popleft()
         # Relays are listed first but run throughout, so whoever took their slots would wait long.
-        frees = tuple(b for b in buffers if last_use[b] == position and b.role is not Role.STAGING)
+        frees = tuple(b for b in buffers if last_use[b] == order and b.role is not Role.STAGING)
         for slot in (slot_of[buffer] for buffer in frees):
             if action.lane == COMPUTE:
                 free[sizes[slot]].append(slot)

@@ -22,7 +22,7 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
-class Cause(StrEnum):
+class Delay(StrEnum):
     TRANSFERS = auto()
     UPDATES = auto()
     PIPELINE = auto()
@@ -38,29 +38,29 @@ class Timeline:
     def seconds(self) -> float:
         return max(span.end for span in self.spans)
 
-    def lost(self) -> dict[Cause, float]:
+    def lost(self) -> dict[Delay, float]:
         """The seconds that the compute lane spent on anything but the model."""
-        lost = dict.fromkeys(Cause, 0.0)
+        lost = dict.fromkeys(Delay, 0.0)
         free_since = 0.0
         for action, span in zip(self.program.actions, self.spans, strict=True):
             if action.lane == COMPUTE:
                 # An acquire's wait is inside it.
                 resumed = span.end if action.kind is Kind.ACQUIRE else span.start
                 lost[self._culprit(action.waits, free_since)] += resumed - free_since
-                if cause := _cause(action):
-                    lost[cause] += span.seconds
+                if delay := _delay(action):
+                    lost[delay] += span.seconds
                 free_since = span.end
         lost[self._culprit(range(len(self.spans)), free_since)] += self.seconds - free_since
         return lost
 
-    def _culprit(self, waits: Iterable[int], since: float) -> Cause:
+    def _culprit(self, waits: Iterable[int], since: float) -> Delay:
         """Who kept the compute lane idle: what took most of that time, along the chain of actions that ended it."""
-        spent: dict[Cause, float] = defaultdict(float)
+        spent: dict[Delay, float] = defaultdict(float)
         at = self._last(waits)
         while at is not None and (span := self.spans[at]).end > since:
-            spent[_cause(self.program.actions[at]) or Cause.LAUNCHES] += span.end - max(span.start, since)
+            spent[_delay(self.program.actions[at]) or Delay.LAUNCHES] += span.end - max(span.start, since)
             at = self._last(self._before[at])
-        return max(spent, key=spent.__getitem__, default=Cause.LAUNCHES)
+        return max(spent, key=spent.__getitem__, default=Delay.LAUNCHES)
 
     @cached_property
     def _before(self) -> list[tuple[int, ...]]:
@@ -71,13 +71,13 @@ class Timeline:
             ahead[action.lane] = (at,)
         return before
 
-    def _last(self, positions: Iterable[int]) -> int | None:
-        return max(positions, key=lambda at: self.spans[at].end, default=None)
+    def _last(self, actions: Iterable[int]) -> int | None:
+        return max(actions, key=lambda at: self.spans[at].end, default=None)
 
 
-def _cause(action: Action) -> Cause | None:
+def _delay(action: Action) -> Delay | None:
     if action.kind in (Kind.SEND, Kind.RECEIVE):
-        return Cause.PIPELINE
+        return Delay.PIPELINE
     if action.kind in _UPDATES:
-        return Cause.UPDATES
-    return Cause.TRANSFERS if action.kind in _TRANSFERS else None
+        return Delay.UPDATES
+    return Delay.TRANSFERS if action.kind in _TRANSFERS else None

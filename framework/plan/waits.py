@@ -12,8 +12,8 @@ def add_waits(actions: Sequence[Action], slot_of: Mapping[Buffer, int]) -> tuple
     clocks: list[dict[Lane, int]] = []  # per action, the last action of each lane that is sure to be done
     latest: dict[Lane, dict[Lane, int]] = {}
     result = []
-    for position, (action, conflicts) in enumerate(zip(actions, _conflicts(actions, slot_of), strict=True)):
-        clock = {**latest.get(action.lane, {}), action.lane: position}
+    for at, (action, conflicts) in enumerate(zip(actions, _conflicts(actions, slot_of), strict=True)):
+        clock = {**latest.get(action.lane, {}), action.lane: at}
         waits = []
         for earlier in sorted(conflicts, reverse=True):
             if clock.get(actions[earlier].lane, -1) < earlier:
@@ -30,13 +30,13 @@ def _conflicts(actions: Sequence[Action], slot_of: Mapping[Buffer, int]) -> Iter
     """A read follows the last write of its memory. A write, or a freeing, also follows the reads since."""
     writer: dict[Buffer | int, int] = {}
     readers: dict[Buffer | int, list[int]] = defaultdict(list)
-    for position, action in enumerate(actions):
+    for at, action in enumerate(actions):
         written = {slot_of.get(buffer, buffer) for buffer in action.writes + action.frees}
         read = {slot_of.get(buffer, buffer) for buffer in action.reads} - written
         conflicts = {writer[place] for place in read | written if place in writer}
         for place in written:
             conflicts.update(readers.pop(place, ()))
-            writer[place] = position
+            writer[place] = at
         for place in read:
-            readers[place].append(position)
+            readers[place].append(at)
         yield conflicts

@@ -18,7 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from framework.checkpoint.manifest import sync, write_whole
 from framework.errors import warn_once
-from framework.plan.timeline import Cause
+from framework.plan.timeline import Delay
 
 METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
 _TAGS = {
@@ -43,7 +43,7 @@ class StepMetrics:
     gpu_bytes: int  # reserved by torch, on the rank that holds most
     host_bytes: int  # resident, over all ranks
     tflops: float = 0.0  # of the model, on each rank
-    lost: Mapping[Cause, float] = field(default_factory=dict)  # shares of the step, if it was timed
+    lost: Mapping[Delay, float] = field(default_factory=dict)  # shares of the step, if it was timed
     router_loss: float | None = None
     graphs: int = 0  # that the first rank has compiled so far
 
@@ -81,7 +81,7 @@ class MetricsWriter(Reporter):
 
     def step(self, metrics: StepMetrics) -> None:
         figures = {name: value for name, value in vars(metrics).items() if name != "lost" and value is not None}
-        self._write(figures | {f"lost_to_{cause}": share for cause, share in metrics.lost.items()})
+        self._write(figures | {f"lost_to_{delay}": share for delay, share in metrics.lost.items()})
 
     def evaluation(self, step: int, loss: float) -> None:
         self._write({"step": step, "eval_loss": loss})
@@ -115,7 +115,7 @@ class MetricsWriter(Reporter):
 def _event(line: Mapping[str, Any]) -> Any:
     values = {key: math.nan if value is None else value for key, value in line.items()}
     scalars = {tag: values[key] / unit for key, (tag, unit) in _TAGS.items() if key in values}
-    scalars |= {f"lost/{cause}": values[key] for cause in Cause if (key := f"lost_to_{cause}") in values}
+    scalars |= {f"lost/{delay}": values[key] for delay in Delay if (key := f"lost_to_{delay}") in values}
     if values.get("seconds") and "tokens" in values:
         scalars["speed/tokens_per_second"] = values["tokens"] / values["seconds"]
     summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from framework.model.batch import Limits
 from framework.model.flops import Flops
-from framework.plan.timeline import Cause, Timeline
+from framework.plan.timeline import Delay, Timeline
 from framework.runtime.planning import Planned
 from framework.sizes import format_size
 
@@ -70,48 +70,48 @@ def describe_rank(planned: Planned, rank: int) -> Iterator[str]:
     )
 
 
-def lost_shares(timelines: Sequence[Timeline]) -> dict[Cause, float]:
+def lost_shares(timelines: Sequence[Timeline]) -> dict[Delay, float]:
     """As shares of the step, over all ranks. One that ends early waits for the pipeline."""
-    seconds, shares = max(timeline.seconds for timeline in timelines), dict.fromkeys(Cause, 0.0)
+    seconds, shares = max(timeline.seconds for timeline in timelines), dict.fromkeys(Delay, 0.0)
     for timeline in timelines:
         lost = timeline.lost()
-        lost[Cause.PIPELINE] += seconds - timeline.seconds
-        for cause in Cause:
-            shares[cause] += lost[cause] / seconds / len(timelines)
+        lost[Delay.PIPELINE] += seconds - timeline.seconds
+        for delay in Delay:
+            shares[delay] += lost[delay] / seconds / len(timelines)
     return shares
 
 
-def describe_losses(shares: Mapping[Cause, float]) -> str:
-    return ", ".join(f"{share:.1%} to {cause}" for cause, share in shares.items())
+def describe_losses(shares: Mapping[Delay, float]) -> str:
+    return ", ".join(f"{share:.1%} to {delay}" for delay, share in shares.items())
 
 
 def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size: int) -> Iterator[str]:
     assert planned.forecast is not None
     tokens = batch_size * limits.length
     seconds, shares = max(timeline.seconds for timeline in planned.forecast), lost_shares(planned.forecast)
-    del shares[Cause.LAUNCHES]  # the layers' times include them
+    del shares[Delay.LAUNCHES]  # the layers' times include them
     tflops = flops.step(tokens, tokens * limits.length) / seconds / len(planned.plans) / 1e12
     speed = f"{tokens / seconds:,.0f} tokens/s, {tflops:.3g} model TFLOP/s on each rank"
     yield f"Predicted for full rows: {seconds:.3g} s a step, {speed}"
     yield f"  lost         {describe_losses(shares)}"
-    worst = max(shares, key=lambda cause: shares[cause])
-    cause = worst if shares[worst] > _NOTABLE else None
-    yield f"  bottleneck   {cause or 'compute'}. What would lift it: {_remedies(planned, cause, limits.rows)}"
+    worst = max(shares, key=lambda delay: shares[delay])
+    delay = worst if shares[worst] > _NOTABLE else None
+    yield f"  bottleneck   {delay or 'compute'}. What would lift it: {_remedies(planned, delay, limits.rows)}"
 
 
-def _remedies(planned: Planned, cause: Cause | None, micro_batch_rows: int) -> str:
+def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> str:
     """Those that the job has not taken already."""
     planner, larger = planned.planner, "a larger train.batch_size"
     kept = {block for plan in planned.plans for block in plan.training.placement.kept}
     recomputes = len(kept) < planner.profile.head - 1
     smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""
     remedies = {
-        Cause.UPDATES: ["more cores", "more GPU memory", larger, "" if planner.early else "train.update=early"],
-        Cause.TRANSFERS: [larger, "more GPU memory", "a faster link"],
-        Cause.PIPELINE: [larger, smaller, "a larger parallel.data"],
+        Delay.UPDATES: ["more cores", "more GPU memory", larger, "" if planner.early else "train.update=early"],
+        Delay.TRANSFERS: [larger, "more GPU memory", "a faster link"],
+        Delay.PIPELINE: [larger, smaller, "a larger parallel.data"],
         None: ["more GPU memory, to recompute less" if recomputes else "", "more or faster GPUs"],
     }
-    return "; ".join(filter(None, remedies[cause]))
+    return "; ".join(filter(None, remedies[delay]))
 
 
 def _ranges(some: Sequence[int], head: int) -> str:

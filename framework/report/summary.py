@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from framework.plan.timeline import Cause
+from framework.plan.timeline import Delay
 from framework.report.metrics import Reporter, StepMetrics
 from framework.report.plans import describe_losses
 
@@ -14,7 +14,7 @@ class Summary(Reporter):
     def __init__(self) -> None:
         self._steps, self._tokens, self._seconds, self._flops = 0, 0, 0.0, 0.0
         self._warm = False
-        self._lost: list[Mapping[Cause, float]] = []
+        self._lost: list[Mapping[Delay, float]] = []
 
     def step(self, metrics: StepMetrics) -> None:
         if self._warm:  # the first warms up, and has no update to apply
@@ -31,5 +31,5 @@ class Summary(Reporter):
             speed = f"{self._tokens / self._seconds:,.0f} tokens/s, {self._flops / self._seconds:.3g} model TFLOP/s"
             log.info("After the first step: %.3g s a step, %s on each rank", self._seconds / self._steps, speed)
         if self._lost:
-            shares = {cause: sum(lost[cause] for lost in self._lost) / len(self._lost) for cause in Cause}
+            shares = {delay: sum(lost[delay] for lost in self._lost) / len(self._lost) for delay in Delay}
             log.info("Of that time, compute lost %s", describe_losses(shares))

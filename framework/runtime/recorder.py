@@ -21,8 +21,8 @@ class Recorder:
         """Sets the two clocks side by side."""
         self._origin = idle.moment(), time.perf_counter()
 
-    def note(self, position: int, start: Moment, end: Moment) -> None:
-        self._moments[position] = start, end
+    def note(self, at: int, start: Moment, end: Moment) -> None:
+        self._moments[at] = start, end
 
     def timeline(self) -> Timeline:
         """Once the step is done."""

@@ -7,7 +7,7 @@ import pytest
 from framework.plan.fixed import on_demand, prefetch, resident
 from framework.plan.profile import Rates
 from framework.plan.simulator import simulate
-from framework.plan.timeline import Cause
+from framework.plan.timeline import Delay
 from tests.plan.models import planner_of, plans_of, profile_of
 
 INSTANT = Rates(1e12, 1e12, 1e12, 1e12)
@@ -21,7 +21,7 @@ def step(policy, rates, planner=None):
 
 
 def assert_lost(timeline, **seconds):
-    assert timeline.lost() == pytest.approx(dict.fromkeys(Cause, 0) | seconds, abs=0.01)
+    assert timeline.lost() == pytest.approx(dict.fromkeys(Delay, 0) | seconds, abs=0.01)
 
 
 def test_with_a_fast_machine_a_step_is_its_compute():

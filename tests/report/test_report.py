@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework.errors import HeadraceError
-from framework.plan.timeline import Cause
+from framework.plan.timeline import Delay
 from framework.report.folder import Record, begun, held_folder
 from framework.report.metrics import MetricsWriter, StepMetrics
 from framework.report.progress import ProgressDisplay
@@ -22,7 +22,7 @@ def test_metrics_go_to_json_lines_and_tensorboard(tmp_path):
     writer = MetricsWriter(tmp_path)
     writer.step(STEP)
     writer.step(
-        dataclasses.replace(STEP, step=2, loss=1.5, grad_norm=math.inf, skipped=True, lost={Cause.UPDATES: 0.25})
+        dataclasses.replace(STEP, step=2, loss=1.5, grad_norm=math.inf, skipped=True, lost={Delay.UPDATES: 0.25})
     )
     writer.evaluation(2, 1.25)
     writer.close()
