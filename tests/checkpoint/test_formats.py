@@ -1,0 +1,91 @@
+"""What a release has written opens in every later one. Never change the stored folders.
+
+Each holds a run after step 2 of 4. Its `unbroken` files are what the release that wrote it gave without a stop.
+"""
+
+import contextlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from framework import Trainer
+from framework import job as jobs
+from framework.checkpoint.offline import export_checkpoint
+from framework.compose import compose
+from tests.support.launching import figures, metrics, run_here, stored
+
+RUN, RECIPE = Path("run"), Path("recipe.yaml")
+
+
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    """Makes a copy of a stored folder the working directory."""
+    return lambda name: monkeypatch.chdir(shutil.copytree(Path(__file__).parent / name, tmp_path / "copy"))
+
+
+def unbroken_figures():
+    return json.loads(Path("unbroken.json").read_text())
+
+
+def assert_ends_unbroken(weights, tolerance):
+    torch.testing.assert_close(weights, load_file("unbroken.safetensors"), rtol=0, atol=tolerance)
+
+
+def test_a_bare_checkpoint_of_two_stages_resumes(enter):
+    enter("format_1")
+    run_here([], RECIPE)
+    assert [line["step"] for line in metrics(RUN)] == [3, 4]
+    assert figures(RUN) == pytest.approx(unbroken_figures(), rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "tolerance"),
+    [
+        ("format_1_small_state", [], 1e-2),  # bf16 kernels differ between CPUs
+        ("format_1_lora", [], 1e-4),
+        ("format_1_replicas", ["parallel.data=1"], 1e-4),
+    ],
+)
+def test_a_run_folder_resumes(enter, name, words, tolerance):
+    enter(name)
+    before = metrics(RUN)
+    run_here(words, RECIPE)
+    assert metrics(RUN)[:2] == before
+    assert figures(RUN) == pytest.approx(unbroken_figures(), rel=tolerance)
+    assert_ends_unbroken(stored(RUN / "model"), tolerance)
+
+
+def resume_as_replicas(world, folder):
+    with contextlib.chdir(folder):
+        jobs.run(compose(["train.time_limit=null"], RUN / "config.yaml"), world.on_mesh(2))
+
+
+def test_two_replicas_resume_from_the_runs_own_config(enter, on_ranks):
+    enter("format_1_replicas")
+    on_ranks(2, torch.device("cpu"), resume_as_replicas, Path.cwd())
+    assert figures(RUN) == pytest.approx(unbroken_figures(), rel=1e-4)
+    assert_ends_unbroken(stored(RUN / "model"), 1e-4)
+
+
+def test_a_checkpoint_is_exported_with_the_weights_that_it_holds(enter):
+    enter("format_1_small_state")
+    exported = stored(export_checkpoint(RUN, None))
+    saved = load_file(RUN / "checkpoints/step-00000002/rank-00000.safetensors")
+    assert exported.keys() == load_file("unbroken.safetensors").keys()
+    assert all(torch.equal(weight, saved[f"{name}/weights"]) for name, weight in exported.items())
+
+
+def test_a_trainer_with_two_optimizers_goes_on(enter):
+    enter("format_1_trainer")
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+    batch = torch.linspace(-1, 1, 48).view(6, 8), torch.arange(6)
+    optimizers = [torch.optim.AdamW(model[:2].parameters(), 1e-2), torch.optim.SGD(model[2:].parameters(), 0.1, 0.9)]
+    with Trainer(model, optimizers, batch, loss=nn.functional.cross_entropy, clip_norm=1.0, device="cpu") as trainer:
+        trainer.load(RUN)
+        assert [trainer.step(batch).loss for _ in range(2)] == pytest.approx(unbroken_figures(), rel=1e-5)
+        assert_ends_unbroken(trainer.state_dict(), 1e-5)
