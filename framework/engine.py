@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from framework import ops
-from framework.checkpoint.export import Contents, export, export_adapter
+from framework.checkpoint.export import export, export_adapter
+from framework.checkpoint.model_files import Contents
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import pieces_of
 from framework.checkpoint.shelf import Checkpoint

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.export import write_model_files
 from framework.checkpoint.manifest import Manifest, Progress
+from framework.checkpoint.model_files import write_model_files
 from framework.checkpoint.parts import Damaged
 from framework.checkpoint.shelf import Checkpoint, Shelf
 from framework.engine import Engine

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from framework.checkpoint.export import Contents, rehearse_export
+from framework.checkpoint.model_files import Contents, rehearse_export
 from framework.config import Config
 from framework.data.batches import Batching, Dealt
 from framework.data.corpus import Corpus, open_corpus, row_limit

@@ -17,7 +17,7 @@ from framework.api.batches import digest, rows_of
 from framework.api.loan import Loan
 from framework.api.opening import Dealer, Wishes, open_chain
 from framework.api.process import entered
-from framework.checkpoint.export import Contents
+from framework.checkpoint.model_files import Contents
 from framework.engine import Engine
 from framework.errors import HeadraceError, require, warn_once
 from framework.model.chain import Chain

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from framework.checkpoint.export import Contents, export, export_adapter
+from framework.checkpoint.export import export, export_adapter
 from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
+from framework.checkpoint.model_files import Contents
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import BUFFER, WEIGHTS, key_of
 from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, listed

@@ -1,9 +1,7 @@
 """A job's model as it was given: where its weights come from, and what the export takes over from there."""
 
 import functools
-import hashlib
 import logging
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.errors import HeadraceError
 from framework.model.config import ModelConfig
 from framework.model.conversion import StoredWeights, as_stored
+from framework.model.fingerprint import fingerprint_of
 from framework.model.initialize import random_weights
 from framework.model.lora import Adapter
 from framework.model.router import configured_coefficient
@@ -27,7 +25,6 @@ log = logging.getLogger(__name__)
 # Yields the first values of the named tensors. It may leave out a buffer, which then keeps the value that it has.
 Weights = Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]]
 
-_SAMPLES, _SAMPLE_BYTES = 256, 4096  # of each file
 _PROCESSORS = ("processor", "preprocessor", "video_preprocessor")
 
 
@@ -52,16 +49,7 @@ class Origin:
         """Of pretrained weights. It samples the files, which tells models apart, and is no check for damage."""
         if not self.config.pretrained or self.config.path is None:
             return None
-        digest = hashlib.sha256()
-        for path in weight_files(self.config.path):
-            try:
-                with path.open("rb") as file:
-                    size = os.fstat(file.fileno()).st_size
-                    for offset in range(0, size, size // _SAMPLES + 1):
-                        digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-            except OSError as error:
-                raise HeadraceError(f"Cannot read {path}: {error.strerror}") from error
-        return digest.hexdigest()[:16]
+        return fingerprint_of(weight_files(self.config.path))
 
     def router_loss(self) -> float:
         """Its coefficient."""

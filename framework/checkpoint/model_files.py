@@ -1,0 +1,67 @@
+"""What an export holds beside the model's weights: its config, its tokenizer and its other small files."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.dynamic_module_utils import custom_object_save
+
+from framework.errors import HeadraceError, first_line
+from framework.model.lora import Adapter
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a folder holds beside the trained weights."""
+
+    model: Any
+    tokenizer: Any = None
+    adapter: Adapter | None = None  # to be merged into the weights
+    untrained: Callable[[], Iterable[tuple[str, Tensor]]] = tuple  # under their stored names
+    files: Sequence[Path] = ()
+
+
+def write_model_files(contents: Contents, folder: Path) -> None:
+    """All but the weights and their index."""
+    model = contents.model
+    with writing_model(folder):
+        model.config.architectures = [type(model).__name__]
+        for part in (model, model.config):
+            if type(part).__module__.startswith("transformers_modules."):  # remote code
+                custom_object_save(part, folder, model.config)
+        # Not through save_pretrained, which refuses settings that loading accepts.
+        model.config.to_json_file(folder / "config.json")
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        for file in contents.files:
+            shutil.copyfile(file, folder / file.name)
+        if contents.tokenizer is not None:
+            contents.tokenizer.save_pretrained(folder)
+
+
+def rehearse_export(contents: Contents) -> None:
+    """Writes the small files to a scratch folder, so that what would fail after training fails before it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_model_files(contents, Path(scratch))
+
+
+def write_adapter_files(adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
+    """Writes all of a peft folder."""
+    adapter.write(trained, folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def writing_model(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except HeadraceError:
+        raise
+    except Exception as error:  # safetensors, configs and tokenizers raise errors of many types
+        raise HeadraceError(f"Cannot write the model to {folder}: {first_line(error)}") from error
