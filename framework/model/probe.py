@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from framework.errors import HeadraceError, first_line
 from framework.model.standins import Absent, Reached, Side, Unread, call_model, in_person, standing_in
@@ -175,6 +176,21 @@ class _Probe:
                 f"for {tokens[0]} rows of {tokens[1]} tokens its hidden state has shape {list(hidden.shape)}"
             )
         return Boundary(tuple(hidden.shape[len(tokens) :]), hidden.dtype)
+
+
+def device_markers(model: nn.Module, structure: Structure, device: torch.device) -> dict[str, Tensor]:
+    """Stand-ins for the parameters outside the chain by which a model tells which device it is on.
+
+    transformers' `model.device` is that of the first parameter. That may be a vision tower's, which is never loaded.
+    """
+    markers: dict[str, Tensor] = {}
+    in_chain = {id(model.get_parameter(name)) for name in structure.users}
+    for path, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            name, first = next(module.named_parameters(prefix=path), ("", None))
+            if first is not None and id(first) not in in_chain:
+                markers[name] = Absent.like(first, device)
+    return markers
 
 
 def blocks_in(model: nn.Module, path: str) -> list[str]:
