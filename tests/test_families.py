@@ -20,12 +20,14 @@ _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 # Their towers are larger than the text models.
 _TOWERS = {
     "gemma3": {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "idefics3": {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2},
     "qwen3_5": {"hidden_size": 64, "intermediate_size": 256, "depth": 2, "num_heads": 2, "out_hidden_size": 32},
 }
 
 
 @pytest.mark.parametrize(
-    ("kind", "ranks", "more"), [("gemma3", 2, []), ("qwen3_5", 1, []), ("gemma3", 1, ["lora.rank=2"])]
+    ("kind", "ranks", "more"),
+    [("gemma3", 2, []), ("qwen3_5", 1, []), ("gemma3", 1, ["lora.rank=2"]), ("idefics3", 2, [])],
 )
 def test_a_vision_language_checkpoint_trains_its_text_model_and_exports_whole(
     on_ranks, device, tmp_path, kind, ranks, more
@@ -45,7 +47,7 @@ def test_a_vision_language_checkpoint_trains_its_text_model_and_exports_whole(
     before, after = stored(base), stored(run)
     assert before.keys() == after.keys()
     moved = {key for key in before if not torch.equal(before[key], after[key])}
-    in_text = {key for key in before if "language_model" in key or "lm_head" in key}
+    in_text = {key for key in before if any(part in key for part in ("language_model", "text_model", "lm_head"))}
     assert moved == {key for key in in_text if "_proj" in key or not more}
     assert (run / "preprocessor_config.json").read_text() == '{"size": 7}'
     assert not transformers.AutoModelForImageTextToText.from_pretrained(run, output_loading_info=True)[1][

@@ -1,6 +1,7 @@
 """The chain of a causal language model, whose loss is taken over a few tokens at a time."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from framework.model.batch import Limits, MicroBatch, TokenFeed
 from framework.model.blocks import differentiate
 from framework.model.chain import Accumulate, Chain
 from framework.model.loss import Loss
-from framework.model.probe import Trial, blocks_in, blocks_path
+from framework.model.probe import Trial, blocks_in, blocks_path, device_markers
 from framework.model.router import Router, Routing
 from framework.model.source import config_values
-from framework.model.standins import Side, call_model, masks_unread
+from framework.model.standins import Side, StandIn, call_model, masks_unread
 from framework.model.tensors import substituted
 
 
@@ -27,6 +28,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
         self.router = Router.of(model, router_loss) if router_loss else None
         self._routed = [bool(self.router and self.router.modules & {*block.modules()}) for block in self.blocks]
         self._loss = Loss(self.vocabulary, compiled)
+        self._markers = device_markers(model, self.structure, device)
 
     @property
     def facts(self) -> object:
@@ -90,6 +92,11 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
 
         with substituted(self.model, absent | copies), masks_unread(), self._standing_in(skip):
             return call_model(self.model, input_ids).logits.flatten(0, 1)
+
+    @contextlib.contextmanager
+    def _standing_in(self, stand_in: StandIn) -> Iterator[None]:
+        with substituted(self.model, self._markers), super()._standing_in(stand_in):
+            yield
 
     def _routing(self, index: int, feed: TokenFeed) -> Routing | None:
         return Routing(feed.real, self.router.chosen) if self.router and self._routed[index] else None
