@@ -17,13 +17,16 @@ from framework.data.packing import pack
 from framework.errors import require, warn_once
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, usual_micro_batch_size
 from framework.model.freezing import freeze
+from framework.model.heads import refuse_other_head
 from framework.model.isolation import avoid_window_masks, isolate_documents, require_causal
 from framework.model.lora import Adapter
 from framework.model.origin import Origin
-from framework.model.source import DTYPES, lasting_name, open_model, position_limit
+from framework.model.source import DTYPES, lasting_name, open_model, position_limit, refuse_adapter
+from framework.model.stopping import add_stop_tokens, token_ids
 from framework.model.tiling import tile_mlps, tiles_for
 from framework.model.tokenizer import Tokenizer
 from framework.model.tokens import TokenChain
+from framework.model.untrained_tokens import warn_of_untrained_tokens
 from framework.plan.arrangement import Arrangement
 from framework.runtime.budget import device_budget
 from framework.runtime.foresight import likely_seconds, seems_to_fit
@@ -33,6 +36,7 @@ from framework.runtime.world import World
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
+_CHECKED_ROWS = 100_000  # at most, for tokens that cannot be learned
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
     stochastic = config.optimizer.form.stochastic
     require(precision == "bf16" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16")
     config = replace(config, train=train)
-    origin, chain = _open_chain(config, target.device)
+    origin, chain = _open_chain(config, target.device, resumed=earlier is not None)
     model, tokenizer = origin.base, Tokenizer(config.model)
 
     data = replace(data, seq_len=(seq_len := row_limit(data, model)))
@@ -98,16 +102,20 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
     batching = batching or _batching(config, chain, shape, target)
     config = replace(config, data=data, train=replace(train, micro_batch_size=batching.micro_batch_size))
 
-    _add_stop_tokens(model, corpus.stop_tokens)
+    exported_tokenizer = tokenizer.for_export()
+    _add_stop_tokens(origin, exported_tokenizer, corpus.stop_tokens)
     untrained = functools.partial(origin.untrained, list(chain.parameters))
-    contents = Contents(model, tokenizer.for_export(), origin.adapter, untrained, origin.files)
+    contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
     rehearse_export(contents)
     return Prepared(config, chain, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
 
 
-def _open_chain(config: Config, device: torch.device) -> tuple[Origin, TokenChain]:
+def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Origin, TokenChain]:
     train = config.train
     base = open_model(config.model, DTYPES[train.precision or ""])
+    if config.model.path and config.model.pretrained and not resumed:  # a run goes on from what it began with
+        refuse_adapter(config.model.path)
+        refuse_other_head(base)
     adapter = Adapter(base, config.lora, lasting_name(config.model.path)) if config.lora.rank else None
     origin = Origin(config.model, base, adapter, train.seed, device)
     freeze(origin.model, train.freeze)
@@ -126,13 +134,23 @@ def layout_of(config: Config, ranks: int) -> dict[str, Any]:
     return {"ranks": ranks, "replicas": config.parallel.data, **choices}
 
 
-def _add_stop_tokens(model: Any, learned: Sequence[int]) -> None:
-    """So that the exported model stops where it has learned to."""
-    if learned and model.can_generate():
-        known = model.generation_config.eos_token_id
-        known = [] if known is None else [known] if isinstance(known, int) else known
-        if added := [token for token in learned if token not in known]:
-            model.generation_config.eos_token_id = [*known, *added]
+def check_targets(job: Prepared) -> None:
+    """Warns of target tokens that cannot be learned. It reads a part of the weights, so one rank does it for all."""
+    rows = job.corpus.train
+    spread = rows[:: len(rows) // _CHECKED_ROWS + 1]
+    labels = (row.labels[1:] for row in spread)
+    warn_of_untrained_tokens(job.origin, labels, job.corpus.stop_tokens, job.contents.tokenizer)
+
+
+def _add_stop_tokens(origin: Origin, tokenizer: Any, learned: Sequence[int]) -> None:
+    model = origin.base
+    known = token_ids(model.generation_config.eos_token_id) if model.can_generate() else learned
+    add_stop_tokens(model, tokenizer, learned)
+    if origin.adapter and not set(learned) <= set(known):
+        log.info(
+            "Replies end with a token at which the base model does not stop. peft and servers take stop tokens from "
+            "the base, so with adapter/ give them its generation_config.json. model/ needs nothing."
+        )
 
 
 def _tile_if_needed(config: Config, chain: TokenChain, shape: Batching, target: Target) -> None:

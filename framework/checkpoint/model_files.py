@@ -12,7 +12,9 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from framework.errors import HeadraceError, first_line
+from framework.model.config_file import write_config
 from framework.model.lora import Adapter
+from framework.model.tokenizer_files import write_tokenizer
 
 
 @dataclass(frozen=True)
@@ -24,24 +26,22 @@ class Contents:
     adapter: Adapter | None = None  # to be merged into the weights
     untrained: Callable[[], Iterable[tuple[str, Tensor]]] = tuple  # under their stored names
     files: Sequence[Path] = ()
+    stop_tokens: Sequence[int] = ()  # those that the model has learned, for its config.json
 
 
 def write_model_files(contents: Contents, folder: Path) -> None:
     """All but the weights and their index."""
     model = contents.model
     with writing_model(folder):
-        model.config.architectures = [type(model).__name__]
         for part in (model, model.config):
             if type(part).__module__.startswith("transformers_modules."):  # remote code
                 custom_object_save(part, folder, model.config)
-        # Not through save_pretrained, which refuses settings that loading accepts.
-        model.config.to_json_file(folder / "config.json")
-        if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
+        write_config(model, contents.stop_tokens, folder / "config.json")
+        _write_generation_config(model, folder)
         for file in contents.files:
             shutil.copyfile(file, folder / file.name)
         if contents.tokenizer is not None:
-            contents.tokenizer.save_pretrained(folder)
+            write_tokenizer(contents.tokenizer, folder)
 
 
 def rehearse_export(contents: Contents) -> None:
@@ -53,8 +53,15 @@ def rehearse_export(contents: Contents) -> None:
 def write_adapter_files(adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
     """Writes all of a peft folder."""
     adapter.write(trained, folder)
+    _write_generation_config(adapter.base, folder)
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+        write_tokenizer(tokenizer, folder)
+
+
+def _write_generation_config(model: Any, folder: Path) -> None:
+    if model.can_generate():
+        # Not through save_pretrained, which refuses settings that loading accepts.
+        model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 @contextlib.contextmanager

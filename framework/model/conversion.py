@@ -17,7 +17,10 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from framework.errors import HeadraceError, first_line, require, warn_once
+from framework.model.heads import names_language_model, other_head
 from framework.model.tensors import aliases
+
+_ROWS_AT_ONCE = 4096
 
 
 class _Stored(NamedTuple):
@@ -34,6 +37,7 @@ class StoredWeights:
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         headers = {file: _header(file) for file in files}
         self._file_of = {key: file for file, header in headers.items() for key in header}
+        self._stored_shapes = {key: shape for header in headers.values() for key, shape in header.items()}
         transforms = get_model_conversion_mapping(model)
         converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
         self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -43,7 +47,7 @@ class StoredWeights:
         model._weight_conversions = [transform for transform in transforms if transform.was_used()]
         # One stored tensor may split into several parameters. It is filed under the first.
         self._filed_under = {name: first for first in self._sources for name in self._targets(first)}
-        self._refuse_mismatch({key: shape for header in headers.values() for key, shape in header.items()})
+        self._refuse_mismatch()
 
     def __call__(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         for name in names:
@@ -58,6 +62,19 @@ class StoredWeights:
                     "Set tie_word_embeddings to false in config.json.",
                 )
             yield name, value
+
+    def first_columns(self, name: str, count: int) -> Tensor:
+        """Reads the start of each row of a matrix in fp32, without holding the whole of it."""
+        stored = next(alias for alias in self._aliases[name] if alias in self._filed_under)
+        key, pattern = self._sources[self._filed_under[stored]][0]
+        if pattern is not None:
+            return self._read(stored)[:, :count].float()
+        rows, width = self._shapes[stored]
+        columns = torch.empty(rows, min(count, width))
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            columns[part] = self._tensor(key)[part, :count]  # a mapping, of which only these pages are read
+        return columns
 
     def unused(self) -> Iterator[tuple[str, Tensor]]:
         """What the checkpoint holds for other programs, such as heads that draft tokens."""
@@ -77,16 +94,27 @@ class StoredWeights:
                 self._unused.append(key)
                 if not _any_match(self._model._keys_to_ignore_on_load_unexpected or (), name):
                     unexpected.append(key)
+        self._refuse_other_head(unexpected)
         if unexpected:
             warn_once(f"The model has no use for {_some(unexpected)} of its checkpoint. The export will copy them.")
         return sources
+
+    def _refuse_other_head(self, unexpected: list[str]) -> None:
+        """Finds a head by its weights, where the config does not say that the checkpoint is a language model's."""
+        model = self._model
+        if names_language_model(model):
+            return
+        width = getattr(model.config.get_text_config(), "hidden_size", None)
+        outside = [key for key in unexpected if not key.startswith(f"{model.base_model_prefix}.")]
+        heads = [key for key in outside if self._stored_shapes[key][1:] == [width]]
+        require(not heads, other_head(model, f"has a head of its own, {_some(heads)}"))
 
     def _targets(self, first: str) -> list[str]:
         pattern = self._sources[first][0].pattern
         targets = self._converters[pattern].target_patterns if pattern else [first]
         return [first, *(first.replace(targets[0], target) for target in targets[1:])]
 
-    def _refuse_mismatch(self, stored_shapes: dict[str, list[int]]) -> None:
+    def _refuse_mismatch(self) -> None:
         parameters = dict(self._model.named_parameters())
         optional = self._model._keys_to_ignore_on_load_missing or ()
         missing = [
@@ -98,7 +126,7 @@ class StoredWeights:
         require(not missing, f"The checkpoint lacks {_some(missing)}")
         for name, (source, *_) in self._sources.items():
             if source.pattern is None:
-                self._require_shape(name, stored_shapes[source.key])
+                self._require_shape(name, self._stored_shapes[source.key])
 
     def _require_shape(self, name: str, shape: Sequence[int]) -> None:
         wanted = list(self._shapes[name])

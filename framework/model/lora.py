@@ -30,6 +30,7 @@ class Adapter:
     def __init__(self, base: Any, config: LoraConfig, base_path: str | None) -> None:
         """`base` stays as it is, since loading and export need its names."""
         require_extra("lora", "LoRA")
+        self.base = base
         targets = _targets(base, config.targets)
         try:
             try:

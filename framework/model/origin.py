@@ -45,6 +45,11 @@ class Origin:
         base = self._base_weights
         return functools.partial(self.adapter.weights, base, self.seed) if self.adapter else base
 
+    def first_columns(self, name: str, count: int) -> Tensor:
+        """The start of each row of a pretrained matrix, in fp32."""
+        assert isinstance(self._base_weights, StoredWeights)
+        return self._base_weights.first_columns(name, count)
+
     def fingerprint(self) -> str | None:
         """Of pretrained weights. It samples the files, which tells models apart, and is no check for damage."""
         if not self.config.pretrained or self.config.path is None:

@@ -66,6 +66,7 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
         assert config.path is not None
         file = find_file(config.path, "config.json")
         if file is None:
+            refuse_adapter(config.path)
             raise HeadraceError(f"{config.path} has no config.json")
         trusted = config.trust_remote_code
         _require_own_code(config.path, file, trusted)
@@ -84,6 +85,22 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
     except Exception as error:  # configs and constructors refuse with errors of many types
         source = "model.shape" if config.uses_shape else config.path
         raise HeadraceError(f"Cannot build a causal language model from {source}: {first_line(error)}") from error
+
+
+def refuse_adapter(path: str) -> None:
+    """Refuses a folder with a peft adapter, which `from_pretrained` would apply and Headrace does not."""
+    if not find_file(path, "adapter_config.json"):
+        return
+    merge = "Merge it with peft's merge_and_unload(), save the result to a new folder, and give that as model.path"
+    if find_file(path, "config.json") and (find_file(path, WEIGHTS) or find_file(path, INDEX)):
+        raise HeadraceError(
+            f"{path} has an adapter beside its weights, and training would leave that out. {merge}. "
+            "To train the weights alone, move adapter_config.json out of the folder."
+        )
+    raise HeadraceError(
+        f"{path} holds an adapter, and not a whole model. {merge}. "
+        "If Headrace trained it, the run's model/ is that result, and `headrace export` writes one."
+    )
 
 
 def _require_own_code(path: str, file: Path, trusted: bool) -> None:

@@ -1,0 +1,31 @@
+"""Tells a language model's checkpoint from that of a classifier, a reward model or another head on the same blocks."""
+
+import re
+from typing import Any
+
+from framework.errors import require
+
+# Parts of class names, in transformers and in models that bring their own code.
+_LANGUAGE_MODEL = re.compile("CausalLM|LMHead|ConditionalGeneration")
+_OTHER_HEAD = re.compile("Classif|Reward|Regression|Ranking|Retrieval|QuestionAnswering|MultipleChoice|MaskedLM")
+
+
+def names_language_model(model: Any) -> bool:
+    """Whether the config says that the checkpoint was saved from a model that generates text."""
+    saved_as = model.config.architectures or ()
+    return any(name == type(model).__name__ or _LANGUAGE_MODEL.search(name) for name in saved_as)
+
+
+def refuse_other_head(model: Any) -> None:
+    """Goes by the class that the config names. With tied embeddings, such a checkpoint would load without a fault."""
+    others = [name for name in model.config.architectures or () if _OTHER_HEAD.search(name)]
+    require(not others or names_language_model(model), other_head(model, f"was saved from a {', '.join(others)}"))
+
+
+def other_head(model: Any, sign: str) -> str:
+    """Words the refusal."""
+    return (
+        f"The checkpoint {sign}, so it is a classifier, a reward model or the like. Training it on next tokens would "
+        "lose that head. Give model.path the language model that it was made from. Or, to train its blocks as one, "
+        f'set "architectures" to ["{type(model).__name__}"] in its config.json.'
+    )
