@@ -20,7 +20,7 @@ from framework.identity import identity_of, require_same_run
 from framework.keeper import Keeper, require_one_whole
 from framework.loop import DIVERGED, Loop, last_of
 from framework.model.flops import Flops
-from framework.prepare import Prepared, Target, prepare
+from framework.prepare import Prepared, Target, check_targets, prepare
 from framework.report.folder import ADAPTER, MODEL, Record, begun, held_folder, launcher, set_exports_aside
 from framework.report.metrics import MetricsWriter, Reporter
 from framework.report.plans import describe_forecast, describe_rank
@@ -70,6 +70,8 @@ def run(config: Config, world: World) -> Path:
             job.origin.weights()  # which refuses files that do not match the model
             identity = identity_of(job)
             finished = _check_past(job, identity, past)
+            if world.rank == 0 and not finished:
+                check_targets(job)
         require_same_job(world, job, identity)
         if finished:
             log.info("%s is finished, and stays as it is. Raise train.steps or train.epochs to go on.", past.folder)
