@@ -21,13 +21,21 @@ _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 _TOWERS = {
     "gemma3": {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2},
     "idefics3": {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2},
+    # Its tower's three projections are stored as one tensor.
+    "qianfan_ocr": {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2},
     "qwen3_5": {"hidden_size": 64, "intermediate_size": 256, "depth": 2, "num_heads": 2, "out_hidden_size": 32},
 }
 
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "more"),
-    [("gemma3", 2, []), ("qwen3_5", 1, []), ("gemma3", 1, ["lora.rank=2"]), ("idefics3", 2, [])],
+    [
+        ("gemma3", 2, []),
+        ("qwen3_5", 1, []),
+        ("gemma3", 1, ["lora.rank=2"]),
+        ("idefics3", 2, []),
+        ("qianfan_ocr", 1, []),
+    ],
 )
 def test_a_vision_language_checkpoint_trains_its_text_model_and_exports_whole(
     on_ranks, device, tmp_path, kind, ranks, more

@@ -6,7 +6,7 @@ Stored names differ from parameter names in several families: experts are stored
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -154,6 +154,19 @@ class StoredWeights:
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of the model's tensors, with the names and shapes that `save_pretrained` would write."""
     return loading.revert_weight_conversion(model, tensors)
+
+
+def stored_together(names: Iterable[str]) -> list[list[str]]:
+    """Divides parameters into small groups, each of which `as_stored` can take alone.
+
+    One stored tensor may hold the weights of sibling modules, such as an attention's three projections. Given one of
+    them alone, transformers writes it under the name of the whole. So a group is a numbered block, or else siblings.
+    """
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        block = re.match(r".*?\.\d+\.", name)
+        groups[block[0] if block else name.rsplit(".", 2)[0]].append(name)
+    return list(groups.values())
 
 
 def _header(path: Path) -> dict[str, list[int]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from framework.model.config import ModelConfig
-from framework.model.conversion import StoredWeights, as_stored
+from framework.model.conversion import StoredWeights, as_stored, stored_together
 from framework.model.fingerprint import fingerprint_of
 from framework.model.initialize import random_weights
 from framework.model.lora import Adapter
@@ -76,9 +76,8 @@ class Origin:
         """What is stored beside the chain: other towers, and what transformers does not load."""
         in_chain = {id(self.model.get_parameter(name)) for name in trained}
         others = [name for name, weight in self.model.named_parameters() if id(weight) not in in_chain]
-        # Module by module, since some are stored together.
-        for module in dict.fromkeys(name.rpartition(".")[0] for name in others):
-            values = self._base_weights([name for name in others if name.rpartition(".")[0] == module])
+        for group in stored_together(others):
+            values = self._base_weights(group)
             typed = {name: value.to("cpu", self.base.get_parameter(name).dtype) for name, value in values}
             yield from as_stored(self.base, typed).items()
         if isinstance(self._base_weights, StoredWeights):
