@@ -24,7 +24,10 @@ _BASES = {
     "modernbert-decoder": _BERT_BASES,
     "olmo3": {"full_attention": "rope_theta"},
 }
-_GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
+# The models whose layers it knows by other names, and the key that lists them.
+_LAYER_LISTS = {"granitemoehybrid": "layer_types", "zamba2": "layers_block_type"}
+_LAYER_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
+_TIED = "tie_word_embeddings"
 
 
 def write_config(model: Any, stop_tokens: Sequence[int], path: Path) -> None:
@@ -34,6 +37,8 @@ def write_config(model: Any, stop_tokens: Sequence[int], path: Path) -> None:
     values = config._decode_special_floats(json.loads(config.to_json_string()))  # version 4 reads a bare Infinity
     values["architectures"] = [type(model).__name__]
     _add_stop_tokens(type(config), values, stop_tokens)
+    if _TIED in values and values.get("text_config"):
+        values["text_config"].setdefault(_TIED, values[_TIED])  # which is where version 4 looks
     meaning = _as_read(type(config), values)
     for part in list(_parts(values)):
         before = dict(part)
@@ -86,8 +91,8 @@ def _spelled_for_version_4(part: dict[str, Any]) -> dict[str, Any]:
     kind, keys = part.get("model_type", ""), dict[str, Any]()
     if part.get("dtype"):
         keys["torch_dtype"] = part["dtype"]
-    if kind == "granitemoehybrid" and part.get("layer_types"):
-        keys["layer_types"] = [_GRANITE_LAYERS.get(name, name) for name in part["layer_types"]]
+    if (listing := _LAYER_LISTS.get(kind)) and part.get(listing):
+        keys[listing] = [_LAYER_NAMES.get(name, name) for name in part[listing]]
     rope = part.get("rope_parameters") or {}
     if kind in _BASES and rope.get("full_attention"):
         keys |= {name: rope[layer]["rope_theta"] for layer, name in _BASES[kind].items() if rope.get(layer)}

@@ -23,9 +23,11 @@ def refuse_other_head(model: Any) -> None:
 
 
 def other_head(model: Any, sign: str) -> str:
-    """Words the refusal."""
-    return (
+    """Words the refusal. Only with tied embeddings does such a checkpoint have an output layer to train."""
+    refusal = (
         f"The checkpoint {sign}, so it is a classifier, a reward model or the like. Training it on next tokens would "
-        "lose that head. Give model.path the language model that it was made from. Or, to train its blocks as one, "
-        f'set "architectures" to ["{type(model).__name__}"] in its config.json.'
+        "lose that head. Give model.path the language model that it was made from."
     )
+    if not getattr(model.config, "tie_word_embeddings", False):
+        return refusal
+    return f'{refusal} Or, to train it as one, set "architectures" to ["{type(model).__name__}"] in its config.json.'

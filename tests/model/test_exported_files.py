@@ -63,6 +63,13 @@ def test_keys_that_version_5_would_read_otherwise_are_left_out_with_a_warning(tm
     assert "transformers 4" in warnings_logged()[0]
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_nested_text_config_says_whether_the_embeddings_are_tied(tmp_path, tied):
+    values = written(transformers.Qwen2VLConfig(tie_word_embeddings=tied), tmp_path)
+    assert values["text_config"]["tie_word_embeddings"] == tied
+    assert transformers.AutoConfig.from_pretrained(tmp_path).tie_word_embeddings == tied
+
+
 def test_stop_tokens_reach_a_nested_text_config(tmp_path):
     values = written(transformers.Gemma3Config(), tmp_path, [106])
     assert (values["eos_token_id"], values["text_config"]["eos_token_id"]) == ([106], [1, 106])
