@@ -60,10 +60,15 @@ def _summary(corpus: Corpus, seq_len: int, decoder: Any) -> Iterator[str]:
     for tally in corpus.tallies:
         yield tally.headline
         yield from (f"  {remark}" for remark in tally.remarks)
+        if tally.unused_fields:
+            yield f"  {tally.unused_fields}"
         if tally.tokens_cut:
             yield f"  {tally.tokens_cut:,} tokens were cut off. The longest row had {tally.longest:,}"
-        elif not tally.dropped:
-            yield f"  nothing was cut or dropped, at data.seq_len={seq_len}"
+        if tally.tokens_alone:
+            yield f"  {tally.tokens_alone:,} text(s) lost their last token, which would have been alone in a row"
+        if tally.is_whole:
+            scope = " from the other fields" if tally.unused else ""
+            yield f"  nothing was cut or dropped{scope}, at data.seq_len={seq_len}"
     yield from _part("Training", corpus.train)
     yield from _part("Held out", corpus.held_out)
     if corpus.stop_tokens:

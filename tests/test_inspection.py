@@ -55,3 +55,18 @@ def test_rows_of_ids_are_shown_as_ids_with_the_held_out_ones(tmp_path, model, ca
     shown = capsys.readouterr().out
     assert shown.count("        | 5 6\n  learn > 8\n") == 4
     assert "Training: 3 rows" in shown and "Held out: 1 rows" in shown and "nothing was cut or dropped" in shown
+
+
+def test_the_summary_names_unused_fields_and_claims_nothing_whole_that_is_not(tmp_path, model, capsys):
+    tokenizer_with(CHATML).save_pretrained(model)
+
+    def summary(reply):
+        path = write(
+            tmp_path, [{"id": 1, "messages": [*chat("1?"), {"role": "assistant", "content": "a", **reply}]}] * 2
+        )
+        show_data(compose([f"model.path={model}", f"data.train={path}", "data.ignore=[label]"]))
+        return capsys.readouterr().out
+
+    whole, lossy = summary({}), summary({"reasoning": "hm"})
+    assert whole.count("fields that are not used: 'id'") == 1 and "nothing was cut or dropped" in whole
+    assert "2 of 2 rows have reasoning" in lossy and "nothing was cut or dropped" not in lossy

@@ -1,26 +1,24 @@
-"""Renders a conversation with the model's own template, and finds the replies in it.
+"""Renders a conversation with the model's own template, and finds what the model must generate in it.
 
-Stock templates do not mark replies, and some render a turn differently once another follows it. So each reply is
-swapped for a marker, and lies where that rendering differs from the true one.
+Stock templates do not mark replies. A reply starts where the generation prompt leaves off, takes in its own passages,
+and ends with the first end-of-turn token after them. It never reaches past a passage of another message.
 """
 
-import re
+import itertools
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any, NamedTuple
 
+from framework.data.endings import TurnEndings
 from framework.data.fitting import Abilities
-from framework.data.messages import Chat, Message
-from framework.errors import HeadraceError, first_line, require
+from framework.data.messages import REASONING, Chat, Message
+from framework.data.passages import Located, MarkedChat, Passage, PassageKind
+from framework.data.rendering import ChatTemplate, shared_start, shared_tags, thinking_options
+from framework.errors import require
 
-_MARKER = "\ue000marker\ue001"
 _HOLDS_END = "have the template's end-of-turn token inside a message, where it also ends the turn"
-# In place of the function that tells a template today's date, which would make a resumed run's data differ.
-_DATE_FILTERS = "".join(
-    f" | replace('{code}', '{datetime(2025, 1, 1).strftime(code)}')"
-    for code in (f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBdeFHIjmMpSyY")
-)
-_FIXED_DATE = "{% macro strftime_now(text) %}{{ text" + _DATE_FILTERS + " }}{% endmacro %}\n"
+_LEFT_OUT = "that the chat template leaves out"
+_DROPPED_CALL = f"have a tool call, or a part of one, {_LEFT_OUT}"
+_KNOWN_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", "tool_responses", *REASONING}
 
 
 class Span(NamedTuple):
@@ -28,110 +26,187 @@ class Span(NamedTuple):
 
     start: int
     stop: int
-    closed: bool  # it ends with a token that can stop generation
+    end: str = ""  # the token that the model must generate last, if there is one. The text may hold another there
+    unclosed: bool = False  # the turn is over, with no token to say so
 
 
 class Rendered(NamedTuple):
     text: str
     spans: Iterator[Span]  # in order, and found only when asked for
     notes: list[str]
+    losses: list[str]  # notes on what the text lacks
+    unused: list[str]  # options and fields of messages that the template does not read
 
 
 class ChatRenderer:
     def __init__(self, tokenizer: Any) -> None:
-        require(
-            tokenizer.chat_template,
-            "the tokenizer has no chat template. Use a chat model, or give data.chat_template=plain.",
-        )
-        self._tokenizer = tokenizer
-        self._abilities = Abilities.of(self._render)
-        self._end_tokens, self._end_text = self._find_end_of_turn()
-        ends = sorted(filter(None, {*self._end_tokens, self._end_text}), key=len, reverse=True)
-        self._end_of_turn = re.compile(rf"\s*({'|'.join(map(re.escape, ends)) or '(?!)'})")
+        self._template = ChatTemplate(tokenizer)
+        self._abilities = Abilities.of(self._template.render)
+        self.endings = TurnEndings(self._template, self._abilities, tokenizer)
+        self._is_read: dict[tuple[str, str], bool] = {}  # for a role and a field of its messages
 
-    def __call__(self, chat: Chat) -> Rendered:
-        (messages, tools), notes = self._abilities.fit(chat)
-        text = self._render(messages, tools)
-        if any("tool_calls" in message for message in messages):
-            without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
-            require(self._attempt(without, tools) != text, "the chat template would drop this chat's tool_calls")
-        if any(token in message["content"] for token in self._end_tokens for message in messages):
+    def __call__(self, given: Chat) -> Rendered:
+        chat, notes = self._abilities.fit(given)
+        if given.options:
+            chat = chat._replace(options=self._template.options_read(given.options, chat.tools))
+        text = self._template.render(chat.messages, chat.tools, options=chat.options)
+        marked = MarkedChat(self._template, chat, text)
+        losses = _losses(chat, marked.dropped(), text)
+        unused = [name for name in given.options if name not in chat.options] + self._unread_fields(chat, text)
+        if any(token in message["content"] for token in self.endings.tokens for message in chat.messages):
             notes.append(_HOLDS_END)
-        replies = [at for at, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1) != 0]
-        return Rendered(text, (self._span(messages, at, tools, text) for at in replies), notes)
+        if _is_learned(last := chat.messages[-1]):
+            text += self.endings.after_call if "tool_calls" in last else self.endings.after_words
+        return Rendered(text, _ReplyFinder(chat, text, marked, self.endings).spans(), notes, losses, unused)
 
     @property
     def unclosed(self) -> str:
         """What to say of rows whose replies end with no token of their own."""
-        if self._end_text:
+        if self.endings.text:
             return (
-                f"end a reply with {self._end_text!r}, which is not a token of this tokenizer, so generation must be "
-                "given that as a stop string. data.chat_template=plain needs none"
+                f"end a reply with {self.endings.text!r}, which is not a token of this tokenizer, so generation must "
+                "be given that as a stop string. data.chat_template=plain needs none"
             )
         return "have a reply that the chat template ends with no token, so the model does not learn to stop there"
 
-    def _span(self, messages: list[Message], at: int, tools: Any, text: str) -> Span:
-        marked = [*messages[:at], {**messages[at], "content": _MARKER}, *messages[at + 1 :]]
-        before, found, after = self._render(marked, tools).partition(_MARKER)
-        prompt = self._attempt(messages[:at], tools, prompt=True) if at else None
-        # What follows the generation prompt is the model's to write, such as an empty reasoning block.
-        starts = [len(prompt)] if prompt is not None and text.startswith(prompt) else []
-        starts += [_shared_start(text, before)] if found else []
-        if not starts and "tool_calls" in messages[at]:  # many templates render either a turn's calls or its words
-            marked[at] = {"role": "assistant", "content": _MARKER}
-            before, spoken, _ = (self._attempt(marked, tools) or "").partition(_MARKER)
-            starts = [_shared_start(text, before)] if spoken else []
-        require(starts, f"the chat template does not render message {at + 1}")
-        start = min(starts)
-        stop = max(start, len(text) - _shared_start(text[::-1], after[::-1])) if found else start
-        if messages[at].get("tool_calls"):
-            end = self._end_of_turn.search(text, stop)
+    def _unread_fields(self, chat: Chat, text: str) -> list[str]:
+        """Each field is tried once for each role, by rendering the chat without it."""
+        fields = {(each["role"], key) for each in chat.messages for key in each.keys() - _KNOWN_KEYS if each[key] != ""}
+        fields.discard(("tool", "name"))  # it repeats the call's name
+        for role, key in fields - self._is_read.keys():
+            without = [_without(each, key) if each["role"] == role else each for each in chat.messages]
+            self._is_read[role, key] = self._template.attempt(without, chat.tools, options=chat.options) != text
+        return sorted({f"messages.{key}" for role, key in fields if not self._is_read[role, key]})
+
+
+class _ReplyFinder:
+    """Finds the spans of one chat."""
+
+    def __init__(self, chat: Chat, text: str, marked: MarkedChat, endings: TurnEndings) -> None:
+        self._chat, self._text, self._marked, self._endings = chat, text, marked, endings
+        self._located = marked.located
+        # Each message's runs of passages, as indices of `located`. Gemma 4 puts a result between a reply's two runs.
+        self._runs: dict[int | None, list[range]] = {}
+        done = 0
+        for author, run in itertools.groupby(self._located, _author):
+            count = len(list(run))
+            self._runs.setdefault(author, []).append(range(done, done + count))
+            done += count
+
+    def spans(self) -> Iterator[Span]:
+        previous = 0  # the index of `located` after the messages so far
+        for at, message in enumerate(self._chat.messages):
+            runs = self._runs.get(at, [range(previous, previous)])
+            previous = runs[-1].stop
+            if _is_learned(message):
+                yield from (self._span(at, run, runs[0]) for run in runs)
+
+    def _span(self, at: int, run: range, first_run: range) -> Span:
+        own = self._located[run.start : run.stop]
+        floor = self._located[run.start - 1].stop if run.start else 0
+        ceiling = self._located[run.stop].start if run.stop < len(self._located) else len(self._text)
+        if run == first_run:
+            start = self._start(at, floor, own[0] if own else None, ceiling)
         else:
-            end = self._end_of_turn.match(text, stop)
-        require(found or end, f"the chat template does not render message {at + 1}, or does not end it")
-        return Span(start, end.end(), end[1] in self._end_tokens) if end else Span(start, stop, False)
+            start = self._resumption(floor, own[0], first_run)
+        stop = max([start, *(each.stop for each in own)])
+        if end := self._endings.search(self._text, stop, ceiling):
+            if end[1] not in self._endings.tokens:
+                return Span(start, end.end(), unclosed=True)
+            return Span(start, end.end(), self._endings.generated.get(end[1], end[1]))
+        if own and own[-1].passage.kind in (PassageKind.CALL, PassageKind.ARGUMENT):
+            place, rest = self._marked.ending(at, stop)  # has the brackets that close the call
+            stop = max(stop, place + shared_tags(self._text[place:ceiling], rest))
+        following = self._located[run.stop].passage.message if run.stop < len(self._located) else None
+        goes_on = following is not None and following > at and self._chat.messages[following]["role"] == "assistant"
+        return Span(start, stop, unclosed=not goes_on)
 
-    def _find_end_of_turn(self) -> tuple[set[str], str]:
-        """The special tokens that follow a reply, in the middle of a chat and at its end. Failing those, the text."""
-        sample = [{"role": role, "content": _MARKER} for role in ("user", "assistant") * 2]
-        followers = [text.lstrip() for text in self._render(sample, None).split(_MARKER)[2::2]]
-        if self._abilities.call_form:
-            followers += self._after_call()
-        special = [str(token) for token in self._tokenizer.added_tokens_decoder.values()]
-        ends = {token for token in special if token.strip() and any(text.startswith(token) for text in followers)}
-        text = "" if ends or len(followers) < 2 else followers[1].strip()
-        return (ends | {self._tokenizer.eos_token}) - {None}, text
+    def _start(self, at: int, floor: int, first: Located | None, ceiling: int) -> int:
+        """Where the generation prompt ends. What follows is the model's to write, even an empty reasoning block."""
+        limit, header = first.start if first else ceiling, self._endings.header
+        kind = first.passage.kind if first else None
+        follows_user = at > 0 and self._chat.messages[at - 1]["role"] == "user"
+        if kind == PassageKind.WORDS and follows_user and header and self._text.endswith(header, floor, limit):
+            return limit  # the usual case, which needs no rendering
+        # A reply that does not fit the default prompt is one that the model writes in its other mode.
+        given = self._chat.options
+        other_mode = {**thinking_options(kind == PassageKind.REASONING), **given}
+        partial = []
+        for options in (given, other_mode):
+            if prompt := self._marked.prompt(at, limit, options):
+                start, is_whole = self._end_of_prompt(*prompt, limit)
+                if is_whole:
+                    return min(max(start, floor), limit)
+                partial.append(start)
+        found = self._text.find(header, floor, limit) if header else -1
+        after_header = found + len(header) if found >= 0 else None
+        if first and kind == PassageKind.WORDS:
+            blank = first.passage.before
+            return limit - len(blank) if self._text.endswith(blank, after_header or floor, limit) else limit
+        if first is None and after_header is None:
+            require(not self._marked.is_skipped(at), f"the chat template does not render message {at + 1}")
+        starts = [start for start in (*partial[:1], after_header) if start is not None]
+        return max([floor, *starts]) if starts else limit
 
-    def _after_call(self) -> list[str]:
-        """A turn that calls a tool may have an end of its own: the last token of a chat that stops there."""
-        call = {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "name": "f", "arguments": {}}]}
-        (messages, _), _ = self._abilities.fit(Chat([{"role": "user", "content": "a"}, call], []))
-        text = (self._attempt(messages, None) or "").rstrip()
-        tokens = self._tokenizer.added_tokens_decoder.values()
-        return [str(token) for token in tokens if token.special and text.endswith(str(token))]
+    def _end_of_prompt(self, place: int, rest: str, limit: int) -> tuple[int, bool]:
+        """How far the text follows the prompt's `rest` from `place` on, and whether it does so to the end."""
+        header = self._endings.header
+        shared = shared_tags(self._text[place:limit], rest)
+        in_rest = rest.rfind(header) if header else -1
+        if in_rest >= 0 and shared < in_rest + len(header):  # the turn before ends otherwise when it is the last
+            in_text = self._text.find(header, place + min(shared, in_rest), limit)
+            if in_text >= 0:
+                place, rest = in_text, rest[in_rest:]
+                shared = shared_tags(self._text[place:limit], rest)
+        return place + shared, shared == len(rest)
 
-    def _attempt(self, messages: list[Message], tools: Any, prompt: bool = False) -> str | None:
-        """A template may refuse a part of a chat, or a changed one, although it takes the whole."""
-        try:
-            return self._render(messages, tools, prompt)
-        except HeadraceError:
-            return None
-
-    def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
-        try:
-            template = self._tokenizer.get_chat_template(tools=tools or None)
-            dated = _FIXED_DATE + template if "strftime_now" in template else None
-            return self._tokenizer.apply_chat_template(
-                messages, tools or None, tokenize=False, add_generation_prompt=prompt, chat_template=dated
-            )
-        except Exception as error:  # a template is code, and may raise anything
-            raise HeadraceError(f"the chat template refuses this conversation: {first_line(error)}") from error
+    def _resumption(self, floor: int, first: Located, first_run: range) -> int:
+        """Where a reply goes on after a result. A call there opens as the reply's first call did."""
+        earlier = [index for index in first_run if self._located[index].passage.kind == PassageKind.CALL]
+        if first.passage.kind != PassageKind.CALL or not earlier:
+            return first.start
+        before = self._located[earlier[0] - 1].stop if earlier[0] else 0
+        opening = self._text[before : self._located[earlier[0]].start]
+        opening = opening.rpartition(self._endings.header)[2] if self._endings.header else opening
+        return first.start - shared_start(self._text[floor : first.start][::-1], opening[::-1])
 
 
-def _shared_start(a: str, b: str) -> int:
-    """By halves, since comparing slices is far quicker than a loop over characters."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
-    return low
+def _is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def _author(located: Located) -> int | None:
+    """The message that a passage speaks for. A result that is kept in a reply is not the model's."""
+    return None if located.passage.kind == PassageKind.RESULT else located.passage.message
+
+
+def _without(message: Message, key: str) -> Message:
+    return {name: value for name, value in message.items() if name != key}
+
+
+def _losses(chat: Chat, dropped: list[Passage], text: str) -> list[str]:
+    """A note for each kind of thing that the chat has and its text lacks."""
+    calls = [call.get("function", call) for message in chat.messages for call in message.get("tool_calls", ())]
+    dropped_calls = sum(passage.kind == PassageKind.CALL for passage in dropped)
+    require(not calls or dropped_calls < len(calls), "the chat template would drop this chat's tool_calls")
+    losses = [_loss(passage, chat.messages[passage.message]) for passage in dropped]
+    # Numbers cannot be marked, and neither can definitions, whose strings steer the template. Their names must show.
+    arguments = [name for call in calls if isinstance(call["arguments"], dict) for name in call["arguments"]]
+    if any(name.isidentifier() and name not in text for name in arguments):
+        losses.append(_DROPPED_CALL)
+    tools = [tool["function"].get("name") for tool in chat.tools if isinstance(tool["function"], dict)]
+    if any(isinstance(name, str) and name.isidentifier() and name not in text for name in tools):
+        losses.append(f"have a tool's definition {_LEFT_OUT}")
+    return list(dict.fromkeys(losses))
+
+
+def _loss(passage: Passage, message: Message) -> str:
+    if passage.kind == PassageKind.REASONING:
+        return f"have reasoning {_LEFT_OUT}, as most do in all but the last turn and some in every turn"
+    if passage.kind in (PassageKind.CALL, PassageKind.ARGUMENT):
+        return _DROPPED_CALL
+    if passage.kind == PassageKind.RESULT or message["role"] == "tool":
+        return f"have a tool's result, or a part of one, {_LEFT_OUT}"
+    if "tool_calls" in message:
+        return f"have words beside a tool call {_LEFT_OUT}"
+    return f"have text in a message of the {message['role']} role {_LEFT_OUT}"

@@ -21,6 +21,7 @@ class DataConfig:
     seq_len: int | None = None
     shuffle: bool = True
     pack: bool = False
+    ignore: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require(self.seq_len is None or self.seq_len >= 2, f"data.seq_len is {self.seq_len}, but must be 2 or more")

@@ -47,7 +47,7 @@ def open_corpus(config: DataConfig, tokenizer: Callable[[], Any], vocabulary: in
         require(total > 1, f"data.eval_fraction needs two rows with targets, but {config.train} has one")
         train, held_out = train.split(min(max(round(config.eval_fraction * total), 1), total - 1))
         log.info("%s rows are held out, which leaves %s", f"{len(held_out):,}", f"{len(train):,}")
-    stop_tokens = tuple(sorted(learned.stop_tokens)) if learned else ()
+    stop_tokens = tuple(sorted(set(learned.stop_tokens) - set(learned.mid_turn_tokens))) if learned else ()
     return Corpus(train, held_out, stop_tokens, tuple(filter(None, (learned, measured))))
 
 
@@ -65,7 +65,7 @@ def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], voca
         require(source.identity() == identity, f"{source.name} changed while it was being read")
         return tally
 
-    settings = config.encoding, config.separator, config.columns, vocabulary, seq_len
+    settings = config.encoding, config.separator, config.columns, config.ignore, vocabulary, seq_len
     tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
     maker = Maker(_key(identity, settings, _code()), tokenizer_key, lambda: asked.cache_info().currsize > 0, write)
     rows, tally = cached(maker)
@@ -90,7 +90,7 @@ def _tokenizer_key(tokenizer: Any) -> str:
 @functools.cache
 def _code() -> str:
     """Another release of this package may give other rows."""
-    return _key([file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))])
+    return _key([file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 def _key(*facts: Any) -> str:

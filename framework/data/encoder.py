@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.data.chat import ChatRenderer, Span
+from framework.data.fields import is_blank
 from framework.data.messages import chat_of, holds_messages, listed, text_of
 from framework.data.pieces import Piece, pieces
 from framework.data.rows import IGNORE, Row
-from framework.data.shapes import ALPACA, COMPLETION, MASKS, PLAIN, TEXT, TOKENS, Example
+from framework.data.shapes import ALPACA, COMPLETION, MASKS, OPTIONS, PLAIN, TEXT, TOKENS, Example, folded
 from framework.errors import HeadraceError, require
 
 EMPTY = "were dropped, since their text, prompt or reply is empty"
+
+_TAIL = 16  # how many tokens of blank space may follow a text's own EOS
 
 
 class Encoded(NamedTuple):
@@ -23,6 +26,9 @@ class Encoded(NamedTuple):
     length: int = 0  # before the cut
     notes: Sequence[str] = ()  # each goes on from "3 of 10 rows"
     stop_tokens: Sequence[int] = ()
+    mid_turn_tokens: Sequence[int] = ()  # tokens that can end a turn, after which a reply of this row goes on
+    losses: Sequence[str] = ()  # notes on text that the row lacks
+    unused: Sequence[str] = ()  # fields that turned out to have no effect
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,9 @@ class Encoder:
         if shape == PLAIN:
             ids = self._document([fields["piece"]])
             return Encoded(Row(ids, ids), len(ids))
+        if name := example.dropped_by:
+            note = f"were dropped, since their {name!r} says not to learn them. data.ignore=[{folded(name)}] keeps them"
+            return Encoded(None, notes=[note])
         if shape == TOKENS:
             return self._token_row(fields)
         if _is_empty(example):
@@ -58,16 +67,18 @@ class Encoder:
             require(isinstance(fields["text"], str), "text must be a string")
             ids = self._document(pieces([fields["text"]]))
             return self._cut(ids, ids)
-        is_bare = shape == COMPLETION and fields.keys() == set(shape.needs)
-        if is_bare and not self.tokenizer().chat_template and not any(map(holds_messages, fields.values())):
-            return self._continuation(text_of(fields, "prompt"), text_of(fields, "completion"))
+        if shape == COMPLETION and not self.tokenizer().chat_template:
+            extras = {key for key in shape.takes if not is_blank(fields.get(key))}
+            if extras <= {"chat_template_kwargs", *OPTIONS} and not any(holds_messages(fields[k]) for k in shape.needs):
+                encoded = self._continuation(text_of(fields, "prompt"), text_of(fields, "completion"))
+                return encoded._replace(unused=sorted(extras))
         return self._chat(example)
 
     def _token_row(self, fields: dict[str, Any]) -> Encoded:
         ids = self._checked("input_ids", _integers(fields, "input_ids"))
         labels = self._checked("labels", _integers(fields, "labels"), IGNORE) if "labels" in fields else ids
         require(len(labels) == len(ids), f"there are {len(ids)} input_ids but {len(labels)} labels")
-        masks = {key: _integers(fields, key) != 0 for key in MASKS if key in fields}
+        masks = {key: _mask(fields, key) for key in MASKS if key in fields}
         for key, mask in masks.items():
             require(len(mask) == len(ids), f"there are {len(ids)} input_ids, but {key} has {len(mask)} values")
             labels = np.where(mask, labels, IGNORE)
@@ -75,20 +86,37 @@ class Encoder:
         return self._cut(ids[real], labels[real])
 
     def _chat(self, example: Example) -> Encoded:
-        text, spans, notes = self._renderer(chat_of(example))
+        chat, endings = chat_of(example), self._renderer.endings
+        text, spans, notes, losses, unused = self._renderer(chat)
         ids, starts, stops = self._with_offsets(text)
-        labels, ends = np.full(len(ids), IGNORE, np.int32), set()
+        labels = np.full(len(ids), IGNORE, np.int32)
+        stop_tokens, mid_turn = set(), set()
         kept = stops[: self.seq_len].max(initial=0)  # characters, after the cut
         for span in spans:
             if span.start >= kept:
                 break
             inside = _inside(span, starts, stops)
             labels[inside] = ids[inside]
-            if not span.closed:
+            if span.unclosed:
                 notes.append(self._renderer.unclosed)
-            elif len(inside) and inside[-1] < self.seq_len:
-                ends.add(int(ids[inside[-1]]))
-        return self._cut(ids, labels)._replace(notes=list(dict.fromkeys(notes)), stop_tokens=sorted(ends))
+            if span.end and len(inside) and span.stop <= kept and inside[-1] < self.seq_len:
+                if not text.endswith(span.end, 0, span.stop):
+                    labels[inside[-1]] = self._id_of(span.end)
+                if span.end not in endings.not_stops:
+                    stop_tokens.add(int(labels[inside[-1]]))
+            mid_turn |= {token for token in endings.ambiguous if token in text[span.start : span.stop - 1]}
+        notes += [f"have a reply that goes on after {token}, so that is not made a stop token" for token in mid_turn]
+        return self._cut(ids, labels)._replace(
+            notes=list(dict.fromkeys(notes)),
+            stop_tokens=sorted(stop_tokens),
+            mid_turn_tokens=sorted(map(self._id_of, mid_turn)),
+            losses=losses,
+            unused=[*chat.unused, *unused],
+        )
+
+    def _id_of(self, token: str) -> int:
+        ids = np.array([self.tokenizer().convert_tokens_to_ids(token)])
+        return int(self._checked("the template's tokens", ids)[0])
 
     def _continuation(self, prompt: str, completion: str) -> Encoded:
         """They are tokenised as the one text that they are."""
@@ -141,7 +169,15 @@ class Encoder:
         return [] if list(ids[:1]) == self._opening else self._opening
 
     def _tail(self, ids: Any) -> list[int]:
-        return [] if self._eos is None or list(ids[-1:]) == [self._eos] else [self._eos]
+        """The EOS, unless the text ends with one. A rendered chat often has a line break after it."""
+        if self._eos is None:
+            return []
+        last = [int(token) for token in ids[-_TAIL:]]
+        if self._eos in last:
+            after = last[len(last) - last[::-1].index(self._eos) :]
+            if not self.tokenizer().decode(after).strip():
+                return []
+        return [self._eos]
 
     def _cut(self, ids: np.ndarray, labels: np.ndarray) -> Encoded:
         kept = ids[: self.seq_len]
@@ -199,6 +235,13 @@ def _inside(span: Span, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 def _joined(runs: Iterable[Any]) -> np.ndarray:
     return np.concatenate([np.asarray(run, np.int32) for run in runs])
+
+
+def _mask(fields: dict[str, Any], key: str) -> np.ndarray:
+    values = _integers(fields, key)
+    # Other tools write weights in a mask, or the numbers of the documents that are packed into the row.
+    require(((values == 0) | (values == 1)).all(), f"{key} must hold only 0 and 1")
+    return values != 0
 
 
 def _integers(fields: dict[str, Any], key: str) -> np.ndarray:

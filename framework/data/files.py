@@ -29,6 +29,21 @@ _MARKS = (
 Seen = Callable[[float], None]  # hears what share of a file has been read
 
 
+class Aside(NamedTuple):
+    """A choice that a reader made, of which the user should hear."""
+
+    text: str
+    where: str
+    is_loss: bool = False  # some of the file is not read as rows
+
+
+class UnreadColumns(NamedTuple):
+    """The columns that a reader leaves out of its records."""
+
+    names: list[str]
+    where: str
+
+
 class Record(NamedTuple):
     where: str  # the file and line
     fields: dict[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from framework.data.messages import Chat, Message
+from framework.data.messages import REASONING, Chat, Message
 from framework.errors import HeadraceError
 
 Render = Callable[[list[Message], Any], str]
@@ -15,9 +15,7 @@ TOOLS_AS_TEXT = (
     "turns as text, in <tools>, <tool_call> and <tool_response> tags"
 )
 SYSTEM_AS_USER = "have a system message, which the chat template cannot render, so it opens the first user turn"
-NO_REASONING = "have reasoning in a field of its own, which the chat template leaves out"
 
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALL_FORMS = ("object", "string", "flat")
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
 
@@ -53,7 +51,7 @@ class Abilities:
         return Abilities(
             system=shows(["Qsystem"], [{"role": "system", "content": "Qsystem"}, _USER, _REPLY]),
             developer=shows(["Qsystem"], [{"role": "developer", "content": "Qsystem"}, _USER, _REPLY]),
-            reasoning=frozenset(key for key in _REASONING if shows(["Qwhy"], [_USER, _REPLY | {key: "Qwhy"}])),
+            reasoning=frozenset(key for key in REASONING if shows(["Qwhy"], [_USER, _REPLY | {key: "Qwhy"}])),
             definitions=shows(["Qtool"], [_USER, _REPLY], tools),
             call_form=next(filter(takes, _CALL_FORMS), None),
             between_parts="" if shows(["QoneQtwo"], [{"role": "user", "content": parts}, _REPLY]) else "\n",
@@ -68,8 +66,8 @@ class Abilities:
         if not self.developer:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         tools, has_system = chat.tools, any(each["role"] == "system" for each in messages)
-        fields = {key for each in messages for key in _REASONING if each.get(key)}
-        notes = {NO_REASONING} if fields and not fields & self.reasoning else set()
+        messages = list(map(self._with_reasoning, messages))
+        notes = set()
         if self.call_form:
             messages = [
                 each | {"tool_calls": [_in_form(call, self.call_form) for call in each["tool_calls"]]}
@@ -86,7 +84,14 @@ class Abilities:
         if not self.system and any(each["role"] == "system" for each in messages):
             messages = _system_as_user(messages)
             notes |= {SYSTEM_AS_USER} if has_system else set()
-        return Chat(messages, tools), sorted(notes)
+        return chat._replace(messages=messages, tools=tools), sorted(notes)
+
+    def _with_reasoning(self, message: Message) -> Message:
+        """Copies a message's reasoning to a field that the template reads, if it is in none."""
+        given = [key for key in REASONING if message.get(key)]
+        if given and self.reasoning and self.reasoning.isdisjoint(given):
+            return message | {min(self.reasoning): message[given[0]]}
+        return message
 
 
 def _in_form(call: Message, form: str) -> Message:

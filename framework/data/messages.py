@@ -3,15 +3,22 @@
 import ast
 import contextlib
 import json
+import re
 import warnings
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from framework.data.shapes import ALPACA, COMPLETION, Example, folded
+from framework.data.fields import Meaning, check_media, is_blank, meaning_of, preference_problem
+from framework.data.parts import content_of, split_parts
+from framework.data.shapes import ALPACA, COMPLETION, OPTIONS, Example, folded
+from framework.data.switches import SWITCHES, switches_of, truth_of
 from framework.errors import HeadraceError, require
 
 Message = dict[str, Any]
 
-MAX_MESSAGES = 2000  # finding a reply takes two renderings of the whole chat
+MAX_MESSAGES = 2000  # finding a reply can take a rendering of all that comes before it
+REASONING = ("reasoning_content", "reasoning", "thinking")  # the fields in which a reply may keep it
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",
@@ -25,11 +32,16 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "ipython": "tool",
 }
 _KEYS = {"from": "role", "value": "content"}
+_PLAIN_KEYS = {"role", "content"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 class Chat(NamedTuple):
     messages: list[Message]  # a content is a string, or a list of them. A call has an id, a name and arguments
     tools: list[dict[str, Any]]
+    options: Mapping[str, Any] = MappingProxyType({})  # variables for the template
+    unused: tuple[str, ...] = ()  # fields that were given and have no effect
 
 
 def chat_of(example: Example) -> Chat:
@@ -47,7 +59,14 @@ def chat_of(example: Example) -> Chat:
     messages = _linked([_keyed(turn) for turn in turns])
     if (system := text_of(fields, "system")).strip() and messages[0] != _turn("system", system):
         messages.insert(0, _turn("system", system))
-    return Chat(messages, [_tool(tool) for tool in listed(fields, "tools") or listed(fields, "functions")])
+    options = _options(fields)
+    # OpenAI's older `functions` stand in for `tools`, and so do tools among the options.
+    given = {key: listed(fields, key) for key in ("tools", "functions")}
+    given["chat_template_kwargs.tools"] = listed({"tools": options.pop("tools", "")}, "tools")
+    offers = {key: list(map(_tool, tools)) for key, tools in given.items() if tools}
+    tools = next(iter(offers.values()), [])
+    unused = [key for key, others in offers.items() if others != tools]
+    return Chat(messages, tools, options, tuple(unused))
 
 
 def text_of(fields: dict[str, Any], key: str) -> str:
@@ -61,16 +80,34 @@ def text_of(fields: dict[str, Any], key: str) -> str:
 
 def listed(fields: dict[str, Any], key: str) -> list[Any]:
     value = _parsed(fields.get(key, ""))
+    if not isinstance(value, list) and is_blank(value):
+        return []
     value = [value] if isinstance(value, dict) and key in ("tools", "functions", "tool_calls") else value
-    require(isinstance(value, list) or value in ("", None), f"{key} must be a list, not {value!r:.40}")
-    return value or []
+    require(isinstance(value, list), f"{key} must be a list, not {value!r:.40}")
+    return value
 
 
 def holds_messages(value: Any) -> bool:
     """A table can only hold a list of messages as text."""
     if isinstance(value, str) and value.startswith("[") and isinstance(parsed := _parsed(value), list):
-        return bool(parsed) and all(isinstance(part, dict) and {"role", "content"} <= part.keys() for part in parsed)
-    return isinstance(value, list)
+        return bool(parsed) and all(map(_is_turn, parsed))
+    return isinstance(value, list) or _is_turn(value)
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and (value.keys() >= _PLAIN_KEYS or value.keys() >= _KEYS.keys())
+
+
+def _options(fields: dict[str, Any]) -> dict[str, Any]:
+    """The row's chat_template_kwargs, and the options that have fields of their own."""
+    nested = _parsed(fields.get("chat_template_kwargs"))
+    nested = {} if not isinstance(nested, dict) and is_blank(nested) else nested
+    require(isinstance(nested, dict), f"chat_template_kwargs must be a JSON object, not {nested!r:.40}")
+    options = {key: _parsed(fields[key]) for key in OPTIONS if key in fields and fields[key] not in ("", [])}
+    options = {key: value for key, value in options.items() if value == value}  # pandas writes an empty cell as NaN
+    if (switch := truth_of(options.get("enable_thinking"))) is not None:
+        options["enable_thinking"] = switch  # a table's "false" would be true in a template
+    return options | {key: value for key, value in nested.items() if value is not None}
 
 
 def _parsed(value: Any) -> Any:
@@ -88,6 +125,8 @@ def _turn(role: str, content: str) -> Message:
 
 
 def _side(fields: dict[str, Any], key: str, role: str) -> list[Message]:
+    if _is_turn(fields[key]):
+        return [_keyed(fields[key])]
     if holds_messages(fields[key]):
         return [_keyed(turn) for turn in listed(fields, key)]
     return [_turn(role, text_of(fields, key))]
@@ -105,7 +144,13 @@ def _keyed(turn: Any) -> Message:
     """Tables saved as JSON fill in nulls, which templates would take for values."""
     turn = _parsed(turn)
     require(isinstance(turn, dict), "each message must be an object with a role and a content")
-    return {_KEYS.get(folded(key), folded(key)): value for key, value in turn.items() if value is not None}
+    keyed: Message = {}
+    for name, value in turn.items():
+        if value is not None:
+            key = _KEYS.get(folded(name), folded(name))
+            require(key != "content" or keyed.get(key, "") in ("", value), "a message has two contents that differ")
+            keyed[key] = value
+    return keyed
 
 
 def _linked(turns: list[Message]) -> list[Message]:
@@ -124,13 +169,32 @@ def _linked(turns: list[Message]) -> list[Message]:
                 unanswered.remove(calls[0])
         elif _is_call(turn) and messages and messages[-1]["role"] == "assistant":
             # ShareGPT gives a reply's words and each of its calls a turn of their own.
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            messages[-1] = _merged(messages[-1], message)
             unanswered += message["tool_calls"]
             continue
         else:
             unanswered = list(message.get("tool_calls", ()))
         messages.append(message)
     return messages
+
+
+def _merged(reply: Message, call: Message) -> Message:
+    require(
+        reply.get("weight", 1) == call.get("weight", 1),
+        "a function_call and the turn before it are one reply, so both must be learned or neither",
+    )
+    merged = call | reply | {"tool_calls": reply.get("tool_calls", []) + call["tool_calls"]}
+    for key in ("content", *REASONING):
+        if call.get(key) and not reply.get(key):
+            merged[key] = call[key]
+        elif call.get(key):
+            texts = [*_as_list(reply[key]), *_as_list(call[key])]
+            merged[key] = texts if key == "content" else "\n".join(texts)
+    return merged
+
+
+def _as_list(content: str | list[str]) -> list[str]:
+    return content if isinstance(content, list) else [content]
 
 
 def _is_call(turn: Message) -> bool:
@@ -140,33 +204,69 @@ def _is_call(turn: Message) -> bool:
 def _message(turn: Message) -> Message:
     role = _ROLES.get(folded(str(turn.get("role"))))
     require(role, f"a message's role is {turn.get('role')!r:.40}, but must be one of: {', '.join(_ROLES)}")
-    require(turn.get("weight") in (None, 0, 1), "a message's weight must be 0 or 1")
+    message = {key: value for key, value in turn.items() if key not in ("tool_calls", "function_call", *SWITCHES)}
+    message["role"] = role
+    _check_fields(message)
     content, calls = turn.get("content"), listed(turn, "tool_calls")
-    if _is_call(turn) or "function_call" in turn:
-        given, content = (content, "") if _is_call(turn) else (turn["function_call"], content)
-        given = _parsed(given)
-        calls = given if isinstance(given, list) and given else [given]
-    message = {key: value for key, value in turn.items() if key not in ("tool_calls", "function_call")}
-    message |= {"role": role, "content": _content("" if content is None and calls else content, role == "tool")}
+    if _is_call(turn):
+        content, own = _words_and_calls(content)
+        calls = calls + [call for call in own if call not in calls]
+    elif not is_blank(turn.get("function_call")):
+        older = list(map(_call, _words_and_calls(turn["function_call"])[1]))
+        names = [_call(call)["name"] for call in calls]  # some servers give a call in both fields
+        calls = calls + [call for call in older if call["name"] not in names]
+    if role == "assistant" and isinstance(content, list):
+        content, thoughts, own = split_parts(content)
+        calls = calls + own
+        if thoughts:
+            earlier = [message.pop(key) for key in REASONING if message.get(key)]
+            message["reasoning_content"] = "\n".join(dict.fromkeys(earlier + thoughts))
+    message["content"] = content_of("" if content is None and calls else content, role == "tool")
+    if (weight := _weight(turn | {"role": role})) is not None:
+        message["weight"] = weight
     return message | {"tool_calls": [_call(call) for call in calls]} if calls else message
 
 
-def _content(content: Any, is_result: bool) -> str | list[str]:
-    if isinstance(content, str):
-        return content
-    if is_result and content is not None and not (isinstance(content, list) and any(map(_is_text, content))):
-        return json.dumps(content, ensure_ascii=False)
-    require(isinstance(content, list), f"a message's content must be a string or a list of parts, not {content!r:.40}")
-    for part in content:
-        if not isinstance(part, str) and not _is_text(part):
-            kind = part.get("type") if isinstance(part, dict) else part
-            raise HeadraceError(f"a message has a part of type {kind!r:.40}, but only text can be trained on")
-    return [part if isinstance(part, str) else part["text"] for part in content]
+def _check_fields(message: Message) -> None:
+    for key in sorted(message.keys() - _PLAIN_KEYS):
+        value = message[key]
+        if meaning_of(key) == Meaning.MEDIA:
+            check_media(f"messages.{key}", value)
+        elif meaning_of(key) == Meaning.PREFERENCE and isinstance(value, str | list | dict):
+            require(is_blank(value), preference_problem(f"messages.{key}"))
+        elif key in REASONING:
+            require(isinstance(value, str) or not value, f"a message's {key} must be a string, not {value!r:.40}")
+        elif meaning_of(key) == Meaning.LABEL:
+            require(value is not False, f"a message's {key} is false. To leave a reply unlearned, give it weight 0.")
 
 
-def _is_text(part: Any) -> bool:
-    kinds = ("text", "input_text", "output_text")
-    return isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get("text"), str)
+def _weight(turn: Message) -> int | None:
+    """1 or 0, if the turn has switches that say whether it is learned. One that says no decides."""
+    switches = switches_of(turn)
+    if not switches:
+        return None
+    is_learned = all(switches.values())
+    # OpenAI's and ms-swift's switches only apply to replies. In other tools, they make any turn a target.
+    asking = sorted(switches.keys() - {"weight", "loss", "loss_scale"})
+    if is_learned and asking and turn["role"] != "assistant":
+        raise HeadraceError(
+            f"a {turn['role']} message's {asking[0]} asks for it to be learned, but only replies are. "
+            "Turn it off, or give the rendered chat as `text` to learn all of it."
+        )
+    return int(is_learned)
+
+
+def _words_and_calls(given: Any) -> tuple[str, list[Any]]:
+    """Of a ShareGPT function_call. LLaMA-Factory lets a thought come first, and the calls stand in tags."""
+    words, calls = "", _parsed(given)
+    if isinstance(calls, str):
+        thought, tag, rest = calls.partition("</think>")
+        words, rest = (thought + tag, rest) if tag else ("", calls)
+        if tagged := _TAGGED_CALL.findall(rest):
+            words, calls = (words + _TAGGED_CALL.sub("", rest)).strip(), tagged
+        else:
+            calls = _parsed(rest)
+    return words, calls if isinstance(calls, list) and calls else [calls]
 
 
 def _call(given: Any) -> Message:
@@ -174,8 +274,14 @@ def _call(given: Any) -> Message:
     call = _parsed(given.get("function") or given) if isinstance(given, dict) else given
     named = isinstance(call, dict) and isinstance(call.get("name"), str)
     require(named, f"a tool call must be a JSON object with a name and arguments, not {given!r:.60}")
-    arguments = _parsed(call.get("arguments") or call.get("parameters") or {})
+    arguments = _parsed(next((call[key] for key in _ARGUMENTS if call.get(key)), {}))
     require(isinstance(arguments, dict), f"a tool call's arguments must be a JSON object, not {arguments!r:.60}")
+    if not arguments:
+        others = [
+            key for key, value in call.items() if value and key not in ("name", "id", "type", "index", *_ARGUMENTS)
+        ]
+        has_none = not others or not call.keys().isdisjoint(_ARGUMENTS)
+        require(has_none, f"a tool call has {', '.join(others):.60}, but its arguments must be under `arguments`")
     return {"name": call["name"], "arguments": arguments} | ({"id": given["id"]} if given.get("id") else {})
 
 

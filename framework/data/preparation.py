@@ -13,11 +13,11 @@ from framework.data.encoder import Encoded, Encoder
 from framework.data.meter import meter
 from framework.data.reading import read_examples
 from framework.data.rows import Row, RowWriter
-from framework.data.shapes import PLAIN, Example
+from framework.data.shapes import PLAIN, Example, folded
 from framework.data.sources import Source
 from framework.data.tally import NO_TARGET, Tally
 from framework.data.workers import Batch, encoded
-from framework.errors import require
+from framework.errors import HeadraceError, require
 from framework.runtime.machine import cpu_quota
 
 _BATCH_CHARACTERS = 1 << 18
@@ -27,13 +27,21 @@ _BATCH_ROWS = 1024
 def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: RowWriter) -> Tally:
     tally, seq_len = Tally(source.name), encoder.seq_len
     shares = deque([0.0], maxlen=1)  # the latest share of the source that has been read
-    batches = _batches(read_examples(source, config, shares.append, tally.asides))
+    labels: set[str] = set()  # fields that have dropped a row
+    batches = _batches(read_examples(source, config, shares.append, tally))
     with meter() as show, contextlib.closing(encoded(encoder, batches, usable_cores())) as results:
-        for example, result in _in_rows(results, seq_len):
+        for example, result in _in_rows(results, seq_len, tally):
             _count(tally, example, result, seq_len)
+            if example.dropped_by:
+                labels.add(example.dropped_by)
             if result.row is not None:
                 writer.add(result.row)
             show(shares[0], tally.tokens)
+    for name in sorted(labels & tally.unused.keys()):
+        raise HeadraceError(
+            f"{tally.unused[name]}: {name!r} is neither true nor false here, though in other rows it says not to "
+            f"learn them. If it is a class and not a preference, give data.ignore=[{folded(name)}]."
+        )
     require(tally.rows or tally.dropped, f"{source.name} is empty")
     require(tally.rows, f"{source.name} has no token to learn from: {'; '.join(tally.remarks)}")
     advice = f"Raise data.seq_len from {seq_len}." if tally.tokens_cut else "Chats need a reply, and rows two tokens."
@@ -50,10 +58,12 @@ def usable_cores() -> int:
 def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> None:
     for note in result.notes:
         tally.note(note, example.where)
+    for loss in result.losses:
+        tally.note(loss, example.where, is_loss=True)
     for name in example.left_out:
-        tally.note(
-            f"have a field {name!r}, which is not used. Alpaca rows take it as data.columns.input", example.where
-        )
+        note = f"have a field {name!r}, which is not used. Alpaca rows take it as data.columns.input"
+        tally.note(note, example.where, is_loss=True)
+    tally.name_unused((*example.unused, *result.unused), example.where)
     if (row := result.row) is None:
         tally.dropped += 1
         return
@@ -64,6 +74,7 @@ def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> Non
     if example.shape.name not in tally.shapes:
         tally.shapes.append(example.shape.name)
     tally.stop_tokens += [token for token in result.stop_tokens if token not in tally.stop_tokens]
+    tally.mid_turn_tokens += [token for token in result.mid_turn_tokens if token not in tally.mid_turn_tokens]
     tally.rows += 1
     tally.tokens += len(row.input_ids)
     tally.tokens_cut += result.length - len(row.input_ids)
@@ -81,7 +92,9 @@ def _batches(examples: Iterable[Example]) -> Iterator[Batch]:
         yield batch
 
 
-def _in_rows(results: Iterable[tuple[Example, Encoded]], seq_len: int) -> Iterator[tuple[Example, Encoded]]:
+def _in_rows(
+    results: Iterable[tuple[Example, Encoded]], seq_len: int, tally: Tally
+) -> Iterator[tuple[Example, Encoded]]:
     """Joins the pieces of each plain text, and cuts it into rows. A last token that is alone could teach nothing."""
     rest = np.empty(0, np.int32)
     for example, result in results:
@@ -93,4 +106,5 @@ def _in_rows(results: Iterable[tuple[Example, Encoded]], seq_len: int) -> Iterat
         for start in range(0, end - 1, seq_len):
             window = ids[start : start + seq_len]
             yield example, Encoded(Row(window, window), len(window))
+        tally.tokens_alone += end % seq_len == 1
         rest = ids[end:]

@@ -2,36 +2,32 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from framework.data.config import DataConfig
-from framework.data.files import Record, Seen, opened, read_text
+from framework.data.files import Aside, Record, Seen, UnreadColumns, opened, read_text
 from framework.data.objects import read_objects, starts_with_object
 from framework.data.pieces import pieces
 from framework.data.shapes import PLAIN, Columns, Example
 from framework.data.sources import JSON_SUFFIXES, OTHER_SUFFIXES, PYDOC, TABLE_SUFFIXES, Source, pydoc_text, suffix_of
 from framework.data.tables import find_header, no_header, read_table
+from framework.data.tally import Tally
 from framework.errors import HeadraceError, require
 from framework.extras import require_extra
 
-
-class Aside(NamedTuple):
-    """A choice that a reader made, of which the user should hear."""
-
-    text: str
-    where: str
+Item = Record | Example | Aside | UnreadColumns
 
 
-Item = Record | Example | Aside
-
-
-def read_examples(source: Source, config: DataConfig, seen: Seen, asides: dict[str, str]) -> Iterator[Example]:
-    """It adds to `asides` each of them, with the first place."""
-    columns = Columns(config.columns)
+def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) -> Iterator[Example]:
+    """It tells `tally` what the readers chose or left out."""
+    columns = Columns(config.columns, config.ignore)
     unseen = dict(config.columns)
     for item in _items(source, config, columns, seen):
         if isinstance(item, Aside):
-            asides.setdefault(*item)
+            tally.asides.setdefault(item.text, item.where)
+            tally.has_losses |= item.is_loss
+            continue
+        if isinstance(item, UnreadColumns):
+            tally.name_unused((name for name in item.names if not columns.ignores(name)), item.where)
             continue
         if isinstance(item, Record):
             for field in columns.find(item.fields) if unseen else ():
@@ -89,7 +85,8 @@ def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Colu
     # Spreadsheets also save tables as .txt, but prose may hold any line.
     if header and (is_table or config.separator or header.is_unmistakable):
         if header.skipped and any(line.strip(header.separator + " ") for line in head.split("\n")[: header.skipped]):
-            yield Aside("the lines above a table's header are left out", f"{name}, above line {header.skipped + 1}")
+            where = f"{name}, above line {header.skipped + 1}"
+            yield Aside("the lines above a table's header are left out", where, is_loss=True)
         if not header.quoted:
             yield Aside("quotation marks are read as text, since they do not enclose whole cells", name)
         yield from read_table(name, chunks, header, columns)
@@ -99,7 +96,7 @@ def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Colu
         yield from _document(name, chunks)
 
 
-def _unwrapped(record: Record, columns: Columns) -> Iterable[Record]:
+def _unwrapped(record: Record, columns: Columns) -> Iterable[Record | UnreadColumns]:
     """Some files keep their rows in a list inside one object, as in {"version": 1, "data": [...]}."""
 
     def is_row(value: object) -> bool:
@@ -112,7 +109,9 @@ def _unwrapped(record: Record, columns: Columns) -> Iterable[Record]:
     require(not others, f"{record.where}: {', '.join(lists)} each hold rows. Save the one to use as a file of its own.")
     require(all(isinstance(row, dict) for row in rows), f"{record.where}: each row in {key} must be a JSON object")
     size = record.size // len(rows)
-    return (Record(f"{record.where}, row {at} of {key}", row, size) for at, row in enumerate(rows, start=1))
+    records = (Record(f"{record.where}, row {at} of {key}", row, size) for at, row in enumerate(rows, start=1))
+    around = UnreadColumns([name for name in record.fields if name != key], record.where)
+    return itertools.chain([around], records)
 
 
 def _document(name: str, chunks: Iterable[str]) -> Iterator[Example]:

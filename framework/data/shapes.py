@@ -1,14 +1,17 @@
 """Tells from the names of a row's fields what kind of example it is."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from framework.data.fields import Meaning, is_blank, meaning_of, preference_problem, verdict
 from framework.errors import HeadraceError, require
 
-MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
+MASKS = ("attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+OPTIONS = ("enable_thinking", "reasoning_effort", "documents")  # of a chat template, in fields of their own
+_CHAT = ("system", "tools", "functions", "chat_template_kwargs", *OPTIONS)
 _CONTEXT = ("input", "context")
 
 
@@ -19,10 +22,10 @@ class Shape(NamedTuple):
 
 
 TOKENS = Shape("token ids", ("input_ids",), ("labels", *MASKS))
-MESSAGES = Shape("messages", ("messages",), ("system", "tools", "functions"))
-SHAREGPT = Shape("ShareGPT", ("conversations",), ("system", "tools"))
-ALPACA = Shape("Alpaca", ("instruction", "output"), ("input", "system", "history"))
-COMPLETION = Shape("prompt and completion", ("prompt", "completion"), ("system", "tools"))
+MESSAGES = Shape("messages", ("messages",), _CHAT)
+SHAREGPT = Shape("ShareGPT", ("conversations",), _CHAT)
+ALPACA = Shape("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT))
+COMPLETION = Shape("prompt and completion", ("prompt", "completion"), _CHAT)
 TEXT = Shape("text", ("text",))
 PLAIN = Shape("plain text", ())  # a piece of a file that is one document
 
@@ -37,11 +40,17 @@ class Example(NamedTuple):
     fields: dict[str, Any]  # under their usual names, with no nulls
     size: int  # in characters
     left_out: tuple[str, ...] = ()  # fields that look like a part of the prompt, and are not used
+    unused: tuple[str, ...] = ()  # the other fields that are not used
+    dropped_by: str | None = None  # a label or a weight that says not to learn the row
 
 
 @dataclass(frozen=True)
 class Columns:
     mapping: Mapping[str, str]  # from usual names to those of the data
+    ignored: Collection[str] = ()  # names that are read as if they were not there
+
+    def ignores(self, name: str) -> bool:
+        return folded(name) in self._ignored
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """The name that stands for each usual field, where there is one. Letter case only settles a tie."""
@@ -62,6 +71,10 @@ class Columns:
         wanted = {*self.mapping, *(field for shape in shapes for field in shape.needs + shape.takes)}
         return list(dict.fromkeys(name for field, name in found.items() if field in wanted))
 
+    def has_a_say(self, name: str) -> bool:
+        """Whether a field that no shape uses can change what a row means."""
+        return meaning_of(folded(name)) is not None and not self.ignores(name)
+
     def example(self, where: str, row: dict[str, Any], size: int) -> Example:
         found = self.find(row)
         fields = {field: row[name] for field, name in found.items() if row[name] is not None}
@@ -71,12 +84,19 @@ class Columns:
             raise self.unknown(where, list(row))
         used = {key: fields[key] for key in shape.needs + shape.takes if key in fields}
         names = {found[key] for key in used}
-        left_out = tuple(
-            name for name, value in row.items() if folded(name) in _CONTEXT and name not in names and value
-        )
-        return Example(where, shape, used, size, left_out if shape in (ALPACA, COMPLETION) else ())
+        example = Example(where, shape, used, size)
+        if len(names) == len(row):
+            return example
+        others = {name: value for name, value in row.items() if name not in names and not self.ignores(name)}
+        try:
+            return _with_others(example, others, names)
+        except HeadraceError as error:
+            raise HeadraceError(f"{where}: {error}") from error
 
     def unknown(self, where: str, names: list[str]) -> HeadraceError:
+        preferences = [name for name in names if self.has_a_say(name) and _is_preference(name)]
+        if preferences and not any(map(_is_preference, self.mapping.values())):
+            return HeadraceError(f"{where}: {preference_problem(preferences[0])}")
         needs = "; ".join(" and ".join(self.mapping.get(key, key) for key in shape.needs) for shape in self._shapes)
         found = ", ".join(repr(name)[1:-1][:40] for name in names[:12]) or "no fields"
         hint = (
@@ -94,12 +114,43 @@ class Columns:
         fields: dict[str, list[str]] = {folded(name): [] for name in self.mapping.values()}
         for field, name in self.mapping.items():
             fields[folded(name)].append(field)
-        return {field: [field] for field in FIELDS if field not in self.mapping} | fields
+        usual = [field for field in FIELDS if field not in self.mapping and field not in self._ignored]
+        return {field: [field] for field in usual} | fields
+
+    @cached_property
+    def _ignored(self) -> frozenset[str]:
+        return frozenset(map(folded, self.ignored))
 
     @cached_property
     def _shapes(self) -> list[Shape]:
         """Naming a field that a shape needs chooses that shape."""
         return [shape for shape in SHAPES if self.mapping.keys() & set(shape.needs)] or list(SHAPES)
+
+
+def _with_others(example: Example, others: dict[str, Any], names: set[str]) -> Example:
+    """Sorts the fields that are not the shape's own. `names` are those that are, as the data spells them."""
+    taken = {folded(name) for name in names}
+    # A preference set that was made for fine-tuning too repeats the chosen reply in the usual fields.
+    chosen = [value for name, value in others.items() if folded(name) == "chosen" and value]
+    if chosen and chosen[0] == example.fields.get(example.shape.needs[-1]):
+        taken.add("chosen")
+    left_out, unused, dropped_by = [], [], None
+    for name, value in others.items():
+        if is_blank(value):
+            continue
+        key = folded(name)
+        is_learned = verdict(name, key, value, example.fields, taken) if meaning_of(key) and example.fields else None
+        if is_learned is False:
+            dropped_by = name
+        elif key in _CONTEXT and example.shape in (ALPACA, COMPLETION):
+            left_out.append(name)
+        elif is_learned is None:
+            unused.append(name)
+    return example._replace(left_out=tuple(left_out), unused=tuple(unused), dropped_by=dropped_by)
+
+
+def _is_preference(name: str) -> bool:
+    return meaning_of(folded(name)) == Meaning.PREFERENCE
 
 
 @lru_cache(1024)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from framework.data.files import MAX_ROW_CHARACTERS, Record, too_long
+from framework.data.files import MAX_ROW_CHARACTERS, Aside, Record, UnreadColumns, too_long
 from framework.data.shapes import SHAPES, Columns, folded
 from framework.errors import HeadraceError, require
 
@@ -14,6 +14,10 @@ _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\0"  # for a single column, whose commas are text
 _TITLE_LINES = 50
 _DEFINING = {field for shape in SHAPES for field in shape.needs}
+_SWALLOWED = (
+    "a cell in quotation marks runs over lines that look like rows of their own, and they are read as its text. "
+    "If the marks are part of the text, double them and put their cells in quotation marks"
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,9 @@ def no_header(name: str, head: str, columns: Columns, separator: str | None) -> 
     return HeadraceError(f"{problem} A table needs a header, and data.separator if that is not one of , ; | or a tab.")
 
 
-def read_table(name: str, chunks: Iterator[str], header: Header, columns: Columns) -> Iterator[Record]:
+def read_table(
+    name: str, chunks: Iterator[str], header: Header, columns: Columns
+) -> Iterator[Record | Aside | UnreadColumns]:
     names, found = header.names, columns.find(header.names)
     shape = columns.shape_of(found)
     assert shape is not None
@@ -80,6 +86,7 @@ def read_table(name: str, chunks: Iterator[str], header: Header, columns: Column
     # The header settles the shape, also for a row with an empty cell.
     rivals = {found[field] for field in found if field in _DEFINING} - {found[field] for field in shape.needs}
     rivals -= {found[field] for field in shape.takes if field in found}
+    yield UnreadColumns(sorted(rivals), f"{name}, line {header.skipped + 1}")
     where, size = f"{name}, line 1", 0
 
     def lines() -> Iterator[str]:
@@ -113,8 +120,20 @@ def read_table(name: str, chunks: Iterator[str], header: Header, columns: Column
             f"{where}: this row has {len(cells)} cells, but the header has {len(names)}. "
             f"A cell that holds {header.separator!r} or a line break must be in quotation marks.",
         )
+        if _swallows_rows(cells, header.separator, range(needed, len(names) + 1)):
+            yield Aside(_SWALLOWED, where, is_loss=True)
         row = itertools.zip_longest(names, cells[: len(names)])
         yield Record(where, {key: cell or None for key, cell in row if key not in rivals}, size)
+
+
+def _swallows_rows(cells: list[str], separator: str, widths: range) -> bool:
+    """Whether a row spans several lines, of which each would be a row too if quotation marks were only text."""
+    inside = "".join(cell for cell in cells if "\n" in cell)
+    is_prose = separator != "\t" and inside.count(separator) == inside.count(separator + " ")
+    if separator not in inside or is_prose:
+        return False
+    lines = [line for line in separator.join(cells).split("\n") if line.strip()]
+    return len(lines) > 1 and all(line.count(separator) + 1 in widths for line in lines)
 
 
 def _repeats_header(cells: list[str], folded_names: list[str]) -> bool:

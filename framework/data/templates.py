@@ -5,6 +5,7 @@ from typing import Any
 
 from framework.data.encoder import opening_of
 from framework.data.files import read_text
+from framework.data.rendering import ChatTemplate
 from framework.errors import HeadraceError, first_line, require
 from framework.model.tokenizer import pretrained_tokenizer
 
@@ -28,9 +29,10 @@ def set_template(tokenizer: Any, name: str) -> None:
     """It goes on the tokenizer itself, which the export saves."""
     tokenizer.chat_template = _template(tokenizer, name)
     try:
-        text = tokenizer.apply_chat_template([{"role": "user", "content": "Qmessage"}], tokenize=False)
-    except Exception as error:  # a template is code, and may raise anything
-        raise HeadraceError(f"data.chat_template: {name} cannot render a chat: {first_line(error)}") from error
+        text = ChatTemplate(tokenizer).render([{"role": "user", "content": "Qmessage"}])
+    except HeadraceError as error:
+        cause = first_line(error.__cause__ or error)
+        raise HeadraceError(f"data.chat_template: {name} cannot render a chat: {cause}") from error
     require("Qmessage" in text, f"data.chat_template: {name} is not a Jinja template that renders `messages`")
 
 
