@@ -27,8 +27,9 @@ import sys
 from framework.data.config import DataConfig
 from framework.data.reading import read_examples
 from framework.data.sources import find_source
+from framework.data.tally import Tally
 
-examples = read_examples(find_source(sys.argv[1]), DataConfig(), lambda share: None, {})
+examples = read_examples(find_source(sys.argv[1]), DataConfig(), lambda share: None, Tally(sys.argv[1]))
 print(sum(example.size for example in examples), "characters")
 """
 FILES = {
