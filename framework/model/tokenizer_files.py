@@ -38,6 +38,7 @@ def _spell_for_version_4(settings: dict[str, Any], tokenizer: Any) -> None:
     # Version 4 takes `extra_special_tokens` for named ones, and fails on a list.
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    # Its processors need the named ones. Given both, 5.17 drops the list, though those tokens stay special.
     if named := settings.get("model_specific_special_tokens"):
         settings["extra_special_tokens"] = named
     # With a tokenizer.model, llama.cpp learns from this table which tokens are marks.

@@ -75,21 +75,22 @@ def test_stop_tokens_reach_a_nested_text_config(tmp_path):
     assert (values["eos_token_id"], values["text_config"]["eos_token_id"]) == ([106], [1, 106])
 
 
-def test_the_tokenizer_has_the_settings_of_version_4_and_reads_back_unchanged(tmp_path):
+@pytest.mark.parametrize(("listed", "named"), [(["<|start|>"], {}), ([], {"image_token": "<|stop|>"})])
+def test_the_tokenizer_has_the_settings_of_version_4_and_reads_back_unchanged(tmp_path, listed, named):
     first = tokenizer_with(CHATML)
-    first.add_special_tokens({"extra_special_tokens": ["<|start|>"]})
+    first.add_special_tokens({"extra_special_tokens": listed})
     first.save_pretrained(tmp_path / "base")
     path = tmp_path / "base/tokenizer_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"image_token": "<|stop|>"}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | named))
     before = pretrained_tokenizer(str(tmp_path / "base"))
     write_tokenizer(before, tmp_path / "model")
 
     settings = json.loads((tmp_path / "model/tokenizer_config.json").read_text())
     assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
-    assert settings["additional_special_tokens"] == ["<|start|>"]
-    assert settings["extra_special_tokens"] == {"image_token": "<|stop|>"}
+    assert settings.get("additional_special_tokens", []) == listed
+    assert settings.get("extra_special_tokens", {}) == named
     assert settings["added_tokens_decoder"][str(STOP)]["special"]
     assert (settings["add_bos_token"], settings["add_eos_token"]) == (True, False)
     after = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     assert after.backend_tokenizer.to_str() == before.backend_tokenizer.to_str()
-    assert (after.special_tokens_map, after.extra_special_tokens) == (before.special_tokens_map, ["<|start|>"])
+    assert (after.special_tokens_map, after.extra_special_tokens) == (before.special_tokens_map, listed)
