@@ -141,8 +141,7 @@ class _ReplyFinder:
         found = self._text.find(header, floor, limit) if header else -1
         after_header = found + len(header) if found >= 0 else None
         if first and kind == PassageKind.WORDS:
-            blank = first.passage.before
-            return limit - len(blank) if self._text.endswith(blank, after_header or floor, limit) else limit
+            return limit - _shared_end(self._text[after_header or floor : limit], first.passage.before)
         if first is None and after_header is None:
             require(not self._marked.is_skipped(at), f"the chat template does not render message {at + 1}")
         starts = [start for start in (*partial[:1], after_header) if start is not None]
@@ -168,7 +167,11 @@ class _ReplyFinder:
         before = self._located[earlier[0] - 1].stop if earlier[0] else 0
         opening = self._text[before : self._located[earlier[0]].start]
         opening = opening.rpartition(self._endings.header)[2] if self._endings.header else opening
-        return first.start - shared_start(self._text[floor : first.start][::-1], opening[::-1])
+        return first.start - _shared_end(self._text[floor : first.start], opening)
+
+
+def _shared_end(a: str, b: str) -> int:
+    return shared_start(a[::-1], b[::-1])
 
 
 def _is_learned(message: Message) -> bool:

@@ -8,9 +8,10 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from framework.data.fields import Meaning, is_blank, meaning_of
+from framework.data.fields import Meaning, meaning_of
 from framework.data.files import MAX_ROW_CHARACTERS, Record, Seen, UnreadColumns, opened, too_long
 from framework.data.shapes import Columns, folded
+from framework.data.values import is_blank
 from framework.errors import HeadraceError, first_line, require
 
 _BATCH_ROWS = 32

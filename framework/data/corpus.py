@@ -69,6 +69,7 @@ def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], voca
     tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
     maker = Maker(_key(identity, settings, _code()), tokenizer_key, lambda: asked.cache_info().currsize > 0, write)
     rows, tally = cached(maker)
+    tally.has_losses |= source.skips_files  # not stored, since such files are no part of the cache's key
     tally.announce()
     return rows, tally
 

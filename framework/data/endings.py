@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import Any
 
-from framework.data.fitting import Abilities
+from framework.data.fitting import SAMPLE_TOOLS, Abilities
 from framework.data.messages import Chat, Message
 from framework.data.rendering import ChatTemplate, Options, shared_start, shared_tags, thinking_options
 
@@ -127,8 +127,10 @@ class TurnEndings:
         return tokens
 
     def _render(self, messages: list[Message], options: Options | None = None) -> str:
-        chat, _ = self._abilities.fit(Chat(messages, []))
-        return self._template.attempt(chat.messages, options=options) or ""
+        # A tokenizer may keep a second template, for chats that offer tools.
+        tools = SAMPLE_TOOLS if any("tool_calls" in message for message in messages) else []
+        chat, _ = self._abilities.fit(Chat(messages, tools))
+        return self._template.attempt(chat.messages, chat.tools, options=options) or ""
 
     def _tokens_in(self, text: str) -> list[str]:
         return re.findall(_any_of({token for token in self._added if token in text}), text)

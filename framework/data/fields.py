@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-from framework.data.switches import truth_of
+from framework.data.values import is_blank, truth_of
 from framework.errors import HeadraceError, require
 
 
@@ -21,6 +21,7 @@ class Meaning(enum.Enum):
     PREFERENCE = (
         r"(chosen|rejected)(_(response|messages?|conversations?|completion|answer|output|text|input_ids|ids))?"
         r"|(response|messages|completion|answer|output|text|input_ids)_(chosen|rejected)"
+        r"|(non_|dis)?preferred_(output|response|completion)|negative_messages"
     )
     LABEL = r"label|kto_tag|kto_label|desirable|is_desirable"
     WEIGHT = r"weight|loss_weight|sample_weight|loss_scale"
@@ -31,22 +32,12 @@ class Meaning(enum.Enum):
 
 _BAD_LABELS = ("-1", "-1.0", "bad", "rejected", "undesirable")
 _GOOD_LABELS = ("good", "chosen", "desirable")
-_NOTHING = ("", "[]", "{}", "null", "none", "nan")
 
 
 @lru_cache(1024)
 def meaning_of(name: str) -> Meaning | None:
     """`name` is folded."""
     return next((meaning for meaning in Meaning if re.fullmatch(meaning.value, name)), None)
-
-
-def is_blank(value: Any) -> bool:
-    """Whether it holds nothing, in any of the ways that tables and pandas write that."""
-    if isinstance(value, str):
-        return len(value) < 100 and value.strip().lower() in _NOTHING
-    if isinstance(value, list | dict):
-        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
-    return value is None or value != value or value == b""
 
 
 def check_media(name: str, value: Any) -> None:

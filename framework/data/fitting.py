@@ -16,6 +16,9 @@ TOOLS_AS_TEXT = (
 )
 SYSTEM_AS_USER = "have a system message, which the chat template cannot render, so it opens the first user turn"
 
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+SAMPLE_TOOLS = [{"type": "function", "function": {"name": "Qtool", "description": "x", "parameters": _PARAMETERS}}]
+
 _CALL_FORMS = ("object", "string", "flat")
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
 
@@ -38,21 +41,19 @@ class Abilities:
                 return False
             return all(word in text for word in words)
 
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        tools = [{"type": "function", "function": {"name": "Qtool", "description": "x", "parameters": parameters}}]
         call: Message = {"id": "call00001", "name": "Qcall", "arguments": {"x": "y"}}
         result = {"role": "tool", "content": "Qresult", "tool_call_id": "call00001", "name": "Qtool"}
 
         def takes(form: str) -> bool:
             calling = {"role": "assistant", "content": "", "tool_calls": [_in_form(call, form)]}
-            return shows(["Qcall", "Qresult"], [_USER, calling, result, _REPLY], tools)
+            return shows(["Qcall", "Qresult"], [_USER, calling, result, _REPLY], SAMPLE_TOOLS)
 
         parts = [{"type": "text", "text": "Qone"}, {"type": "text", "text": "Qtwo"}]
         return Abilities(
             system=shows(["Qsystem"], [{"role": "system", "content": "Qsystem"}, _USER, _REPLY]),
             developer=shows(["Qsystem"], [{"role": "developer", "content": "Qsystem"}, _USER, _REPLY]),
             reasoning=frozenset(key for key in REASONING if shows(["Qwhy"], [_USER, _REPLY | {key: "Qwhy"}])),
-            definitions=shows(["Qtool"], [_USER, _REPLY], tools),
+            definitions=shows(["Qtool"], [_USER, _REPLY], SAMPLE_TOOLS),
             call_form=next(filter(takes, _CALL_FORMS), None),
             between_parts="" if shows(["QoneQtwo"], [{"role": "user", "content": parts}, _REPLY]) else "\n",
         )

@@ -1,18 +1,16 @@
 """Brings every shape of conversation into the one that chat templates read."""
 
-import ast
-import contextlib
 import json
-import re
-import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from framework.data.fields import Meaning, check_media, is_blank, meaning_of, preference_problem
+from framework.data.calls import call_of, tool_of, words_and_calls
+from framework.data.fields import Meaning, check_media, meaning_of, preference_problem
 from framework.data.parts import content_of, split_parts
 from framework.data.shapes import ALPACA, COMPLETION, OPTIONS, Example, folded
-from framework.data.switches import SWITCHES, switches_of, truth_of
+from framework.data.switches import SWITCHES, switches_of
+from framework.data.values import is_blank, parsed, truth_of
 from framework.errors import HeadraceError, require
 
 Message = dict[str, Any]
@@ -32,9 +30,8 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "ipython": "tool",
 }
 _KEYS = {"from": "role", "value": "content"}
+_USE_WEIGHT = "Remove that field, and give weight 0 to a reply that is not to be learned."
 _PLAIN_KEYS = {"role", "content"}
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 class Chat(NamedTuple):
@@ -63,7 +60,7 @@ def chat_of(example: Example) -> Chat:
     # OpenAI's older `functions` stand in for `tools`, and so do tools among the options.
     given = {key: listed(fields, key) for key in ("tools", "functions")}
     given["chat_template_kwargs.tools"] = listed({"tools": options.pop("tools", "")}, "tools")
-    offers = {key: list(map(_tool, tools)) for key, tools in given.items() if tools}
+    offers = {key: list(map(tool_of, tools)) for key, tools in given.items() if tools}
     tools = next(iter(offers.values()), [])
     unused = [key for key, others in offers.items() if others != tools]
     return Chat(messages, tools, options, tuple(unused))
@@ -79,7 +76,7 @@ def text_of(fields: dict[str, Any], key: str) -> str:
 
 
 def listed(fields: dict[str, Any], key: str) -> list[Any]:
-    value = _parsed(fields.get(key, ""))
+    value = parsed(fields.get(key, ""))
     if not isinstance(value, list) and is_blank(value):
         return []
     value = [value] if isinstance(value, dict) and key in ("tools", "functions", "tool_calls") else value
@@ -89,8 +86,8 @@ def listed(fields: dict[str, Any], key: str) -> list[Any]:
 
 def holds_messages(value: Any) -> bool:
     """A table can only hold a list of messages as text."""
-    if isinstance(value, str) and value.startswith("[") and isinstance(parsed := _parsed(value), list):
-        return bool(parsed) and all(map(_is_turn, parsed))
+    if isinstance(value, str) and value.startswith("[") and isinstance(turns := parsed(value), list):
+        return bool(turns) and all(map(_is_turn, turns))
     return isinstance(value, list) or _is_turn(value)
 
 
@@ -100,24 +97,14 @@ def _is_turn(value: Any) -> bool:
 
 def _options(fields: dict[str, Any]) -> dict[str, Any]:
     """The row's chat_template_kwargs, and the options that have fields of their own."""
-    nested = _parsed(fields.get("chat_template_kwargs"))
+    nested = parsed(fields.get("chat_template_kwargs"))
     nested = {} if not isinstance(nested, dict) and is_blank(nested) else nested
     require(isinstance(nested, dict), f"chat_template_kwargs must be a JSON object, not {nested!r:.40}")
-    options = {key: _parsed(fields[key]) for key in OPTIONS if key in fields and fields[key] not in ("", [])}
+    options = {key: parsed(fields[key]) for key in OPTIONS if key in fields and fields[key] not in ("", [])}
     options = {key: value for key, value in options.items() if value == value}  # pandas writes an empty cell as NaN
     if (switch := truth_of(options.get("enable_thinking"))) is not None:
         options["enable_thinking"] = switch  # a table's "false" would be true in a template
     return options | {key: value for key, value in nested.items() if value is not None}
-
-
-def _parsed(value: Any) -> Any:
-    """The list or object that a string spells, in JSON or as pandas writes it. Anything else stays as it is."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value, strict=False)
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):  # it raises five kinds
-            return json.loads(json.dumps(ast.literal_eval(value.strip()))) if len(value) < 1 << 20 else value
-    return value
 
 
 def _turn(role: str, content: str) -> Message:
@@ -142,7 +129,7 @@ def _history(fields: dict[str, Any]) -> list[Message]:
 
 def _keyed(turn: Any) -> Message:
     """Tables saved as JSON fill in nulls, which templates would take for values."""
-    turn = _parsed(turn)
+    turn = parsed(turn)
     require(isinstance(turn, dict), "each message must be an object with a role and a content")
     keyed: Message = {}
     for name, value in turn.items():
@@ -209,11 +196,11 @@ def _message(turn: Message) -> Message:
     _check_fields(message)
     content, calls = turn.get("content"), listed(turn, "tool_calls")
     if _is_call(turn):
-        content, own = _words_and_calls(content)
+        content, own = words_and_calls(content)
         calls = calls + [call for call in own if call not in calls]
     elif not is_blank(turn.get("function_call")):
-        older = list(map(_call, _words_and_calls(turn["function_call"])[1]))
-        names = [_call(call)["name"] for call in calls]  # some servers give a call in both fields
+        older = list(map(call_of, words_and_calls(turn["function_call"])[1]))
+        names = [call_of(call)["name"] for call in calls]  # some servers give a call in both fields
         calls = calls + [call for call in older if call["name"] not in names]
     if role == "assistant" and isinstance(content, list):
         content, thoughts, own = split_parts(content)
@@ -224,7 +211,7 @@ def _message(turn: Message) -> Message:
     message["content"] = content_of("" if content is None and calls else content, role == "tool")
     if (weight := _weight(turn | {"role": role})) is not None:
         message["weight"] = weight
-    return message | {"tool_calls": [_call(call) for call in calls]} if calls else message
+    return message | {"tool_calls": [call_of(call) for call in calls]} if calls else message
 
 
 def _check_fields(message: Message) -> None:
@@ -237,7 +224,11 @@ def _check_fields(message: Message) -> None:
         elif key in REASONING:
             require(isinstance(value, str) or not value, f"a message's {key} must be a string, not {value!r:.40}")
         elif meaning_of(key) == Meaning.LABEL:
-            require(value is not False, f"a message's {key} is false. To leave a reply unlearned, give it weight 0.")
+            require(truth_of(value) is not False, f"a message's {key} is {value}. {_USE_WEIGHT}")
+        elif meaning_of(key) == Meaning.MASK:
+            require(
+                is_blank(value), f"a message has a {key}, which could mean either to learn it or not. {_USE_WEIGHT}"
+            )
 
 
 def _weight(turn: Message) -> int | None:
@@ -254,41 +245,3 @@ def _weight(turn: Message) -> int | None:
             "Turn it off, or give the rendered chat as `text` to learn all of it."
         )
     return int(is_learned)
-
-
-def _words_and_calls(given: Any) -> tuple[str, list[Any]]:
-    """Of a ShareGPT function_call. LLaMA-Factory lets a thought come first, and the calls stand in tags."""
-    words, calls = "", _parsed(given)
-    if isinstance(calls, str):
-        thought, tag, rest = calls.partition("</think>")
-        words, rest = (thought + tag, rest) if tag else ("", calls)
-        if tagged := _TAGGED_CALL.findall(rest):
-            words, calls = (words + _TAGGED_CALL.sub("", rest)).strip(), tagged
-        else:
-            calls = _parsed(rest)
-    return words, calls if isinstance(calls, list) and calls else [calls]
-
-
-def _call(given: Any) -> Message:
-    given = _parsed(given)
-    call = _parsed(given.get("function") or given) if isinstance(given, dict) else given
-    named = isinstance(call, dict) and isinstance(call.get("name"), str)
-    require(named, f"a tool call must be a JSON object with a name and arguments, not {given!r:.60}")
-    arguments = _parsed(next((call[key] for key in _ARGUMENTS if call.get(key)), {}))
-    require(isinstance(arguments, dict), f"a tool call's arguments must be a JSON object, not {arguments!r:.60}")
-    if not arguments:
-        others = [
-            key for key, value in call.items() if value and key not in ("name", "id", "type", "index", *_ARGUMENTS)
-        ]
-        has_none = not others or not call.keys().isdisjoint(_ARGUMENTS)
-        require(has_none, f"a tool call has {', '.join(others):.60}, but its arguments must be under `arguments`")
-    return {"name": call["name"], "arguments": arguments} | ({"id": given["id"]} if given.get("id") else {})
-
-
-def _tool(given: Any) -> dict[str, Any]:
-    """In the form that a server's clients send."""
-    tool = _parsed(given)
-    require(isinstance(tool, dict), f"each of the tools must be a JSON object, not {tool!r:.60}")
-    if "function" in tool:
-        return tool
-    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}

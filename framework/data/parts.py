@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from framework.data.fields import Meaning, is_blank, meaning_of
+from framework.data.fields import Meaning, meaning_of
+from framework.data.values import is_blank
 from framework.errors import HeadraceError, require
 
 _TEXT = ("text", "input_text", "output_text")

@@ -36,7 +36,7 @@ class Passage(NamedTuple):
     message: int
     kind: PassageKind
     text: str  # without the blank space around it
-    before: str  # the blank space that it starts with
+    before: str  # the blank space and tags that come before it in its field
 
 
 class Located(NamedTuple):
@@ -119,12 +119,12 @@ class MarkedChat:
         return chosen
 
     def _message(self, at: int, message: Message, chosen: Container[int] | None) -> Message:
-        def mark(text: str, kind: PassageKind) -> str:
+        def mark(text: str, kind: PassageKind, opening: str = "") -> str:
             number, core = len(self._passages), text.strip()
             # Blank space stays outside, where a template can trim it.
             before = text[: len(text) - len(text.lstrip())]
             after = text[len(before) + len(core) :]
-            self._passages.append(Passage(at, kind, core, before))
+            self._passages.append(Passage(at, kind, core, opening + before))
             if chosen is not None and number not in chosen:
                 return text
             return f"{before}{self._prefix}{2 * number}^{core}{self._prefix}{2 * number + 1}^{after}"
@@ -133,9 +133,10 @@ class MarkedChat:
             parts = _CONTROL.split(text)
             closers = (index for index in range(1, len(parts), 2) if _END_OF_THOUGHT.fullmatch(parts[index]))
             thought_ends = max(closers, default=0) if message["role"] == "assistant" else 0
-            for index in range(0, len(parts), 2):
-                if parts[index].strip():
-                    parts[index] = mark(parts[index], PassageKind.REASONING if index < thought_ends else kind)
+            filled = [index for index in range(0, len(parts), 2) if parts[index].strip()]
+            for index in filled:
+                opening = "".join(parts[:index]) if index == filled[0] else ""
+                parts[index] = mark(parts[index], PassageKind.REASONING if index < thought_ends else kind, opening)
             return "".join(parts)
 
         def mark_strings(value: Any, kind: PassageKind) -> Any:

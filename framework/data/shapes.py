@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from framework.data.fields import Meaning, is_blank, meaning_of, preference_problem, verdict
+from framework.data.fields import Meaning, meaning_of, preference_problem, verdict
+from framework.data.values import is_blank
 from framework.errors import HeadraceError, require
 
 MASKS = ("attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
@@ -92,6 +93,8 @@ class Columns:
             return _with_others(example, others, names)
         except HeadraceError as error:
             raise HeadraceError(f"{where}: {error}") from error
+        except RecursionError:
+            raise HeadraceError(f"{where}: the row is nested too deeply") from None
 
     def unknown(self, where: str, names: list[str]) -> HeadraceError:
         preferences = [name for name in names if self.has_a_say(name) and _is_preference(name)]

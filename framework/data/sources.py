@@ -48,6 +48,7 @@ class Source:
     name: str
     files: tuple[str, ...] = ()
     dataset: Any = None  # of the hub
+    skips_files: bool = False  # its folder also holds files of other kinds
 
     def identity(self) -> list[object]:
         """Changes with the data. Files are told by content while that is quick, and past that by size and times."""
@@ -78,11 +79,11 @@ def _found(name: str, held_out: bool) -> Source:
     if name == PYDOC:
         return Source(name)
     if os.path.isdir(name):
-        return Source(name, _data_files(name, os.path.join(glob.escape(name), "**"), any_suffix=False))
+        return _matching(name, os.path.join(glob.escape(name), "**"), any_suffix=False)
     if not os.path.lexists(name):
         require("://" not in name, f"{name} is an address. Download it, or name a hub data set as owner/name.")
         if re.search(r"[*?[]", name):
-            return Source(name, _data_files(name, name, any_suffix=True))
+            return _matching(name, name, any_suffix=True)
         is_file_name = suffix_of(name) in _DATA_SUFFIXES + OTHER_SUFFIXES or os.path.isdir(name.partition("/")[0])
         if HUB_NAME.fullmatch(name) and not is_file_name:
             return Source(name, dataset=open_split(name, held_out))
@@ -101,7 +102,7 @@ def pydoc_text() -> str:
     return "\n".join(topics.values())
 
 
-def _data_files(name: str, pattern: str, any_suffix: bool) -> tuple[str, ...]:
+def _matching(name: str, pattern: str, any_suffix: bool) -> Source:
     matches = sorted({path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)}, key=_natural)
     matches = [path for path in matches if not _ABOUT_DATA.fullmatch(os.path.basename(path))]
     files = tuple(path for path in matches if any_suffix or suffix_of(path) in _DATA_SUFFIXES)
@@ -115,7 +116,7 @@ def _data_files(name: str, pattern: str, any_suffix: bool) -> tuple[str, ...]:
     held_out = [file for file in files if _HELD_OUT.search(file[shared:])]
     if held_out and any("train" in file[shared:].lower() for file in files):
         log.warning("%s takes in %r together with the training files. A glob can tell them apart.", name, held_out[0])
-    return files
+    return Source(name, files, skips_files=bool(others))
 
 
 def _natural(path: str) -> tuple[list[str | int], str]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from framework.data.values import truth_of
 from framework.errors import HeadraceError, require
 
 # OpenAI's weight, LLaMA-Factory's loss_weight, ms-swift's loss and loss_scale, Axolotl's train and training.
@@ -10,13 +11,6 @@ _OFF = ("masked",)  # torchtune's
 _RANGES = ("train_detail", "training_detail", "reasoning_training_detail")  # Axolotl's, of characters
 
 SWITCHES = frozenset((*_ON, *_OFF, *_RANGES))
-_SPELLINGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-
-
-def truth_of(value: Any) -> bool | None:
-    """True or false, also as a number or as a table's cell spells it. None for any other value."""
-    is_scalar = isinstance(value, str | int | float)
-    return _SPELLINGS.get(str(value).strip().lower()) if is_scalar else None
 
 
 def switches_of(turn: dict[str, Any]) -> dict[str, bool]:

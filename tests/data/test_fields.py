@@ -170,6 +170,8 @@ def test_other_tools_switches_turn_a_reply_off(open_rows, off, on, warnings_logg
         ({"role": "user", "train": True}, "a user message's train asks for it to be learned"),
         ({"images": ["a.png"]}, "'messages.images' holds images"),
         ({"role": "tool", "content": [{"type": "image", "url": "a.png"}]}, "part of type 'image'"),
+        ({"mask": 1}, "could mean either"),
+        ({"label": False}, "label is False"),
         ({"value": "other"}, "two contents"),
         ({"tool_calls": [{"name": "f", "params": {"x": 1}}]}, "has params, but its arguments must be under"),
     ],
@@ -206,3 +208,10 @@ def test_a_table_is_whole_only_if_no_line_is_lost(tmp_path, content, is_whole, w
 def test_a_last_token_that_is_left_alone_is_counted(tmp_path, text, is_whole):
     (tmp_path / "a.txt").write_text(text)
     assert corpus_of(tmp_path / "a.txt", TOKENIZER, 4).tallies[0].is_whole == is_whole
+
+
+def test_a_folder_with_files_that_are_not_read_is_not_whole(tmp_path):
+    as_json(tmp_path, [GOOD])
+    assert corpus_of(tmp_path, TOKENIZER).tallies[0].is_whole
+    (tmp_path / "more.xlsx").write_bytes(b"PK")
+    assert not corpus_of(tmp_path, TOKENIZER).tallies[0].is_whole

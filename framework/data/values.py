@@ -1,0 +1,35 @@
+"""Reads the values that a table can only spell as text."""
+
+import ast
+import contextlib
+import json
+import warnings
+from typing import Any
+
+_NOTHING = ("", "[]", "{}", "null", "none", "nan")
+_SPELLINGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def parsed(value: Any) -> Any:
+    """The list or object that a string spells, in JSON or as pandas writes it. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value, strict=False)
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):  # it raises five kinds
+            return json.loads(json.dumps(ast.literal_eval(value.strip()))) if len(value) < 1 << 20 else value
+    return value
+
+
+def is_blank(value: Any) -> bool:
+    """Whether it holds nothing, in any of the ways that tables and pandas write that."""
+    if isinstance(value, str):
+        return len(value) < 100 and value.strip().lower() in _NOTHING
+    if isinstance(value, list | dict):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    return value is None or value != value or value == b""
+
+
+def truth_of(value: Any) -> bool | None:
+    """True or false, also as a number or as a table's cell spells it. None for any other value."""
+    is_scalar = isinstance(value, str | int | float)
+    return _SPELLINGS.get(str(value).strip().lower()) if is_scalar else None
