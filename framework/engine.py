@@ -145,8 +145,7 @@ class Engine:
 
     @property
     def arrangement(self) -> Arrangement:
-        owners, plans = self.planned.planner.owners, self.planned.plans
-        return Arrangement(owners.positions, tuple(plans[rank].training.placement for rank in owners.first_replica))
+        return self.planned.arrangement
 
     def state_to_save(self, frozen: bool) -> tuple[dict[str, Piece], dict[str, int]]:
         """This rank's part, as views that hold until the next step, and each parameter's Adam count."""
@@ -228,7 +227,7 @@ class Engine:
     ) -> Run:
         seed = seed_from(self.settings.seed, self.steps)
         with self._at_stake() as executor:
-            return executor.run(program, executor.feeds(batches, seed), seed, scale, lr, recorder)
+            return executor.run(program, batches, seed, scale, lr, recorder)
 
     @contextlib.contextmanager
     def _at_stake(self) -> Iterator[Executor]:

@@ -28,6 +28,7 @@ from framework.model.tokenizer import Tokenizer
 from framework.model.tokens import TokenChain
 from framework.model.untrained_tokens import warn_of_untrained_tokens
 from framework.plan.arrangement import Arrangement
+from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.runtime.budget import device_budget
 from framework.runtime.foresight import likely_seconds, seems_to_fit
 from framework.runtime.settings import Settings
@@ -179,7 +180,8 @@ def _as_before(
     if same and config.train.micro_batch_size:
         same = config.train.micro_batch_size == batching.micro_batch_size
     elif same and target.on_gpu and target.budget is not None:
-        same = seems_to_fit(chain, _settings(config, batching), target.ranks // replicas, replicas, target.budget)
+        depth, in_rounds = target.ranks // replicas, bool(earlier.get("round_size"))
+        same = seems_to_fit(chain, _settings(config, batching), depth, replicas, target.budget, in_rounds)
     if not same:
         log.info("The layout or the micro-batch differs from the checkpoint's, so results will differ by rounding.")
     return batching if same else None
@@ -206,9 +208,13 @@ def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target
     # More tokens at once run a little faster, but leave less memory for keeping blocks.
     if depth == 1 and 2 * size <= rows and seconds(2 * size) < seconds(size):
         return of_size(2 * size)
-    while size > 1 and not seems_to_fit(chain, _settings(config, of_size(size)), depth, replicas, budget):
-        size //= 2
-    return of_size(size)
+    # Rounds take host memory, so a smaller micro-batch that needs none comes first.
+    halvings = [size >> times for times in range(size.bit_length())]
+    at_once = [(tried, False) for tried in halvings if rows <= tried * MOST_IN_A_ROUND]
+    for tried, in_rounds in [*at_once, *((tried, True) for tried in halvings)]:
+        if seems_to_fit(chain, _settings(config, of_size(tried)), depth, replicas, budget, in_rounds):
+            return of_size(tried)
+    return of_size(1)
 
 
 def _settings(config: Config, batching: Batching) -> Settings:

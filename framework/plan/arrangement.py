@@ -11,13 +11,14 @@ from framework.plan.placement import Placement
 class Arrangement:
     positions: tuple[tuple[int, ...], ...]  # of each layer
     placements: tuple[Placement, ...]  # of each position
+    round_size: int | None = None  # each replica's micro-batches in a round, if a step has several
 
     def as_json(self) -> dict[str, Any]:
         placements = [
             {key: sorted(value) if isinstance(value, frozenset) else value for key, value in vars(placement).items()}
             for placement in self.placements
         ]
-        return {"positions": self.positions, "placements": placements}
+        return {"positions": self.positions, "placements": placements, "round_size": self.round_size}
 
     @staticmethod
     def from_json(values: Mapping[str, Any]) -> "Arrangement":
@@ -28,4 +29,4 @@ class Arrangement:
                 key: frozenset(at) if isinstance(at, list) else at for key, at in own.items() if key in known
             }
             placements.append(Placement(**choices))
-        return Arrangement(tuple(map(tuple, values["positions"])), tuple(placements))
+        return Arrangement(tuple(map(tuple, values["positions"])), tuple(placements), values.get("round_size"))

@@ -35,7 +35,7 @@ def _check_contents(program: Program, profile: Profile) -> None:
     holds: dict[Buffer | int, Buffer] = {}
     for at, action in enumerate(program.actions):
         for buffer in action.reads:
-            always_there = buffer.role in (Role.STORED_WEIGHTS, Role.STORED_GRADIENT)
+            always_there = buffer.role in (Role.STORED_WEIGHTS, Role.STORED_GRADIENT, Role.STORED_ACCUMULATOR)
             if not always_there and holds.get(_place(program, buffer)) != buffer:
                 raise ProgramError(f"{_name(program, at)}: reads {buffer}, which has not arrived or is gone")
         for buffer in action.writes:

@@ -21,6 +21,7 @@ class Expansion:
     turns: list[Turn]
     placement: Placement
     training: bool
+    in_rounds: bool = False  # whether accumulators start from the host, and go back there
 
     def by_turn(self) -> list[list[Action]]:
         """The actions of each turn. Transfers for a later turn are listed early, which is when they get their slots."""
@@ -35,7 +36,10 @@ class Expansion:
             for action in self._restores(at):
                 listed[max(early, self._forward_turns[action.index, action.micro_batch] + 1)].append(action)
             listed[max(at - 1, 0)] += self._receives(at)
-        summed: set[int] = set()
+        if self._overlaps_rounds:
+            for bundle, turns in self._gradient_turns.items():
+                listed[max(turns[0] - 1, 0)].append(_restore_accumulator(bundle, UPLOAD))
+        summed = set(self._gradient_turns if self.in_rounds else ())
         for at in range(len(self.turns)):
             listed[at] += self._compute(at, summed)
         # These need backward passes at other positions, so nothing else may queue behind them.
@@ -120,6 +124,9 @@ class Expansion:
                     waiting[bundle] = []
 
     def _arrival(self, bundle: int, at: int) -> Iterator[Action]:
+        starts_gradient = self._gradient_turns.get(bundle, [None])[0] == at
+        if starts_gradient and self.in_rounds and not self._overlaps_rounds:
+            yield _restore_accumulator(bundle, COMPUTE)
         if not self._streamed(bundle) and self._updates_on_device(bundle, at):
             yield _update(bundle, COMPUTE)
         if self._streamed(bundle) and self._visit(bundle, at)[0] == at:
@@ -158,6 +165,9 @@ class Expansion:
             yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, at), writes=(binding,))
         complete = self._gradient_turns.get(bundle, [None])[-1] == at
         if complete and not self._sharded(bundle):
+            if self.in_rounds and parts:  # only the last round finishes, so every round must sum
+                yield _sum(bundle, parts, summed)
+                parts = []
             yield from self._finish(bundle, _terms(bundle, parts, summed), COMPUTE)
         elif complete or parts:
             yield _sum(bundle, parts, summed)
@@ -174,6 +184,9 @@ class Expansion:
         stored = self._staged_gradients.get(bundle, Buffer(Role.STORED_GRADIENT, bundle))
         rounded = Buffer(Role.GRADIENT, bundle) if self._on_host(bundle) else stored
         yield Action(Kind.FINISH, lane, bundle, reads=terms, writes=(rounded,))
+        if self.in_rounds:
+            waiting = (Buffer(Role.STORED_ACCUMULATOR, bundle),)
+            yield Action(Kind.OFFLOAD, DOWNLOAD if self._overlaps_rounds else lane, bundle, reads=terms, writes=waiting)
         if self._on_host(bundle):
             yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored, *self._lodgers[bundle]))
         if bundle in self.placement.early:
@@ -244,6 +257,11 @@ class Expansion:
     def _upload_lane(self) -> str:
         return UPLOAD if self.placement.lookahead else COMPUTE
 
+    @property
+    def _overlaps_rounds(self) -> bool:
+        """Whether accumulators travel beside compute. That takes more slots, which a short lookahead must spare."""
+        return self.in_rounds and self.placement.lookahead > 1
+
     @cached_property
     def _spanning(self) -> set[int]:
         """Bundles that other positions use too. They are gathered once a step."""
@@ -312,6 +330,11 @@ class Expansion:
 def _update(bundle: int, lane: str) -> Action:
     weights = Buffer(Role.STORED_WEIGHTS, bundle)
     return Action(Kind.UPDATE, lane, bundle, reads=(weights, Buffer(Role.STORED_GRADIENT, bundle)), writes=(weights,))
+
+
+def _restore_accumulator(bundle: int, lane: str) -> Action:
+    stored, accumulator = Buffer(Role.STORED_ACCUMULATOR, bundle), Buffer(Role.ACCUMULATOR, bundle)
+    return Action(Kind.RESTORE, lane, bundle, reads=(stored,), writes=(accumulator,))
 
 
 def _terms(bundle: int, parts: list[Buffer], summed: set[int]) -> tuple[Buffer, ...]:

@@ -22,6 +22,7 @@ from framework.sizes import format_size, round_up
 
 SLOT_ALIGNMENT = 512
 _PROGRAMS_AT_HAND = 16  # in a search
+_BESIDE_THE_STORE = (Role.STORED_INPUT, Role.STORED_ACCUMULATOR, Role.STAGED_GRADIENT)
 
 
 @dataclass(frozen=True)
@@ -73,16 +74,17 @@ def host_buffers(program: Program) -> list[Buffer]:
     """Those that the program needs beside the store."""
     lodged = lodgers(program)
     written = (buffer for action in program.actions for buffer in action.writes if buffer not in lodged)
-    return list(dict.fromkeys(b for b in written if b.role in (Role.STORED_INPUT, Role.STAGED_GRADIENT)))
+    return list(dict.fromkeys(b for b in written if b.role in _BESIDE_THE_STORE))
 
 
 @dataclass(frozen=True)
 class Planner:
     profile: Profile
     owners: Owners
-    micro_batches: int  # of each replica
+    micro_batches: int  # of each replica, in one round
     schedule: Schedule
     early: bool = False
+    rounds: int = 1  # of a step
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "profile", self.profile.sharded(self.owners))
@@ -136,11 +138,17 @@ class Planner:
         need = min(footprint(placement).device for placement in refused) + room.workspace
         remedies = "use swap=auto, " if refused[-1].resident else ""
         remedies += "use schedule=looped, " if self.schedule.one_stage else ""
+        # Rounds make the batch size free, but a router loss allows none.
+        remedies += "set model.router_loss=0, lower train.batch_size, " if self.profile.pooled else ""
         raise HeadraceError(
             f"Rank {rank} needs at least {format_size(need)} of GPU memory, of which {format_size(room.workspace)} is "
             f"workspace, but has {format_size(room.budget or 0)}. Raise swap.gpu_memory, {remedies}"
-            "or lower train.micro_batch_size, train.batch_size or data.seq_len."
+            "or lower train.micro_batch_size or data.seq_len."
         )
+
+    def footprint(self, rank: int, placement: Placement) -> Footprint:
+        evaluation_slots = slot_offsets(self._laid_out(rank, placement, False))[-1]
+        return self._footprint(self._laid_out(rank, placement, True), evaluation_slots)
 
     def least_state(self, rank: int) -> int:
         """The bytes that the rank's bundles take, wherever they are placed."""
@@ -170,9 +178,9 @@ class Planner:
             self.schedule.turns(self.owners, rank, self.micro_batches), placement.wave, placement.wave_start
         )
         turns = [turn for turn in turns if training or turn.forward]
-        expansion = Expansion(self.profile, self.owners, rank, turns, placement, training)
+        expansion = Expansion(self.profile, self.owners, rank, turns, placement, training, self.rounds > 1)
         actions, slots, slot_of = assign_slots(expansion.by_turn(), self.profile)
-        return Program(rank, placement, tuple(actions), tuple(slots), slot_of)
+        return Program(rank, placement, tuple(actions), tuple(slots), slot_of, self.micro_batches)
 
     def _footprint(self, training: Program, evaluation_slots: int) -> Footprint:
         profile, placement = self.profile, training.placement

@@ -26,6 +26,7 @@ class Role(StrEnum):
     STORED_WEIGHTS = auto()
     STORED_GRADIENT = auto()
     STORED_INPUT = auto()
+    STORED_ACCUMULATOR = auto()  # the rank's shard of an accumulator, between the rounds of a step
     STAGED_GRADIENT = auto()  # shared by like bundles, whose updates are early
     # Among the temporaries.
     PART = auto()  # what one micro-batch adds to a bundle's gradient
@@ -107,6 +108,7 @@ class Program:
     actions: tuple[Action, ...]
     slots: tuple[int, ...]  # sizes
     slot_of: Mapping[Buffer, int]
+    micro_batches: int  # the most that one run takes. A step with more runs it in rounds
 
     @property
     def lanes(self) -> list[Lane]:

@@ -119,7 +119,7 @@ def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _
     if kind is Kind.RESTORE or (kind is Kind.FETCH and action.index not in program.placement.resident):
         return [(_Resource.UP, size_of(action.reads[0], profile) / rates.upload)]
     if kind is Kind.OFFLOAD:
-        return [(_Resource.DOWN, size_of(action.reads[0], profile) / rates.download)]
+        return [(_Resource.DOWN, size_of(action.writes[0], profile) / rates.download)]
     if kind is Kind.RELAY:
         bundle = profile.bundles[action.index]
         up, down = (size / RELAYS for size in (bundle.state_bytes, bundle.state_bytes - bundle.shard_bytes))

@@ -18,6 +18,8 @@ def size_of(buffer: Buffer, profile: Profile) -> int:
         return bundle.state_bytes_of(min(shard_length(bundle.shard, RELAYS), _PIECE))
     if buffer.role is Role.ACCUMULATOR:
         return bundle.shard * bundle.shards * 4
+    if buffer.role is Role.STORED_ACCUMULATOR:
+        return bundle.shard * 4
     return bundle.weight_bytes if buffer.role in (Role.WEIGHTS, Role.PART) else bundle.shard_bytes
 
 

@@ -32,8 +32,8 @@ def recommendation(options: Iterable[Option]) -> str | None:
 
 
 def _seconds(option: Option) -> float:
-    assert option.planned is not None and option.planned.forecast is not None
-    return max(timeline.seconds for timeline in option.planned.forecast)
+    assert option.planned is not None
+    return option.planned.step_seconds
 
 
 def _row(*cells: str) -> str:

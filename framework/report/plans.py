@@ -68,6 +68,9 @@ def describe_rank(planned: Planned, rank: int) -> Iterator[str]:
             "kept" + (f", {placement.wave} micro-batch(es) at a time" if placement.wave else ""): placement.kept,
         }
     )
+    if (rounds := planned.planner.rounds) > 1:
+        size = planned.planner.micro_batches
+        yield f"  gradients    summed on the host, to fit the batch: {rounds} rounds of {size} micro-batch(es)"
 
 
 def lost_shares(timelines: Sequence[Timeline]) -> dict[Delay, float]:
@@ -88,7 +91,7 @@ def describe_losses(shares: Mapping[Delay, float]) -> str:
 def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size: int) -> Iterator[str]:
     assert planned.forecast is not None
     tokens = batch_size * limits.length
-    seconds, shares = max(timeline.seconds for timeline in planned.forecast), lost_shares(planned.forecast)
+    seconds, shares = planned.step_seconds, lost_shares(planned.forecast)
     del shares[Delay.LAUNCHES]  # the layers' times include them
     tflops = flops.step(tokens, tokens * limits.length) / seconds / len(planned.plans) / 1e12
     speed = f"{tokens / seconds:,.0f} tokens/s, {tflops:.3g} model TFLOP/s on each rank"
@@ -101,7 +104,8 @@ def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size
 
 def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> str:
     """Those that the job has not taken already."""
-    planner, larger = planned.planner, "a larger train.batch_size"
+    planner = planned.planner
+    larger = "a larger train.batch_size" if planner.rounds == 1 else ""
     kept = {block for plan in planned.plans for block in plan.training.placement.kept}
     recomputes = len(kept) < planner.profile.head - 1
     smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""

@@ -48,6 +48,11 @@ def check_host_budget(world: World, need: int, asked: int | None, spared: Mappin
         require_host_memory(sum(needs), held, supply, host, supply == asked, own)
 
 
+def fits_host_budget(world: World, need: int, asked: int | None) -> bool:
+    """Whether `check_host_budget` would pass."""
+    return all(sum(needs) + held <= supply for needs, held, supply in _machines(world, need, asked).values())
+
+
 def savings(profile: Profile, settings: Settings) -> dict[str, float]:
     """The bytes that each option would spare, over all ranks. Those that keep the precision come first."""
     trained, form = [bundle for bundle in profile.bundles if bundle.trainable], settings.optimizer.form

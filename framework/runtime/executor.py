@@ -1,6 +1,7 @@
 """Performs a program's actions."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -30,20 +31,32 @@ from framework.runtime.world import World
 
 @dataclass
 class Run:
-    """One pass through a program, and what this rank found in it."""
+    """A step's passes through a program, one for each round, and what this rank found in them."""
 
     program: Program
-    feeds: list[Feed]
     seed: int
     scale: Tensor | None  # multiplies the summed loss before it is differentiated
     update: Update | None  # the last step's
     lr: float  # of early updates
+    feeds: list[Feed] = field(default_factory=list)  # of this round
+    start: int = 0  # how many of this replica's micro-batches earlier rounds took
+    is_last_round: bool = True
     losses: list[Tensor] = field(default_factory=list)
     squares: dict[int, Tensor] = field(default_factory=dict)  # the squared gradient norm of each shard
     sums: Sums = field(default_factory=Sums)
     not_finite: set[int] = field(default_factory=set)  # bundles of which some rank's shard is not
     updated_early: set[int] = field(default_factory=set)
     pool: Pool | None = None  # in training with a router loss
+
+    def needs(self, action: Action) -> bool:
+        """Whether the action has work in this round. Short steps and all rounds run one program, with all its waits."""
+        if action.micro_batch is not None:
+            return action.micro_batch < len(self.feeds)
+        if action.kind is Kind.RESTORE:
+            return self.start > 0
+        if action.kind is Kind.OFFLOAD and action.writes[0].role is Role.STORED_ACCUMULATOR:
+            return not self.is_last_round
+        return self.is_last_round or action.kind not in (Kind.FINISH, Kind.OFFLOAD, Kind.EARLY_UPDATE)
 
 
 @dataclass
@@ -58,36 +71,49 @@ class Executor:
     def __post_init__(self) -> None:
         self._lanes = Lanes(self.world.device, self.world.timeout)
 
-    def feeds(self, batches: Sequence[Any], seed: int) -> list[Feed]:
-        """This replica's share, with its side arguments.
-
-        Before the lanes start: all uploads to a GPU share one queue, and a model may read from the device here.
-        """
-        device, own = self.world.device, batches[self.world.replica :: self.world.replicas]
-        feeds = [self.chain.feed(batch) for batch in own]
-        with own_random_state(device):
-            for micro_batch, feed in enumerate(feeds):
-                seed_all(device, seed_from(seed, self._number(micro_batch)))
-                self.chain.sides(feed)
-        return feeds
-
     def run(
-        self, program: Program, feeds: list[Feed], seed: int, scale: float | None, lr: float, recorder: Recorder | None
+        self,
+        program: Program,
+        batches: Sequence[Any],
+        seed: int,
+        scale: float | None,
+        lr: float,
+        recorder: Recorder | None,
     ) -> Run:
-        device = self.world.device
+        """Takes all replicas' micro-batches through the program, in as many rounds as that needs.
+
+        The recorder is for the first round.
+        """
+        device, replicas = self.world.device, self.world.replicas
         factor = None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device)
-        run = Run(program, feeds, seed, factor, self.optimizer.take(), lr)
-        if self.chain.router and scale is not None:
-            run.pool = Pool(self.world, self.chain.router, program, feeds)
-        with own_random_state(device):
-            self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
-        run.feeds = []
+        run = Run(program, seed, factor, self.optimizer.take(), lr)
+        own = batches[self.world.replica :: replicas]
+        starts = range(0, max(math.ceil(len(batches) / replicas), 1), program.micro_batches)
+        for start in starts:
+            run.start, run.is_last_round = start, start == starts[-1]
+            run.feeds = self._feeds(run, own[start : start + program.micro_batches])
+            if self.chain.router and scale is not None:
+                run.pool = Pool(self.world, self.chain.router, program, run.feeds)
+            with own_random_state(device):
+                self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
+            run.feeds, run.update, recorder = [], None, None
         return run
 
     def perform(self, run: Run, action: Action) -> None:
-        # A short step runs the same program. Its missing micro-batches keep their waits, and do nothing.
-        if action.micro_batch is None or action.micro_batch < len(run.feeds):
+        if run.needs(action):
             self._HANDLERS[action.kind](self, run, action)
+
+    def _feeds(self, run: Run, batches: Sequence[Any]) -> list[Feed]:
+        """Puts a round's micro-batches on the device, with their side arguments.
+
+        Before the lanes start: all uploads to a GPU share one queue, and a model may read from the device here.
+        """
+        feeds = [self.chain.feed(batch) for batch in batches]
+        with own_random_state(self.world.device):
+            for micro_batch, feed in enumerate(feeds):
+                seed_all(self.world.device, seed_from(run.seed, self._number(run, micro_batch)))
+                self.chain.sides(feed)
+        return feeds
 
     def _abandon(self, action: Action, error: BaseException) -> None:
         if action.kind in (Kind.FETCH, Kind.GATHER):
@@ -187,7 +213,21 @@ class Executor:
         total, rounded = None if whole is None else self.shards.part(bundle, whole), self._tensor(run, action.writes[0])
         run.squares[bundle] = run.sums.finish(bundle, self.shards.states[bundle].layout, total, rounded)
 
+    def _restore(self, run: Run, action: Action) -> None:
+        if action.writes[0].role is not Role.ACCUMULATOR:
+            self._copy(run, action)
+            return
+        whole = self._tensor(run, action.writes[0])
+        own = self.shards.part(action.index, whole)
+        if len(own) < len(whole):  # each rank brings its own shard back, and the scatter adds them up
+            whole.zero_()
+        own.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+
     def _offload(self, run: Run, action: Action) -> None:
+        if action.writes[0].role is Role.STORED_ACCUMULATOR:
+            own = self.shards.part(action.index, self._tensor(run, action.reads[0]))
+            self._tensor(run, action.writes[0]).copy_(own, non_blocking=True)
+            return
         self._copy(run, action)
         if action.writes[0].role is Role.STAGED_GRADIENT:
             self.memory.squares[action.index].copy_(run.squares[action.index], non_blocking=True)
@@ -214,7 +254,7 @@ class Executor:
         Kind.SCATTER: _scatter,
         Kind.FINISH: _finish,
         Kind.OFFLOAD: _offload,
-        Kind.RESTORE: _copy,
+        Kind.RESTORE: _restore,
         Kind.SEND: _carry,
         Kind.RECEIVE: _carry,
     }
@@ -222,12 +262,12 @@ class Executor:
     def _seeded_feed(self, run: Run, action: Action) -> Feed:
         """Seeds dropout, so that a recomputation replays it, and so that it does not depend on the layout."""
         assert action.micro_batch is not None
-        seed_all(self.world.device, seed_from(run.seed, action.index, self._number(action.micro_batch)))
+        seed_all(self.world.device, seed_from(run.seed, action.index, self._number(run, action.micro_batch)))
         return run.feeds[action.micro_batch]
 
-    def _number(self, micro_batch: int) -> int:
-        """Among those of all replicas."""
-        return micro_batch * self.world.replicas + self.world.replica
+    def _number(self, run: Run, micro_batch: int) -> int:
+        """Among those of all rounds and all replicas."""
+        return (run.start + micro_batch) * self.world.replicas + self.world.replica
 
     def _parameters(self, bundle: int) -> dict[str, Tensor]:
         return {name: self.chain.parameters[name] for name in self.chain.bundles[bundle].layout.names}

@@ -8,13 +8,15 @@ from framework.errors import HeadraceError
 from framework.model.tokens import TokenChain
 from framework.ops.device import held_memory
 from framework.plan.fixed import direct, most_frugal
-from framework.plan.planner import Room
+from framework.plan.placement import Placement
+from framework.plan.planner import Planner, Room
 from framework.plan.plugin import blaming_programs
 from framework.plan.profile import Profile
+from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.runtime import budget
 from framework.runtime.estimates import Hardware, estimated_profile, estimated_temporaries
-from framework.runtime.planning import Planned, planner_for
+from framework.runtime.planning import Planned, first_that_fits, planners_for
 from framework.runtime.rehearsal import Rehearsal, Workspace, rehearsing
 from framework.runtime.settings import Settings
 from framework.runtime.stopwatch import Remembered
@@ -43,14 +45,23 @@ class Basis:
         with rehearsing(chain, threads, self.room.budget):
             rehearsal = Rehearsal(chain, settings.limits, timed=True)
             profile = rehearsal.run(rehearsal.run(self.profile, layers), self.profile.blocks_of(layers), keep=True)
-        workspace = held_memory(chain.device) + rehearsal.workspace(layers).total if on_gpu else self.room.workspace
+        temporaries = rehearsal.workspace(layers, min(settings.limits.micro_batches, MOST_IN_A_ROUND)).total
+        workspace = held_memory(chain.device) + temporaries if on_gpu else self.room.workspace
         return Basis(profile, replace(self.room, workspace=workspace))
 
     def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
-        planner = planner_for(self.profile, settings, depth, replicas, self.room.rates)
-        policy = settings.swap.policy
+        planners, host = planners_for(self.profile, settings, depth, replicas, self.room.rates), self.room.host
+
+        def place(planner: Planner) -> list[Placement]:
+            return [planner.choose(rank, settings.swap.policy, self.room) for rank in planner.owners.first_replica]
+
+        def fits_host(planner: Planner, placements: list[Placement]) -> bool:
+            footprints = map(planner.footprint, planner.owners.first_replica, placements)
+            return host is None or sum(map(self.room.host_need, footprints)) <= host * depth
+
         with blaming_programs(swap=settings.swap, schedule=settings.schedule):
-            plans = planner.plans([planner.choose(rank, policy, self.room) for rank in planner.owners.first_replica])
+            planner, placements = first_that_fits(planners, place, fits_host)
+            plans = planner.plans(placements)
         if self.room.host is not None:
             need = sum(self.room.host_need(plan.footprint) for plan in plans)
             budget.require_host_memory(
@@ -82,11 +93,17 @@ def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None =
             yield Option(replicas, name, planned)
 
 
-def seems_to_fit(chain: TokenChain, settings: Settings, depth: int, replicas: int, device_budget: int) -> bool:
+def seems_to_fit(
+    chain: TokenChain, settings: Settings, depth: int, replicas: int, device_budget: int, in_rounds: bool = False
+) -> bool:
+    """Whether the step fits the device by estimate, in its longest round or, with `in_rounds`, in its shortest."""
     basis = _doubtful(chain, settings, device_budget)
     policy = direct if settings.swap.searches else settings.swap.policy
+    # Any longer step has the same rounds, or is refused later for its length.
+    count = min(settings.limits.micro_batches, 2 * MOST_IN_A_ROUND * replicas)
+    settings = replace(settings, limits=replace(settings.limits, micro_batches=count))
     try:
-        planner = planner_for(basis.profile, settings, depth, replicas, basis.room.rates)
+        planner = planners_for(basis.profile, settings, depth, replicas, basis.room.rates)[-1 if in_rounds else 0]
         for rank in planner.owners.first_replica:
             planner.choose(rank, lambda request: iter([most_frugal(policy, request)]), basis.room)
     except HeadraceError:
@@ -102,7 +119,7 @@ def likely_seconds(chain: TokenChain, settings: Settings, replicas: int, device_
     facts = basis, settings.limits, settings.swap.name, settings.schedule, settings.early, replicas
     remembered = Remembered(chain.device, 1, *facts)
     if (seconds := remembered.get()) is None:
-        seconds = remembered.put([timeline.seconds for timeline in basis.plan(settings, 1, replicas).forecast or ()])
+        seconds = remembered.put([basis.plan(settings, 1, replicas).step_seconds])
     return seconds[0]
 
 

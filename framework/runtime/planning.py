@@ -4,21 +4,24 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from framework import ops
-from framework.errors import require, warn_once
+from framework.errors import HeadraceError, require, warn_once
 from framework.model.chain import Chain
 from framework.ops.device import held_memory, limit_memory
+from framework.plan.arrangement import Arrangement
 from framework.plan.balance import choose_owners
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
 from framework.plan.plugin import blaming_programs
 from framework.plan.profile import LayerProfile, Passes, Profile, Rates
+from framework.plan.rounds import require_within_limit, round_sizes
 from framework.plan.simulator import simulate
 from framework.plan.timeline import Timeline
 from framework.runtime import budget
@@ -33,6 +36,8 @@ log = logging.getLogger(__name__)
 
 _NEAR = 0.1
 
+Placed = TypeVar("Placed")
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -44,16 +49,30 @@ class Planned:
     def device_bytes(self, rank: int) -> int:
         return self.plans[rank].footprint.device + self.rooms[rank].workspace
 
+    @property
+    def arrangement(self) -> Arrangement:
+        planner = self.planner
+        placements = tuple(self.plans[rank].training.placement for rank in planner.owners.first_replica)
+        return Arrangement(planner.owners.positions, placements, planner.micro_batches if planner.rounds > 1 else None)
+
+    @property
+    def step_seconds(self) -> float:
+        """By the forecast. It errs high for rounds, since it counts the update in each."""
+        assert self.forecast is not None
+        return self.planner.rounds * max(timeline.seconds for timeline in self.forecast)
+
     @cached_property
     def forecast(self) -> list[Timeline] | None:
-        """The step at each position, if speeds were measured or described. All replicas take the same."""
+        """One round at each position, if speeds were measured or described. All replicas take the same."""
         ranks = self.planner.owners.first_replica
         rates = [rates for rank in ranks if (rates := self.rooms[rank].rates)]
         return simulate([self.plans[rank].training for rank in ranks], self.planner.profile, rates) if rates else None
 
 
-def planner_for(profile: Profile, settings: Settings, depth: int, replicas: int, rates: Rates | None) -> Planner:
+def planners_for(profile: Profile, settings: Settings, depth: int, replicas: int, rates: Rates | None) -> list[Planner]:
+    """One planner for each way to split the step into rounds, best first. All have the same owners."""
     count = settings.limits.shared_by(replicas).micro_batches
+    require_within_limit(count, profile.pooled)
     if settings.earlier:
         owners = Owners(settings.earlier.positions, replicas)
     else:
@@ -65,7 +84,32 @@ def planner_for(profile: Profile, settings: Settings, depth: int, replicas: int,
         "The router loss needs all of a step's forward passes before its first backward pass, which "
         f"schedule={settings.schedule.name} does not give. Use looped or gpipe, or set model.router_loss=0.",
     )
-    return Planner(profile, owners, count, schedule, settings.early)
+    sizes = round_sizes(count, settings.limits.rows * settings.limits.length, owners, profile.pooled)
+    if settings.earlier and settings.earlier.round_size:
+        sizes.insert(0, settings.earlier.round_size)
+    return [Planner(profile, owners, size, schedule, settings.early, math.ceil(count / size)) for size in sizes]
+
+
+def first_that_fits(
+    planners: Sequence[Planner], place: Callable[[Planner], Placed], fits_host: Callable[[Planner, Placed], bool]
+) -> tuple[Planner, Placed]:
+    """The first planner that `place` does not refuse and that fits the host, with what `place` gave for it.
+
+    If none fits the host, it is the first that fits the device, for the caller to refuse.
+    """
+    fitting_device, refusals = [], []
+    for planner in planners:
+        try:
+            placed = place(planner)
+        except HeadraceError as refusal:
+            refusals.append(refusal)
+            continue
+        if fits_host(planner, placed):
+            return planner, placed
+        fitting_device.append((planner, placed))
+    if not fitting_device:
+        raise refusals[-1]  # which names the least that would do
+    return fitting_device[0]
 
 
 def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack: ExitStack) -> tuple[Planned, Links]:
@@ -79,13 +123,13 @@ def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack
         blaming_programs(swap=settings.swap, schedule=settings.schedule),
     ):
         timed = timed or settings.swap.searches
-        planner, rehearsal, rates = _dealt(chain, world, settings, device_budget, timed)
-        links = stack.enter_context(closing(Links(world, planner.channels() if world.size > 1 else ())))
+        planners, rehearsal, rates = _dealt(chain, world, settings, device_budget, timed)
+        links = stack.enter_context(closing(Links(world, planners[0].channels() if world.size > 1 else ())))
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
             device_budget = _held_to_budget(world, settings)
-        planned = _placed(planner, rehearsal, world, settings, device_budget, rates)
+        planned = _placed(planners, rehearsal, world, settings, device_budget, rates)
     need = planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint)
-    budget.check_host_budget(world, need, settings.swap.host_bytes, budget.savings(planner.profile, settings))
+    budget.check_host_budget(world, need, settings.swap.host_bytes, budget.savings(planned.planner.profile, settings))
     _warn_of_waste(planned.planner, settings)
     return planned, links
 
@@ -97,11 +141,11 @@ def _held_to_budget(world: World, settings: Settings) -> int | None:
 
 def _dealt(
     chain: Chain, world: World, settings: Settings, device_budget: int | None, timed: bool
-) -> tuple[Planner, Rehearsal, Rates | None]:
+) -> tuple[list[Planner], Rehearsal, Rates | None]:
     """Measures the layers and the machine, and settles who owns what."""
     device, limits = world.device, settings.limits.shared_by(world.replicas)
     profile = _without_unreadable_tables(estimated_profile(chain, limits, Hardware(), settings.optimizer.form), world)
-    planner = planner_for(profile, settings, world.depth, world.replicas, None)
+    planner = planners_for(profile, settings, world.depth, world.replicas, None)[0]
     # A hopeless job is refused before the minute that measuring may take.
     stays = device.type == "cuda" and (settings.swap.searches or settings.swap.name == "resident")
     on_device = device_budget if stays else 0
@@ -117,32 +161,38 @@ def _dealt(
     held_memory(device)
     rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form) if timed or dealing else None
     profile = _agreed(world, profile, layers)
-    return planner_for(profile, settings, world.depth, world.replicas, world.gather(rates)[0]), rehearsal, rates
+    return planners_for(profile, settings, world.depth, world.replicas, world.gather(rates)[0]), rehearsal, rates
 
 
 def _placed(
-    planner: Planner,
+    planners: Sequence[Planner],
     rehearsal: Rehearsal,
     world: World,
     settings: Settings,
     device_budget: int | None,
     rates: Rates | None,
 ) -> Planned:
-    device, profile, layers = world.device, planner.profile, planner.owners.layers_of(world.rank)
+    device, profile, layers = world.device, planners[0].profile, planners[0].owners.layers_of(world.rank)
     host = budget.host_share(world, settings.swap.host_bytes)
     if device.type == "cpu" and device_budget is None and settings.swap.searches:
         device_budget = host // 2  # the "device" is host memory too
 
-    def choose(profile: Profile, *preferred: Placement) -> tuple[Room, Placement]:
+    def choose(planner: Planner, *preferred: Placement) -> tuple[Room, Placement]:
         """Replicas choose alike, since they are given the same."""
-        workspace = held_memory(device) + rehearsal.workspace(layers).total if device.type == "cuda" else 0
+        temporaries = rehearsal.workspace(layers, planner.micro_batches).total
+        workspace = held_memory(device) + temporaries if device.type == "cuda" else 0
         room = tightest(world.gather_replicas(Room(device_budget, workspace, host, rates, device.type == "cpu")))
-        measured, policy = replace(planner, profile=profile), settings.swap.policy
+        policy = settings.swap.policy
         with world.together():
-            return room, measured.choose(world.rank, lambda request: itertools.chain(preferred, policy(request)), room)
+            return room, planner.choose(world.rank, lambda request: itertools.chain(preferred, policy(request)), room)
+
+    def fits_host(planner: Planner, chosen: tuple[Room, Placement]) -> bool:
+        room, placement = chosen
+        need = room.host_need(planner.footprint(world.rank, placement))
+        return budget.fits_host_budget(world, need, settings.swap.host_bytes)
 
     earlier = [settings.earlier.placements[world.position]] if settings.earlier else []
-    room, placement = choose(profile, *earlier)
+    planner, (room, placement) = first_that_fits(planners, lambda planner: choose(planner, *earlier), fits_host)
     if any(world.gather(any(each.kept for each in (placement, *earlier)))):
         # Keeping compiles graphs of its own, so it is estimated until it turns out to be of use.
         guessed = profile
@@ -150,13 +200,15 @@ def _placed(
             profile = rehearsal.run(profile, profile.blocks_of(layers), keep=True)
         profile = _agreed(world, profile, layers)
         unchanged = [placement] if _keeps_alike(guessed, profile) else []
-        room, placement = choose(profile, *earlier, *unchanged)
+        planner = replace(planner, profile=profile)
+        room, placement = choose(planner, *earlier, *unchanged)
 
     rooms, placements = zip(*world.gather((room, placement)), strict=True)
-    if settings.earlier and settings.earlier.placements != placements[:: world.replicas]:
+    plans = planner.plans(placements[:: world.replicas])
+    planned = Planned(planner, list(rooms), plans, rehearsal.workspace(layers, planner.micro_batches))
+    if settings.earlier and settings.earlier != planned.arrangement:
         log.warning("The checkpoint's placement no longer fits, so results may differ by rounding.")
-    planner = replace(planner, profile=profile)
-    return Planned(planner, list(rooms), planner.plans(placements[:: world.replicas]), rehearsal.workspace(layers))
+    return planned
 
 
 def tightest(rooms: Sequence[Room]) -> Room:

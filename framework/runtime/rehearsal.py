@@ -66,11 +66,11 @@ class Rehearsal:
         if chain.device.type == "cuda":
             _claim_library_workspaces(chain.device)
 
-    def workspace(self, layers: Iterable[int]) -> Workspace:
-        """For running these, of the layers that were rehearsed."""
+    def workspace(self, layers: Iterable[int], feeds: int) -> Workspace:
+        """For running these, of the layers that were rehearsed, with so many micro-batches on the device."""
         if self._chain.device.type != "cuda":
             return Workspace()
-        feeds, sizes = self._limits.micro_batches, self._feed_sizes
+        sizes = self._feed_sizes
         peaks = [(layer, *peak) for layer in layers for kind, peak in self._peaks if kind == self._kinds[layer]]
         large = max(with_gaps(self._chain, layer, peak + feeds * sum(sizes)) for layer, peak, _ in peaks)
         small = 2 * max(peak for _, _, peak in peaks) + feeds * sum(min(size, MIB) for size in sizes)

@@ -34,7 +34,7 @@ def planners(draw, most_ranks=64):
             random.shuffle(owners)
             head = random.sample(range(depth), random.randint(0, min(depth, micro_batches - 1)))
     planner = planner_of(profile, depth, micro_batches, schedule, ranks // depth, owners, head)
-    return replace(planner, early=random.random() < 0.5), random
+    return replace(planner, early=random.random() < 0.5, rounds=random.choice([1, 1, 3])), random
 
 
 def any_placement(random):
