@@ -9,6 +9,7 @@ import ctypes
 import functools
 import math
 import mmap
+import os
 import weakref
 from collections.abc import Sequence
 
@@ -19,16 +20,24 @@ from torch import Tensor
 from framework.errors import warn_once
 
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
+_not_inherited: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
-def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True) -> Tensor:
-    """A zeroed tensor, pinned where there is a GPU. Its memory goes back to the system with its last view."""
+def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True, inherit: bool = True) -> Tensor:
+    """A zeroed tensor, pinned where there is a GPU. Its memory goes back to the system with its last view.
+
+    A fork, such as a DataLoader's worker, copies pinned pages at once. With `inherit=False` the child does not get
+    the memory, and must not touch the tensor.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.empty(tuple(shape), dtype=dtype)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # a kernel may lack huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
+    if not inherit:
+        pages.madvise(mmap.MADV_DONTFORK)
+        _not_inherited.add(pages)
     owner = np.frombuffer(pages, dtype=np.uint8)
     memory = torch.from_numpy(owner)
     if pin and torch.cuda.is_available():
@@ -40,7 +49,8 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True) -> 
             )
         else:
             # The finalizer holds the pages, so they stay mapped until it has run.
-            finalizer = weakref.finalize(owner, _unregister, pages, memory.data_ptr(), torch.cuda.current_device())
+            device = torch.cuda.current_device()
+            finalizer = weakref.finalize(owner, _unregister, pages, memory.data_ptr(), device, os.getpid())
             finalizer.atexit = False
     return memory.view(dtype).view(tuple(shape))
 
@@ -70,7 +80,9 @@ def _register(address: int, size: int) -> str | None:
     return _call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
 
 
-def _unregister(pages: mmap.mmap, address: int, device: int) -> None:
+def _unregister(pages: mmap.mmap, address: int, device: int, process: int) -> None:
+    if os.getpid() != process:  # a forked child cannot use CUDA, and its pages are not pinned
+        return
     # A copy on any stream of any GPU in use may still be touching the pages.
     for index in range(torch.cuda.device_count()):
         if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined, unused-ignore]
@@ -78,6 +90,15 @@ def _unregister(pages: mmap.mmap, address: int, device: int) -> None:
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         _call("cuMemHostUnregister", ctypes.c_void_p(address))
+
+
+def _never_unmap_in_child() -> None:
+    """A forked child may put its own memory where these pages were, and freeing a tensor would then unmap that."""
+    for pages in _not_inherited:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))
+
+
+os.register_at_fork(after_in_child=_never_unmap_in_child)
 
 
 def _call(function: str, *arguments: object) -> str | None:

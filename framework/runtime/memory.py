@@ -25,7 +25,8 @@ class Memory:
         self._slots = {id(program): _cut(arena, program) for program in (plan.training, plan.evaluation)}
         pin = chain.device.type == "cuda"
         self._on_host = {
-            b: ops.pinned_empty((size_of(b, profile),), torch.uint8, pin) for b in host_buffers(plan.training)
+            buffer: ops.pinned_empty((size_of(buffer, profile),), torch.uint8, pin, inherit=False)
+            for buffer in host_buffers(plan.training)
         }
         for buffer, bundle in lodgers(plan.training).items():
             gradient, size = states[bundle].gradient, size_of(buffer, profile)
@@ -46,7 +47,7 @@ class Memory:
         if buffer.role is Role.STORED_GRADIENT:
             assert state.gradient is not None
             return state.gradient
-        dtype = torch.float32 if buffer.role is Role.ACCUMULATOR else state.layout.dtype
+        dtype = torch.float32 if buffer.role in (Role.ACCUMULATOR, Role.STORED_ACCUMULATOR) else state.layout.dtype
         return self._bytes(program, buffer)[: size_of(buffer, self._profile)].view(dtype)
 
     def hidden(self, program: Program, buffer: Buffer, feed: Feed) -> Tensor:

@@ -53,7 +53,7 @@ class State:
     @staticmethod
     def on_host(layout: Layout, pin: bool, with_gradient: bool = True, form: Form = FULL) -> "State":
         size = form.bytes_of(layout.count, layout.dtype, layout.trainable, with_gradient)
-        return _carve(layout, form, ops.pinned_empty((size,), torch.uint8, pin), with_gradient)
+        return _carve(layout, form, ops.pinned_empty((size,), torch.uint8, pin, inherit=False), with_gradient)
 
     @staticmethod
     def on_device(layout: Layout, device: torch.device, form: Form = FULL) -> "State":

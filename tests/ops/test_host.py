@@ -1,9 +1,12 @@
 import gc
+import mmap
+import os
 
+import psutil
 import pytest
 import torch
 
-from framework import ops
+from framework import Trainer, ops
 from framework.ops import host
 from framework.ops.streams import Stream
 from framework.runtime.machine import used_host_memory
@@ -70,3 +73,47 @@ def test_memory_outlives_a_copy_that_is_still_queued():
     ops.pinned_empty((8 * MIB,), torch.int32).fill_(9)
     torch.cuda.synchronize()
     assert target.unique().tolist() == [7]
+
+
+class OwnMemory(torch.utils.data.Dataset):
+    """Gives the bytes that a worker has mapped in, and a value that it reads."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return used_host_memory(), self.tensor[index].item()
+
+
+def from_workers(tensor):
+    workers = {"num_workers": 2, "multiprocessing_context": "fork"}
+    return list(torch.utils.data.DataLoader(OwnMemory(tensor), batch_size=None, **workers))
+
+
+def test_a_data_loaders_workers_get_a_pinned_copy_but_not_the_store(device):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6)))
+    batch, values = (torch.randn(2, 2048), torch.randn(2, 2048)), ops.pinned_copy(torch.tensor([3, 5]))
+    options = {"loss": torch.nn.functional.mse_loss, "swap": "prefetch", "device": device.type, "compile": False}
+    with Trainer(model, torch.optim.AdamW(model.parameters()), batch, **options) as trainer:
+        trainer.step(batch), trainer.step(batch)
+        store, parent = 16 * 6 * 2048**2, psutil.Process().memory_info()
+        sizes, read = zip(*from_workers(values), strict=True)
+        trainer.step(batch)
+    assert read == (3, 5)
+    anonymous = parent.rss - parent.shared  # what a fork maps at once
+    assert max(sizes) < anonymous - 0.7 * store
+
+
+def test_a_child_that_frees_a_tensor_it_did_not_inherit_keeps_its_own_memory():
+    tensor = ops.pinned_empty((64 * MIB,), torch.uint8, pin=False, inherit=False)
+    if not (child := os.fork()):
+        try:
+            own = [mmap.mmap(-1, MIB) for _ in range(256)]  # some of which fill the gap
+            del tensor
+            os._exit(sum(any(pages[:: mmap.PAGESIZE]) for pages in own))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
