@@ -46,7 +46,9 @@ def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     """Reads the options at each compilation, where `torch.compile(options=...)` would fix them."""
     from torch import _inductor
 
-    return _inductor.compile(graph, inputs, dict(_OPTIONS))
+    # A backward graph is otherwise compiled at its first use, inside autograd, where no eager path can take over.
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        return _inductor.compile(graph, inputs, dict(_OPTIONS))
 
 
 class Compiled:

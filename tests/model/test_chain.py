@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor import compile_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,6 +17,7 @@ from framework.model.compiler import Compiled
 from framework.model.source import skeleton
 from framework.model.tokens import TokenChain
 from framework.runtime.world import World
+from tests.support.faults import placing
 from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, tiny_config, tiny_model, train, train_plainly
 
 CPU = torch.device("cpu")
@@ -133,6 +135,25 @@ def test_a_block_that_cannot_be_compiled_says_so_and_still_matches(warnings_logg
         "torch.compile gave up on the blocks",
         "torch.compile gave up on the blocks' backward pass",
     ]
+
+
+def test_a_kept_block_whose_backward_graph_cannot_be_compiled_runs_eagerly(device, warnings_logged, monkeypatch):
+    compile_graph = compile_fx._compile_fx_inner
+
+    def failing_backward(*args, **options):
+        if options.get("is_backward"):
+            raise RuntimeError("no kernel for this")
+        return compile_graph(*args, **options)
+
+    job = Job(compiled=True, rows=6, policy="resident")
+    monkeypatch.setattr(compile_fx, "_compile_fx_inner", failing_backward)
+    monkeypatch.setattr("framework.model.loss.Compiled", lambda *args: Compiled(*args[:3], enabled=False))
+    torch.compiler.reset()
+    keeping = placing(resident=lambda request: request.bundles, kept=lambda request: request.blocks)
+    with keeping, torch._functorch.config.patch(enable_autograd_cache=False):
+        assert_matches(job, train(World(device), job), train_plainly(job))
+    (warning,) = warnings_logged()
+    assert warning.startswith("torch.compile gave up on the blocks") and "no kernel for this" in warning
 
 
 def test_side_arguments_need_no_weights():
