@@ -32,6 +32,7 @@ _EXAMPLE = """examples:
 """
 _HARDWARE = ("gpus", "tflops", "link", "peer_link", "cores", "measure")
 _SECONDS_BEHIND_FIRST_RANK = 5
+_RECIPE_ENDINGS = (".yaml", ".yml")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -156,9 +157,12 @@ def _importing() -> Iterator[None]:
 
 
 def _recipe(folder: Path | None, name: str | None) -> Path | None:
+    """The file that --config-dir and --config-name mean. The name may leave its ending out."""
     if folder is None and name is None:
         return None
-    return (folder or Path()) / f"{(name or 'config').removesuffix('.yaml')}.yaml"
+    given = (folder or Path()).expanduser() / Path(name or "config").expanduser()
+    endings = [given.with_name(f"{given.name}{ending}") for ending in _RECIPE_ENDINGS] if given.name else []
+    return next(filter(Path.is_file, endings), given)
 
 
 def _parser() -> argparse.ArgumentParser:
