@@ -12,7 +12,7 @@ import torch
 
 from framework import ops
 from framework.ops.builder import BuildError, build, cache_folder
-from framework.runtime import machine
+from framework.runtime import machine, transport
 from framework.runtime.rates import measure_alone
 from framework.runtime.stopwatch import seconds_of
 from framework.runtime.world import World
@@ -27,7 +27,6 @@ def examine() -> Iterator[str]:
     yield _line("software", f"Python {sys.version.split()[0]}, {versions}")
     yield _compiler()
     allowed, quota = len(os.sched_getaffinity(0)), machine.cpu_quota()
-    threads = max(int(min(allowed, quota)), 1)
     limited = f", but its control group allows {quota:g}" if quota < allowed else ""
     yield _line("cores", f"{allowed} of {os.cpu_count()} are open to this process{limited}")
     free, memory = machine.free_host_memory(), psutil.virtual_memory()
@@ -43,8 +42,10 @@ def examine() -> Iterator[str]:
         yield _line("link", "none to measure")
         return
     yield _pinning()
+    if torch.cuda.device_count() > 1:
+        yield _shared_memory(range(torch.cuda.device_count()))
     for index in range(torch.cuda.device_count()):
-        yield from _gpu(torch.device("cuda", index), threads)
+        yield from _gpu(torch.device("cuda", index))
 
 
 def _compiler() -> str:
@@ -63,13 +64,23 @@ def _pinning() -> str:
     return _line("pinning", f"is refused ({ulimit})", "Transfers are several times slower. Raise the limit.")
 
 
-def _gpu(device: torch.device, threads: int) -> Iterator[str]:
+def _shared_memory(gpus: range) -> str:
+    free = machine.free_shared_memory()
+    if not transport.uses_shared_memory(gpus):
+        return _line("/dev/shm", f"{format_size(free)} is free, and the GPUs do not need it")
+    need = 2 * len(gpus) * transport.SHARED_MEMORY_A_RANK  # in a loop, each rank has two neighbours
+    finding = f"{format_size(free)} is free. With no peer-to-peer access, the GPUs need about {format_size(need)}"
+    return _line("/dev/shm", finding, transport.SHARED_MEMORY_REMEDY if free < need else "")
+
+
+def _gpu(device: torch.device) -> Iterator[str]:
     torch.cuda.set_device(device)
+    binding = machine.binding_of([machine.Cores.of(device)], 0, machine.cpu_quota())
     free, total = torch.cuda.mem_get_info(device)
     old = "It has no fast bf16." if torch.cuda.get_device_capability(device)[0] < 8 else ""
     topic, name = f"GPU {device.index}", torch.cuda.get_device_name(device)
     try:
-        rates = measure_alone(World(device, threads=threads), torch.bfloat16)
+        rates = measure_alone(World(device, threads=binding.threads), torch.bfloat16)
         speed = f"{_tflops(device):.0f} TFLOP/s in bf16"
     except torch.OutOfMemoryError:
         yield _line(topic, f"{name}, {format_size(free)} free", "It is too full to measure.")
@@ -77,6 +88,8 @@ def _gpu(device: torch.device, threads: int) -> Iterator[str]:
     yield _line(topic, f"{name}, {format_size(free)} of {format_size(total)} free, {speed}", old)
     slow = "That is slow. Look for a narrow slot or a riser." if min(rates.upload, rates.download) < _SLOW_LINK else ""
     yield _line("  link", f"{rates.upload / 1e9:.0f} GB/s to it, {rates.download / 1e9:.0f} GB/s back", slow)
+    bound = ", those of its NUMA node" if binding.threads < binding.threads_if_unbound else ""
+    yield _line("  cores", f"a single rank on it uses {binding.threads}{bound}")
 
 
 def _tflops(device: torch.device) -> float:

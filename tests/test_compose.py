@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from framework.cli import _recipe
 from framework.compose import CONFIGS, choices_of, compose, known_keys, to_yaml
 from framework.errors import HeadraceError
 from tests.support.launching import ROOT, run_here
@@ -27,7 +28,7 @@ KEYS = {
     "lr_schedule": "name warmup_steps final_ratio",
     "swap": "name gpu_memory host_memory",
     "schedule": "name owners head_owners",
-    "parallel": "data share_gpu timeout",
+    "parallel": "data share_gpu timeout numa_bind",
     "checkpoint": "every interval keep retune",
 }
 
@@ -176,3 +177,12 @@ def test_a_home_folder_is_expanded(monkeypatch):
 def test_lists_need_no_brackets():
     config = compose([*BASE, "train.freeze=embed_tokens", "lora.rank=2", "lora.targets=q_proj,v_proj"])
     assert (config.train.freeze, config.lora.targets) == (["embed_tokens"], ["q_proj", "v_proj"])
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [("a.yml", "a.yml"), ("a.yml", "a"), ("a.yaml", "a"), ("a.YML", "a.YML"), ("a.1.yml", "a.1")]
+)
+def test_a_recipe_is_found_with_either_ending(tmp_path, file, name):
+    (tmp_path / file).write_text("train: {batch_size: 7}")
+    for recipe in (_recipe(tmp_path, name), _recipe(None, str(tmp_path / name))):
+        assert compose(["model=tiny"], recipe).train.batch_size == 7

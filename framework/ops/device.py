@@ -11,6 +11,12 @@ import torch
 _SMALL_BLOCK = 1 << 20  # up to this size, torch's allocator draws on a pool of its own
 
 
+def use_in_this_thread(device: torch.device) -> None:
+    """Makes it the thread's current device. A new thread has GPU 0, where even a wait would open a context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def generator(device: torch.device) -> torch.Generator:
     """The one that dropout and initialisers draw from."""
     if device.type != "cuda":

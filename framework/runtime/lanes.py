@@ -14,6 +14,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, InvalidStateError, wait
 
 import torch
 
+from framework.ops.device import use_in_this_thread
 from framework.ops.streams import Event, Stream
 from framework.plan.program import COMPUTE, OPTIMIZER, Action, Channel, Kind, Lane, Program
 from framework.runtime import activity
@@ -55,6 +56,7 @@ class Lanes:
             stream = self._streams[lane]
             todo = [at for at, action in enumerate(program.actions) if action.lane == lane][::-1]
             try:
+                use_in_this_thread(self._device)
                 with stream.current(), torch.no_grad(), activity.doing(lane):
                     while todo:
                         action = program.actions[todo[-1]]

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from framework.ops.streams import Stream
 from framework.plan.program import Channel
-from framework.runtime import activity, patterns
+from framework.runtime import activity, patterns, transport
 from framework.runtime.activity import For
 from framework.runtime.causes import Refusal, listed
 from framework.runtime.membership import NEVER
@@ -48,7 +48,7 @@ class _Words(NamedTuple):
         peers = [rank for rank in channel.ranks if rank != world.rank]
         transfer = f"data between {listed(channel.ranks)} ({channel.purpose}), which hangs."
         meeting = f"{listed(peers)} to come to the {channel.purpose} channel"
-        return _Words(peers, meeting, f"{transfer} {patterns.advice(world.device)}")
+        return _Words(peers, meeting, f"{transfer} {transport.advice(world.device)}")
 
 
 class Links:
@@ -61,16 +61,19 @@ class Links:
         self._groups: dict[Channel, dist.ProcessGroup] = {}
         self._words = {channel: _Words.of(channel, world) for channel in set(channels)}
         self._nccl: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        if world.device.type == "cuda" and self._words:
+            transport.prepare_nccl(world, set(map(_communicator, self._words)))
         made: set[tuple[int, ...]] = set()
         faults = []
         # Connecting blocks until the peers connect too, so all ranks do it in one order.
         for channel in sorted(self._words):
-            with activity.doing("the start-up check of the links"):
+            with activity.doing("the start-up check of the links"), transport.explaining_failure(channel, world.device):
                 with self._meeting(channel):
                     group = dist.new_group(sorted(channel.ranks), NEVER, "gloo")
                     if world.device.type == "cuda" and (key := _communicator(channel)) not in made:
                         made.add(key)
-                        nccl = dist.new_group(sorted(channel.ranks), NEVER, "nccl")
+                        # With no device, torch 2.15 and later would guess one from LOCAL_RANK.
+                        nccl = dist.new_group(sorted(channel.ranks), NEVER, "nccl", device_id=world.device)
                         if world.rank in channel.ranks:
                             self._nccl[key] = nccl
                 if world.rank in channel.ranks:
@@ -124,7 +127,7 @@ class Links:
         if wrong := int((tensor.cpu()[part] != expected).sum()):
             return (
                 f"The link between {listed(channel.ranks)} ({channel.purpose}) corrupts data: {wrong} of "
-                f"{len(expected)} known values reached rank {world.rank} changed. {patterns.advice(world.device)}"
+                f"{len(expected)} known values reached rank {world.rank} changed. {transport.advice(world.device)}"
             )
         return None
 

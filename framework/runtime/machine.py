@@ -3,14 +3,55 @@
 import contextlib
 import math
 import os
+import shutil
+import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
 ROOT = Path("/")
+_ENOUGH_THREADS = 16  # with so many, the update waits for memory and no longer for cores
+
+
+class Cores(NamedTuple):
+    """Those that a rank could run on."""
+
+    host: str
+    allowed: frozenset[int]
+    near: frozenset[int]  # those of them on its GPU's NUMA node
+
+    @staticmethod
+    def of(device: torch.device) -> "Cores":
+        return Cores(socket.gethostname(), frozenset(os.sched_getaffinity(0)), cores_near(device))
+
+
+class Binding(NamedTuple):
+    """Where a rank runs."""
+
+    cores: frozenset[int]
+    threads: int
+    threads_if_unbound: int
+
+
+def binding_of(ranks: Sequence[Cores], rank: int, quota: float, bind: bool | None = None) -> Binding:
+    """Chooses between a rank's NUMA node and all its allowed cores, alike for all the ranks of a machine.
+
+    Near memory is faster, but not enough to make up for most of the cores. `bind` overrules the choice.
+    """
+    bound = [(cores.host, cores.near) for cores in ranks]
+    unbound = [(cores.host, cores.allowed) for cores in ranks]
+
+    def loses_little(neighbour: int) -> bool:
+        left, whole = share_of(bound, neighbour, quota), share_of(unbound, neighbour, quota)
+        return left >= whole or left >= max(whole / 2, _ENOUGH_THREADS)
+
+    if bind is None:
+        bind = all(loses_little(other) for other, cores in enumerate(ranks) if cores.host == ranks[rank].host)
+    claims = bound if bind else unbound
+    return Binding(claims[rank][1], share_of(claims, rank, quota), share_of(unbound, rank, quota))
 
 
 def cores_near(device: torch.device) -> frozenset[int]:
@@ -64,6 +105,11 @@ def free_host_memory(root: Path = ROOT) -> int:
             cache = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("inactive_file", "active_file"))
             free = min(free, int(limit) - used + cache)
     return free
+
+
+def free_shared_memory() -> int:
+    """The bytes that /dev/shm can still take."""
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
 
 
 def used_host_memory() -> int:

@@ -9,11 +9,12 @@ import time
 import uuid
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
 from framework.errors import HeadraceError, first_line
+from framework.runtime import wire
 from framework.runtime.watch import Machine, Watch
 
 # The time-out of every process group, since torch cannot tell a slow rank from a dead one. Its milliseconds fit an int.
@@ -58,16 +59,17 @@ def _connect(rank: int, size: int, seconds: float) -> tuple[dist.ProcessGroup | 
     own = Machine(socket.gethostname(), os.environ.get("GROUP_RANK", ""))
     if size == 1:
         return None, [own]
-    machines: list[Any] = [own] * size
+    machines: list[Machine] = []
     group: Future[dist.ProcessGroup] = Future()
 
     def connect() -> None:
         try:
             if not dist.is_initialized():
+                _stay_on_this_machine(size)
                 dist.init_process_group(
                     "gloo", store=_fresh_store(rank, size), rank=rank, world_size=size, timeout=NEVER
                 )
-            dist.all_gather_object(machines, own)
+            machines.extend(wire.all_gather(own))
             group.set_result(dist.new_group(timeout=NEVER, backend="gloo"))
         except Exception as error:
             group.set_exception(error)
@@ -81,6 +83,13 @@ def _connect(rank: int, size: int, seconds: float) -> tuple[dist.ProcessGroup | 
             f"Rank {rank} ({own.host}) cannot join the other ranks: {reason}. Look for an error on the other machines, "
             "and set GLOO_SOCKET_IFNAME to the network interface that joins them."
         ) from error
+
+
+def _stay_on_this_machine(size: int) -> None:
+    """Where all ranks are on one machine, they listen on its loopback interface alone, since none is authenticated."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")
 
 
 def _fresh_store(rank: int, size: int) -> dist.Store:

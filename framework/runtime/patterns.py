@@ -26,9 +26,3 @@ def trial(channel: Channel, rank: int) -> tuple[Tensor, slice, Tensor]:
     elif place == 0:
         given.copy_(expected)
     return given, whole, expected
-
-
-def advice(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "Check the network between them."
-    return "Within a machine, try NCCL_P2P_DISABLE=1. Between machines, set NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1."

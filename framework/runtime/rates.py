@@ -12,6 +12,7 @@ import torch
 
 from framework import ops
 from framework.ops.arithmetic import Coefficients
+from framework.ops.device import use_in_this_thread
 from framework.ops.streams import Stream
 from framework.plan.profile import Rates
 from framework.plan.program import Channel
@@ -107,6 +108,6 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
         world.gather(None)
         alone.append(rate(load))
     world.gather(None)
-    with ThreadPoolExecutor(len(loads)) as pool:
+    with ThreadPoolExecutor(len(loads), initializer=use_in_this_thread, initargs=(device,)) as pool:
         slowed = [min(busy / quiet, 1.0) for busy, quiet in zip(pool.map(rate, loads), alone, strict=True)]
     return [*alone, on_device, (slowed[0] + slowed[1]) / 2, slowed[2]]

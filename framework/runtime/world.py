@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from framework.errors import HeadraceError, require, warn_once
-from framework.runtime import activity, machine, membership, signals
+from framework.runtime import activity, machine, membership, signals, wire
 from framework.runtime.activity import For
 from framework.runtime.causes import Refusal
 from framework.runtime.membership import NEVER
@@ -28,6 +27,7 @@ class ParallelConfig:
     data: int = 1
     share_gpu: bool = False
     timeout: float = 120.0
+    numa_bind: bool | None = None
 
     def __post_init__(self) -> None:
         require(self.data >= 1, f"parallel.data is {self.data}, but must be at least 1")
@@ -76,7 +76,7 @@ class World:
         return whole.view(len(holders), -1)[holders.index(self.rank)]
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank. It is also a barrier."""
+        """Every rank's value, on every rank. It is also a barrier. `wire.py` says which types can be sent."""
         return _gather(value, self.size)
 
     def require_same(self, value: object, message: str) -> None:
@@ -161,10 +161,14 @@ def settled(device_name: str, config: ParallelConfig, rank: int, size: int) -> W
             os.environ["NCCL_HOSTID"] = f"headrace-{rank}"
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
-    cores = machine.cores_near(device)
-    threads = machine.share_of(_gather((socket.gethostname(), cores), size), rank, machine.cpu_quota())
-    machine.run_on(cores, threads)
-    return World(device, rank, size, threads, sharers, config.timeout).on_mesh(config.data)
+    binding = machine.binding_of(_gather(machine.Cores.of(device), size), rank, machine.cpu_quota(), config.numa_bind)
+    if binding.threads < binding.threads_if_unbound and config.numa_bind is None:
+        warn_once(
+            f"Rank {rank} is bound to its GPU's NUMA node, where it has {binding.threads} cores of its "
+            f"{binding.threads_if_unbound}. parallel.numa_bind=false uses them all, with slower memory."
+        )
+    machine.run_on(binding.cores, binding.threads)
+    return World(device, rank, size, binding.threads, sharers, config.timeout).on_mesh(config.data)
 
 
 def leave() -> None:
@@ -221,8 +225,7 @@ def _require_whole_pipelines(size: int, replicas: int) -> None:
 
 
 def _gather(value: Value, size: int, group: dist.ProcessGroup | None = None) -> list[Value]:
-    values: list[Any] = [value] * size
-    if size > 1:
-        with _meeting():
-            dist.all_gather_object(values, value, group)
-    return values
+    if size == 1:
+        return [value]
+    with _meeting():
+        return wire.all_gather(value, group)

@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 from framework.errors import HeadraceError
 from framework.runtime import budget, machine
-from framework.runtime.world import World, choose_device
+from framework.runtime.world import ParallelConfig, World, choose_device, settled
 
 GIB = 1 << 30
 
@@ -30,7 +31,8 @@ def threads_of(world):
 
 
 def test_a_rank_takes_its_share_despite_omp_num_threads(on_ranks, device):
-    share = max(int(min(len(machine.cores_near(device)), machine.cpu_quota()) / 2), 1)
+    cores = machine.binding_of([machine.Cores.of(device)] * 2, 0, machine.cpu_quota()).cores
+    share = max(int(min(len(cores), machine.cpu_quota()) / 2), 1)
     assert on_ranks(2, device, threads_of) == [(share, share, "1")] * 2
 
 
@@ -96,3 +98,37 @@ def test_more_ranks_than_gpus_needs_share_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(HeadraceError, match="finds no GPU"):
         choose_device("cuda", 0, 1, share_gpu=False)
+
+
+def on_one_machine(allowed, *nodes):
+    return [machine.Cores("a", frozenset(range(allowed)), frozenset(node)) for node in nodes]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "threads", "cores"),
+    [
+        (on_one_machine(32, range(2)), 32, 32),  # Slurm gave cores on another node
+        (on_one_machine(64, range(16)), 64, 64),  # four nodes in one socket
+        (on_one_machine(8, range(4)), 8, 8),
+        (on_one_machine(64, range(32)), 32, 32),  # two large sockets
+        (on_one_machine(16, range(8), range(8, 16)), 8, 8),
+        (on_one_machine(16, range(14), range(14, 16)), 8, 16),  # the other rank would starve
+    ],
+)
+def test_a_rank_is_bound_to_its_node_only_if_all_keep_enough_cores(ranks, threads, cores):
+    binding = machine.binding_of(ranks, 0, math.inf)
+    assert (binding.threads, len(binding.cores)) == (threads, cores)
+
+
+def test_binding_can_be_forced_or_forbidden():
+    assert machine.binding_of(on_one_machine(32, range(2)), 0, math.inf, bind=True).threads == 2
+    assert machine.binding_of(on_one_machine(64, range(32)), 0, math.inf, bind=False).threads == 64
+
+
+@pytest.mark.parametrize(("bind", "threads", "warnings"), [(None, 32, 1), (True, 32, 0), (False, 64, 0)])
+def test_a_rank_that_gives_up_cores_unasked_says_so(monkeypatch, warnings_logged, bind, threads, warnings):
+    monkeypatch.setattr(machine.Cores, "of", lambda device: on_one_machine(64, range(32))[0])
+    monkeypatch.setattr(machine, "cpu_quota", lambda: math.inf)
+    monkeypatch.setattr(machine, "run_on", lambda cores, threads: None)
+    assert settled("cpu", ParallelConfig(numa_bind=bind), 0, 1).threads == threads
+    assert ["32 cores of its 64. parallel.numa_bind=false" in text for text in warnings_logged()] == [True] * warnings

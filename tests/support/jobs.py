@@ -153,10 +153,18 @@ class Outcome:
     router_losses: list = field(default_factory=list)
 
 
+def gather_any(world, value):
+    """Tests may pickle, since they start their own peers."""
+    values = [value] * world.size
+    if world.size > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values
+
+
 def masters(engine):
     """All the model's. Every rank calls this."""
     engine.flush()
-    shards = engine.world.gather({bundle: state.masters().cpu() for bundle, state in engine.states.items()})
+    shards = gather_any(engine.world, {bundle: state.masters().cpu() for bundle, state in engine.states.items()})
     wholes = [
         torch.cat([own[bundle] for own in shards if bundle in own]) for bundle in range(len(engine.chain.bundles))
     ]
