@@ -45,6 +45,7 @@ def decode(data: bytes) -> Any:
 def _plain(value: Any) -> Any:
     """A scalar stays as it is. All else becomes a list of its type's name and its parts."""
     kind = type(value)
+    parts: list[Any]
     own_name = f"{kind.__module__}:{kind.__qualname__}"
     if isinstance(value, Enum):
         name, parts = own_name, [value.name]
