@@ -36,9 +36,14 @@ def identity_of(job: Prepared) -> dict[str, Any]:
     return json.loads(json.dumps(facts, default=str))
 
 
-def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> None:
+def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> list[str]:
     """A key that only one side has comes from another release, of this package or of transformers."""
-    changed = [key for key in now if key in then and then[key] != now[key] and not (retune and key.startswith(_TUNING))]
+    changed = [key for key in now if key in then and then[key] != now[key]]
+    return [key for key in changed if not (retune and key.startswith(_TUNING))]
+
+
+def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> None:
+    changed = changed_keys(then, now, retune)
     changed.sort(key=lambda key: key in _DIGESTS)  # a setting says more than the digest that follows from it
     told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]
     if len(changed) > _SHOWN:

@@ -10,23 +10,27 @@ from typing import Any
 from framework import ops
 from framework.agreement import require_same_job
 from framework.api.setup import Setup
+from framework.checkpoint.export import NotFinite
 from framework.checkpoint.manifest import Manifest, Progress
-from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, Shelf, readable
+from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, readable
 from framework.compose import to_yaml
 from framework.config import Config
 from framework.engine import Engine
 from framework.errors import require
-from framework.identity import identity_of, require_same_run
+from framework.identity import changed_keys, identity_of, require_same_run
 from framework.keeper import Keeper, require_one_whole
 from framework.loop import DIVERGED, Loop, last_of
 from framework.model.flops import Flops
 from framework.prepare import Prepared, Target, check_targets, prepare
-from framework.report.folder import ADAPTER, MODEL, Record, begun, held_folder, launcher, set_exports_aside
-from framework.report.metrics import MetricsWriter, Reporter
+from framework.report.exports import export_somewhere, report_exports, set_exports_aside
+from framework.report.folder import ADAPTER, MODEL, Record, launcher
+from framework.report.metrics import Reporter
+from framework.report.output import OutputFolder
 from framework.report.plans import describe_forecast, describe_rank
 from framework.report.progress import ProgressDisplay
 from framework.report.summary import Summary
 from framework.runtime import signals
+from framework.runtime.causes import Refusal
 from framework.runtime.world import World
 from framework.trainer import Trainer, trainer_of
 
@@ -52,15 +56,14 @@ class _Past:
 
 
 def run(config: Config, world: World) -> Path:
-    """Every rank calls this with the same config. It returns the output folder."""
+    """Every rank calls this with the same config. It returns the folder that the run has ended in."""
     require(config.data.train, "Give data.train, a data file, a folder or a hub data set")
     with contextlib.ExitStack() as stack:
-        past = _Past(Path())
+        output = OutputFolder(world, config.output_dir, stack)
+        past = _Past(output.path)
         with world.together():
             if world.rank == 0:
-                folder = stack.enter_context(held_folder(config.output_dir))
-                past = _Past(folder, Record.read(folder), *readable(folder / CHECKPOINTS))
-                require_one_whole({} if past.checkpoints else past.faults)
+                past = _read_past(output.path)
         past = world.gather(past)[0]
         target = Target.of(world, config)
         with world.together():
@@ -75,11 +78,21 @@ def run(config: Config, world: World) -> Path:
         require_same_job(world, job, identity)
         if finished:
             log.info("%s is finished, and stays as it is. Raise train.steps or train.epochs to go on.", past.folder)
-            if world.rank == 0 and job.origin.adapter and config.lora.merge and not (past.folder / MODEL).exists():
-                log.warning("It has no merged model. `headrace export %s` writes one.", past.folder)
+            if world.rank == 0 and past.record:
+                report_exports(past.folder, past.record, _export_names(job))
         else:
-            _train(job, identity, past, world, stack)
-    return past.folder
+            _train(job, identity, past, world, output, stack)
+    return output.path
+
+
+def _read_past(folder: Path) -> _Past:
+    record = Record.read(folder)
+    checkpoints, faults = readable(folder / CHECKPOINTS)
+    require_one_whole({} if checkpoints else faults)
+    own = [each for each in checkpoints if record and each.manifest.source.get("run") == record.run]
+    if own and own[0] is not checkpoints[0]:
+        log.warning("%s is another run's, and stays as it is.", checkpoints[0].folder)
+    return _Past(folder, record, own or checkpoints, faults)
 
 
 def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
@@ -97,48 +110,53 @@ def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
     return done == steps
 
 
-def _train(job: Prepared, identity: dict[str, Any], past: _Past, world: World, stack: contextlib.ExitStack) -> None:
-    folder = past.folder
-    keeper = Keeper(job, identity, Shelf(world, folder))
-    keeper.check_room(world, saves=past.progress.step < last_of(job, past.progress).step)
-    engine = Engine(job.chain, keeper.first_weights(past.checkpoints), world, job.settings)
+def _train(
+    job: Prepared,
+    identity: dict[str, Any],
+    past: _Past,
+    world: World,
+    output: OutputFolder,
+    stack: contextlib.ExitStack,
+) -> None:
+    output.take_over()
+    keeper = Keeper(job, identity, world, output, past.newest, lambda then: not changed_keys(then, identity, True))
+    keeper.check_room(saves=past.progress.step < last_of(job, past.progress).step)
+    keeper.try_disk()
+    engine = Engine(job.chain, keeper.first_weights, world, job.settings)
     closing = contextlib.ExitStack()
     closing.callback(engine.close)
-    trainer = trainer_of(Setup(engine, list, job.contents, closing))
+    trainer = trainer_of(Setup(engine, list, keeper.contents, closing))
+    keeper.settle_digests()
     _describe(job, engine)
     start = keeper.resume(engine, past.checkpoints, past.faults)
     gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
-    steps, exported = last_of(job, start).step, past.record.exported if past.record else None
-    record = Record(identity, launcher(), exported=steps if exported == start.step == steps else None)
+    steps = last_of(job, start).step
+    record = Record(identity, launcher(), run=keeper.run, exports={})
+    if past.record or past.checkpoints:
+        # An attempt may have exported the last step, and ended before its evaluation did.
+        current = bool(past.record and past.record.exported == start.step == steps)
+        exports = set_exports_aside(world, output, past.record, current)
+        record = replace(record, exported=steps if exports else None, exports=exports)
+    output.begin(record, lambda folder: to_yaml(replace(job.config, output_dir=str(folder))), start.step)
     reporters: list[Reporter] = []
-    evaluated = 0
-    with world.together():
-        if world.rank == 0:
-            for path in set_exports_aside(folder, exported) if record.exported is None else ():
-                log.info("The earlier export is now %s", path)
-            stack.enter_context(begun(folder, record, to_yaml(job.config)))
-            writer = MetricsWriter(folder, start.step)
-            evaluated = writer.evaluated
-            reporters += [Summary(), writer, ProgressDisplay(steps, start.step)]
-            for reporter in reporters:
-                stack.callback(reporter.close)
-    loop = Loop(job, trainer, engine, keeper, reporters, folder, world.gather(evaluated)[0])
+    if output.metrics:
+        reporters += [Summary(), output.metrics, ProgressDisplay(steps, start.step)]
+        for reporter in reporters:
+            stack.callback(reporter.close)
+    evaluated = world.gather(output.metrics.evaluated if output.metrics else 0)[0]
+    loop = Loop(job, trainer, engine, keeper, reporters, output, evaluated)
     with signals.deferred():
         if (end := loop.run(start)).step == steps:
-            _write(replace(record, exported=steps), folder, world)
             # Before the last evaluation, whose failure must not cost the weights.
-            _export(job, trainer, engine, folder)
+            exported_in = output.path
+            _export(job, trainer, engine, output, steps)
             loop.evaluate(steps)
-            _write(replace(record, exported=steps, finished=not end.non_finite), folder, world)
+            if output.path != exported_in:  # the folder was lost meanwhile, with what had been exported
+                _export(job, trainer, engine, output, steps)
+            output.update(finished=not end.non_finite)
         trainer.close()
     diverged = end.step == steps and end.non_finite
     require(not diverged, f"The last step was not finite, so the model may have diverged. {DIVERGED}")
-
-
-def _write(record: Record, folder: Path, world: World) -> None:
-    with world.together():
-        if world.rank == 0:
-            record.write(folder)
 
 
 def _describe(job: Prepared, engine: Engine) -> None:
@@ -154,14 +172,18 @@ def _describe(job: Prepared, engine: Engine) -> None:
         log.info("%s", "\n".join(lines))
 
 
-def _export(job: Prepared, trainer: Trainer, engine: Engine, folder: Path) -> None:
-    """What is there already is this step's, from an attempt that ended before it could say so."""
-    there = engine.world.gather({name for name in (ADAPTER, MODEL) if (folder / name).exists()})[0]
-    if job.origin.adapter:
-        if ADAPTER not in there:
-            engine.export_adapter(folder / ADAPTER, job.origin.adapter, job.contents.tokenizer)
-        log.info("The adapter is in %s", folder / ADAPTER)
-    if job.config.lora.merge:
-        if MODEL not in there:
-            trainer.export(folder / MODEL)
-        log.info("The model is in %s", folder / MODEL)
+def _export_names(job: Prepared) -> list[str]:
+    wanted = {ADAPTER: job.origin.adapter is not None, MODEL: job.config.lora.merge}
+    return [name for name in wanted if wanted[name]]
+
+
+def _export(job: Prepared, trainer: Trainer, engine: Engine, output: OutputFolder, step: int) -> None:
+    def write_adapter(folder: Path) -> None:
+        assert job.origin.adapter is not None
+        engine.export_adapter(folder, job.origin.adapter, job.contents.tokenizer)
+
+    try:
+        for name in _export_names(job):
+            export_somewhere(engine.world, output, name, step, write_adapter if name == ADAPTER else trainer.export)
+    except NotFinite as error:
+        raise Refusal(f"{error} The run has diverged. {DIVERGED}", 0) from error

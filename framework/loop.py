@@ -2,10 +2,10 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -21,6 +21,7 @@ from framework.optim.lr_schedule import lr_factor
 from framework.prepare import Prepared
 from framework.report.folder import STOP
 from framework.report.metrics import Reporter, StepMetrics
+from framework.report.output import OutputFolder
 from framework.report.plans import lost_shares
 from framework.report.trace import write_trace
 from framework.runtime import signals
@@ -55,7 +56,7 @@ class Loop:
     engine: Engine  # the trainer's, for what is not public
     keeper: Keeper
     reporters: Sequence[Reporter]
-    folder: Path
+    output: OutputFolder
     evaluated: int  # the last step that an earlier launch has evaluated
 
     def run(self, progress: Progress) -> Progress:
@@ -80,19 +81,20 @@ class Loop:
             if reason or any(due):
                 for reporter in self.reporters:
                     reporter.before_checkpoint()
-                self.keeper.save(self.engine, progress, must=bool(reason))
-            if reason:
-                stopped = f"Stopped after step {progress.step} of {last.step}, {reason}"
-                log.info("%s. To go on, repeat the command with output_dir=%s", stopped, self.folder)
-                break
+                folder = self.keeper.save(self.engine, progress, must=bool(reason))
+                if reason:
+                    stopped = f"Stopped after step {progress.step} of {last.step}, {reason}"
+                    log.info("%s. To go on, repeat the command with output_dir=%s", stopped, folder)
+                    break
             self._evaluate_if_due(progress.step, last.step)
             start = time.perf_counter()
-        (self.folder / STOP).unlink(missing_ok=True)
+        self.output.remove_stop_file()
         return progress
 
     def evaluate(self, number: int) -> None:
         if (rows := self.job.held_out) and number != self.evaluated:
             loss = self.trainer.evaluate(step.batches for step in self.job.batching.steps(rows, len(rows)))
+            self.output.move_if_lost()
             for reporter in self.reporters:
                 reporter.evaluation(number, loss)
 
@@ -107,10 +109,12 @@ class Loop:
         self.engine.timed = traced or number % _TIMED_EVERY == 2
         result = self.trainer.step(step.batches, lr)
         seconds = time.perf_counter() - start
-        own = reserved_memory(world.device), used_host_memory(), self.engine.timeline
-        gpu, host, timelines = zip(*world.gather(own), strict=True)
+        own = reserved_memory(world.device), used_host_memory(), self.engine.timeline, self.output.is_held()
+        gpu, host, timelines, held = zip(*world.gather(own), strict=True)
+        if not all(held):
+            self.output.move_if_lost()
         if traced and self.engine.timeline and world.rank == 0:
-            write_trace(timelines, self.folder)
+            write_trace(timelines, self.output.path)
         return StepMetrics(
             step=number,
             loss=result.loss,
@@ -140,8 +144,8 @@ class Loop:
         limit = self.job.config.train.time_limit
         if name := signals.received():
             return f"on {name}"
-        if (self.folder / STOP).exists():
-            return f"as {self.folder / STOP} asked"
+        if os.path.exists(self.output.path / STOP):
+            return f"as {self.output.path / STOP} asked"
         if limit and time.time() - psutil.Process().create_time() > parse_duration("train.time_limit", limit):
             return f"at train.time_limit={limit}"
         return None

@@ -2,19 +2,20 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from framework.checkpoint.finite import diverged_parameter
 from framework.checkpoint.manifest import MANIFEST, Manifest, Progress
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import key_of
-from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, Shelf, listed, readable
+from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, Shelf, is_checkpoint, readable
 from framework.engine import Engine
-from framework.errors import HeadraceError, require
+from framework.errors import HeadraceError, require, warn_once
 
 log = logging.getLogger(__name__)
 
@@ -24,21 +25,29 @@ _Described = dict[str, dict[str, Any]]  # for each parameter and key of its stat
 def save(engine: Engine, folder: Path) -> Path:
     world, (pieces, counts) = engine.world, engine.state_to_save(frozen=True)
     with world.together():
-        others = [
-            each for each in readable(folder / CHECKPOINTS)[0][:1] if each.manifest.source.get("run") != engine.lineage
-        ]
-        require(not others, f"{folder} holds another run's checkpoints. Load them first, or give another folder.")
+        earlier = _last_saved_first(readable(folder / CHECKPOINTS)[0])
+        same_run = not earlier or earlier[0].manifest.source.get("run") == engine.lineage
+        require(same_run, f"{folder} holds another run's checkpoints. Load them first, or give another folder.")
         states = _unfused_states(engine)
         own = {name: {key: _described(key, value) for key, value in state.items()} for name, state in states.items()}
     described = {name: state for theirs in world.gather(own) for name, state in theirs.items()}
-    source = {"run": engine.lineage, "seed": engine.settings.seed, "optimizer": described}
-    describe = functools.partial(Manifest, Progress(engine.steps), _identity(engine), source, {}, counts)
-    return Shelf(world, folder).add(engine.steps, pieces | _pieces(states), lambda _: None, describe).folder
+    number = world.gather(_number_of(earlier[0]) + 1 if earlier else 1)[0]
+    source = {"run": engine.lineage, "save": number, "seed": engine.settings.seed, "optimizer": described}
+    diverged = diverged_parameter(world, engine.chain, pieces)
+    progress = Progress(engine.steps, non_finite=1 if diverged else 0)
+    describe = functools.partial(Manifest, progress, _identity(engine), source, {}, counts)
+    path = Shelf(world, folder).add(engine.steps, pieces | _pieces(states), lambda _: None, describe).folder
+    if diverged and world.rank == 0:
+        warn_once(f"{diverged} is not finite, so load({str(folder)!r}) will prefer an earlier save that is.")
+    return path
 
 
 def load(engine: Engine, folder: Path) -> None:
-    world = engine.world
-    paths = world.gather([folder] if (folder / MANIFEST).exists() else listed(folder / CHECKPOINTS))[0]
+    world, paths = engine.world, [folder]
+    with world.together():
+        if world.rank == 0 and not (folder / MANIFEST).exists():
+            paths = _in_order_of_loading(folder / CHECKPOINTS)
+    paths = world.gather(paths)[0]
     require(paths, f"{folder} holds no checkpoint")
     faults = []
     for path in paths:
@@ -51,6 +60,27 @@ def load(engine: Engine, folder: Path) -> None:
             log.warning("%s. Going on from %s.", fault, path)
         return
     raise HeadraceError(f"{'; '.join(faults)}. The Trainer may now hold a part of that, so load another or start anew.")
+
+
+def _number_of(checkpoint: Checkpoint) -> int:
+    """Its place among the folder's saves. After a roll-back, the last save is not the one with the most steps."""
+    return checkpoint.manifest.source.get("save", 0)
+
+
+def _last_saved_first(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Those without a number stay in the order of their steps."""
+    return sorted(checkpoints, key=_number_of, reverse=True)
+
+
+def _in_order_of_loading(folder: Path) -> list[Path]:
+    intact, faults = readable(folder)
+    saves = _last_saved_first(intact)
+    finite = [each for each in saves if not each.manifest.progress.non_finite]
+    if finite and finite[0] is not saves[0]:
+        log.warning("%s has weights that are not finite, and is passed over.", saves[0].folder)
+    # One whose manifest is unreadable may have been the last, so it is tried first, and reported.
+    unreadable = [path for path in faults if is_checkpoint(path)]
+    return [*unreadable, *(each.folder for each in finite or saves)]
 
 
 def _load(engine: Engine, path: Path) -> None:

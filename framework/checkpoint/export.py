@@ -2,20 +2,22 @@
 
 import contextlib
 import json
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from framework.checkpoint.manifest import sync
-from framework.checkpoint.model_files import Contents, write_adapter_files, write_model_files, writing_model
-from framework.errors import require
+from framework.checkpoint.finite import first_not_finite
+from framework.checkpoint.model_files import Contents, write_adapter_files, write_model_files
+from framework.checkpoint.staging import Staging
+from framework.errors import HeadraceError
 from framework.model.conversion import as_stored
 from framework.model.lora import Adapter
 from framework.model.source import INDEX
+from framework.runtime.causes import Refusal
 from framework.runtime.world import World
 
 _UNTRAINED_BYTES = 1 << 28  # in one file, and so in memory at once
@@ -23,52 +25,112 @@ _UNTRAINED_BYTES = 1 << 28  # in one file, and so in memory at once
 _Written = dict[str, tuple[str, int]]  # each tensor's file and size
 
 
+class ExportedElsewhere(Refusal):
+    """The weights are on the disk, but in `folder`, which is not the one that was asked for."""
+
+    def __init__(self, cause: str, folder: Path) -> None:
+        super().__init__(f"{cause.rstrip('.')}. The weights are in {folder}.", 0)
+        self.cause, self.folder = cause.rstrip("."), folder
+
+
+class NameTaken(ExportedElsewhere):
+    """The export is whole, but something took its name while it was written."""
+
+
+class NotFinite(ExportedElsewhere):
+    """A weight is a NaN or an infinity."""
+
+
+class Incomplete(ExportedElsewhere):
+    """The trained weights were written, but not all that goes with them."""
+
+
 def export(
     world: World, contents: Contents, layers: Sequence[int], read: Callable[[int], dict[str, Tensor]], folder: Path
 ) -> None:
     """Every rank calls `read` for each layer."""
     written: _Written = {}
-    with _appearing(world, folder) as partial:
+    buffers = {name for name, _ in contents.model.named_buffers(remove_duplicate=False)}
+    not_finite = lacking = None
+    with _staged(world, folder) as staging:
         for number, layer in enumerate(layers, start=1):
             tensors = read(layer)
-            with world.together(), writing_model(partial):
-                if world.rank == 0:
-                    tensors = contents.adapter.merged(tensors) if contents.adapter else tensors
-                    path = partial / f"model-{number:05}-of-{len(layers):05}.safetensors"
-                    written |= _write(as_stored(contents.model, tensors), path)
+            with world.together():
+                if staging:
+                    with staging.writing() as partial:
+                        tensors = contents.adapter.merged(tensors) if contents.adapter else tensors
+                        not_finite = not_finite or first_not_finite(tensors, buffers)
+                        path = partial / f"model-{number:05}-of-{len(layers):05}.safetensors"
+                        written |= _write(as_stored(contents.model, tensors), path)
             del tensors  # before the next layer is read
-        with world.together(), writing_model(partial):
-            if world.rank == 0:
-                write_model_files(contents, partial)
-                _write_index(written, partial)
-                # Last, so that the trained weights are on disk even if the model's own files have gone.
-                _write_index(written | _write_untrained(contents.untrained(), partial), partial)
+        if staging:
+            try:
+                _write_the_rest(contents, written, staging)
+            except HeadraceError as error:  # the first model's files may have gone, which must not cost the weights
+                lacking = str(error)
+        _publish(world, staging, folder, not_finite, lacking)
 
 
 def export_adapter(world: World, adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
     """Every rank calls this. Only the first needs the weights."""
-    with _appearing(world, folder) as partial, world.together(), writing_model(partial):
-        if world.rank == 0:
-            write_adapter_files(adapter, tokenizer, trained, partial)
+    with _staged(world, folder) as staging:
+        with world.together():
+            if staging:
+                with staging.writing() as partial:
+                    write_adapter_files(adapter, tokenizer, trained, partial)
+        _publish(world, staging, folder, first_not_finite(trained), None)
+
+
+def try_export(contents: Contents, folder: Path) -> None:
+    """Exports the small files and one small tensor, with all the operations of a real export."""
+    staging = Staging(folder)
+    with staging.writing() as partial:
+        _write_index(_write({"trial": torch.zeros(1)}, partial / "trial.safetensors"), partial)
+        write_model_files(contents, partial)
+    staging.publish(folder)
 
 
 @contextlib.contextmanager
-def _appearing(world: World, folder: Path) -> Iterator[Path]:
-    """A folder to write in, which gets its name once it is whole."""
-    require(not world.gather(folder.exists())[0], f"{folder} exists already, and is not overwritten")
-    partial = folder.with_name(f"{folder.name}.partial")
-    with world.together(), writing_model(partial):
-        if world.rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-    yield partial
-    with world.together(), writing_model(partial):
-        if world.rank == 0:
-            for file in partial.glob("*.safetensors"):  # safetensors makes its files private, whatever the umask
-                file.chmod(partial.stat().st_mode & 0o666)
-            sync(*partial.rglob("*"), partial)
-            partial.rename(folder)
-            sync(folder.parent)
+def _staged(world: World, folder: Path) -> Iterator[Staging | None]:
+    """Only the first rank has one. A failure leaves nothing of it."""
+    staging = None
+    try:
+        with world.together():
+            if world.rank == 0:
+                staging = Staging(folder)
+        yield staging
+    finally:
+        if staging:
+            staging.discard()
+
+
+def _publish(world: World, staging: Staging | None, folder: Path, not_finite: str | None, lacking: str | None) -> None:
+    """Only an export that is whole and finite gets the name that was asked for. Any other raises on every rank."""
+    place = folder
+    with world.together():
+        if staging:
+            flaw = "-not-finite" if not_finite else "-incomplete" if lacking else ""
+            try:
+                place = staging.publish(folder.with_name(folder.name + flaw))
+            except HeadraceError as error:
+                if not staging.is_intact():
+                    raise
+                place, lacking = staging.keep(), lacking or str(error)
+    place, not_finite, lacking, taken = world.gather((place, not_finite, lacking, place != folder))[0]
+    if not_finite:
+        raise NotFinite(f"{not_finite} is not finite, so {folder} is not written", place)
+    if lacking:
+        raise Incomplete(f"The export is not complete. {lacking}", place)
+    if taken:
+        raise NameTaken(f"{folder} appeared during the export, and is not overwritten", place)
+
+
+def _write_the_rest(contents: Contents, written: _Written, staging: Staging) -> None:
+    with staging.writing() as partial:
+        _write_index(written, partial)
+        write_model_files(contents, partial)
+    with staging.writing() as partial:
+        _write_index(written | _write_untrained(contents.untrained(), partial), partial)
 
 
 def _write(stored: Mapping[str, Tensor], path: Path) -> _Written:

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.disk import write_whole
 from framework.checkpoint.parts import Damaged, Part, Piece, Stored, read_part
 from framework.errors import HeadraceError, first_line, require
 from framework.sizes import format_size
@@ -90,28 +90,6 @@ class Manifest:
 def checksums_of_files(folder: Path) -> dict[str, int]:
     files = sorted(file for file in (folder / MODEL_FILES).rglob("*") if file.is_file())
     return {str(file.relative_to(folder)): zlib.crc32(file.read_bytes()) for file in files}
-
-
-def write_whole(path: Path, text: str) -> None:
-    """After a crash, the file has all of the old text or all of the new."""
-    scratch = path.with_name(f".{path.name}.partial")
-    try:
-        scratch.write_text(text, encoding="utf-8")
-        sync(scratch)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-    sync(path.parent)
-
-
-def sync(*paths: Path) -> None:
-    """Waits for files, or for a folder's list of them, to reach the disk."""
-    for path in paths:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(file)
-        finally:
-            os.close(file)
 
 
 def _checksum(content: Mapping[str, Any]) -> str:

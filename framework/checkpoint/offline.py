@@ -15,9 +15,11 @@ from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
 from framework.checkpoint.model_files import Contents
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import BUFFER, WEIGHTS, key_of
-from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, listed
+from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, is_checkpoint, listed
+from framework.checkpoint.staging import require_free
 from framework.errors import HeadraceError, require
 from framework.model.config import LoraConfig, ModelConfig
+from framework.model.fingerprint import WeightDigests
 from framework.model.lora import Adapter
 from framework.model.origin import Origin
 from framework.model.probe import blocks_in, blocks_path, layer_holding
@@ -34,6 +36,7 @@ _CPU = torch.device("cpu")
 def export_checkpoint(path: Path, folder: Path | None, trust_remote_code: bool = False) -> Path:
     """`path` may also be a run's folder, which stands for its newest checkpoint."""
     found = [path] if (path / MANIFEST).exists() else listed(path) or listed(path / CHECKPOINTS)
+    found = [each for each in found if is_checkpoint(each)]
     require(found, f"{path} is neither a checkpoint nor a run that has one")
     try:
         manifest = Manifest.read(found[0])
@@ -52,6 +55,11 @@ def _export(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     own = ModelConfig(str(small), "random", trust_remote_code=trusted)
     base, lora = open_model(own, DTYPES[source["precision"]]), LoraConfig(**source["lora"])
     origin = Origin(own, base, Adapter(base, lora, source["path"]) if lora.rank else None, source["seed"], _CPU)
+    adapter_folder = Path(f"{folder}-adapter")
+    for target in (folder, adapter_folder) if origin.adapter else (folder,):
+        require_free(target)
+    changed = f"{source['path']} no longer has the same weights: {{name}} has changed. Put the first model back."
+    digests = WeightDigests(source.get("digests", {}), changed)
     stored, tokenizer = checkpoint.manifest.names, pretrained_tokenizer(str(small), trusted)
     tensors = {name: like for name, like in named_tensors(origin.model).items() if name in stored or like.is_meta}
     read = functools.partial(_read, checkpoint, tensors)
@@ -59,22 +67,26 @@ def _export(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     origin = _with_first_weights(origin, checkpoint, needed=bool(tensors.keys() - stored))
     blocks, layers = blocks_in(base, blocks_path(base)), defaultdict[int, list[str]](list)
     for name in tensors:
-        if (layer := layer_holding(blocks, name)) or name in stored:
+        if (layer := layer_holding(blocks, name)) or name in stored or name in digests.known:
             layers[layer].append(name)
 
     def read_layer(layer: int) -> dict[str, Tensor]:
         frozen = [name for name in layers[layer] if name not in stored]
-        values = {name: value.to(tensors[name].dtype) for name, value in (origin.weights()(frozen) if frozen else ())}
+        first = digests.of_chain(origin.weights()(frozen)) if frozen else ()
+        values = {name: value.to(tensors[name].dtype) for name, value in first}
         return values | read([name for name in layers[layer] if name in stored])
 
     in_layers = [name for names in layers.values() for name in names if tensors[name].is_meta]
-    contents = Contents(base, tokenizer, origin.adapter, functools.partial(origin.untrained, in_layers), files)
+    contents = Contents(
+        base, tokenizer, origin.adapter, lambda: digests.of_untrained(origin.untrained(in_layers)), files
+    )
+    log.info("Exporting %s", checkpoint.folder)
     export(World(_CPU), contents, sorted(layers), read_layer, folder)
     log.info("The model is in %s", folder)
     if origin.adapter:
         trained = read([name for name in tensors if name in stored and tensors[name].requires_grad])
-        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, folder.with_name(f"{folder.name}-adapter"))
-        log.info("The adapter is in %s-adapter", folder)
+        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, adapter_folder)
+        log.info("The adapter is in %s", adapter_folder)
 
 
 def _with_first_weights(origin: Origin, checkpoint: Checkpoint, needed: bool) -> Origin:

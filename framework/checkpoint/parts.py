@@ -7,6 +7,7 @@ at a time through a small buffer, past the page cache, so a machine whose memory
 import bisect
 import contextlib
 import errno
+import functools
 import json
 import os
 import threading
@@ -21,7 +22,8 @@ import torch
 from torch import Tensor
 
 from framework import ops
-from framework.errors import HeadraceError
+from framework.checkpoint.disk import UNSUPPORTED, sync
+from framework.errors import HeadraceError, warn_once
 from framework.sizes import round_up
 
 BLOCK = 8 << 20  # part of the format
@@ -90,20 +92,26 @@ def write_part(path: Path, pieces: Mapping[str, Piece]) -> Part:
         tensors[key] = Stored(_DTYPES[values.dtype], first, values.numel(), size)
         size += values.nbytes
 
-    def write(block: int, buffer: Tensor) -> int:
+    def write(file: int, unit: int, block: int, buffer: Tensor) -> int:
         for outside, inside in _overlaps(spans, block, buffer):
             _copy(inside, outside)
         data, length = buffer.numpy().data, min(BLOCK, size - block * BLOCK)
         done = 0
         while done < length:
-            done += os.pwrite(file, data[done : round_up(length, _SECTOR)], block * BLOCK + done)
+            done += os.pwrite(file, data[done : round_up(length, unit)], block * BLOCK + done)
         return zlib.crc32(data[:length])
 
-    with _opened(path, os.O_WRONLY | os.O_CREAT) as file:
-        os.ftruncate(file, round_up(size, _SECTOR))  # writes that extend a file take turns
-        checksums = _for_blocks(write, range(-(-size // BLOCK)), spans)
-        os.ftruncate(file, size)
-        os.fsync(file)
+    def write_all(file: int, unit: int) -> list[int]:
+        padded = unit > 1
+        if padded:
+            os.ftruncate(file, round_up(size, unit))  # direct writes that extend a file take turns
+        checksums = _for_blocks(functools.partial(write, file, unit), range(-(-size // BLOCK)), spans)
+        if padded:
+            os.ftruncate(file, size)
+        return checksums
+
+    checksums = _transfer(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, write_all)
+    sync(path)
     return Part(size, checksums, tensors)
 
 
@@ -121,12 +129,10 @@ def read_part(path: Path, part: Part, wanted: Mapping[str, Piece]) -> dict[str, 
         return found
     spans.sort(key=lambda span: span.offset)
 
-    def read(block: int, buffer: Tensor) -> int:
+    def read(file: int, unit: int, block: int, buffer: Tensor) -> int:
         data, length = buffer.numpy().data, min(BLOCK, part.size - block * BLOCK)
         done = 0
-        while done < length and (
-            count := os.preadv(file, [data[done : round_up(length, _SECTOR)]], block * BLOCK + done)
-        ):
+        while done < length and (count := os.preadv(file, [data[done : round_up(length, unit)]], block * BLOCK + done)):
             done += count
         if done < length or zlib.crc32(data[:length]) != part.checksums[block]:
             raise Damaged(f"{path.name} has changed: the block at byte {block * BLOCK:,} fails its checksum")
@@ -135,11 +141,14 @@ def read_part(path: Path, part: Part, wanted: Mapping[str, Piece]) -> dict[str, 
         return 0
 
     blocks = {at for offset, data in spans for at in range(offset // BLOCK, (offset + len(data) - 1) // BLOCK + 1)}
+
+    def read_all(file: int, unit: int) -> list[int]:
+        if (size := os.fstat(file).st_size) != part.size:
+            raise Damaged(f"{path.name} has {size:,} bytes, but was written with {part.size:,}")
+        return _for_blocks(functools.partial(read, file, unit), sorted({0, *blocks}), spans)
+
     try:
-        with _opened(path, os.O_RDONLY) as file:
-            if (size := os.fstat(file).st_size) != part.size:
-                raise Damaged(f"{path.name} has {size:,} bytes, but was written with {part.size:,}")
-            _for_blocks(read, sorted({0, *blocks}), spans)
+        _transfer(path, os.O_RDONLY, read_all)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.EIO):
             raise Damaged(f"{path.name} cannot be read ({error.strerror})") from error
@@ -147,14 +156,30 @@ def read_part(path: Path, part: Part, wanted: Mapping[str, Piece]) -> dict[str, 
     return found
 
 
+def _transfer(path: Path, flags: int, move: Callable[[int, int], list[int]]) -> list[int]:
+    """Calls `move` with the open file and the unit of its transfers: past the page cache, or else through it.
+
+    Some file systems refuse direct access when the file is opened, and others only at a read or a write.
+    """
+    opened = False
+    try:
+        with _opened(path, flags | os.O_DIRECT) as file:
+            opened = True
+            return move(file, _SECTOR)
+    except OSError as error:
+        if error.errno not in (*UNSUPPORTED, errno.EFAULT):
+            raise
+        cause = error.strerror
+    with _opened(path, flags) as file:
+        result = move(file, 1)
+    if opened:
+        warn_once(f"The file system refuses direct transfers ({cause}), so checkpoints go through the page cache.")
+    return result
+
+
 @contextlib.contextmanager
 def _opened(path: Path, flags: int) -> Iterator[int]:
-    try:
-        file = os.open(path, flags | os.O_DIRECT, 0o666)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        file = os.open(path, flags, 0o666)  # the file system has only the page cache
+    file = os.open(path, flags, 0o666)
     try:
         yield file
     finally:

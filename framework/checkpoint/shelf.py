@@ -5,7 +5,9 @@ checkpoint last, so one that it has is whole everywhere.
 """
 
 import contextlib
+import hashlib
 import logging
+import os
 import re
 import shutil
 import uuid
@@ -13,14 +15,19 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from framework.checkpoint.manifest import MODEL_FILES, Manifest, checksums_of_files, sync
+from framework.checkpoint.disk import free_name, numbered, sync
+from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest, checksums_of_files
 from framework.checkpoint.parts import Damaged, Part, Piece, write_part
-from framework.errors import HeadraceError
+from framework.errors import HeadraceError, require
+from framework.runtime.causes import Refusal
 from framework.runtime.world import World
 
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
+_NAME = re.compile(r"step-([0-9]+)(?:_([0-9]+))?")
+# What a killed save, deletion or trial leaves.
+_LEFTOVER = re.compile(r"step-[0-9]{8,}\.([0-9a-f]{8}|old)\.partial|\.(rank-[0-9]+|trial)-[0-9a-f]{8}")
 
 
 class Checkpoint(NamedTuple):
@@ -30,8 +37,14 @@ class Checkpoint(NamedTuple):
 
 def listed(folder: Path) -> list[Path]:
     """Newest first."""
-    found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name))
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+    names = {path: _NAME.fullmatch(path.name) for path in folder.glob("step-*")}
+    order = {path: (int(name[1]), int(name[2] or 1)) for path, name in names.items() if name}
+    return sorted(order, key=order.__getitem__, reverse=True)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether it has more of one than the name. It may be damaged."""
+    return os.path.exists(path / MANIFEST) or any(path.glob("rank-*.safetensors"))
 
 
 def readable(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
@@ -48,29 +61,40 @@ def readable(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
 
 
 class Shelf:
-    """Every rank makes the same calls."""
+    """Every rank makes the same calls. It deletes only checkpoints that it has written or adopted."""
 
-    def __init__(self, world: World, run: Path) -> None:
-        self._world, self.folder = world, run / CHECKPOINTS
+    def __init__(self, world: World, run: Path, is_held: Callable[[], bool] = lambda: True) -> None:
+        """Nothing is written once `is_held` says that the run's folder has become another's."""
+        self._world, self.folder, self._is_held = world, run / CHECKPOINTS, is_held
+        self._own: dict[Path, str | None] = {}  # with the digest of each one's manifest
         self._token = world.gather(uuid.uuid4().hex[:8])[0]  # ranks of an earlier attempt may not be gone yet
         marks = [run / f".rank-{rank}-{self._token}" for rank in range(world.size)]
         with self._writing():
             run.mkdir(parents=True, exist_ok=True)
-            marks[world.rank].touch()
-        self.keeper = next(rank for rank, mark in enumerate(marks) if mark.exists())
+            marks[world.rank].write_bytes(b"")
+        self.keeper = next((rank for rank, mark in enumerate(marks) if mark.exists()), world.rank)
         self._keeps = self.keeper == world.rank
         world.gather(None)  # every rank has looked before any mark is removed
         with self._writing():
-            for leftover in [*run.glob(".rank-*"), *self.folder.glob("*.partial")] if self._keeps else ():
+            found = [*run.glob(".*"), *self.folder.glob("*")] if self._keeps else []
+            for leftover in (path for path in found if _LEFTOVER.fullmatch(path.name)):
                 if leftover.is_dir():
                     shutil.rmtree(leftover, ignore_errors=True)
                 else:
-                    leftover.unlink()
+                    leftover.unlink(missing_ok=True)
+
+    def adopt(self, is_own: Callable[[Manifest], bool]) -> None:
+        """Takes those of the checkpoints on this machine's disk that earlier launches of the run have written."""
+        with self._writing():
+            for path, manifest in readable(self.folder)[0] if self._keeps else ():
+                if is_own(manifest):
+                    self._own[path] = _digest(path)
 
     def room(self) -> int:
         """The bytes that checkpoints may take, with what they take now."""
-        held = sum(file.stat().st_size for path in listed(self.folder) for file in path.glob("*.safetensors"))
-        return shutil.disk_usage(self.folder.parent).free + held
+        held = sum(file.stat().st_size for path in self._own for file in path.glob("*.safetensors"))
+        disk = self.folder if self.folder.is_dir() else self.folder.parent  # it may be a link to another disk
+        return shutil.disk_usage(disk).free + held
 
     def add(
         self,
@@ -80,24 +104,26 @@ class Shelf:
         describe: Callable[[dict[str, Part], dict[str, int]], Manifest],
     ) -> Checkpoint:
         """If this fails, it leaves the folder as it was."""
-        world, whole = self._world, self.folder / f"step-{step:08}"
-        partial, name = self.folder / f"{whole.name}.{self._token}.partial", f"rank-{world.rank:05}.safetensors"
+        world, first_choice = self._world, self.folder / f"step-{step:08}"
+        partial, name = self.folder / f"{first_choice.name}.{self._token}.partial", f"rank-{world.rank:05}.safetensors"
         try:
             with self._writing():
-                (partial / MODEL_FILES).mkdir(parents=True, exist_ok=True)
+                # Never the run's folder itself, which someone may just have deleted.
+                for folder in (self.folder, partial, partial / MODEL_FILES):
+                    folder.mkdir(exist_ok=True)
                 part = write_part(partial / name, pieces)
                 if self._keeps:
                     write_model_files(partial / MODEL_FILES)
                     sync(*(partial / MODEL_FILES).rglob("*"), partial / MODEL_FILES)
                 files = checksums_of_files(partial) if self._keeps else {}
             manifest = describe(dict(world.gather((name, part))), files)
+            whole = next(path for path in numbered(first_choice) if all(world.gather(self._may_take(path, manifest))))
+            with self._writing():
+                require((partial / name).exists(), f"{partial} was deleted while it was written")
             for last in (False, True):
                 with self._writing():
                     if self._keeps and (world.rank == 0) == last:
-                        manifest.write(partial)
-                        self._delete(whole)  # a machine other than rank 0's may have it from an earlier attempt
-                        partial.rename(whole)
-                        sync(self.folder, self.folder.parent)
+                        self._publish(partial, whole, manifest)
         except HeadraceError:
             with world.together():
                 shutil.rmtree(partial, ignore_errors=True)
@@ -107,7 +133,8 @@ class Shelf:
     def keep_only(self, count: int, newest: Path) -> None:
         """`newest` has just been written."""
         with self._writing():
-            older = [path for path in listed(self.folder) if path.name < newest.name] if self._keeps else []
+            own = [path for path in listed(self.folder) if self._owns(path)]
+            older = own[own.index(newest) + 1 :] if newest in own else []
             for path in older[count - 1 :]:
                 self._delete(path)
 
@@ -115,18 +142,62 @@ class Shelf:
         """So that it is neither tried again nor counted among those to keep."""
         with self._writing():
             if self._keeps and damaged.exists():
-                aside = damaged.with_suffix(".damaged")
-                self._delete(aside)
-                damaged.rename(aside)
+                damaged.rename(free_name(damaged, ".damaged"))
+
+    def _owns(self, path: Path) -> bool:
+        """Another checkpoint may have been put in the place of its own."""
+        return path in self._own and not path.is_symlink() and self._own[path] == _digest(path)
+
+    def _may_take(self, path: Path, manifest: Manifest) -> bool:
+        """Whether a new checkpoint can have that name with nothing lost."""
+        if not self._keeps or not os.path.lexists(path):
+            return True
+        if self._owns(path):  # a machine other than rank 0's may have it from an earlier attempt
+            return True
+        try:
+            there = Manifest.read(path)
+        except HeadraceError:
+            return False
+        same_run = there.source.get("run") == manifest.source.get("run")
+        return same_run and there.parts == manifest.parts and not path.is_symlink()
+
+    def _publish(self, partial: Path, whole: Path, manifest: Manifest) -> None:
+        manifest.write(partial)
+        require(self._may_take(whole, manifest), f"{whole} appeared while it was written")
+        if whole.exists():
+            self._delete(whole)
+        partial.rename(whole)
+        self._own[whole] = _digest(whole)
+        sync(self.folder, self.folder.parent)
 
     def _delete(self, path: Path) -> None:
-        if path.exists():
-            shutil.rmtree(path.rename(path.with_name(f"{path.name}.old.partial")))
+        """Files that someone else has put in it stay, in `NAME.kept`."""
+        manifest = Manifest.read(path)
+        written = {MANIFEST, *manifest.parts, *manifest.files}
+        found = {str(file.relative_to(path)) for file in path.rglob("*") if file.is_symlink() or not file.is_dir()}
+        self._own.pop(path, None)
+        if found <= written:
+            old = self.folder / f"step-{manifest.progress.step:08}.{uuid.uuid4().hex[:8]}.partial"
+            shutil.rmtree(path.rename(old))
+            return
+        kept = path.rename(free_name(path, ".kept"))
+        for name in found & written:
+            (kept / name).unlink()
+        log.warning("%s is deleted, but for the files that were added to it. They are in %s.", path, kept)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        if not all(self._world.gather(self._is_held())):
+            raise Refusal(f"{self.folder.parent} has been deleted, or taken by another job", 0)
         with self._world.together():
             try:
                 yield
             except OSError as error:
                 raise HeadraceError(f"Cannot write to {self.folder}: {error.strerror}") from error
+
+
+def _digest(checkpoint: Path) -> str | None:
+    try:
+        return hashlib.sha256((checkpoint / MANIFEST).read_bytes()).hexdigest()
+    except OSError:
+        return None

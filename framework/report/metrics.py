@@ -5,7 +5,6 @@ import io
 import json
 import math
 import os
-import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from framework.checkpoint.manifest import sync, write_whole
+from framework.checkpoint.disk import sync, write_whole
 from framework.errors import warn_once
 from framework.plan.timeline import Delay
 
@@ -64,7 +63,10 @@ class MetricsWriter(Reporter):
     """A failure to write says so, and ends nothing: the run matters more than its figures."""
 
     def __init__(self, folder: Path, step: int = 0) -> None:
-        """Goes on after `step`, and drops what came later."""
+        self.go_on_in(folder, step)
+
+    def go_on_in(self, folder: Path, step: int) -> None:
+        """Writes to that folder from here on, and drops what it has of steps after `step`."""
         self._path = folder / METRICS
         self._events = folder / TENSORBOARD / f"events.out.tfevents.{time.time():.0f}.headrace"
         self.evaluated = 0  # the last step that was
@@ -74,8 +76,8 @@ class MetricsWriter(Reporter):
             if self._path.exists():
                 write_whole(self._path, "".join(json.dumps(line) + "\n" for line in kept))
             # Made anew, since a killed run's events may end before its checkpoint or after it.
-            shutil.rmtree(self._events.parent, ignore_errors=True)
-            self._events.parent.mkdir()
+            remove_events(folder)
+            self._events.parent.mkdir(exist_ok=True)
             _append(self._events, _records([Event(wall_time=time.time(), file_version="brain.Event:2")]))
             _append(self._events, _records(map(_event, kept)))
 
@@ -110,6 +112,12 @@ class MetricsWriter(Reporter):
             yield
         except OSError as error:
             warn_once(f"Cannot write to {self._path.parent} ({error.strerror}), so its metrics will have gaps.")
+
+
+def remove_events(folder: Path) -> None:
+    """Deletes a run's own TensorBoard files, and none that another program has put beside them."""
+    for path in (folder / TENSORBOARD).glob("events.out.tfevents.*.headrace"):
+        path.unlink()
 
 
 def _event(line: Mapping[str, Any]) -> Any:

@@ -1,13 +1,17 @@
 """A step's timelines as a trace for Perfetto, and as a picture."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
+from framework.checkpoint.disk import free_name
 from framework.errors import warn_once
 from framework.plan.program import Action, Kind
 from framework.plan.timeline import Span, Timeline
+
+log = logging.getLogger(__name__)
 
 TRACE, PICTURE = "trace.json", "timeline.svg"
 
@@ -24,9 +28,12 @@ _MARGIN, _WIDTH, _ROW = 170, 900, 20
 
 
 def write_trace(timelines: Sequence[Timeline], folder: Path) -> None:
+    """Files that have the usual names stay, and the new ones are then numbered."""
+    trace, picture = (free_name(folder / Path(name).stem, Path(name).suffix) for name in (TRACE, PICTURE))
     try:
-        (folder / TRACE).write_text(json.dumps({"traceEvents": list(_events(timelines))}))
-        ElementTree(_picture(timelines)).write(folder / PICTURE)
+        trace.write_text(json.dumps({"traceEvents": list(_events(timelines))}))
+        ElementTree(_picture(timelines)).write(picture)
+        log.info("The trace is in %s, and its picture in %s", trace, picture)
     except OSError as error:
         warn_once(f"Cannot write the trace to {folder}: {error.strerror}")
 
