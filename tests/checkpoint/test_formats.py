@@ -1,6 +1,7 @@
 """What a release has written opens in every later one. Never change the stored folders.
 
-Each holds a run after step 2 of 4. Its `unbroken` files are what the release that wrote it gave without a stop.
+All but the roll-back hold a run after step 2 of 4. The `unbroken` files are what the release that wrote
+them gave without a stop.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from framework import Trainer
 from framework import job as jobs
 from framework.checkpoint.offline import export_checkpoint
 from framework.compose import compose
+from framework.errors import HeadraceError
 from tests.support.launching import figures, metrics, run_here, stored
 
 RUN, RECIPE = Path("run"), Path("recipe.yaml")
@@ -89,3 +91,43 @@ def test_a_trainer_with_two_optimizers_goes_on(enter):
         trainer.load(RUN)
         assert [trainer.step(batch).loss for _ in range(2)] == pytest.approx(unbroken_figures(), rel=1e-5)
         assert_ends_unbroken(trainer.state_dict(), 1e-5)
+
+
+def test_a_finished_run_knows_its_export_and_its_config_and_can_be_extended(enter, caplog, warnings_logged):
+    enter("format_1_digests")
+    run_here(["train.steps=2"], RECIPE)
+    assert "The adapter is in run/adapter" in caplog.text
+    run_here([], RECIPE)
+    assert figures(RUN) == pytest.approx(unbroken_figures(), rel=1e-4)
+    assert_ends_unbroken(stored(RUN / "adapter"), 1e-4)
+    assert stored(RUN / "adapter-step-2") and not list(RUN.glob("config-*"))
+
+
+def test_stored_digests_notice_a_change_that_samples_miss(enter, monkeypatch):
+    enter("format_1_digests")
+    sampled = json.loads((RUN / "run.json").read_text())["job"]["model.path"]
+    monkeypatch.setattr("framework.model.origin.fingerprint_of", lambda files: sampled)
+    file = Path("base/model.safetensors")
+    data = bytearray(file.read_bytes())
+    data[-4] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(HeadraceError, match="has changed in base"):
+        run_here([], RECIPE)
+
+
+def test_checkpoints_that_name_no_run_are_still_pruned(enter):
+    enter("format_1_lora")
+    run_here(["checkpoint.every=1", "train.time_limit=0s"], RECIPE)
+    run_here(["checkpoint.every=1"], RECIPE)
+    assert sorted(path.name for path in (RUN / "checkpoints").iterdir()) == ["step-00000003", "step-00000004"]
+
+
+def test_a_trainer_that_was_rolled_back_loads_its_last_save(enter):
+    enter("format_1_rollback")
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+    batch = torch.linspace(-1, 1, 48).view(6, 8), torch.arange(6)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with Trainer(model, optimizer, batch, loss=nn.functional.cross_entropy, device="cpu") as trainer:
+        trainer.load(RUN)
+        assert trainer.steps == 1
+        assert_ends_unbroken(trainer.state_dict(), 0)

@@ -70,11 +70,22 @@ def test_a_resume_reads_each_tensor_once_and_notices_a_trained_one_too(words, mo
         run_here(words)
 
 
-def run_with_sparse_samples(world, folder, words):
+def run_with_sparse_samples(world, folder, words, replicas=1):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fingerprint, "_SAMPLE_BYTES", 1)
         patch.setattr(fingerprint, "_SAMPLES", 1)
-        run_in(world, folder, words)
+        run_in(world, folder, words, replicas)
+
+
+def run_on_own_copy(world, folder, words):
+    with pytest.raises(HeadraceError, match=f"{MATRIX} differs on rank 1"):
+        run_with_sparse_samples(world, folder, [*words, f"model.path={('copy', 'base')[world.rank]}"], 2)
+
+
+def test_replicas_whose_files_differ_in_one_bit_are_refused(on_ranks, words, tmp_path):
+    shutil.copytree("base", "copy")
+    flip_one_bit(MATRIX)
+    on_ranks(2, torch.device("cpu"), run_on_own_copy, str(tmp_path), [*words, "parallel.data=2"])
 
 
 def test_a_layer_that_another_rank_read_is_checked_in_the_next_layout(on_ranks, words, tmp_path):
