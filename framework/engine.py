@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -43,6 +43,8 @@ from framework.runtime.unfused import Unfused
 from framework.runtime.world import World
 from framework.store.state import State
 
+_ROUNDING = 1e-6  # of a sum of class weights
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -51,6 +53,18 @@ class StepResult:
     targets: float
     skipped: bool  # no update follows, because there were no targets or the gradient is not finite
     router_loss: float | None = None  # without its coefficient
+
+
+class StepObserver(Protocol):
+    """Takes part in a step, on every rank. If `review` or `before_update` raises, the step was not taken."""
+
+    def review(self) -> None:
+        """After the backward pass."""
+
+    def before_update(self, names: set[str], clip: float) -> None:
+        """`names` are the parameters that have a gradient on this rank, and may be changed."""
+
+    def updating(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Engine:
@@ -65,7 +79,6 @@ class Engine:
         self.states: dict[int, State] = {}
         self.given = given
         self.steps = 0
-        self.running = False
         self.lineage = world.gather(uuid.uuid4().hex)[0]  # tells this run's checkpoints from another's
         self.timed = False  # whether a step leaves its `timeline`
         self.timeline: Timeline | None = None
@@ -90,7 +103,7 @@ class Engine:
             self._executor = Executor(world, self.chain, memory, links, self._optimizer, self._shards)
             self._closing = stack.pop_all()
 
-    def step(self, batches: Sequence[Any], lr: float) -> StepResult:
+    def step(self, batches: Sequence[Any], lr: float, observer: StepObserver | None = None) -> StepResult:
         """Finds the gradient of the mean loss over all targets. A late, fused update is at the next call."""
         self._open_executor()
         self.require_planned(batches)
@@ -99,17 +112,24 @@ class Engine:
         if targets == 0:
             return StepResult(math.nan, 0.0, 0, skipped=True)
         recorder = Recorder(self.plan.training) if self.timed else None
-        with self._shards.watching_buffers():
+        with self._uncounted_on_failure(), self._shards.watching_buffers():
             run = self._run(self.plan.training, batches, 1 / targets, lr, recorder)
+            if observer:
+                observer.review()
 
         router_loss = run.pool.loss() if run.pool else None
-        loss, square, updated_early = self.world.sum(
-            [_total(run.losses), _total([run.squares[b] for b in sorted(run.squares)]), len(run.updated_early)]
+        squares = [run.squares[bundle] for bundle in sorted(run.squares)]
+        loss, square, updated_early, uncounted = self.world.sum(
+            [_total(run.losses), _total(squares), len(run.updated_early), _total(self.chain.uncounted)]
         )
-        norm = math.sqrt(square)
+        foreseen, targets = targets, targets + uncounted if abs(uncounted) > _ROUNDING * targets else targets
+        if targets <= _ROUNDING * foreseen:
+            return StepResult(math.nan, 0.0, 0, skipped=True)
+        rescale = foreseen / targets  # the gradient was divided by the number that the labels foretold
+        norm = math.sqrt(square) * rescale
         finite = math.isfinite(norm) and math.isfinite(loss)
         if finite:
-            self._update(run.sums.names, lr, clip_factor(norm, self.settings.clip_norm))
+            self._observed_update(run.sums.names, lr, rescale * clip_factor(norm, self.settings.clip_norm), observer)
         elif self.settings.early and (updated_early or math.isfinite(loss)):
             raise HeadraceError(
                 f"Step {self.steps} has a gradient that is not finite, and train.update=early cannot undo its other "
@@ -120,14 +140,20 @@ class Engine:
 
     def evaluate(self, steps: Iterable[Sequence[Any]]) -> float:
         """The mean loss over all the targets of all the steps."""
-        loss, targets = 0.0, 0
-        with in_mode(self.chain.model, training=False):
-            for batches in steps:
-                self.require_planned(batches)
-                loss += _total(self._run(self.plan.evaluation, batches).losses)
-                targets += sum(batch.targets for batch in batches)
+        loss = targets = 0.0
+        for batches in steps:
+            part, terms = self.summed_loss(batches)
+            loss, targets = loss + part, targets + terms
         require(targets > 0, "There are no targets to evaluate on")
-        return self.world.sum([loss])[0] / targets
+        return loss / targets
+
+    def summed_loss(self, batches: Sequence[Any]) -> tuple[float, float]:
+        """The sum over the targets, in evaluation mode, and how many there were."""
+        self.require_planned(batches)
+        with in_mode(self.chain.model, training=False):
+            run = self._run(self.plan.evaluation, batches)
+        loss, uncounted = self.world.sum([_total(run.losses), _total(self.chain.uncounted)])
+        return loss, sum(batch.targets for batch in batches) + uncounted
 
     def require_planned(self, batches: Sequence[Any]) -> None:
         limits = self.settings.limits
@@ -195,6 +221,35 @@ class Engine:
         self.flush()
         return self._shards.whole_tensors(emptying)
 
+    def whole_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Copies on every rank's CPU. Those that a checkpoint leaves out are each rank's own."""
+        stored = dict(self._shards.whole_buffers())
+        for name, buffer in self.chain.model.named_buffers():
+            yield name, stored[name] if name in stored else buffer.to("cpu", copy=True)
+
+    def whole_weight(self, name: str) -> Tensor:
+        """A copy of one master weight, on every rank's CPU."""
+        if self.chain.parameters[name].requires_grad:
+            self.flush()
+        return self._shards.whole_weight(name)
+
+    def edit_weight(self, name: str, whole: Tensor) -> None:
+        """Takes over the edits in a copy from `whole_weight`, which may have been converted."""
+        for state, span, part in self._shards.own_part(name, whole):
+            state.edit(span, part)
+
+    def whole_gradient(self, name: str) -> Tensor:
+        """A copy of the last step's, before clipping, on every rank's CPU."""
+        return self._shards.whole_gradient(name)
+
+    def set_gradient(self, name: str, whole: Tensor) -> None:
+        for state, span, part in self._shards.own_part(name, whole):
+            state.gradient_of(span).copy_(part)
+
+    @property
+    def update_is_pending(self) -> bool:
+        return self._optimizer.is_pending
+
     @property
     def sound(self) -> bool:
         """Whether it is open, and no step has failed."""
@@ -207,10 +262,28 @@ class Engine:
         else:
             self._closing.close()
 
+    def _observed_update(self, names: set[str], lr: float, clip: float, observer: StepObserver | None) -> None:
+        if observer is None:
+            self._update(names, lr, clip)
+            return
+        with self._uncounted_on_failure():
+            observer.before_update(names, clip)
+        with observer.updating():
+            self._update(names, lr, clip)
+
+    @contextlib.contextmanager
+    def _uncounted_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.steps -= 1
+            raise
+
     def _update(self, names: set[str], lr: float, clip: float) -> None:
         """Of the parameters that have a gradient."""
         early = self.plan.training.placement.early
-        late = [bundle for at, bundle in enumerate(self.chain.bundles) if bundle.fused and at not in early]
+        own = [(at, self.chain.bundles[at]) for at in self.states]
+        late = [bundle for at, bundle in own if bundle.fused and at not in early]
         groups = self.given.groups() if self.given else None
         self._optimizer.queue(lr, clip, names & {name for bundle in late for name in bundle.layout.names}, groups)
         if self.unfused:
@@ -226,6 +299,7 @@ class Engine:
         recorder: Recorder | None = None,
     ) -> Run:
         seed = seed_from(self.settings.seed, self.steps)
+        self.chain.uncounted.clear()
         with self._at_stake() as executor:
             return executor.run(program, batches, seed, scale, lr, recorder)
 
@@ -234,12 +308,8 @@ class Engine:
         """Work that fails here leaves slots and peers in no known state, so it also ends the engine."""
         executor, self._executor = self._open_executor(), None
         with uninterrupted():
-            try:
-                self.running = True
-                with without_tf32(), budget.explaining_out_of_memory(self._budget):
-                    yield executor
-            finally:
-                self.running = False
+            with without_tf32(), budget.explaining_out_of_memory(self._budget):
+                yield executor
             self._executor = executor
 
     def _open_executor(self) -> Executor:

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from framework.api import saving
 from framework.api.batches import Count, rows_of
-from framework.api.measure import Measure
+from framework.api.evaluation import evaluate
 from framework.api.opening import Wishes
 from framework.api.setup import Setup, set_up
 from framework.engine import Engine, StepResult
@@ -84,49 +85,53 @@ class Trainer:
 
     def step(self, batch: Any, lr: float | None = None) -> StepResult:
         """One update, with the optimizer's settings as they are now. `lr` first sets the rate of all its groups."""
-        engine = self._engine()
+        engine, borrowed = self._engine(), self._setup.borrowed
         if engine.given and lr is not None:
             engine.given.set_lr(lr)
         with uninterrupted():
             batches = self._setup.deal(batch)
-            self._setup.vet(batches)
-            return engine.step(batches, lr or 0.0)
+            if borrowed is None:
+                return engine.step(batches, lr or 0.0)
+            with borrowed.access.driving():
+                borrowed.supervisor.before_step(rows_of(batch), batches)
+                return engine.step(batches, lr or 0.0, borrowed.supervisor)
 
     def evaluate(self, batches: Iterable[Any], loss: LossFunction | None = None) -> float:
         """The mean over all targets, in evaluation mode, of the loss or of another function such as accuracy."""
-        engine = self._engine()
-        most = engine.settings.limits.micro_batches
+        self._engine()
+        return evaluate(self._setup, batches, loss)
 
-        def runs() -> Iterator[Sequence[Any]]:
-            for dealt in map(self._setup.deal, batches):
-                yield from (dealt[at : at + most] for at in range(0, len(dealt), most))
+    def weights(self) -> AbstractContextManager[nn.Module]:
+        """A block in which the model is an ordinary module with its current weights. Edits to them count in training.
 
-        if loss is None:
-            return engine.evaluate(runs())
-        with engine.chain.scored_by(measure := Measure(loss)):
-            mean = engine.evaluate(runs())
-        with engine.world.together():
-            measure.require_no_fault()
-        return mean
+        Every rank enters it, and makes the same edits. The model takes its own size in host memory until the next step.
+        """
+        self._engine()
+        assert self._setup.borrowed is not None
+        return self._setup.borrowed.access.opened()
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the model's, on every rank's CPU. Trained weights are in fp32."""
-        assert self._setup.loan is not None
-        return self._setup.loan.state_dict(dict(self._engine().whole_tensors()))
+        assert self._setup.borrowed is not None
+        with self._driving() as engine:
+            return self._setup.borrowed.loan.state_dict(dict(engine.whole_tensors()))
 
     def save(self, folder: Folder) -> Path:
         """Adds a checkpoint of the weights and the optimizer's state, and returns its path."""
-        return saving.save(self._engine(), Path(folder).expanduser())
+        with self._driving() as engine:
+            return saving.save(engine, Path(folder).expanduser())
 
     def load(self, folder: Folder) -> None:
         """Goes on from that checkpoint, or from the newest whole one in the folder. Any layout may have saved it."""
-        saving.load(self._engine(), Path(folder).expanduser())
+        with self._driving() as engine:
+            saving.load(engine, Path(folder).expanduser())
 
     def export(self, folder: Folder) -> None:
         """Writes a transformers model as a Hugging Face folder, a layer at a time."""
-        engine, contents = self._engine(), self._setup.contents
-        require(contents, "Only a transformers model is exported. For any other, use `state_dict` or `close`.")
-        engine.export(Path(folder).expanduser(), contents)
+        contents = self._setup.contents
+        with self._driving() as engine:
+            require(contents, "Only a transformers model is exported. For any other, use `state_dict` or `close`.")
+            engine.export(Path(folder).expanduser(), contents)
 
     def close(self) -> None:
         """Gives the module its trained weights, and returns all memory and threads."""
@@ -140,6 +145,12 @@ class Trainer:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, at: TracebackType | None) -> None:
         self._setup.closing.__exit__(kind, error, at)
+
+    @contextmanager
+    def _driving(self) -> Iterator[Engine]:
+        engine, borrowed = self._engine(), self._setup.borrowed
+        with borrowed.access.driving() if borrowed else nullcontext():
+            yield engine
 
     def _engine(self) -> Engine:
         require(self._setup.engine.sound, "The trainer is closed, or a step has failed")

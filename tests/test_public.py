@@ -47,6 +47,7 @@ def test_the_trainer():
         "steps": None,
         "step": "batch lr=None",
         "evaluate": "batches loss=None",
+        "weights": "",
         "state_dict": "",
         "save": "folder",
         "load": "folder",

@@ -1,7 +1,7 @@
 """Cuts a user's batches into micro-batches."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,10 +50,10 @@ def taken(rows: Rows, which: slice | list[int]) -> Rows:
     return rows.mapped(lambda tensor: tensor[which] if tensor.ndim else tensor)
 
 
-def digest(rows: Rows) -> int:
+def digest(tensors: Iterable[Tensor]) -> int:
     value = 0
-    for tensor in rows.tensors:
-        value = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, value)
+    for tensor in tensors:
+        value = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, value)
     return value
 
 

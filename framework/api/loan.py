@@ -4,18 +4,37 @@ import contextlib
 import copy
 import math
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from framework.errors import require
+from framework.errors import HeadraceError, require
 from framework.model.probe import blocks_in
 from framework.model.tensors import aliases, named_tensors, substituted
 
 _NORMS = nn.modules.batchnorm._NormBase  # their kernels want fp32 weights beside fp32 statistics
+_TABLES = nn.Embedding, nn.EmbeddingBag
 _on_loan = weakref.WeakSet[nn.Module]()
+
+
+@dataclass(frozen=True)
+class _Home:
+    """Where a parameter's values lay. The memory lives on if the user has a view of it, such as a `state_dict`."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    offset: int
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    span: range  # of addresses
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Home":
+        storage = weakref.ref(tensor.untyped_storage())
+        return _Home(storage, int(tensor.storage_offset()), tensor.stride(), tensor.dtype, _span(tensor))
 
 
 class Loan:
@@ -30,11 +49,25 @@ class Loan:
         for name, tensor in self.tensors.items():
             empty = tensor.is_meta or nn.parameter.is_lazy(tensor)
             require(not empty, f"{name} has no values yet. Give a model that is in host memory.")
-            hooked = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
-            require(not hooked, f"{name} has a gradient hook, which would never run")
+        require_no_gradient_hooks(self.tensors)
         compiled = any(part._compiled_call_impl or hasattr(part, "_orig_mod") for part in model.modules())
         require(not compiled, "The model is compiled. Give the plain one, and compile=True.")
         self._emptied: set[str] = set()
+        self._homes: dict[str, _Home] = {}  # of the trained parameters
+
+    def require_trainable(self, trained: Collection[str]) -> None:
+        first_at: dict[int, str] = {}
+        for name, weight in self.parameters.items():
+            if name in trained and weight.requires_grad and weight.numel():
+                owner = self.model.get_submodule(name.rpartition(".")[0])
+                sparse = weight.layout != torch.strided or (isinstance(owner, _TABLES) and owner.sparse)
+                require(not sparse, f"{name} has sparse gradients, and the store's are dense. Set sparse=False.")
+                other = first_at.setdefault(weight.data_ptr(), name)
+                require(other == name, f"{name} and {other} share their memory. Tie them by making them one Parameter.")
+
+    def by_alias(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The module's own tensors, under all their names."""
+        return {alias: self.tensors[name] for name in names for alias in self.aliases[name]}
 
     @contextlib.contextmanager
     def as_skeleton(self, trained: Collection[str], dtype: torch.dtype | None) -> Iterator[None]:
@@ -43,7 +76,7 @@ class Loan:
         everything = {alias: stand_ins[name] for name, group in self.aliases.items() for alias in group}
         _on_loan.add(self.model)
         try:
-            with substituted(self.model, everything), _without_shortcuts(self.model):
+            with substituted(self.model, everything):
                 yield
         finally:
             _on_loan.remove(self.model)
@@ -52,19 +85,38 @@ class Loan:
         return [(name, self.tensors[name].detach()) for name in names]
 
     def empty(self, taken: Mapping[str, Tensor]) -> None:
-        """Frees the parameters that the store has without loss. Whoever still reads one sees NaN."""
+        """Frees the parameters that the store has without loss. They hold NaN meanwhile."""
         for name, stand_in in taken.items():
             parameter = self.parameters[name]
+            parameter.grad = None
             if stand_in.requires_grad or stand_in.dtype == parameter.dtype:
+                if stand_in.requires_grad:
+                    self._homes[name] = _Home.of(parameter)
                 blank = parameter.new_full((), math.nan if parameter.is_floating_point() else 0)
-                parameter.data, parameter.grad = blank.expand(parameter.shape), None
+                parameter.data = blank.expand(parameter.shape)
                 self._emptied.add(name)
 
     def give_back(self, name: str, value: Tensor) -> None:
         """What was only converted keeps its own precision."""
-        tensor = self.tensors[name]
-        if name in self._emptied or not torch.equal(tensor.to(value), value):
+        tensor, home = self.tensors[name], self._homes.get(name)
+        if home and (storage := home.storage()) is not None:
+            there = torch.empty(0, dtype=home.dtype, device=storage.device)
+            tensor.data = there.set_(storage, home.offset, tensor.shape, home.stride).copy_(value)
+        elif name in self._emptied or not torch.equal(tensor.to(value), value):
             tensor.data = value.to(tensor.device, tensor.dtype)
+
+    def views_of(self, among: Callable[[], Iterable[Tensor]]) -> list[tuple[Tensor, list[str]]]:
+        """The tensors over the former memory of emptied parameters, each with all that it overlaps."""
+        alive = [(name, storage) for name, home in self._homes.items() if (storage := home.storage()) is not None]
+        by_storage = defaultdict(list)
+        for name, storage in alive:
+            by_storage[id(storage)].append(name)
+        views = []
+        for tensor in among() if alive else ():
+            candidates = by_storage.get(id(tensor.untyped_storage()), ())
+            if shared := [name for name in candidates if _overlap(self._homes[name].span, _span(tensor))]:
+                views.append((tensor, shared))
+        return views
 
     def state_dict(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """With the module's own values for what the store lacks."""
@@ -83,6 +135,24 @@ class Loan:
             return tensor.detach().to("cpu", converted, copy=True)
         blank = torch.empty(tensor.shape, dtype=converted or tensor.dtype, device="meta")
         return nn.Parameter(blank, trained and tensor.requires_grad)
+
+
+def require_no_gradient_hooks(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise HeadraceError(
+                f"{name} has a gradient hook, which would never run. Remove it, and read or edit `.grad` in a hook "
+                "from the optimizer's register_step_pre_hook."
+            )
+
+
+def _span(tensor: Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def _overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
 
 
 def listed_blocks(model: nn.Module, path: str) -> list[str]:
@@ -108,7 +178,7 @@ def listed_blocks(model: nn.Module, path: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _without_shortcuts(model: nn.Module) -> Iterator[None]:
+def without_shortcuts(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
 
         def override(module: nn.Module, key: str, value: Any) -> None:

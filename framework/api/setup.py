@@ -13,13 +13,15 @@ import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from framework.api.access import Access
 from framework.api.batches import digest, rows_of
-from framework.api.loan import Loan
-from framework.api.opening import Dealer, Wishes, open_chain
+from framework.api.loan import Loan, without_shortcuts
+from framework.api.opening import Dealer, Opened, Wishes, open_chain
 from framework.api.process import entered
+from framework.api.supervisor import Supervisor
 from framework.checkpoint.model_files import Contents
 from framework.engine import Engine
-from framework.errors import HeadraceError, require, warn_once
+from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.model.conversion import as_stored
 from framework.model.module import Rows
@@ -41,45 +43,56 @@ class Setup:
     deal: Callable[[Any], Sequence[Any]]  # from a batch to its micro-batches
     contents: Contents | None  # of an export
     closing: ExitStack
-    loan: Loan | None = None
+    borrowed: "Borrowed | None" = None  # the command line's model is its own
 
-    def vet(self, batches: Sequence[Any]) -> None:
-        """Before a step, since a user may have changed anything since the last. All ranks raise, or none."""
-        engine, chain = self.engine, self.engine.chain
-        if engine.given is None:
-            return
-        with engine.world.together():
-            engine.require_planned(batches)
-            engine.given.require_unchanged()
-            for layout in (bundle.layout for bundle in chain.bundles):
-                same = all(chain.parameters[name].requires_grad == layout.trainable for name in layout.names)
-                require(same, "requires_grad has changed since the Trainer was made. Close it, and make a new one.")
-        engine.world.require_same(engine.given.rates(), "The ranks' learning rates differ. Step the scheduler on all.")
+
+@dataclass(frozen=True)
+class Borrowed:
+    """What there is for a user's module."""
+
+    loan: Loan
+    opened: Opened
+    access: Access
+    supervisor: Supervisor
 
 
 def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: Rows, wishes: Wishes) -> Setup:
     """If this fails, the module is as it was."""
     loan = Loan(model)
     given = Given(optimizers, loan.parameters)
+    loan.require_trainable(given.names)
     with ExitStack() as stack:
         world = stack.enter_context(entered(wishes.device, wishes.parallel))
-        with world.together():
-            stack.enter_context(loan.as_skeleton(given.names, wishes.dtype))
-            chain, dealer, limits = open_chain(model, example, wishes, world)
-            _settle_parameters(chain, given, world)
-        same = _shapes(chain), limits, wishes.clip_norm, wishes.swap.name, wishes.schedule.name
-        world.require_same(repr(same), "The ranks differ in their models, examples or arguments")
-        # It follows torch's seed, and draws nothing from it.
-        seed = world.gather(zlib.crc32(torch.get_rng_state().numpy().data))[0]
-        settings = Settings(limits, swap=wishes.swap, schedule=wishes.schedule, clip_norm=wishes.clip_norm, seed=seed)
-        with own_random_state(world.device):
-            engine = stack.enter_context(closing(Engine(chain, loan.first_weights, world, settings, given)))
-        loan.empty(chain.parameters)
-        stack.push(functools.partial(_give_back, engine, loan))
-        _guard(engine, stack)
+        last = stack.enter_context(ExitStack())  # it ends after the module has its own tensors again
+        with without_shortcuts(model):
+            with world.together():
+                stack.enter_context(loan.as_skeleton(given.names, wishes.dtype))
+                opened = open_chain(model, example, wishes, world)
+                _settle_parameters(chain := opened.chain, given, world)
+            settings = _settings(opened, wishes, world)
+            with own_random_state(world.device):
+                engine = stack.enter_context(closing(Engine(chain, loan.first_weights, world, settings, given)))
+        chain.replay.lasting = True
+        access = Access(engine, loan, opened.splitting.changing_buffers())
+        stack.push(functools.partial(_give_back, engine, loan, access, last))
+        for optimizer in given.fused:
+            stack.enter_context(optimizer.register_state_dict_pre_hook(_warn_of_moments))
         exports = isinstance(model, transformers.PreTrainedModel)
         contents = Contents(model, untrained=functools.partial(_unreached, chain, loan)) if exports else None
-        return Setup(engine, functools.partial(_dealt, dealer, world), contents, stack.pop_all(), loan)
+        borrowed = Borrowed(loan, opened, access, Supervisor(engine, loan, access, opened))
+        return Setup(engine, functools.partial(_dealt, opened.dealer, world), contents, stack.pop_all(), borrowed)
+
+
+def _settings(opened: Opened, wishes: Wishes, world: World) -> Settings:
+    same = _shapes(opened.chain), opened.limits, wishes.clip_norm, wishes.swap.name, wishes.schedule.name
+    world.require_same(repr(same), "The ranks differ in their models, examples or arguments")
+    # It follows torch's seed, and draws nothing from it.
+    seed = world.gather(zlib.crc32(torch.get_rng_state().numpy().data))[0]
+    return Settings(opened.limits, swap=wishes.swap, schedule=wishes.schedule, clip_norm=wishes.clip_norm, seed=seed)
+
+
+def _warn_of_moments(optimizer: Optimizer) -> None:
+    warn_once("The optimizer's state_dict lacks AdamW's moments, which the Trainer holds. `Trainer.save` writes them.")
 
 
 def _settle_parameters(chain: Chain, given: Given, world: World) -> None:
@@ -99,37 +112,33 @@ def _dealt(dealer: Dealer, world: World, batch: Any) -> Sequence[Any]:
     with world.together():
         dealt = dealer(rows := rows_of(batch))
     world.require_same(
-        digest(rows) if world.size > 1 else 0,
+        digest(rows.tensors) if world.size > 1 else 0,
         "The ranks were given different batches, but each needs the whole of the same one. Seed them alike, and use no "
         "DistributedSampler.",
     )
     return dealt
 
 
-def _give_back(engine: Engine, loan: Loan, failure: type[BaseException] | None, *_: object) -> None:
+def _give_back(
+    engine: Engine, loan: Loan, access: Access, last: ExitStack, failure: type[BaseException] | None, *_: object
+) -> None:
     """After a failure that is not every rank's, the others may be anywhere."""
+    fetched = access.close(last)
     together = failure is None or (issubclass(failure, Refusal) and engine.sound)
     if not together and engine.world.size > 1:
-        log.warning("After this failure the model cannot get its weights back. Load a checkpoint into a new one.")
+        if not fetched:
+            log.warning("After this failure the model cannot get its weights back. Load a checkpoint into a new one.")
         return
     if not engine.sound:
         log.warning("A step failed, so some of the model's layers may lack the update of the step before it.")
     with uninterrupted():
         for name, value in engine.whole_tensors(emptying=True):
-            loan.give_back(name, value)
-
-
-def _guard(engine: Engine, stack: ExitStack) -> None:
-    """The module's weights may be stale or elsewhere, and a pending update would be applied on top of new ones."""
-
-    def refuse(*_: object) -> None:
-        raise HeadraceError("A Trainer has this model's weights. Use the Trainer's methods, or close it first.")
-
-    model = engine.chain.model
-    stack.enter_context(model.register_forward_pre_hook(lambda *_: None if engine.running else refuse()))
-    for module in model.modules():
-        stack.enter_context(module.register_state_dict_pre_hook(refuse))
-        stack.enter_context(module.register_load_state_dict_pre_hook(refuse))
+            if name not in fetched:
+                loan.give_back(name, value)
+        for name, buffer in loan.model.named_buffers():
+            # Of those that a checkpoint leaves out, only the user's own code changes any for good.
+            if name in loan.tensors and name in engine.chain.replay.changed:
+                loan.give_back(name, buffer.to("cpu", copy=True))
 
 
 def _unreached(chain: Chain, loan: Loan) -> Iterator[tuple[str, Tensor]]:

@@ -1,17 +1,22 @@
 """Refuses what a user's module does that the probe, which follows gradients, cannot see."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from framework.errors import require
 from framework.model.chain import Chain
+from framework.model.custom import backward_hook_tables
+from framework.model.graph import leaves_and_summary
 from framework.model.probe import Trial, dry_run
-from framework.model.standins import Side, call_model
+from framework.model.replay import graph_without_activations
+from framework.model.standins import Side, call_model, hidden_state, in_person
 
 
 def require_independent(chain: Chain, trial: Trial) -> None:
@@ -53,10 +58,61 @@ def _nans(chain: Chain, trial: Trial, between: float, weights: dict[str, float])
     return found, changed
 
 
+def require_self_contained(chain: Chain, trial: Trial) -> None:
+    """The graph of a block's output must end at its input and its weights, and all gradients must be dense."""
+    model, faults = chain.model, list[str]()
+    trained = {name for name, weight in chain.parameters.items() if weight.requires_grad}
+
+    def stand_in(index: int, hidden: Tensor, side: Side) -> Any:
+        block, leaf = chain.blocks[index], hidden.detach().requires_grad_()
+        result = in_person(block, leaf.clone(), side)
+        leaves, _ = leaves_and_summary(hidden_state(result))
+        if leaves - {id(leaf), *map(id, block.parameters())}:
+            faults.append(f"block {index} uses a tensor with a gradient that is neither its input nor its own weight")
+        return result
+
+    def run() -> Tensor:
+        for name, zeros in model.named_parameters():
+            zeros.requires_grad_(name in trained)
+        with torch.enable_grad(), graph_without_activations(), _NotingSparse(faults):
+            return trial.run().detach()
+
+    dry_run(model, Trial(run, trial.device), chain.blocks, stand_in)
+    require(not faults, f"{type(model).__name__} cannot be trained as a chain of layers: {''.join(faults[:1])}")
+
+
+class _NotingSparse(TorchFunctionMode):
+    def __init__(self, faults: list[str]) -> None:
+        super().__init__()
+        self._faults = faults
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        sparse = kwargs.get("sparse") is True or kwargs.get("sparse_grad") is True
+        if sparse and any(isinstance(value, Tensor) and value.requires_grad for value in args):
+            self._faults.append("it asks for a sparse gradient, and the store's are dense. Set sparse=False")
+        return func(*args, **kwargs)
+
+
+def require_usable_hooks(model: nn.Module, blocks: Sequence[str]) -> None:
+    """A module that holds the blocks is never differentiated as a whole."""
+    parts = blocks[0].split(".")
+    for name in (".".join(parts[:depth]) for depth in range(len(parts))):
+        require(
+            not any(backward_hook_tables(model.get_submodule(name))),
+            f"{name or 'The model'} has a backward hook, but its backward pass runs a layer at a time. Hook a block, "
+            "or a module before or after the blocks.",
+        )
+
+
 def has_usual_loss(chain: Chain) -> bool:
-    """Whether a language model's own loss is the plain cross-entropy of each next token."""
+    """Whether the loss of one of transformers' own models is the plain cross-entropy of each next token."""
     model = chain.model
     ids, source = torch.tensor([[3, 1, 4, 1, 5], [2, 6, 5, 3, 1]]), torch.Generator().manual_seed(0)
+    # A loss may leave out the special tokens.
+    for at, key in enumerate(("pad_token_id", "eos_token_id"), start=2):
+        special = getattr(model.config.get_text_config(), key, None)
+        ids[0, at] = special if isinstance(special, int) and 0 <= special < chain.structure.result[-1] else 0
 
     def run() -> Tensor:
         output = call_model(model, ids, labels=ids)

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from framework.api.batches import ModuleDealer, taken
@@ -20,6 +18,7 @@ from framework.errors import HeadraceError, require
 from framework.model.batch import IGNORE
 from framework.model.module import Rows, Task
 from framework.model.probe import dry_run
+from framework.model.terms import CrossEntropies
 
 _ROUNDING = 1e-3
 _GROWTH = 0.05  # far above rounding in bf16
@@ -60,15 +59,25 @@ def observed_count(task: Task, rows: Rows, device: torch.device) -> LabelCount |
 
 
 def _watched(task: Task, rows: Rows, device: torch.device) -> tuple[LabelCount, Tensor] | None:
-    with _Watching() as watching:
+    with CrossEntropies() as watching:
         dry_run(task.model, task.trial(rows, device))
-    return watching.seen[0] if len(watching.seen) == 1 else None
+    if (call := watching.only) is None:
+        return None
+    weight = call.weight.detach().cpu().double() if call.weight is not None and call.is_mean else None
+    return LabelCount(call.ignored, weight), call.targets.cpu()
 
 
-def require_mean(task: Task, pair: Rows, dealer: ModuleDealer, device: torch.device) -> None:
-    """A mean stays as it is when its rows come twice, and is the weighted mean of its parts."""
-    trials = (task.trial(dealer.ready(taken(pair, [0, 1] * times)), device) for times in (1, 1, 2))
-    once, again, twice = (float(dry_run(task.model, trial, seed=at)) for at, trial in enumerate(trials))
+def require_mean(task: Task, pair: Rows, dealer: ModuleDealer, device: torch.device, reset: Callable[[], None]) -> None:
+    """A mean stays as it is when its rows come twice, and is the weighted mean of its parts.
+
+    `reset` undoes what a call has done to the model's state.
+    """
+
+    def loss(times: int, seed: int) -> float:
+        reset()
+        return float(dry_run(task.model, task.trial(dealer.ready(taken(pair, [0, 1] * times)), device), seed=seed))
+
+    once, again, twice = loss(1, seed=0), loss(1, seed=1), loss(2, seed=2)
     steady = math.isclose(once, again, rel_tol=_ROUNDING)  # a loss with noise in it says nothing here
     moves = steady and abs(twice - once) > _GROWTH * abs(once)
     require(not moves, f"The loss goes from {once:.4g} to {twice:.4g} when its rows come twice. {_REMEDY}")
@@ -76,7 +85,7 @@ def require_mean(task: Task, pair: Rows, dealer: ModuleDealer, device: torch.dev
         return
     outputs: list[Any] = []
     dry_run(task.model, replace(task, loss=_noting(outputs, task)).trial(dealer.ready(pair), device))
-    together, apart = _on_noise(task, outputs[0], pair, dealer, device)
+    together, apart = _on_noise(task, outputs[0], pair, dealer, device, reset)
     if abs(together - apart) > _ROUNDING * abs(together):
         raise HeadraceError(f"The loss of two rows is {together:.5g}, but {apart:.5g} one by one. {_REMEDY}")
 
@@ -90,13 +99,16 @@ def _noting(outputs: list[Any], task: Task) -> Callable[[Any, Any], Tensor]:
 
 
 @torch.no_grad()
-def _on_noise(task: Task, output: Any, pair: Rows, dealer: ModuleDealer, device: torch.device) -> tuple[float, float]:
+def _on_noise(
+    task: Task, output: Any, pair: Rows, dealer: ModuleDealer, device: torch.device, reset: Callable[[], None]
+) -> tuple[float, float]:
     source = torch.Generator().manual_seed(0)
 
     def like(tensor: Tensor) -> Tensor:
         return torch.rand(tensor.shape, generator=source) if tensor.is_floating_point() else tensor
 
     def loss(rows: Rows) -> float:
+        reset()
         there = rows.mapped(lambda tensor: tensor.to(device))
         return float(task.loss(there.args[0], there.labels))
 
@@ -106,18 +118,3 @@ def _on_noise(task: Task, output: Any, pair: Rows, dealer: ModuleDealer, device:
         halves = [half for at in range(2) if (half := dealer.ready(taken(scored, [at]))).targets]
         return loss(scored), sum(loss(half) * half.targets for half in halves) / sum(half.targets for half in halves)
     return 0.0, 0.0
-
-
-class _Watching(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[tuple[LabelCount, Tensor]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # torch passes these on with all but their first two arguments by name.
-        if func in (functional.cross_entropy, functional.nll_loss) and not args[1].is_floating_point():
-            weight = kwargs["weight"] if kwargs["reduction"] == "mean" else None
-            count = LabelCount(kwargs["ignore_index"], None if weight is None else weight.detach().cpu().double())
-            self.seen.append((count, args[1].cpu()))
-        return func(*args, **kwargs)

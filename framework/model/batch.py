@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from framework.model import attention
+from framework.model.replay import Recording
 from framework.model.standins import Side
 
 IGNORE = -100
@@ -68,6 +69,7 @@ class Feed:
 
     sides: list[Side] | None = None
     buffers: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # as each layer's forward pass found them
+    recordings: dict[int, Recording | None] = field(default_factory=dict)  # the same for its Python state
     graphs: dict[int, tuple[list[Tensor], Tensor]] = field(default_factory=dict)  # the outputs and input of kept blocks
     loads: list[Tensor] = field(default_factory=list)  # of the experts, from each block that has a router loss
 

@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from framework.errors import HeadraceError, require
 from framework.model.batch import Feed, Limits
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
-from framework.model.probe import Trial, layer_holding, probe
+from framework.model.custom import backward_hook_tables
+from framework.model.probe import Traits, Trial, layer_holding, probe
+from framework.model.replay import Replay, graph_without_activations
 from framework.model.router import Router, Routing
+from framework.model.snapshot import Scope
 from framework.model.standins import Absent, Reached, Side, StandIn, masks_unread, standing_in
 from framework.model.tensors import aliases, caches_restored, install, substituted
 from framework.store.layout import Layout
@@ -46,6 +49,10 @@ class Chain(ABC, Generic[Batch, Fed]):
         self.head = len(self.blocks) + 1
         self.parameters: dict[str, Tensor] = {name: model.get_parameter(name) for name in self.structure.users}
         self.bundle(unfused=())
+        self.replay = Replay()
+        self.uncounted: list[Tensor] = []  # for each micro-batch, how many more terms its loss had than was foreseen
+        self.paused: frozenset[str] = frozenset()  # trainable parameters that get no gradient for now
+        self._with_autograd: set[int] = set()  # blocks that `torch.func` cannot differentiate
         self._aliases = aliases(model)
         self._first_name = {alias: name for name, group in self._aliases.items() for alias in group}
         self._runner = BlockRunner(compiled)
@@ -103,9 +110,22 @@ class Chain(ABC, Generic[Batch, Fed]):
     def _call(self, feed: Fed) -> Any:
         """The model's own `forward`."""
 
-    def scored_by(self, loss: Callable[[Any, Any], Tensor]) -> contextlib.AbstractContextManager[None]:
-        """Takes another loss for a while."""
+    def observed_by(self, observer: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[None]:
+        """For a while, shows it the model's output and the micro-batch, in place of taking the loss."""
         raise HeadraceError("The model's own loss is taken in chunks. Give the Trainer a `loss` to evaluate any other.")
+
+    def watch(self, scopes: dict[int, Scope]) -> None:
+        """Replays the Python state in these scopes, by layer, and heeds the hooks that the blocks have now."""
+        self.replay.watch(scopes)
+        for layer, modules in self._caches.items():
+            self._caches[layer] = [module for module in modules if not self.replay.watches(module)]
+        for layer, block in enumerate(self.blocks, start=1):
+            if any(table for module in block.modules() for table in backward_hook_tables(module)):
+                self._with_autograd.add(layer)
+
+    def refuse(self, message: str) -> None:
+        """An error within a step would end the engine. So the step runs on, and is refused before its update."""
+        self.replay.effects.refusals.append(message)
 
     def bundle(self, unfused: Collection[str]) -> None:
         """Groups the parameters. Those that another optimizer updates have no moments, and so lie apart."""
@@ -134,7 +154,7 @@ class Chain(ABC, Generic[Batch, Fed]):
 
     def trained_by(self, layer: int) -> dict[str, Tensor]:
         layouts = [bundle.layout for bundle in self.bundles if layer in bundle.layers and bundle.layout.trainable]
-        return {name: self.parameters[name] for layout in layouts for name in layout.names}
+        return {name: self.parameters[name] for layout in layouts for name in layout.names if name not in self.paused}
 
     def stored_buffers(self, layer: int) -> dict[str, Tensor]:
         """Those that belong in a checkpoint, and that training may change."""
@@ -153,7 +173,8 @@ class Chain(ABC, Generic[Batch, Fed]):
                     raise Reached
                 return self.as_result(index, output)
 
-            with torch.no_grad(), substituted(self.model, self._absent | self._buffer_copies(0)):
+            absent = self._absent | self._buffer_copies(0)
+            with torch.no_grad(), substituted(self.model, absent), self.replay.recording(0) as feed.recordings[0]:
                 self._call_until_reached(feed, note)
             require(len(sides) == len(self.blocks), "The model skipped a block. Turn layer dropout off in its config.")
             feed.sides = sides
@@ -168,14 +189,21 @@ class Chain(ABC, Generic[Batch, Fed]):
         """With `keep`, a block's input and weights must stay where they are until its backward pass."""
         feed.buffers[layer] = self._buffer_copies(layer)
         if hidden is None:
-            return self._stem(feed).detach()
+            with self.replay.replaying(0, feed.recordings.get(0)):
+                return self._stem(feed).detach()
         index = layer - 1
         block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
         routing = self._routing(index, feed)
-        with caches_restored(self._caches[layer]):
+        with caches_restored(self._caches[layer]), self.replay.recording(layer) as feed.recordings[layer]:
             if keep:
                 feed.graphs[layer] = self._runner.keep(block, hidden, side, routing, traits.overwrites_input)
-            outputs = feed.graphs[layer][0] if keep else self._runner.forward(block, traits, hidden, side, routing)
+                outputs = feed.graphs[layer][0]
+            elif layer in self.replay.leaking:
+                # A tensor that the block leaves behind gets a graph, which shows if the loss then uses it.
+                with graph_without_activations():
+                    outputs, _ = self._runner.keep(block, hidden, side, routing, traits.overwrites_input)
+            else:
+                outputs = self._runner.forward(block, traits, hidden, side, routing)
         feed.loads += [load.detach() for load in outputs[1:]]
         return outputs[0].detach()
 
@@ -193,13 +221,19 @@ class Chain(ABC, Generic[Batch, Fed]):
         return result, {
             name: part.clone() if part.untyped_storage().data_ptr() == address else part
             for name, part in gradients.items()
+            if name not in self.paused
         }
 
     def _backward(
         self, layer: int, feed: Fed, hidden: Tensor | None, incoming: list[Any]
     ) -> tuple[Tensor | None, Gradients]:
         """A layer that was not kept is recomputed, on copies of its buffers as they were."""
-        with substituted(self.model, feed.buffers.pop(layer)), caches_restored(self._caches[layer]):
+        recording = None if layer in feed.graphs else feed.recordings.get(layer)
+        with (
+            substituted(self.model, feed.buffers.pop(layer)),
+            caches_restored(self._caches[layer]),
+            self.replay.replaying(layer, recording),
+        ):
             if hidden is None:
                 weights = self.trained_by(0)
                 output = self._stem(feed) if weights else None
@@ -207,7 +241,7 @@ class Chain(ABC, Generic[Batch, Fed]):
                     return None, {}
                 return differentiate([output], incoming, None, weights)
             index = layer - 1
-            block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
+            block, traits, side = self.blocks[index], self._backward_traits(layer), self.sides(feed)[index]
             if layer in feed.graphs:
                 outputs, leaf = feed.graphs.pop(layer)
                 result, gradients = differentiate(outputs, incoming, leaf, trainable(block))
@@ -216,6 +250,11 @@ class Chain(ABC, Generic[Batch, Fed]):
                 result, gradients = self._runner.backward(block, traits, hidden, side, routing, incoming)
         prefix = f"{self.structure.blocks[index]}."
         return result, {self._first_name[prefix + name]: value for name, value in gradients.items()}
+
+    def _backward_traits(self, layer: int) -> Traits:
+        """A block that changes state, or has a backward hook, is recomputed with autograd, as a random one is."""
+        traits = self.structure.traits[layer - 1]
+        return replace(traits, random=True) if layer in self._with_autograd or layer in self.replay.stateful else traits
 
     @torch.enable_grad()
     def _stem(self, feed: Fed) -> Tensor:
@@ -237,7 +276,7 @@ class Chain(ABC, Generic[Batch, Fed]):
 
     @contextlib.contextmanager
     def _standing_in(self, stand_in: StandIn) -> Iterator[None]:
-        with standing_in(self.blocks, stand_in), caches_restored(self._caches[0]):
+        with standing_in(self.blocks, stand_in), caches_restored(self._caches[0]), self.replay.noting_reads():
             yield
 
     def _in_place_of(self, feed: Fed, index: int, hidden: Tensor, side: Side) -> Tensor:

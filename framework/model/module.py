@@ -1,7 +1,8 @@
 """The chain of any module with a list of blocks, under the user's own loss."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,16 +10,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from framework.errors import require
+from framework.errors import HeadraceError, require
 from framework.model.batch import Feed, Limits
 from framework.model.blocks import differentiate
 from framework.model.chain import Accumulate, Chain
+from framework.model.graph import leaves_and_summary
 from framework.model.probe import Trial
 from framework.model.standins import Absent, Side, hidden_state, in_person, masks_unread
-from framework.model.tensors import substituted
+from framework.model.tensors import Substitution, substituted
+from framework.model.terms import CrossEntropies
 from framework.ops.device import generator, own_random_state, seed_all
 
 LossFunction = Callable[[Any, Any], Tensor]  # of the model's output and the labels; a mean over the targets
+
+_ONLY_THE_LAST = (
+    "A loss can use only the last block's output and the weights of the head. Pass an auxiliary term on within the "
+    "hidden state, and give a penalty on weights to the optimizer as weight_decay."
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class Task:
     model: nn.Module
     loss: LossFunction
     dtype: torch.dtype | None = None  # of floating inputs, if they are to be converted
+    counts: bool = False  # whether the loss's own cross-entropy overrules a micro-batch's `targets`
+    observer: Callable[[Any, Rows], None] | None = None  # is shown the output, and then there is no loss
 
     def output(self, rows: Rows) -> Any:
         """On copies, since the stem runs several times, and may write to its inputs."""
@@ -67,9 +77,20 @@ class Task:
         output = self.output(rows)
         if self.dtype == torch.bfloat16:
             output = tree_map_only(Tensor, lambda t: t.float() if t.dtype == self.dtype else t, output)
+        if self.observer:
+            self.observer(output, rows)
+            return torch.zeros(())
         loss = self.loss(output, rows.labels)
         require(isinstance(loss, Tensor) and loss.numel() == 1, "the loss must be a tensor of one number")
         return loss.reshape(())
+
+    def counted(self, rows: Rows) -> tuple[Tensor, Tensor | float]:
+        """The mean, and how many terms it is over. A loss may leave out more than the labels show."""
+        if not self.counts or self.observer:
+            return self.mean(rows), rows.targets
+        with CrossEntropies() as calls:
+            mean = self.mean(rows)
+        return mean, calls.only.terms() if calls.only and calls.only.is_mean else rows.targets
 
     def trial(self, rows: Rows, device: torch.device) -> Trial:
         there = rows.mapped(lambda tensor: tensor.to(device))
@@ -84,18 +105,53 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
         self._largest = largest
         self._keeps_shape = len({boundary.features for boundary in self.structure.inputs.values()}) == 1
         self._shapes: dict[tuple[int, torch.Size], torch.Size] = {}
+        # The probe saw one call. These stand-ins show a later call that uses what the probe did not see it use.
+        weights = dict(self.model.named_parameters(remove_duplicate=False))
+        self._elsewhere = {
+            name: Absent.like(weight, self.device) for name, weight in weights.items() if name not in self._absent
+        }
+        self._without_blocks = Substitution(self.model, self._elsewhere)
+        self._head_only = {
+            name: zeros for name, zeros in self._absent.items() if 0 not in self.structure.users[self._first_name[name]]
+        }
+        self._stem_in_head = {
+            name: Absent.like(zeros, self.device, requires_grad=True) for name, zeros in self._absent_in_head.items()
+        }
 
     @property
     def facts(self) -> object:
         return repr(self.model), [tensor.shape for tensor in self._largest.tensors]
 
     @contextlib.contextmanager
-    def scored_by(self, loss: LossFunction) -> Iterator[None]:
-        own, self.task = self.task, replace(self.task, loss=loss)
+    def observed_by(self, observer: Callable[[Any, Rows], None]) -> Iterator[None]:
+        own, self.task = self.task, replace(self.task, observer=observer)
         try:
             yield
         finally:
             self.task = own
+
+    def plan_for(self, largest: Rows) -> None:
+        """Sets the largest micro-batch."""
+        self._largest = largest
+
+    def graphs_of(self, rows: Rows) -> set[str]:
+        """The summary of the graph that the loss has now, from a call with zeros for the head's weights and input."""
+        feed, weights = self.feed(replace(rows, targets=1)), dict[str, Tensor]()
+        for name, first in self._first_name.items():
+            if self.head in self.structure.users.get(first, ()):
+                weight = self.parameters[first]
+                zeros = torch.zeros((), dtype=weight.dtype, device=self.device).expand(weight.shape)
+                weights[name] = weights.setdefault(first, zeros.requires_grad_(weight.requires_grad))
+        self.sides(feed)
+        with torch.enable_grad(), substituted(self.model, weights | self._buffer_copies(self.head)):
+            self.loss(feed, self._zeros(feed, self.head).clone().requires_grad_())
+        return self.replay.take_effects().graphs
+
+    def sides(self, feed: ModuleFeed) -> list[Side]:
+        if feed.sides is not None:
+            return feed.sides
+        with self._without_blocks.applied(), self._unused(self._elsewhere | self._head_only):
+            return super().sides(feed)
 
     def feed(self, batch: Rows) -> ModuleFeed:
         return ModuleFeed(batch.mapped(lambda tensor: tensor.to(self.device)))
@@ -120,14 +176,19 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
     def loss(self, feed: ModuleFeed, hidden: Tensor) -> Tensor:
         if not feed.rows.targets:  # and so no mean
             return hidden.new_zeros((), dtype=torch.float64)
-        absent = self._absent_in_head | self._buffer_copies(0)
-
-        def skip(index: int, given: Tensor, side: Side) -> Any:
-            last = index == len(self.blocks) - 1
-            return self.as_result(index, hidden.clone() if last else self._zeros(feed, index + 2))
-
-        with substituted(self.model, absent), masks_unread(), self._standing_in(skip):
-            return self._call(feed).to(self.device, torch.float64) * feed.rows.targets
+        try:
+            mean, terms = self._mean_loss(feed, hidden)
+            if torch.is_grad_enabled():
+                self._require_own_graph(mean, hidden)
+        except HeadraceError as error:
+            self.refuse(str(error))
+            return hidden.new_zeros((), dtype=torch.float64)
+        mean = mean.to(self.device, torch.float64)
+        if not isinstance(terms, Tensor):
+            return mean * terms
+        terms = terms.to(self.device)
+        self.uncounted.append(terms - feed.rows.targets)
+        return torch.where(terms > 0, mean * terms, 0)
 
     @torch.enable_grad()
     def loss_and_gradient(
@@ -142,28 +203,94 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
             gradient.zero_()
         return loss.detach()
 
+    def _mean_loss(self, feed: ModuleFeed, hidden: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Runs the whole `forward`, with `hidden` as the last block's output."""
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self.device.type)
+        passed_on: list[Tensor] = []
+
+        def skip(index: int, given: Tensor, side: Side) -> Any:
+            if passed_on and (given is not passed_on[-1] or given._backward_hooks):
+                raise HeadraceError(f"The model has begun to compute between blocks {index - 1} and {index}.")
+            if modes[0] and modes != (torch.is_grad_enabled(), torch.is_autocast_enabled(self.device.type)):
+                raise HeadraceError(f"The model has begun to call block {index} under no_grad or autocast.")
+            if _needs_gradient(side.args) or _needs_gradient(side.kwargs.values()):
+                raise HeadraceError(f"An argument of block {index} has begun to come from weights or another block.")
+            if index < len(self.blocks) - 1:
+                passed_on.append(self._zeros(feed, index + 2).requires_grad_(modes[0]))
+                return self.as_result(index, passed_on[-1])
+            catch_up()
+            checks.enter_context(self._unused(self._stem_in_head))
+            return self.as_result(index, hidden.clone())
+
+        with (
+            substituted(self.model, self._stem_in_head | self._buffer_copies(0)),
+            self._without_blocks.applied(),
+            self.replay.resuming(feed.recordings.get(0)) as catch_up,
+            contextlib.ExitStack() as checks,
+            masks_unread(),
+            self._standing_in(skip),
+        ):
+            checks.enter_context(self._unused(self._elsewhere))
+            self._seed(feed)
+            return self.task.counted(feed.rows)
+
+    @contextlib.contextmanager
+    def _unused(self, weights: Mapping[str, Absent]) -> Iterator[None]:
+        """Has the step refused if this work uses any of these."""
+        for zeros in weights.values():
+            zeros.used = False
+        yield
+        for name in (name for name, zeros in weights.items() if zeros.used):
+            if self._first_name[name] in self.parameters:
+                self.refuse(f"{name} is used outside the layer that holds it. {_ONLY_THE_LAST}")
+            else:
+                self.refuse(f"The model uses {name}, which the example did not reach. Give an example that does.")
+
+    def _require_own_graph(self, loss: Tensor, hidden: Tensor) -> None:
+        """The gradient of anything but `hidden` and the head's weights would be dropped."""
+        leaves, summary = leaves_and_summary(loss)
+        self.replay.effects.graphs.add(summary)
+        names = [name for bundle in self.bundles if self.head in bundle.layers for name in bundle.layout.names]
+        own = {id(hidden), *(id(operator.attrgetter(name)(self.model)) for name in names)}
+        require(leaves <= own, f"The loss has a term from inside a block or from the stem. {_ONLY_THE_LAST}")
+        require(
+            id(hidden) in leaves or not leaves,
+            "The loss has stopped depending on the blocks. To freeze them, call requires_grad_(False) on them.",
+        )
+
     def _call(self, feed: ModuleFeed) -> Tensor:
+        self._seed(feed)
+        return self.task.mean(feed.rows)
+
+    def _seed(self, feed: ModuleFeed) -> None:
         """Every call draws alike, since noise from before the blocks may reach their side arguments or the loss."""
         if feed.seed is None:
             feed.seed = generator(self.device).initial_seed()
         seed_all(self.device, feed.seed)
-        return self.task.mean(feed.rows)
 
     def _in_place_of(self, feed: ModuleFeed, index: int, hidden: Tensor, side: Side) -> Tensor:
         if not self._keeps_shape and (index, hidden.shape) not in self._shapes:
-            self._shapes[index, hidden.shape] = self._tried(self.blocks[index], hidden, side).shape
+            self._shapes[index, hidden.shape] = self._tried(index, hidden, side).shape
         feed.shapes[index + 1] = hidden.shape
         feed.shapes[index + 2] = self._shapes.get((index, hidden.shape), hidden.shape)
         return self._zeros(feed, index + 2)
 
-    def _tried(self, block: nn.Module, hidden: Tensor, side: Side) -> Tensor:
+    def _tried(self, index: int, hidden: Tensor, side: Side) -> Tensor:
         """A block's output with zeros for weights, which every rank can find."""
+        block = self.blocks[index]
         weights = block.named_parameters(remove_duplicate=False)
         tensors: dict[str, Tensor] = {name: Absent.like(weight, self.device) for name, weight in weights}
         tensors |= {name: kept.to(self.device, copy=True) for name, kept in block.named_buffers(remove_duplicate=False)}
-        with substituted(block, tensors), own_random_state(self.device):
+        with substituted(block, tensors), own_random_state(self.device), self.replay.undoing(index + 1):
             return hidden_state(in_person(block, hidden.contiguous().clone(), side))
 
     def _zeros(self, feed: ModuleFeed, layer: int) -> Tensor:
         zero = torch.zeros((), dtype=self.structure.inputs[layer].dtype, device=self.device)
         return zero.expand(feed.shapes[layer])
+
+
+def _needs_gradient(values: Iterable[Any]) -> bool:
+    return any(
+        _needs_gradient(value) if isinstance(value, tuple | list) else getattr(value, "requires_grad", False)
+        for value in values
+    )

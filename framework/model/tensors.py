@@ -34,18 +34,31 @@ def install(module: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[str
             table[key] = tensor
 
 
-@contextlib.contextmanager
-def substituted(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """Puts tensors in for a while, under exactly these names."""
-    entries = [_entry(module, name) for name in tensors]
-    originals = [table[key] for table, key in entries]
-    try:
-        for (table, key), tensor in zip(entries, tensors.values(), strict=True):
+class Substitution:
+    """Tensors that can be put in under exactly these names. The places are found once, so each use is quick."""
+
+    def __init__(self, module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+        self._entries = [_entry(module, name) for name in tensors]
+        self._tensors = list(tensors.values())
+
+    def swap(self) -> None:
+        """Exchanges them with those that the module has, so a second call undoes the first."""
+        tensors, self._tensors = self._tensors, [table[key] for table, key in self._entries]
+        for (table, key), tensor in zip(self._entries, tensors, strict=True):
             table[key] = tensor
-        yield
-    finally:
-        for (table, key), original in zip(entries, originals, strict=True):
-            table[key] = original
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        self.swap()
+        try:
+            yield
+        finally:
+            self.swap()
+
+
+def substituted(module: nn.Module, tensors: Mapping[str, Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Puts tensors in for a while, under exactly these names."""
+    return Substitution(module, tensors).applied()
 
 
 @contextlib.contextmanager

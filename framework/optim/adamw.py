@@ -77,6 +77,10 @@ class AdamW:
         assert self._pending is None, "the last update's gradients have been overwritten"
         self._pending = replace(self._counted(lr, clip, with_gradient), groups=groups or {})
 
+    @property
+    def is_pending(self) -> bool:
+        return self._pending is not None and bool(self._pending.counts)
+
     def take(self) -> Update | None:
         """The pending update, which the caller must now apply to every bundle."""
         update, self._pending = self._pending, None

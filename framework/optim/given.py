@@ -24,7 +24,7 @@ class Given:
         for optimizer in optimizers:
             _require_usable(optimizer)
             vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it was stepped first
-        self._optimizers = optimizers
+        self.optimizers = optimizers
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._members = [(optimizer, name) for optimizer, _, name in self._listed()]
@@ -32,20 +32,20 @@ class Given:
         require(len(self.names) == len(self._members), "A parameter is given to an optimizer twice")
         fused = [optimizer for optimizer in optimizers if _is_plain_adamw(optimizer)]
         self.unfused = {name: optimizer for optimizer, name in self._members if optimizer not in fused}
-        self._fused = fused
+        self.fused = fused
 
     def set_lr(self, lr: float) -> None:
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
 
     def rates(self) -> list[float]:
-        return [float(group["lr"]) for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [float(group["lr"]) for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def require_unchanged(self) -> None:
         members = [(optimizer, name) for optimizer, _, name in self._listed()]
         require(
-            members == self._members and all(map(_is_plain_adamw, self._fused)),
+            members == self._members and all(map(_is_plain_adamw, self.fused)),
             "The optimizer's parameters, state or kind have changed since the Trainer was made. Make a new one.",
         )
 
@@ -75,7 +75,7 @@ class Given:
             state |= {key: _on_host(value, homes.get(key)) for key, value in _movable(state).items()}
 
     def _listed(self) -> Iterator[tuple[Optimizer, dict[str, Any], str]]:
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     require(id(parameter) in self._names, "The optimizer has a parameter that is not the model's")
@@ -97,7 +97,18 @@ def _require_usable(optimizer: object) -> None:
 def _is_plain_adamw(optimizer: Optimizer) -> bool:
     if type(optimizer) is not torch.optim.AdamW or any(optimizer.state.values()):
         return False
+    if not _is_torchs(optimizer.step):  # a scheduler's wrapper is torch's own, and changes nothing
+        return False
     return not any(g["amsgrad"] or g["maximize"] or g["eps"] < _LEAST_EPS for g in optimizer.param_groups)
+
+
+def _is_torchs(function: Any) -> bool:
+    """`functools.wraps` copies a function's name and attributes, but not its globals."""
+    while function is not None:
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 def _movable(state: Mapping[str, Any]) -> dict[str, Tensor]:

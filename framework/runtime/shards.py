@@ -1,7 +1,8 @@
 """A rank's part of the store. Each bundle is cut into one shard for each rank that runs it, so none is held twice."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -121,26 +122,54 @@ class Shards:
 
     def whole_tensors(self, emptying: bool) -> Iterator[tuple[str, Tensor]]:
         """Every rank calls this, and gets them all. Master weights are in fp32."""
-        chain, world = self._chain, self._world
-        for index, bundle in enumerate(chain.bundles):
-            dtype = torch.float32 if bundle.layout.trainable else bundle.layout.dtype
-            for name, cuts in self.cuts(index).items():
-                whole = torch.empty(chain.parameters[name].shape, dtype=dtype)
-                for rank, entry in cuts:
-                    part = whole.view(-1)[entry.in_whole]
-                    if rank == world.rank:
-                        state = self.states[index]
-                        part.copy_(state.masters(entry.span) if bundle.layout.trainable else state.weights[entry.span])
-                    world.broadcast(part, rank)
-                yield name, whole
+        for index, bundle in enumerate(self._chain.bundles):
+            for name in bundle.layout.names:
+                yield name, self.whole_weight(name)
             if emptying:
-                chain.unbind(bundle.layout.names)
+                self._chain.unbind(bundle.layout.names)
                 self.states.pop(index, None)
-        for layer in range(chain.head + 1):
-            for name, buffer in chain.stored_buffers(layer).items():
+        yield from self.whole_buffers()
+
+    def whole_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Those that belong in a checkpoint, from the ranks that run their layers. Every rank calls this."""
+        for layer in range(self._chain.head + 1):
+            for name, buffer in self._chain.stored_buffers(layer).items():
                 whole = buffer.to("cpu", memory_format=torch.contiguous_format, copy=True)
-                world.broadcast(whole, self._owners.holders([layer])[0])
+                self._world.broadcast(whole, self._owners.holders([layer])[0])
                 yield name, whole
+
+    def whole_weight(self, name: str) -> Tensor:
+        """Every rank calls this, and gets a copy."""
+        layout = self._chain.bundles[self._places[name][0]].layout
+        if layout.trainable:
+            return self._whole(name, torch.float32, State.masters)
+        return self._whole(name, layout.dtype, lambda state, span: state.weights[span])
+
+    def whole_gradient(self, name: str) -> Tensor:
+        """The last step's, before clipping. Every rank calls this, and gets a copy."""
+        return self._whole(name, torch.float32, State.gradient_of)
+
+    def own_part(self, name: str, whole: Tensor) -> Iterator[tuple[State, slice, Tensor]]:
+        """Where this rank keeps a part of a parameter, if it does, and that part of `whole`."""
+        bundle, cuts = self._places[name]
+        for rank, entry in cuts:
+            if rank == self._world.rank:
+                yield self.states[bundle], entry.span, whole.detach().reshape(-1)[entry.in_whole]
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[int, list[Cut]]]:
+        bundles = range(len(self._chain.bundles))
+        return {name: (bundle, cuts) for bundle in bundles for name, cuts in self.cuts(bundle).items()}
+
+    def _whole(self, name: str, dtype: torch.dtype, read: Callable[[State, slice], Tensor]) -> Tensor:
+        bundle, cuts = self._places[name]
+        whole = torch.empty(self._chain.parameters[name].shape, dtype=dtype)
+        for rank, entry in cuts:
+            part = whole.view(-1)[entry.in_whole]
+            if rank == self._world.rank:
+                part.copy_(read(self.states[bundle], entry.span))
+            self._world.broadcast(part, rank)
+        return whole
 
     def _collect(self, bundle: int) -> Tensor | None:
         holders, world = self._holders[bundle], self._world

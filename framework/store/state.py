@@ -86,6 +86,20 @@ class State:
             else:
                 split_(flat[piece].float().contiguous(), self.weights[span][piece], self.remainder[span][piece])
 
+    def edit(self, span: slice, flat: Tensor) -> None:
+        """Takes the elements that differ from a copy of the weights in `flat`'s dtype. The rest stay exact."""
+        if not self.layout.trainable:
+            self.weights[span].copy_(flat.to(self.weights.dtype))
+            return
+        masters = self.masters(span, flat.device)
+        edited = flat != masters.to(flat.dtype)
+        if edited.any():
+            self.set_masters(span, torch.where(edited, flat.float(), masters))
+
+    def gradient_of(self, span: slice) -> Tensor:
+        assert self.gradient is not None
+        return self.gradient[span]
+
     def masters(self, span: slice = slice(None), device: torch.device | None = None) -> Tensor:
         """A copy of the fp32 master weights."""
         remainder = None if self.remainder is None else self.remainder[span].to(device)

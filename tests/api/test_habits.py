@@ -1,6 +1,7 @@
 """What users' modules and losses do beside calling their blocks. Each trains as it would plainly, or is refused."""
 
 import os
+import queue
 import random
 import signal
 from dataclasses import replace
@@ -112,32 +113,34 @@ def test_what_would_be_wrong_is_refused(way, message):
 
 
 def test_draws_on_the_host_repeat_within_a_step_and_leave_the_users_own_alone(device):
-    draws = []
+    draws = queue.SimpleQueue()  # a list's repeated entries would be undone
 
     def drawing(net, hidden):
-        draws.append((np.random.rand(), random.random(), torch.rand(()).item()))
+        draws.put((np.random.rand(), random.random(), torch.rand(()).item()))
         return net.body(hidden)
 
     case = case_of(lambda: Net(drawing), micro_batch_size=8)
     with open_trainer(World(device), case, model := case.model(), sgd(model)) as trainer:
         batch, before = case.batches()[0], random.getstate()
-        draws.clear()
+        of_trials = draws.qsize()
         trainer.step(batch)
         trainer.step(batch)
         assert random.getstate() == before
-    assert len(draws) > len(set(draws)) == 2
+    drawn = [draws.get() for _ in range(draws.qsize())][of_trials:]
+    assert len(drawn) > len(set(drawn)) == 2
 
 
 def test_mistakes_between_steps_cost_nothing():
     case = case_of(Net)
     model, batch = case.model(), case.batches()[0]
+    model.first.requires_grad_(False)
     with open_trainer(CPU, case, model, adamw(model)) as trainer:
         trainer.step(batch)
         with pytest.raises(HeadraceError, match="must give a number"):
             trainer.evaluate([batch], lambda output, labels: output)
         with pytest.raises(HeadraceError, match="has this model's weights"):
             model.last.load_state_dict({})
-        model.first.requires_grad_(False)
+        model.first.requires_grad_(True)
         with pytest.raises(HeadraceError, match="requires_grad has changed"):
             trainer.step(batch)
         assert trainer.evaluate([batch], lambda output, labels: 0.25) == 0.25

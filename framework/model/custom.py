@@ -1,0 +1,51 @@
+"""Tells a user's own code from that of torch, transformers and peft, whose behaviour is known."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+_KNOWN = frozenset({"torch", "transformers", "peft", "framework", "builtins"})
+
+
+def is_custom(code: Any) -> bool:
+    """Whether a function, a class or a callable object was written outside the known libraries."""
+    if isinstance(code, functools.partial):
+        return is_custom(code.func)
+    if inspect.ismethod(code):
+        return is_custom(code.__func__)
+    if inspect.isfunction(code):
+        # `functools.wraps` copies `__module__`, but not the globals.
+        package = code.__globals__.get("__name__", "").partition(".")[0]
+        wrapped = getattr(code, "__wrapped__", None)
+        return package not in _KNOWN or (wrapped is not None and is_custom(wrapped))
+    kind = code if isinstance(code, type) else type(code)
+    return kind.__module__.partition(".")[0] not in _KNOWN
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._forward_pre_hooks, module._forward_hooks, *backward_hook_tables(module)]
+
+
+def backward_hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._backward_pre_hooks, module._backward_hooks]
+
+
+def global_hook_tables() -> list[dict[int, Callable[..., Any]]]:
+    """Of the hooks that run around every module."""
+    forward = [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+    return [*forward, torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks]
+
+
+def custom_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    tables = hook_tables(module) + global_hook_tables()
+    return [hook for table in tables for hook in table.values() if is_custom(hook)]
+
+
+def custom_code(module: nn.Module) -> list[Callable[..., Any]]:
+    """What a call of the module runs of the user's own, apart from its submodules: its `forward`, and hooks."""
+    entries = [type(module).__call__, module.forward]
+    return [entry for entry in entries if is_custom(entry)] + custom_hooks(module)

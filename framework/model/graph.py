@@ -1,0 +1,33 @@
+"""Reads the autograd graph of a loss, without running anything on the device."""
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+
+def leaves_and_summary(loss: Tensor) -> tuple[set[int], str]:
+    """The identities of the tensors that would get a gradient, and a text that changes if the loss gains a term."""
+    nodes: set[Any] = set()
+    stack = [loss.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            stack += [parent for parent, _ in node.next_functions]
+    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    kinds = Counter(_kind(node) for node in nodes if not hasattr(node, "variable"))
+    return leaves, " ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
+
+
+def _kind(node: Any) -> str:
+    """A term whose coefficient is zero is as good as absent, so such a product is a kind of its own."""
+    kind = type(node).__name__
+    if kind != "MulBackward0":
+        return kind
+    try:
+        factors = [node._saved_self, node._saved_other]
+    except (RuntimeError, IndexError):  # the graph is a block's, and its activations are gone
+        return kind
+    zero = any(factor is not None and factor.is_cpu and factor.ndim == 0 and factor == 0 for factor in factors)
+    return "zero" if zero else kind
