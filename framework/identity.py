@@ -1,6 +1,7 @@
 """What makes two launches the same run. Layouts, budgets, paths and the number of steps may differ."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,17 @@ from framework.errors import require
 from framework.model.source import config_values
 from framework.prepare import Prepared
 
+log = logging.getLogger(__name__)
+
 _MODEL = "the model's "
 _TUNING = (*(f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay")), "lr_schedule.", "train.clip_norm")
 _DIGESTS = ("data.train", "model.path")
 _SHOWN = 4
+_RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key
+_OLD_RULES = (
+    "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
+    "file may give other tokens now."
+)
 
 
 def identity_of(job: Prepared) -> dict[str, Any]:
@@ -23,6 +31,7 @@ def identity_of(job: Prepared) -> dict[str, Any]:
         "model.router_loss": router.coefficient if router else 0,
         **_flat(_MODEL, config_values(job.origin.base)),
         "data.train": job.corpus.train.digest,
+        _RULES: 2,
         "data.shuffle": config.data.shuffle,
         "data.pack": job.batching.documents is not None,
         "data.seq_len": config.data.seq_len,
@@ -39,7 +48,7 @@ def identity_of(job: Prepared) -> dict[str, Any]:
 def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> list[str]:
     """A key that only one side has comes from another release, of this package or of transformers."""
     changed = [key for key in now if key in then and then[key] != now[key]]
-    return [key for key in changed if not (retune and key.startswith(_TUNING))]
+    return [key for key in changed if not (retune and _may_be_retuned(key, then))]
 
 
 def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> None:
@@ -48,9 +57,17 @@ def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, An
     told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]
     if len(changed) > _SHOWN:
         told.append(f"and {len(changed) - _SHOWN} more")
-    only_tuning = all(key.startswith(_TUNING) for key in changed)
+    only_tuning = all(_may_be_retuned(key, then) for key in changed)
     way = ", or checkpoint.retune=true to go on with the change" if only_tuning else ""
-    require(not changed, f"{folder} holds another run: {'; '.join(told)}. Give another output_dir{way}.")
+    old_rules = "data.train" in changed_keys(then, now, retune=False) and _RULES not in then
+    cause = f" {_OLD_RULES}" if old_rules else ""
+    require(not changed, f"{folder} holds another run: {'; '.join(told)}.{cause} Give another output_dir{way}.")
+    if old_rules:
+        log.warning("data.train gives other tokens than when the run began, and it goes on with these.%s", cause)
+
+
+def _may_be_retuned(key: str, then: Mapping[str, Any]) -> bool:
+    return key.startswith(_TUNING) or (key == "data.train" and _RULES not in then)
 
 
 def _difference(key: str, then: Any, now: Any) -> str:

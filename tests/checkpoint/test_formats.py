@@ -131,3 +131,18 @@ def test_a_trainer_that_was_rolled_back_loads_its_last_save(enter):
         trainer.load(RUN)
         assert trainer.steps == 1
         assert_ends_unbroken(trainer.state_dict(), 0)
+
+
+def test_a_run_of_the_first_rules_goes_on_with_other_targets_if_asked(enter, monkeypatch, warnings_logged):
+    enter("format_1_lora")
+    identity_of = jobs.identity_of
+    monkeypatch.setattr(jobs, "identity_of", lambda job: identity_of(job) | {"data.train": "corrected"})
+    with pytest.raises(HeadraceError, match=r"chose other targets.*checkpoint\.retune=true"):
+        run_here([], RECIPE)
+    run_here(["checkpoint.retune=true", "train.time_limit=0s"], RECIPE)
+    assert [line["step"] for line in metrics(RUN)] == [1, 2, 3]
+    assert any("goes on with these" in warning for warning in warnings_logged())
+
+    monkeypatch.setattr(jobs, "identity_of", identity_of)
+    with pytest.raises(HeadraceError, match=r"other tokens\. Give another output_dir\.$"):
+        run_here(["checkpoint.retune=true"], RECIPE)
