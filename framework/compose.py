@@ -36,7 +36,7 @@ PATH_KEYS = (
     "output_dir",
     "plugin_dir",
 )
-_LISTS = ("train.freeze", "lora.targets", "optimizer.betas")  # whose brackets may be left out
+_LISTS = ("train.freeze", "lora.targets", "optimizer.betas", "data.ignore")  # whose brackets may be left out
 _PLUGGABLE: dict[str, Callable[[str, Any], Any]] = {"swap": checked_policy, "schedule": checked_schedule}
 _DEMONSTRATION = (
     "No model and no data were given, so this is only a demonstration: a tiny model with random weights learns "

@@ -177,6 +177,7 @@ def test_a_home_folder_is_expanded(monkeypatch):
 def test_lists_need_no_brackets():
     config = compose([*BASE, "train.freeze=embed_tokens", "lora.rank=2", "lora.targets=q_proj,v_proj"])
     assert (config.train.freeze, config.lora.targets) == (["embed_tokens"], ["q_proj", "v_proj"])
+    assert compose([*BASE, "data.ignore=images,label"]).data.ignore == ["images", "label"]
 
 
 @pytest.mark.parametrize(
