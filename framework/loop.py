@@ -18,6 +18,7 @@ from framework.model.compiler import graphs_compiled
 from framework.model.flops import Flops
 from framework.ops.device import reserved_memory
 from framework.optim.lr_schedule import lr_factor
+from framework.plan.timeline import Timeline
 from framework.prepare import Prepared
 from framework.report.folder import STOP
 from framework.report.metrics import Reporter, StepMetrics
@@ -109,11 +110,14 @@ class Loop:
         self.engine.timed = traced or number % _TIMED_EVERY == 2
         result = self.trainer.step(step.batches, lr)
         seconds = time.perf_counter() - start
-        own = reserved_memory(world.device), used_host_memory(), self.engine.timeline, self.output.is_held()
-        gpu, host, timelines, held = zip(*world.gather(own), strict=True)
+        timeline = self.engine.timeline
+        own = reserved_memory(world.device), used_host_memory(), timeline and timeline.spans, self.output.is_held()
+        gpu, host, spans, held = zip(*world.gather(own), strict=True)
+        plans = self.engine.planned.plans  # every rank has all the programs, which are long
+        timelines = [Timeline(plan.training, its) for plan, its in zip(plans, spans, strict=True)] if timeline else []
         if not all(held):
             self.output.move_if_lost()
-        if traced and self.engine.timeline and world.rank == 0:
+        if traced and timelines and world.rank == 0:
             write_trace(timelines, self.output.path)
         return StepMetrics(
             step=number,
@@ -127,7 +131,7 @@ class Loop:
             gpu_bytes=max(gpu),
             host_bytes=sum(host),
             tflops=flops.step(step.tokens, step.pairs) / seconds / world.size / 1e12,
-            lost=lost_shares(timelines) if self.engine.timeline else {},
+            lost=lost_shares(timelines) if timelines else {},
             router_loss=result.router_loss,
             graphs=graphs_compiled(),
         )
