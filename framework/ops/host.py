@@ -59,10 +59,10 @@ def can_pin() -> bool:
     return pinned_empty((1 << 20,), torch.uint8).is_pinned()
 
 
-def pinned_copy(source: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def pinned_copy(source: Tensor, dtype: torch.dtype | None = None, inherit: bool = True) -> Tensor:
     """A pinned copy with the source's strides, or a contiguous one if the source overlaps itself or has gaps."""
     strides = torch.empty_like(source, device="meta").stride()
-    flat = pinned_empty((source.numel(),), dtype or source.dtype)
+    flat = pinned_empty((source.numel(),), dtype or source.dtype, inherit=inherit)
     return flat.as_strided(source.shape, strides).copy_(source.detach())
 
 

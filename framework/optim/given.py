@@ -74,6 +74,14 @@ class Given:
             parameter.grad, parameter.data = None, resting
             state |= {key: _on_host(value, homes.get(key)) for key, value in _movable(state).items()}
 
+    def unpin_state(self) -> None:
+        """Moves the optimizers' state to ordinary memory, which a forked process can read, a tensor at a time."""
+        for name, optimizer in self.unfused.items():
+            state = optimizer.state.get(self._parameters[name], {})
+            for key in list(_movable(state)):
+                if state[key].is_pinned():
+                    state[key] = torch.empty_like(state[key], pin_memory=False).copy_(state[key])
+
     def _listed(self) -> Iterator[tuple[Optimizer, dict[str, Any], str]]:
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
@@ -120,4 +128,4 @@ def _on_host(value: Tensor, home: Tensor | None) -> Tensor:
     if value.is_cpu or value.ndim == 0:
         return value.cpu()
     fits = home is not None and home.is_pinned() and (home.shape, home.dtype) == (value.shape, value.dtype)
-    return home.copy_(value) if home is not None and fits else ops.pinned_copy(value)
+    return home.copy_(value) if home is not None and fits else ops.pinned_copy(value, inherit=False)
