@@ -12,13 +12,15 @@ from framework.data.endings import TurnEndings
 from framework.data.fitting import Abilities
 from framework.data.messages import REASONING, Chat, Message
 from framework.data.passages import Located, MarkedChat, Passage, PassageKind
-from framework.data.rendering import ChatTemplate, shared_start, shared_tags, thinking_options
+from framework.data.rendering import ChatTemplate, Options, shared_start, shared_tags, thinking_options
 from framework.errors import require
 
 _HOLDS_END = "have the template's end-of-turn token inside a message, where it also ends the turn"
 _LEFT_OUT = "that the chat template leaves out"
 _DROPPED_CALL = f"have a tool call, or a part of one, {_LEFT_OUT}"
 _KNOWN_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", "tool_responses", *REASONING}
+_MOST_PROBES = 64  # that are kept
+_LONGEST_SWITCH = 64  # characters
 
 
 class Span(NamedTuple):
@@ -33,6 +35,7 @@ class Span(NamedTuple):
 class Rendered(NamedTuple):
     text: str
     spans: Iterator[Span]  # in order, and found only when asked for
+    endings: TurnEndings  # under this chat's options
     notes: list[str]
     losses: list[str]  # notes on what the text lacks
     unused: list[str]  # options and fields of messages that the template does not read
@@ -41,33 +44,35 @@ class Rendered(NamedTuple):
 class ChatRenderer:
     def __init__(self, tokenizer: Any) -> None:
         self._template = ChatTemplate(tokenizer)
-        self._abilities = Abilities.of(self._template.render)
-        self.endings = TurnEndings(self._template, self._abilities, tokenizer)
+        self._added = [str(token) for token in tokenizer.added_tokens_decoder.values()]
+        self._eos = tokenizer.eos_token
+        self._probed: dict[str, tuple[Abilities, TurnEndings]] = {}  # for each choice of options
         self._is_read: dict[tuple[str, str], bool] = {}  # for a role and a field of its messages
 
     def __call__(self, given: Chat) -> Rendered:
-        chat, notes = self._abilities.fit(given)
-        if given.options:
-            chat = chat._replace(options=self._template.options_read(given.options, chat.tools))
+        options = self._template.options_read(given.options, given.tools) if given.options else {}
+        abilities, endings = self._probe(options)
+        chat, notes = abilities.fit(given._replace(options=options))
         text = self._template.render(chat.messages, chat.tools, options=chat.options)
         marked = MarkedChat(self._template, chat, text)
         losses = _losses(chat, marked.dropped(), text)
         unused = [name for name in given.options if name not in chat.options] + self._unread_fields(chat, text)
-        if any(token in message["content"] for token in self.endings.tokens for message in chat.messages):
+        if any(token in message["content"] for token in endings.tokens for message in chat.messages):
             notes.append(_HOLDS_END)
         if _is_learned(last := chat.messages[-1]):
-            text += self.endings.after_call if "tool_calls" in last else self.endings.after_words
-        return Rendered(text, _ReplyFinder(chat, text, marked, self.endings).spans(), notes, losses, unused)
+            text += endings.after_call if "tool_calls" in last else endings.after_words
+        return Rendered(text, _ReplyFinder(chat, text, marked, endings).spans(), endings, notes, losses, unused)
 
-    @property
-    def unclosed(self) -> str:
-        """What to say of rows whose replies end with no token of their own."""
-        if self.endings.text:
-            return (
-                f"end a reply with {self.endings.text!r}, which is not a token of this tokenizer, so generation must "
-                "be given that as a stop string. data.chat_template=plain needs none"
-            )
-        return "have a reply that the chat template ends with no token, so the model does not learn to stop there"
+    def _probe(self, options: Options) -> tuple[Abilities, TurnEndings]:
+        """Finds what the template renders and how it ends turns, since options can change both."""
+        key = repr({name: _as_switch(value) for name, value in options.items()})
+        if key not in self._probed:
+            if len(self._probed) == _MOST_PROBES:
+                self._probed.clear()
+            template = self._template.with_options(options)
+            abilities = Abilities.of(template.render)
+            self._probed[key] = abilities, TurnEndings(template, abilities, self._added, self._eos)
+        return self._probed[key]
 
     def _unread_fields(self, chat: Chat, text: str) -> list[str]:
         """Each field is tried once for each role, by rendering the chat without it."""
@@ -168,6 +173,12 @@ class _ReplyFinder:
         opening = self._text[before : self._located[earlier[0]].start]
         opening = opening.rpartition(self._endings.header)[2] if self._endings.header else opening
         return first.start - _shared_end(self._text[floor : first.start], opening)
+
+
+def _as_switch(option: Any) -> Any:
+    """Documents and instructions differ in every row, and steer a template only by being there."""
+    is_content = isinstance(option, list) or (isinstance(option, str) and len(option) > _LONGEST_SWITCH)
+    return bool(option) if is_content else option
 
 
 def _shared_end(a: str, b: str) -> int:

@@ -86,8 +86,8 @@ class Encoder:
         return self._cut(ids[real], labels[real])
 
     def _chat(self, example: Example) -> Encoded:
-        chat, endings = chat_of(example), self._renderer.endings
-        text, spans, notes, losses, unused = self._renderer(chat)
+        chat = chat_of(example)
+        text, spans, endings, notes, losses, unused = self._renderer(chat)
         ids, starts, stops = self._with_offsets(text)
         labels = np.full(len(ids), IGNORE, np.int32)
         stop_tokens, mid_turn = set(), set()
@@ -98,7 +98,7 @@ class Encoder:
             inside = _inside(span, starts, stops)
             labels[inside] = ids[inside]
             if span.unclosed:
-                notes.append(self._renderer.unclosed)
+                notes.append(endings.unclosed)
             if span.end and len(inside) and span.stop <= kept and inside[-1] < self.seq_len:
                 if not text.endswith(span.end, 0, span.stop):
                     labels[inside[-1]] = self._id_of(span.end)

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from typing import Any
 
 from framework.data.fitting import SAMPLE_TOOLS, Abilities
 from framework.data.messages import Chat, Message
@@ -27,9 +26,9 @@ class TurnEndings:
     A call may have yet another end, such as gpt-oss's <|call|> or GLM-4's <|observation|>.
     """
 
-    def __init__(self, template: ChatTemplate, abilities: Abilities, tokenizer: Any) -> None:
-        self._template, self._abilities, self._eos = template, abilities, tokenizer.eos_token
-        added = [str(token) for token in tokenizer.added_tokens_decoder.values()]
+    def __init__(self, template: ChatTemplate, abilities: Abilities, added: list[str], eos: str | None) -> None:
+        """`added` are the tokenizer's added tokens."""
+        self._template, self._abilities, self._eos = template, abilities, eos
         self._added = [token for token in added if token.strip()]
 
         self.tokens: set[str] = set()  # that can end a reply
@@ -53,6 +52,16 @@ class TurnEndings:
     def search(self, text: str, start: int, stop: int) -> re.Match[str] | None:
         """The first end in that part of the text. Its group 1 is the closing token."""
         return self._pattern.search(text, start, stop)
+
+    @property
+    def unclosed(self) -> str:
+        """What to say of rows whose replies end with no token of their own."""
+        if self.text:
+            return (
+                f"end a reply with {self.text!r}, which is not a token of this tokenizer, so generation must "
+                "be given that as a stop string. data.chat_template=plain needs none"
+            )
+        return "have a reply that the chat template ends with no token, so the model does not learn to stop there"
 
     def _find_header(self, before_reply: str) -> str:
         """What opens a reply both in the generation prompt and in the history."""

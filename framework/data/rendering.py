@@ -1,5 +1,6 @@
 """Calls a tokenizer's chat template, with each content in the form that the template reads."""
 
+import copy
 import functools
 import inspect
 import re
@@ -35,9 +36,16 @@ class ChatTemplate:
             "the tokenizer has no chat template. Use a chat model, or give data.chat_template=plain.",
         )
         self._tokenizer = tokenizer
+        self._options: Options = {}
         self._roles_with_parts: set[str] = set()
         if not self._shows("user", "assistant"):
             self._choose_roles_with_parts()
+
+    def with_options(self, options: Options) -> "ChatTemplate":
+        """A copy that gives the template these options in every rendering, unless a call gives other values."""
+        template = copy.copy(self)
+        template._options = options
+        return template
 
     def render(
         self, messages: list[Message], tools: Any = None, prompt: bool = False, options: Options | None = None
@@ -54,7 +62,7 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=prompt,
                 chat_template=dated,
-                **(options or {}),
+                **{**self._options, **(options or {})},
             )
         except Exception as error:  # a template is code, and may raise anything
             raise HeadraceError(f"the chat template refuses this conversation: {first_line(error)}") from error

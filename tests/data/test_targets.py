@@ -189,3 +189,27 @@ def test_a_thought_before_a_call_is_learned_with_it_in_every_form(reply):
     row = encode(tokenizer, [*chat([{"type": "text", "value": "1?"}]), reply, RESULT], tools=" ").row
     learned = tokenizer.decode(row.labels[row.labels != -100])
     assert learned == '<think>Hm.</think><call>gauge {"site": "north"}</call><|stop|>'
+
+
+def test_the_end_of_a_turn_follows_each_rows_options():
+    tokenizer = tokenizer_of(
+        "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ '<|done|>' if brief else '<|stop|>' }}\n"
+        "{% endfor %}{% if add_generation_prompt %}" + HEADER + "{% endif %}"
+    )
+    encoder = Encoder(lambda: tokenizer, 300, 100)
+    for brief, end in ((False, "<|stop|>"), (True, "<|done|>"), (False, "<|stop|>")):
+        row = {"messages": chat("1?", "a", "2?", "b"), "chat_template_kwargs": {"brief": brief}}
+        (result,) = encoder([Columns({}).example("here", row, 0)])
+        assert tokenizer.decode(result.row.labels[result.row.labels != -100]) == f"a{end}b{end}"
+        assert (tokenizer.decode(result.stop_tokens), result.notes) == (end, [])
+
+
+def test_reasoning_that_only_an_option_shows_is_learned_from_any_field():
+    tokenizer = tokenizer_of(
+        "{% for m in messages %}<|start|>{{ m.role }}\n"
+        "{% if deep and m.thinking %}<think>{{ m.thinking }}</think>{% endif %}{{ m.content }}<|stop|>\n"
+        "{% endfor %}{% if add_generation_prompt %}" + HEADER + "{% endif %}"
+    )
+    messages = [*chat("1?"), {"role": "assistant", "content": "a", "reasoning_content": "hm"}]
+    result = encode(tokenizer, messages, chat_template_kwargs={"deep": True})
+    assert shown(result.row, tokenizer).endswith("«<think>hm</think>a<|stop|>»\n") and not result.losses
