@@ -94,7 +94,8 @@ class Trainer:
                 return engine.step(batches, lr or 0.0)
             with borrowed.access.driving():
                 borrowed.supervisor.before_step(rows_of(batch), batches)
-                return engine.step(batches, lr or 0.0, borrowed.supervisor)
+                with borrowed.supervisor.watching():
+                    return engine.step(batches, lr or 0.0, borrowed.supervisor)
 
     def evaluate(self, batches: Iterable[Any], loss: LossFunction | None = None) -> float:
         """The mean over all targets, in evaluation mode, of the loss or of another function such as accuracy."""

@@ -31,6 +31,7 @@ class CarriedState:
     overwritten: set[str] = field(default_factory=set)  # tensors, in place
     counters: dict[Place, tuple[str, Saved]] = field(default_factory=dict)  # numbers that do not follow the data
     running: dict[Place, str] = field(default_factory=dict)  # attributes that do, such as a running mean
+    tallies: list[str] = field(default_factory=list)  # others that do, but that the model reads only to update them
     buffers: list[str] = field(default_factory=list)  # saved buffers that change, apart from batch norm's
     obstacle: str | None = None  # to micro-batches and to several ranks
 
@@ -63,18 +64,37 @@ def carried_state(model: NoisyModel, rows: Rows) -> CarriedState:
             first = _call(model, pair, found)
             restore(saved for _, saved in found.counters.values())
             second = _call(model, pair, found)
-        found.running = _running(model, first, second)
+        for place, name in _running(model, first, second).items():
+            if any(scope.reads(name.rpartition(".")[2]) for scope in model.scopes().values()):
+                found.running[place] = name
+            else:
+                found.tallies.append(name)
         found.obstacle = _obstacle(first, second, other, found) or _between_blocks(model, pair, first)
     return found
 
 
-def _call(model: NoisyModel, rows: Rows, found: CarriedState, seed: int = 0, alone: bool = False) -> _Call:
-    """With `alone`, no block sees what an earlier one has changed."""
+def blocks_read_what_the_stem_leaves(model: NoisyModel, rows: Rows) -> bool:
+    """Or whether they only share a holder with it, such as the dict that some hooks write to."""
+    pair = taken(rows, [0, size_of(rows) - 1])
+    with model.running():
+        with model.undone():
+            first = _call(model, pair, CarriedState())
+        with model.undone(), contextlib.suppress(Exception):  # a block may fail on what is then missing
+            return not _alike(first.last, _call(model, pair, CarriedState(), stemless=True).last, 10 * _ROUNDING)
+    return True
+
+
+def _call(
+    model: NoisyModel, rows: Rows, found: CarriedState, seed: int = 0, alone: bool = False, stemless: bool = False
+) -> _Call:
+    """With `alone`, no block sees what an earlier one has changed, and with `stemless`, what the stem has."""
     scopes, outputs = model.scopes(), list[Tensor]()
     blocks = [model.task.model.get_submodule(name) for name in model.blocks]
     snapshots = snapshots_of(scopes)
 
     def run(index: int, hidden: Tensor, side: Side) -> Any:
+        if stemless and index == 0:
+            restore(_changes(snapshots))
         own = snapshots_of({0: scopes[index + 1]} if index + 1 in scopes else {})
         result = in_person(blocks[index], hidden, side)
         outputs[:] = [hidden_state(result).clone()]

@@ -43,7 +43,8 @@ def _summed_losses(
             borrowed.supervisor.before_run()
             if with_loss and split and engine.settings.limits.micro_batches == 1:
                 borrowed.opened.splitting.require_evaluable(rows_of(batch))
-        sums = [engine.summed_loss(run) for run in _runs(setup, dealt)]
+        with borrowed.supervisor.watching():
+            sums = [engine.summed_loss(run) for run in _runs(setup, dealt)]
         borrowed.supervisor.after_evaluation(split)
     return sums
 

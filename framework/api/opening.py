@@ -91,8 +91,9 @@ def open_chain(model: Any, example: Rows, wishes: Wishes, world: World) -> Opene
             opened = opened or _of_module(model, example, wishes, limits, world)
         splitting = opened.splitting
         require_usable_hooks(model, opened.chain.structure.blocks)
+        splitting.asked = wishes.micro_batch_size is not None
         splitting.study(example)
-        if size < rows and not _may_split(splitting, example, modes, asked=wishes.micro_batch_size is not None):
+        if size < rows and not _may_split(splitting, example, modes):
             opened = _unsplit(opened, example)
         splitting.watch()
         if opened.limits.micro_batches > 1 or world.size > 1:
@@ -139,9 +140,9 @@ def _of_module(model: Any, example: Rows, wishes: Wishes, limits: Limits, world:
     return Opened(chain, dealer, limits, splitting, set(), unweighted)
 
 
-def _may_split(splitting: Splitting, example: Rows, modes: dict[nn.Module, bool], asked: bool) -> bool:
+def _may_split(splitting: Splitting, example: Rows, modes: dict[nn.Module, bool]) -> bool:
     """A split that would change the result is refused if the user asked for it, and otherwise not made."""
-    rows, noisy = size_of(example), splitting.model
+    asked, noisy = splitting.asked, splitting.model
     try:
         if isinstance(splitting.chain, ModuleChain) and not splitting.state.obstacle:
             with _state_restored(noisy.task.model, noisy.task.loss) as restore_state:
@@ -155,7 +156,7 @@ def _may_split(splitting: Splitting, example: Rows, modes: dict[nn.Module, bool]
         return False
     statistics = splitting.statistics(modes)
     if statistics and asked:
-        warn_once(f"{statistics} sees micro-batches of {splitting.size} rows, and not the whole batch of {rows}.")
+        splitting.warn_of_split(statistics, size_of(example))
     elif statistics:
         warn_once(
             f"{statistics} must see the whole batch, which takes more memory and keeps one rank busy at a time. "

@@ -1,9 +1,12 @@
 """Decides from a language model's code whether its loss is transformers' usual one, which can be taken in chunks."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
@@ -11,20 +14,73 @@ from framework.model.custom import custom_code, is_custom
 from framework.model.probe import layer_holding
 
 
-def why_not_usual(model: Any, blocks: Sequence[str]) -> str | None:
-    """Chunks of tokens pass through all that lies outside the blocks, so no code of the user's may be there.
-
-    The input embedding is the exception, since what it gives in those calls is dropped.
-    """
-    embedding = set(model.get_input_embeddings().modules())
-    for name, module in model.named_modules():
-        if not layer_holding(blocks, name) and module not in embedding and custom_code(module):
+def why_not_usual(model: Any, blocks: Sequence[str], harmless: Collection[object] = ()) -> str | None:
+    """No code of the user's may run on the chunks, apart from any that is known to be harmless."""
+    for name, module in _given_chunks(model, blocks).items():
+        if any(code not in harmless for code in custom_code(module)):
             return f"{name or 'the model'} has a `forward` or a hook that is not transformers' own"
     for owner, function in loss_functions(model):
         overridden = type(owner.module).loss_function is not PreTrainedModel.loss_function
         if overridden or is_custom(function) or (owner.is_set and function is not ForCausalLMLoss):
             return "the model has its own loss_function"
     return None
+
+
+def _given_chunks(model: Any, blocks: Sequence[str]) -> dict[str, nn.Module]:
+    """All that lies outside the blocks, but for the input embedding, since what it gives in those calls is dropped."""
+    embedding = set(model.get_input_embeddings().modules())
+    return {
+        name: each for name, each in model.named_modules() if not layer_holding(blocks, name) and each not in embedding
+    }
+
+
+class Onlookers:
+    """The forward hooks that have come onto the chunks' way since the Trainer opened. They may look, and no more."""
+
+    def __init__(self, model: Any, blocks: Sequence[str]) -> None:
+        self._places = [
+            (name, table, key, hook)
+            for name, module in _given_chunks(model, blocks).items()
+            for table in (module._forward_pre_hooks, module._forward_hooks)
+            for key, hook in table.items()
+            if is_custom(hook)
+        ]
+        self.hooks = [hook for *_, hook in self._places]
+
+    @contextlib.contextmanager
+    def watched(self, refuse: Callable[[str], None]) -> Iterator[None]:
+        """`refuse` is given the reason if a hook changes anything."""
+        for name, table, key, hook in self._places:
+            table[key] = functools.partial(_look, hook, functools.partial(refuse, _altered(name)))
+        try:
+            yield
+        finally:
+            for _, table, key, hook in self._places:
+                if key in table:  # a hook may remove itself
+                    table[key] = hook
+
+
+def _look(hook: Callable[..., Any], refuse: Callable[[], None], module: nn.Module, *given: Any) -> None:
+    def marks() -> list[object]:
+        leaves = tree_leaves(given)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return [*map(id, leaves), *((tensor._version, len(tensor._backward_hooks or ())) for tensor in tensors)]
+
+    before = marks()
+    result = hook(module, *given)
+    if (result is not None and result is not given[-1]) or marks() != before:
+        refuse()
+
+
+def _altered(name: str) -> str:
+    return changed_since_opening(f"{name or 'the model'} has a hook that changes values or gradients")
+
+
+def changed_since_opening(reason: str) -> str:
+    return (
+        f"The Trainer takes the usual loss over next tokens in chunks, but since it was made {reason}. "
+        "Make that change before you make the Trainer."
+    )
 
 
 class LossOwner:

@@ -1,5 +1,6 @@
 """Decides whether a batch may be split into micro-batches or over ranks, and has the chain replay the model's state."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -7,14 +8,14 @@ from typing import TypeVar
 from torch import nn
 
 from framework.api.batches import size_of, taken
-from framework.api.carried import CarriedState, carried_state
+from framework.api.carried import CarriedState, blocks_read_what_the_stem_leaves, carried_state
 from framework.api.coupling import coupling
 from framework.api.noisy import NORMS, NoisyModel, differs, snapshots_of
 from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.model.chain import Chain
 from framework.model.module import ModuleChain, Rows
 from framework.model.replay import scopes_of
-from framework.model.snapshot import restore
+from framework.model.snapshot import Saved, restore
 
 Found = TypeVar("Found")
 
@@ -29,6 +30,7 @@ class Splitting:
     model: NoisyModel
     size: int  # of a micro-batch
     ranks: int
+    asked: bool = False  # whether the user chose that size
     state: CarriedState = field(default_factory=CarriedState)
     _evaluation_is_tried: bool = False
 
@@ -44,6 +46,8 @@ class Splitting:
             self.ranks == 1 or not self.state.obstacle,
             f"The model cannot be trained on several ranks, since {self.state.obstacle}. {_ONE_RANK}.",
         )
+        if self.ranks > 1 and self.state.tallies:
+            warn_once(f"{self.state.tallies[0]} follows only the rows that its module runs on each rank.")
 
     def obstacle(self, rows: Rows) -> str | None:
         """Why micro-batches would not give the whole batch's result, with the way out."""
@@ -58,9 +62,28 @@ class Splitting:
 
     def statistics(self, modes: dict[nn.Module, bool]) -> str | None:
         """What would see one micro-batch at a time, as it does under plain gradient accumulation."""
-        if any(training and isinstance(module, nn.modules.batchnorm._BatchNorm) for module, training in modes.items()):
+        if any(modes[norm] for norm in self._batch_norms):
             return "Batch norm"
-        return f"The buffer {self.state.buffers[0]}" if self.state.buffers else None
+        if self.state.buffers:
+            return f"The buffer {self.state.buffers[0]}"
+        return f"The attribute {self.state.tallies[0]}" if self.state.tallies else None
+
+    def require_statistics_as_planned(self, rows: int) -> None:
+        """Before a split step. Batch norm may have been in evaluation mode when the split was chosen."""
+        if any(norm.training for norm in self._batch_norms):
+            require(
+                self.asked,
+                "Batch norm has gone into training mode since the Trainer was made, and would see only micro-batches. "
+                "Call `train()` before you make the Trainer, or give micro_batch_size to split it anyway.",
+            )
+            self.warn_of_split("Batch norm", rows)
+
+    def warn_of_split(self, statistics: str, rows: int) -> None:
+        warn_once(f"{statistics} sees micro-batches of {self.size} rows, and not the whole batch of {rows}.")
+
+    @functools.cached_property
+    def _batch_norms(self) -> list[nn.Module]:
+        return [module for module in self.chain.model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
 
     def changing_buffers(self) -> list[str]:
         model = self.chain.model
@@ -114,18 +137,20 @@ class Splitting:
             chain.sides(chain.feed(self.model.dealer.ready(taken(rows, [0, size_of(rows) - 1]))))
         finally:
             changes = {layer: snapshot.changes(differs) for layer, snapshot in snapshots.items()}
-            left = [saved.name for layer, own in changes.items() for saved in own if layer and saved.current().tensors]
+            left = [saved for layer, own in changes.items() for saved in own if layer and saved.current().tensors]
             restore(saved for own in changes.values() for saved in own)
             chain.replay.lasting = lasting
             chain.replay.take_effects()
-        for saved in changes.get(0, ()):
-            require(
-                saved.place not in self.state.running,
-                f"{saved.name} follows the rows of each call, in a part of the model that runs several times. "
-                "Register it as a buffer.",
-            )
-        if left and not self.state.obstacle:
-            self.state.obstacle = f"the model hands {left[0]} to a block as an attribute, and not as an argument"
+        if left and not self.state.obstacle and self._is_handed_over(left, rows):
+            self.state.obstacle = f"the model hands {left[0].name} to a block as an attribute, and not as an argument"
+
+    def _is_handed_over(self, left: list[Saved], rows: Rows) -> bool:
+        """A block's own attribute may be read in any later step. Any other holder may be only a log."""
+        attributes = {id(vars(module)) for block in self.chain.blocks for module in block.modules()}
+        if any(id(saved.holder) in attributes for saved in left):
+            return True
+        read = self._tried("What the blocks read", lambda model: blocks_read_what_the_stem_leaves(model, rows))
+        return read is not False
 
     def _cut(self, rows: Rows) -> Rows:
         return rows if isinstance(self.chain, ModuleChain) else rows.mapped(lambda tensor: tensor[:, -_TOKENS:])

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from framework.api.access import Access, StepGradients
+from framework.api.batches import size_of
 from framework.api.loan import Loan, require_no_gradient_hooks
 from framework.api.opening import Opened
-from framework.api.own_loss import loss_functions, why_not_usual
+from framework.api.own_loss import Onlookers, changed_since_opening, loss_functions, why_not_usual
 from framework.api.trials import require_usable_hooks
 from framework.engine import Engine
-from framework.errors import HeadraceError, require
+from framework.errors import HeadraceError, require, warn_once
 from framework.model.custom import custom_code
 from framework.model.module import Rows
 from framework.model.replay import Effects
@@ -41,6 +42,11 @@ class Supervisor:
         self._block_code = self._code_in_blocks()
         self._loss_functions = loss_functions(loan.model)
         self._code_is_new = False
+        self._onlookers: Onlookers | None = None
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Around the passes of a step or an evaluation."""
+        return self._onlookers.watched(self._chain.refuse) if self._onlookers else contextlib.nullcontext()
 
     def before_run(self) -> None:
         """Before a step or an evaluation, on each rank alone."""
@@ -57,6 +63,8 @@ class Supervisor:
             engine.require_planned(batches)
             self._given.require_unchanged()
             self.before_run()
+            if len(batches) > 1:
+                self._splitting.require_statistics_as_planned(size_of(rows))
             with torch._C.DisableTorchFunctionSubclass():  # the guards would only slow these loops
                 require_no_gradient_hooks(self._loan.parameters)
                 self._chain.paused = self._paused()
@@ -142,11 +150,15 @@ class Supervisor:
     def _follow_code(self) -> None:
         chain = self._chain
         require_usable_hooks(chain.model, chain.structure.blocks)
-        if isinstance(chain, TokenChain) and (reason := why_not_usual(chain.model, chain.structure.blocks)):
-            raise HeadraceError(
-                f"The Trainer takes the usual loss over next tokens in chunks, but since it was made {reason}. "
-                "Make that change before you make the Trainer."
-            )
+        if isinstance(chain, TokenChain):
+            self._onlookers = Onlookers(chain.model, chain.structure.blocks)
+            if reason := why_not_usual(chain.model, chain.structure.blocks, harmless=self._onlookers.hooks):
+                raise HeadraceError(changed_since_opening(reason))
+            if self._onlookers.hooks:
+                warn_once(
+                    "A new hook outside the blocks sees chunks of tokens, and not the batch. For it to see the "
+                    "batch, register it before you make the Trainer."
+                )
         require(
             not chain.compiled or self._code_in_blocks() == self._block_code,
             "A hook or a `forward` has changed in a block since it was compiled. Make that change before you make "

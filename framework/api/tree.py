@@ -13,6 +13,26 @@ from framework.errors import HeadraceError
 from framework.model.custom import global_hook_tables, hook_tables
 
 
+class _Form:
+    """Pruning and parametrizations put an attribute or a property in a parameter's place, and add buffers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self._kind, self._buffers = module, type(module), set(module._buffers)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        module, kind = self.module, type(self.module)
+        attributes = {key: vars(module).pop(key) for key in module._parameters if key in vars(module)}
+        buffers = {key: module._buffers.pop(key) for key in list(module._buffers) if key not in self._buffers}
+        module.__class__ = self._kind
+        try:
+            yield
+        finally:
+            module.__class__ = kind
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
+
+
 class ModuleTree:
     def __init__(self, model: nn.Module) -> None:
         modules = dict(model.named_modules())
@@ -21,6 +41,7 @@ class ModuleTree:
             table for module in modules.values() for table in (module._modules, module._parameters)
         ]
         self._as_opened = [dict(table) for table in self._tables]
+        self._forms = [_Form(module) for module in modules.values()]
         self._members = self._current_members()
         self._attributes = [vars(module) for module in modules.values()]
         self._hook_tables = global_hook_tables() + [table for each in modules.values() for table in hook_tables(each)]
@@ -54,8 +75,13 @@ class ModuleTree:
         for table, then, _ in changed:
             table.clear()
             table.update(then)
+        altered = {id(table) for table, _, _ in changed}
         try:
-            yield
+            with contextlib.ExitStack() as stack:
+                for form in self._forms:
+                    if id(form.module._parameters) in altered:
+                        stack.enter_context(form.restored())
+                yield
         finally:
             for table, _, now in changed:
                 table.clear()

@@ -189,7 +189,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         """With `keep`, a block's input and weights must stay where they are until its backward pass."""
         feed.buffers[layer] = self._buffer_copies(layer)
         if hidden is None:
-            with self.replay.replaying(0, feed.recordings.get(0)):
+            with self.replay.correcting(feed.recordings.get(0)):
                 return self._stem(feed).detach()
         index = layer - 1
         block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
@@ -276,7 +276,11 @@ class Chain(ABC, Generic[Batch, Fed]):
 
     @contextlib.contextmanager
     def _standing_in(self, stand_in: StandIn) -> Iterator[None]:
-        with standing_in(self.blocks, stand_in), caches_restored(self._caches[0]), self.replay.noting_reads():
+        with (
+            standing_in(self.blocks, self.replay.past_the_stem(stand_in)),
+            caches_restored(self._caches[0]),
+            self.replay.noting_reads(),
+        ):
             yield
 
     def _in_place_of(self, feed: Fed, index: int, hidden: Tensor, side: Side) -> Tensor:

@@ -1,16 +1,18 @@
 """Makes a `forward` that changes Python state behave as if it ran once, though the chain runs it several times.
 
     a block          forward: recorded                               recomputation: replayed
-    stem and head    side arguments: recorded    stem: replayed      head: resumed    stem's backward: replayed
+    stem and head    side arguments: recorded    stem: corrected     head: resumed    stem's backward: replayed
 
 A recorded call keeps its changes. A replayed call starts from the state that the recorded one found, and its changes
-are undone. The head's call runs the stem again from that state, and keeps what it changes after the blocks.
+are undone. The head's call runs the stem again from that state, and keeps what it changes after the blocks. Both it
+and the recorded call have zeros for the stem's weights, so the values that stay are those of the stem's own call.
 
 Only modules with code of the user's own are watched, so any other model pays nothing.
 """
 
 import contextlib
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +23,7 @@ from torch import Tensor, nn
 from framework.model.custom import custom_code, custom_hooks, is_custom
 from framework.model.probe import layer_holding
 from framework.model.snapshot import Saved, Scope, Snapshot, restore, scope_of
+from framework.model.standins import Side, StandIn
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Effects:
 class Recording:
     before: Snapshot
     changes: list[Saved] = field(default_factory=list)
+    corrected: list[Saved] = field(default_factory=list)  # the same places after the stem's own call
+    logs: list[Saved] = field(default_factory=list)  # the lists that it appended to
 
 
 def scopes_of(model: nn.Module, blocks: Sequence[str], loss: Any, stock: Callable[[str], bool]) -> dict[int, Scope]:
@@ -78,6 +83,7 @@ class Replay:
         self._block_classes: set[type] = set()
         self._shared: set[tuple[int, Any]] = set()  # the places that blocks have changed in this step
         self._marked: list[Tensor] = []
+        self._is_followed = False  # whether the running call is a recorded or a replayed one
 
     def watch(self, scopes: dict[int, Scope]) -> None:
         self._scopes = scopes
@@ -104,7 +110,8 @@ class Replay:
             return
         recording = Recording(self._snapshot(layer))
         try:
-            yield recording
+            with self._followed():
+                yield recording
         except BaseException:
             restore(self._changes(recording.before))
             raise
@@ -113,11 +120,40 @@ class Replay:
     @contextlib.contextmanager
     def replaying(self, layer: int, recording: Recording | None) -> Iterator[None]:
         if recording is None or not self.stateful:
-            yield
+            with self._followed():
+                yield
             return
-        with self.undoing(layer):
+        with self.undoing(layer), self._followed():
             restore(self._changes(recording.before))
             yield
+
+    @contextlib.contextmanager
+    def correcting(self, recording: Recording | None) -> Iterator[None]:
+        """Around the stem's own call. Its values take the place of those that the recorded call made from zeros."""
+        changes = recording.changes if recording else []
+        with self.replaying(0, recording):
+            yield
+            true = [saved.current() for saved in changes]
+        for before, after in zip(changes, true, strict=True):
+            assert recording is not None
+            if (added := _appended(before, after)) is not None:
+                after.holder[len(before.value) : len(after.value)] = added
+                recording.logs.append(before)
+            elif after.place not in self._shared:
+                after.restore()
+                recording.corrected.append(after)
+
+    def past_the_stem(self, stand_in: StandIn) -> StandIn:
+        """For a call of the whole model. If it is only a way to reach the head, what the stem changes is undone."""
+        if self._is_followed or 0 not in self._scopes:
+            return stand_in
+        before = self._snapshot(0)
+
+        def undo_first(index: int, hidden: Tensor, side: Side) -> Any:
+            restore(self._changes(before) if index == 0 else ())
+            return stand_in(index, hidden, side)
+
+        return undo_first
 
     @contextlib.contextmanager
     def undoing(self, layer: int) -> Iterator[None]:
@@ -138,10 +174,20 @@ class Replay:
         if recording is None:
             yield lambda: None
             return
+        from_zeros: list[Saved] = []
+
+        def catch_up() -> None:
+            restore(after_blocks)
+            from_zeros[:] = [saved.current() for saved in recording.corrected]
+
         with self.recording(0):
-            after_blocks = [saved.current() for saved in self._changes(recording.before) if saved.place in self._shared]
+            kept = self._shared | {saved.place for saved in recording.logs}
+            after_blocks = [saved.current() for saved in self._changes(recording.before) if saved.place in kept]
             restore(recording.changes)
-            yield lambda: restore(after_blocks)
+            yield catch_up
+            for true, made in zip(recording.corrected, from_zeros, strict=False):
+                if true.place not in kept:
+                    true.restore_over(made)
 
     @contextlib.contextmanager
     def noting_reads(self) -> Iterator[None]:
@@ -155,6 +201,14 @@ class Replay:
                     stack.callback(delattr, kind, "__getattribute__")
                 setattr(kind, "__getattribute__", self._noting(lookup))  # noqa: B010
             yield
+
+    @contextlib.contextmanager
+    def _followed(self) -> Iterator[None]:
+        outer, self._is_followed = self._is_followed, True
+        try:
+            yield
+        finally:
+            self._is_followed = outer
 
     def _noting(self, lookup: Callable[..., Any]) -> Callable[[nn.Module, str], Any]:
         def read(module: nn.Module, key: str) -> Any:
@@ -230,6 +284,13 @@ def graph_without_activations() -> Iterator[None]:
     finally:
         for box in boxes:
             box.clear()
+
+
+def _appended(before: Saved, after: Saved) -> list[Any] | None:
+    """The new items, if the holder is a list that has only grown."""
+    if not isinstance(before.holder, list) or len(after.value) <= len(before.value):
+        return None
+    return after.value[len(before.value) :] if all(map(operator.is_, before.value, after.value)) else None
 
 
 def _keeps_caches(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ chain's concern.
 """
 
 import contextlib
+import dis
 import functools
 import inspect
 import operator
@@ -68,6 +69,13 @@ class Saved:
         else:
             self.holder[self.key] = self.value
 
+    def restore_over(self, other: "Saved") -> None:
+        """Restores it, unless the place has changed since `other` was taken. Nothing waits for the GPU."""
+        if isinstance(self.holder, Tensor):
+            self.holder.data.copy_(torch.where(self.holder == other.value, self.value, self.holder))
+        elif _same(other.value, self.current().value, self.holder):
+            self.restore()
+
 
 @dataclass
 class Scope:
@@ -76,6 +84,11 @@ class Scope:
     modules: dict[str, nn.Module] = field(default_factory=dict)
     variables: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # globals, each with its namespace
     objects: list[tuple[str, Any]] = field(default_factory=list)  # closure cells, callable objects and the like
+    code: set[CodeType] = field(default_factory=set)  # of the user's functions among them
+
+    def reads(self, attribute: str) -> bool:
+        """Whether the code may read an attribute of that name, on any line that does not also set it."""
+        return any(_reads(code, attribute) for code in self.code)
 
     def add_code(self, code: Any, owner: type | None = None, depth: int = _DEPTH) -> None:
         """Adds the variables that a callable names, and those of the user's functions that it names in turn."""
@@ -94,6 +107,7 @@ class Scope:
     def _add_function(self, function: Any, owner: type | None, depth: int) -> None:
         called = [function.__wrapped__] if hasattr(function, "__wrapped__") else []
         if is_custom(function):
+            self.code.add(function.__code__)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 self.objects.append((name, cell))
                 called += _contents(cell)
@@ -104,7 +118,7 @@ class Scope:
                 member = inspect.getattr_static(owner, name, None) if owner else None
                 if isinstance(member, (list, dict, *GENERATORS)):
                     self.objects.append((name, member))
-                called += [value, member]
+                called += [value, *_methods(owner, name)]
         for other in called if depth else ():
             if inspect.isfunction(other) and other is not function and _is_own(other):
                 self._add_function(other, owner, depth - 1)
@@ -248,6 +262,20 @@ def _names(code: CodeType) -> list[str]:
     """The globals and attributes that the code names, in its comprehensions and inner functions too."""
     inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
     return list(dict.fromkeys([*code.co_names, *inner]))
+
+
+def _methods(owner: type | None, name: str) -> list[Any]:
+    """What that name may call in a class, also through `super()`, a property or a static method."""
+    members = [vars(base)[name] for base in (owner.__mro__ if owner else ()) if name in vars(base)]
+    plain = [each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members]
+    return [each.fget if isinstance(each, property) else each for each in plain]
+
+
+def _reads(code: CodeType, attribute: str) -> bool:
+    uses = [each for each in dis.get_instructions(code) if isinstance(each.argval, str) and each.argval == attribute]
+    lines = {(each.opname == "STORE_ATTR", each.positions.lineno) for each in uses if each.positions}
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return any((True, line) not in lines for _, line in lines) or any(_reads(each, attribute) for each in inner)
 
 
 def _is_own(code: Any) -> bool:

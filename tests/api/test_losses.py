@@ -302,3 +302,30 @@ def test_a_metric_is_not_weighed_by_the_losss_class_weights(device, counted):
         weighed = trainer.evaluate(batches, nn.CrossEntropyLoss(other.to(device)))
         assert weighed == pytest.approx(functional.cross_entropy(output, labels, other).item(), rel=1e-5)
         assert trainer.evaluate(batches) == pytest.approx(functional.cross_entropy(output, labels, weight).item(), 1e-5)
+
+
+def test_a_later_hook_on_the_head_may_look_but_not_change(device):
+    case, seen = CASES["language"], []
+    with open_trainer(World(device), case, model := case.model(), adamw(model)) as trainer:
+        with model.lm_head.register_forward_hook(lambda module, args, output: seen.append(output.shape)):
+            trainer.step(case.batches()[0])
+        assert seen
+        for hook in (lambda module, args, output: output / 2, lambda module, args, output: seen.append(output.mul_(2))):
+            with model.lm_head.register_forward_hook(hook), pytest.raises(HeadraceError, match="changes values"):
+                trainer.step(case.batches()[0])
+        assert trainer.steps == 1
+
+
+def with_noisy_embedding():
+    model, source = tiny_model(), torch.Generator().manual_seed(0)
+
+    def add_noise(module, args, output):
+        return output + torch.randn(output.shape[-1], generator=source).to(output) / 50 if module.training else output
+
+    model.get_input_embeddings().register_forward_hook(add_noise)
+    return model
+
+
+def test_the_chunks_of_the_loss_do_not_advance_an_embeddings_generator(device):
+    case = replace(CASES["language"], make=with_noisy_embedding, options={})
+    assert_alike(case, train(World(device), case), train_plainly(case, device))

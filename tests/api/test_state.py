@@ -240,3 +240,107 @@ def test_compiled_blocks_leave_tensors_behind_and_refuse_a_later_hook(device):
         run.model.blocks[0].register_forward_hook(lambda module, args, output: output / 2)
         with pytest.raises(HeadraceError, match="compile=False"):
             trainer.step(batch_of(0))
+
+
+def log_sizes(run):
+    run.log, run.latest = log, latest = [], {}
+
+    def note(name, module, args, output):
+        latest[name] = output.detach().square().sum()
+        log.append(latest[name].item())
+
+    for name in ("stem", "blocks.1", "head"):
+        run.model.get_submodule(name).register_forward_hook(functools.partial(note, name))
+
+
+def test_a_hook_before_the_blocks_sees_true_values(device):
+    loop = Loop(before=log_sizes, between=lambda run: run.seen.append((list(run.log), dict(run.latest))))
+    assert_as_plain(device, loop)
+
+
+def test_hooks_that_share_a_log_let_the_batch_be_split(device):
+    assert_as_plain(device, Loop(before=log_sizes, between=lambda run: run.seen.append(sum(run.log)), options=SPLIT))
+
+
+class Tallying(Block):
+    total = 0.0
+
+    def forward(self, hidden):
+        self.total += hidden.detach().square().sum().item()
+        return super().forward(hidden)
+
+
+class TallyingNet(Net):
+    def __init__(self):
+        super().__init__(Tallying)
+        self.rows = 0
+
+    def forward(self, x):
+        self.rows += len(x)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("options", [{}, SPLIT])
+def test_a_tally_that_the_model_never_reads_is_kept(device, options):
+    def note(run):
+        run.seen.append((run.model.rows, run.model.blocks[1].total))
+
+    assert_as_plain(device, Loop(TallyingNet, between=note, options=options))
+
+
+class AveragingLater(Block):
+    mean, wanted = 0.0, False
+
+    def forward(self, hidden):
+        self.mean = 0.5 * self.mean + 0.5 * hidden.detach().mean()
+        return super().forward(hidden - self.centre if self.wanted else hidden)
+
+    @property
+    def centre(self):
+        return self.mean
+
+
+def test_a_running_mean_that_is_only_read_later_is_no_tally():
+    with pytest.raises(HeadraceError, match="mean follows the rows"):
+        streamed(CPU, Loop(net_of(AveragingLater), options=SPLIT))
+
+
+class AveragingNet(Net):
+    mean = 0.0
+
+    def forward(self, x):
+        x = self.stem(x)
+        self.mean = 0.5 * self.mean + 0.5 * x.detach().mean()
+        x = x - self.mean
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def test_a_running_mean_before_the_blocks(device):
+    assert_as_plain(device, Loop(AveragingNet, between=lambda run: run.seen.append(run.model.mean)))
+
+
+class Inheriting(DrawingGlobally):
+    def forward(self, hidden):
+        return super().forward(hidden) / 2
+
+
+def test_a_generator_that_only_a_parent_class_names(device):
+    assert_as_plain(device, Loop(net_of(Inheriting)))
+
+
+def with_batch_norm():
+    return Net(lambda: torch.nn.Sequential(Block(), torch.nn.BatchNorm1d(8))).eval()
+
+
+def refused_batch_norm(world):
+    with pytest.raises(HeadraceError, match="Batch norm has gone into training mode"):
+        streamed(world, Loop(with_batch_norm, between=lambda run: run.model.train()))
+    return True
+
+
+def test_batch_norm_that_begins_to_train_is_not_split_without_a_word(on_ranks, warnings_logged):
+    assert all(on_ranks(2, CPU.device, refused_batch_norm))
+    streamed(CPU, Loop(with_batch_norm, between=lambda run: run.model.train(), options={"micro_batch_size": 4}))
+    assert any("Batch norm sees micro-batches" in warning for warning in warnings_logged())

@@ -1,6 +1,7 @@
 """Reading and editing a model between steps, and the optimizer's hooks."""
 
 import copy
+import functools
 import io
 import pickle
 from dataclasses import replace
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from framework import HeadraceError
@@ -320,3 +322,16 @@ def test_a_gradient_hook_is_refused_until_it_is_removed(register):
         handle.remove()
         trainer.step(batch_of(0))
     assert_same(result_of(run), loop.plainly(steps=1))
+
+
+@pytest.mark.parametrize("change", [functools.partial(prune.l1_unstructured, amount=0.5), parametrizations.weight_norm])
+def test_a_parameter_that_is_wrapped_is_refused_and_kept_at_closing(change):
+    loop, inputs = Loop(), batch_of(0)[0]
+    with loop.open(CPU, run := loop.start()) as trainer:
+        trainer.step(batch_of(0))
+        with trainer.weights():
+            change(run.model.blocks[0], "weight")
+            expected = run.model(inputs)
+        with pytest.raises(HeadraceError, match="replaced, added or removed"):
+            trainer.step(batch_of(1))
+    assert_same(run.model(inputs), expected)
