@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from framework.model.custom import custom_code, is_custom
+from framework.model.custom import custom_code, global_forward_hook_tables, is_custom
 from framework.model.probe import layer_holding
 
 
@@ -38,12 +38,11 @@ class Onlookers:
     """The forward hooks that have come onto the chunks' way since the Trainer opened. They may look, and no more."""
 
     def __init__(self, model: Any, blocks: Sequence[str]) -> None:
+        tables = [("every module", table) for table in global_forward_hook_tables()]
+        for name, module in _given_chunks(model, blocks).items():
+            tables += [(name, module._forward_pre_hooks), (name, module._forward_hooks)]
         self._places = [
-            (name, table, key, hook)
-            for name, module in _given_chunks(model, blocks).items()
-            for table in (module._forward_pre_hooks, module._forward_hooks)
-            for key, hook in table.items()
-            if is_custom(hook)
+            (name, table, key, hook) for name, table in tables for key, hook in table.items() if is_custom(hook)
         ]
         self.hooks = [hook for *_, hook in self._places]
 

@@ -36,7 +36,7 @@ class Splitting:
 
     def study(self, rows: Rows) -> None:
         """Finds the state that the model carries, and refuses what no layout could train."""
-        if not self.model.scopes():
+        if not self.model.scopes() and not self._has_other_buffers():
             return
         found = self._tried("What the model's forward changes", lambda model: carried_state(model, self._cut(rows)))
         self.state = found or self.state
@@ -121,6 +121,13 @@ class Splitting:
                 f"{evidence}. Give batches of at most {self.size} rows.",
             )
             self._evaluation_is_tried = True
+
+    def _has_other_buffers(self) -> bool:
+        """Than batch norm's. Some of torch's own modules change theirs in every call, as spectral norm does."""
+        return isinstance(self.chain, ModuleChain) and any(
+            module._buffers.keys() - module._non_persistent_buffers_set and not isinstance(module, NORMS)
+            for module in self.chain.model.modules()
+        )
 
     def _coupling(self, rows: Rows, training: bool) -> str | None:
         if not isinstance(self.chain, ModuleChain) and not self.model.scopes():

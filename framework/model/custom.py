@@ -36,8 +36,11 @@ def backward_hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]
 
 def global_hook_tables() -> list[dict[int, Callable[..., Any]]]:
     """Of the hooks that run around every module."""
-    forward = [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
-    return [*forward, torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks]
+    return [*global_forward_hook_tables(), torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks]
+
+
+def global_forward_hook_tables() -> list[dict[int, Callable[..., Any]]]:
+    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
 
 
 def custom_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -313,7 +313,9 @@ def test_a_later_hook_on_the_head_may_look_but_not_change(device):
         for hook in (lambda module, args, output: output / 2, lambda module, args, output: seen.append(output.mul_(2))):
             with model.lm_head.register_forward_hook(hook), pytest.raises(HeadraceError, match="changes values"):
                 trainer.step(case.batches()[0])
-        assert trainer.steps == 1
+        with nn.modules.module.register_module_forward_hook(lambda *_: None):
+            trainer.step(case.batches()[0])
+        assert trainer.steps == 2
 
 
 def with_noisy_embedding():

@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.parametrizations import spectral_norm
 
-from framework import HeadraceError
-from tests.api.loops import CPU, Block, Loop, Net, assert_as_plain, assert_same, batch_of, streamed
+from framework import HeadraceError, Trainer
+from tests.api.loops import CPU, Block, Loop, Net, adamw, assert_as_plain, assert_same, batch_of, streamed
 
 SPLIT = {"micro_batch_size": 3}
 SOURCE = torch.Generator()
@@ -344,3 +345,10 @@ def test_batch_norm_that_begins_to_train_is_not_split_without_a_word(on_ranks, w
     assert all(on_ranks(2, CPU.device, refused_batch_norm))
     streamed(CPU, Loop(with_batch_norm, between=lambda run: run.model.train(), options={"micro_batch_size": 4}))
     assert any("Batch norm sees micro-batches" in warning for warning in warnings_logged())
+
+
+def test_a_changing_buffer_is_found_in_a_model_that_is_all_torchs(warnings_logged):
+    model = torch.nn.Sequential(*(spectral_norm(torch.nn.Linear(4, 4)) for _ in range(3)))
+    loss = torch.nn.CrossEntropyLoss()
+    with Trainer(model, adamw(model), batch_of(0), loss=loss, device="cpu", micro_batch_size=4):
+        assert any("_u sees micro-batches" in warning for warning in warnings_logged())
