@@ -5,6 +5,7 @@ and ends with the first end-of-turn token after them. It never reaches past a pa
 """
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,12 +14,16 @@ from framework.data.fitting import Abilities
 from framework.data.messages import REASONING, Chat, Message
 from framework.data.passages import Located, MarkedChat, Passage, PassageKind
 from framework.data.rendering import ChatTemplate, Options, shared_start, shared_tags, thinking_options
+from framework.data.values import is_blank, parsed
 from framework.errors import require
 
 _HOLDS_END = "have the template's end-of-turn token inside a message, where it also ends the turn"
 _LEFT_OUT = "that the chat template leaves out"
 _DROPPED_CALL = f"have a tool call, or a part of one, {_LEFT_OUT}"
 _KNOWN_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", "tool_responses", *REASONING}
+# Names under which other formats keep a part of a reply. A few templates read one of them.
+_OTHER_CALLS = re.compile(r"(function|tool)_?(call|use)s?")
+_OTHER_REASONING = re.compile(r"reasoning_?(details|text|content)|thinking_blocks|thoughts?|think|tool_plan")
 _MOST_PROBES = 64  # that are kept
 _LONGEST_SWITCH = 64  # characters
 
@@ -55,7 +60,7 @@ class ChatRenderer:
         chat, notes = abilities.fit(given._replace(options=options))
         text = self._template.render(chat.messages, chat.tools, options=chat.options)
         marked = MarkedChat(self._template, chat, text)
-        losses = _losses(chat, marked.dropped(), text)
+        losses = _losses(chat, marked.dropped(), text) + self._losses_in_fields(chat, text)
         unused = [name for name in given.options if name not in chat.options] + self._unread_fields(chat, text)
         if any(token in message["content"] for token in endings.tokens for message in chat.messages):
             notes.append(_HOLDS_END)
@@ -79,9 +84,25 @@ class ChatRenderer:
         fields = {(each["role"], key) for each in chat.messages for key in each.keys() - _KNOWN_KEYS if each[key] != ""}
         fields.discard(("tool", "name"))  # it repeats the call's name
         for role, key in fields - self._is_read.keys():
-            without = [_without(each, key) if each["role"] == role else each for each in chat.messages]
-            self._is_read[role, key] = self._template.attempt(without, chat.tools, options=chat.options) != text
+            self._is_read[role, key] = self._reads(chat, text, role, key)
         return sorted({f"messages.{key}" for role, key in fields if not self._is_read[role, key]})
+
+    def _losses_in_fields(self, chat: Chat, text: str) -> list[str]:
+        """Notes reasoning in fields that the template does not read, and refuses calls and channels in such fields."""
+        replies = [each for each in chat.messages if each["role"] == "assistant"]
+        keys = {key for each in replies for key in each.keys() - _KNOWN_KEYS if _is_part_of_reply(key, each)}
+        unread = [key for key in sorted(keys) if not self._reads(chat, text, "assistant", key)]
+        for key in unread:
+            require(
+                _OTHER_REASONING.fullmatch(key),
+                f"the chat template does not read a reply's {key!r}, so the reply would be learned wrongly. Give "
+                "calls as tool_calls, and reasoning as the reasoning_content of the reply that it leads to.",
+            )
+        return [f"have reasoning in {key!r}, a field {_LEFT_OUT}. Give it as reasoning_content" for key in unread]
+
+    def _reads(self, chat: Chat, text: str, role: str, key: str) -> bool:
+        without = [_without(each, key) if each["role"] == role else each for each in chat.messages]
+        return self._template.attempt(without, chat.tools, options=chat.options) != text
 
 
 class _ReplyFinder:
@@ -187,6 +208,18 @@ def _shared_end(a: str, b: str) -> int:
 
 def _is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def _is_part_of_reply(key: str, reply: Message) -> bool:
+    """Whether the field holds calls or reasoning that are in no usual field, or says that the content is such."""
+    value = reply[key]
+    if not isinstance(value, str | list | dict) or is_blank(value):
+        return False
+    if _OTHER_CALLS.fullmatch(key):
+        return "tool_calls" not in reply and (isinstance(parsed(value), list | dict) or not reply["content"].strip())
+    if _OTHER_REASONING.fullmatch(key):
+        return not any(reply.get(usual) for usual in REASONING)
+    return key == "channel" and value in ("analysis", "commentary")  # gpt-oss's own format
 
 
 def _author(located: Located) -> int | None:

@@ -126,7 +126,7 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
 
 def _presence(value: Any) -> Any:
     """Stands in for an image or a sound, whose bytes are no text."""
-    if isinstance(value, int | float):
+    if isinstance(value, int | float | str):
         return value
     return None if is_blank(value) else "present"
 

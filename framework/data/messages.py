@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from framework.data.calls import call_of, tool_of, words_and_calls
-from framework.data.fields import Meaning, check_media, meaning_of, preference_problem
+from framework.data.fields import Meaning, check_media, label_of, meaning_of, preference_problem
 from framework.data.parts import content_of, split_parts
 from framework.data.shapes import ALPACA, COMPLETION, OPTIONS, Example, folded
 from framework.data.switches import SWITCHES, switches_of
@@ -102,9 +102,10 @@ def _options(fields: dict[str, Any]) -> dict[str, Any]:
     require(isinstance(nested, dict), f"chat_template_kwargs must be a JSON object, not {nested!r:.40}")
     options = {key: parsed(fields[key]) for key in OPTIONS if key in fields and fields[key] not in ("", [])}
     options = {key: value for key, value in options.items() if value == value}  # pandas writes an empty cell as NaN
+    options |= {key: value for key, value in nested.items() if value is not None}
     if (switch := truth_of(options.get("enable_thinking"))) is not None:
         options["enable_thinking"] = switch  # a table's "false" would be true in a template
-    return options | {key: value for key, value in nested.items() if value is not None}
+    return options
 
 
 def _turn(role: str, content: str) -> Message:
@@ -202,6 +203,8 @@ def _message(turn: Message) -> Message:
         older = list(map(call_of, words_and_calls(turn["function_call"])[1]))
         names = [call_of(call)["name"] for call in calls]  # some servers give a call in both fields
         calls = calls + [call for call in older if call["name"] not in names]
+    if role == "assistant" and not content and isinstance(message.get("refusal"), str):
+        content = message.pop("refusal") or content  # OpenAI keeps a reply that declines apart
     if role == "assistant" and isinstance(content, list):
         content, thoughts, own = split_parts(content)
         calls = calls + own
@@ -219,12 +222,12 @@ def _check_fields(message: Message) -> None:
         value = message[key]
         if meaning_of(key) == Meaning.MEDIA:
             check_media(f"messages.{key}", value)
+        elif (label := label_of(key, value)) is not None:
+            require(label or message["role"] != "assistant", f"a message's {key} is {value}. {_USE_WEIGHT}")
         elif meaning_of(key) == Meaning.PREFERENCE and isinstance(value, str | list | dict):
             require(is_blank(value), preference_problem(f"messages.{key}"))
         elif key in REASONING:
             require(isinstance(value, str) or not value, f"a message's {key} must be a string, not {value!r:.40}")
-        elif meaning_of(key) == Meaning.LABEL:
-            require(truth_of(value) is not False, f"a message's {key} is {value}. {_USE_WEIGHT}")
         elif meaning_of(key) == Meaning.MASK:
             require(
                 is_blank(value), f"a message has a {key}, which could mean either to learn it or not. {_USE_WEIGHT}"

@@ -20,6 +20,9 @@ _DATE_FILTERS = "".join(
 )
 _FIXED_DATE = "{% macro strftime_now(text) %}{{ text" + _DATE_FILTERS + " }}{% endmacro %}\n"
 
+# A row may repeat that these arguments of `apply_chat_template` are off.
+_OFF_IN_TRAINING = ("add_generation_prompt", "continue_final_message", "tokenize")
+
 # Templates of models that see images often read only lists of parts, for some roles or for all.
 _ROLES_WITH_PARTS = (
     {"user", "assistant", "system", "developer", "tool"},
@@ -78,13 +81,13 @@ class ChatTemplate:
 
     def options_read(self, options: Options, tools: Any) -> dict[str, Any]:
         """Those of `options` that the template names."""
-        for name in options:
+        for name, value in options.items():
             require(
-                name not in self._reserved,
+                name not in self._reserved or (name in _OFF_IN_TRAINING and value is False),
                 f"chat_template_kwargs has {name!r}, which Headrace sets itself. Remove it from the row.",
             )
         words = _words_in(self._tokenizer.get_chat_template(tools=tools or None))
-        return {name: value for name, value in options.items() if name in words}
+        return {name: value for name, value in options.items() if name in words and name not in self._reserved}
 
     @functools.cached_property
     def _reserved(self) -> set[str]:

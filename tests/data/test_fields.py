@@ -48,7 +48,17 @@ def learned(corpus):
     return [TOKENIZER.decode(row.labels[row.labels != -100]).replace("<|stop|>", ";") for row in corpus.train]
 
 
-@pytest.mark.parametrize(("name", "yes", "no"), [("label", True, False), ("KTO_tag", 1, 0), ("weight", 1.0, 0.0)])
+@pytest.mark.parametrize(
+    ("name", "yes", "no"),
+    [
+        ("label", True, False),
+        ("KTO_tag", 1, 0),
+        ("weight", 1.0, 0.0),
+        ("chosen", True, False),
+        ("rejected", False, True),
+        ("is_rejected", 0, 1),
+    ],
+)
 def test_a_row_that_is_labelled_bad_is_dropped_and_counted(open_saved, name, yes, no, warnings_logged):
     records = [GOOD | {name: yes}, BAD | {name: no}]
     corpus = open_saved(records)
@@ -75,6 +85,9 @@ def test_a_class_is_no_preference(open_rows):
         (GOOD | {"chosen": {"role": "assistant", "content": "a"}, "rejected": "b"}, "preference row"),
         (GOOD | {"rejected_response": "b"}, "'rejected_response' makes this a preference row"),
         (GOOD | {"images": ["a.png"]}, r"'images' holds images, sound or video.*data\.ignore=\[images\]"),
+        (GOOD | {"image_list": ["a b"]}, "'image_list' holds images"),
+        (GOOD | {"media": "my cat.png"}, "'media' holds images"),
+        (GOOD | {"multi_modal_data": {"image": ["a"]}}, "'multi_modal_data' holds images"),
         (PAIR | {"Audio": "a.wav"}, "'Audio' holds images"),
         ({"text": "a", "video_path": "a.mp4"}, "'video_path' holds images"),
         (IDS | {"pixel_values": [[0.5]]}, "'pixel_values' holds images"),
@@ -91,6 +104,14 @@ def test_a_class_is_no_preference(open_rows):
 def test_a_field_that_cannot_be_honoured_is_refused_in_every_format(open_saved, record, message):
     with pytest.raises(HeadraceError, match=message):
         open_saved([record])
+
+
+def test_a_field_that_only_has_such_a_name_is_not_refused(open_saved):
+    others = {"video": False, "speech": "We shall go on.", "weight": "70 kg"}
+    messages = [{"role": "user", "content": "1?", "label": 0}, {"role": "assistant", "content": "good", "label": 1}]
+    corpus = open_saved([{"messages": messages, "chat_template_kwargs": {"add_generation_prompt": False}, **others}])
+    assert learned(corpus) == ["good;"]
+    assert set(corpus.tallies[0].unused) == {*others, "messages.label", "add_generation_prompt"}
 
 
 def test_the_bytes_of_an_image_are_refused_as_an_image_or_ignored(tmp_path):
@@ -123,6 +144,7 @@ def test_unused_fields_are_named_once_and_blank_ones_change_nothing(open_saved, 
     "options",
     [
         {"chat_template_kwargs": {"reasoning_effort": "high", "enable_thinking": False}},
+        {"chat_template_kwargs": {"reasoning_effort": "high", "enable_thinking": "false"}},
         {"reasoning_effort": "high", "enable_thinking": False},
     ],
 )
@@ -145,8 +167,8 @@ def with_first_reply(fields):
 @pytest.mark.parametrize(
     ("off", "on"),
     [
-        *(({key: False}, {key: True}) for key in ("train", "training", "loss")),
-        *(({key: 0.0}, {key: 1.0}) for key in ("weight", "loss_weight", "loss_scale")),
+        *(({key: False}, {key: True}) for key in ("train", "training", "loss", "has_loss")),
+        *(({key: 0.0}, {key: 1.0}) for key in ("weight", "loss_weight", "loss_scale", "sample_weight")),
         ({"masked": True}, {"masked": False}),
         ({"train": "False"}, {"train": None}),
         ({"train_detail": detail((0, 2, False))}, {"train_detail": detail((0, 0, True), (1, 2, True))}),
@@ -172,6 +194,11 @@ def test_other_tools_switches_turn_a_reply_off(open_rows, off, on, warnings_logg
         ({"role": "tool", "content": [{"type": "image", "url": "a.png"}]}, "part of type 'image'"),
         ({"mask": 1}, "could mean either"),
         ({"label": False}, "label is False"),
+        ({"label": "bad"}, "label is bad"),
+        ({"rejected": True}, "rejected is True"),
+        ({"channel": "analysis"}, "does not read a reply's 'channel'"),
+        ({"toolCalls": [{"name": "f"}]}, "does not read a reply's 'toolcalls'"),
+        ({"content": "", "function_calls": "f(x=1)"}, "does not read a reply's 'function_calls'"),
         ({"value": "other"}, "two contents"),
         ({"tool_calls": [{"name": "f", "params": {"x": 1}}]}, "has params, but its arguments must be under"),
     ],
@@ -179,6 +206,22 @@ def test_other_tools_switches_turn_a_reply_off(open_rows, off, on, warnings_logg
 def test_a_message_that_cannot_be_honoured_is_refused(open_rows, fields, message):
     with pytest.raises(HeadraceError, match=message):
         open_rows(with_first_reply(fields))
+
+
+def test_a_reply_that_declines_is_learned(open_rows):
+    assert learned(open_rows(with_first_reply({"content": None, "refusal": "no"}))) == ["no;good;"]
+
+
+def test_reasoning_under_another_name_is_counted_as_left_out(open_rows, warnings_logged):
+    assert open_rows(with_first_reply({"thought": "hm", "reasoning_details": []})).tallies[0].has_losses
+    (warning,) = warnings_logged()
+    assert "have reasoning in 'thought'" in warning
+
+
+def test_a_template_may_read_calls_under_another_name(tmp_path):
+    tokenizer = tokenizer_with(CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.function_calls }}"))
+    corpus = corpus_of(as_json(tmp_path, with_first_reply({"content": "", "function_calls": "f()"})), tokenizer)
+    assert learned(corpus) == ["f();good;"] and corpus.tallies[0].is_whole
 
 
 @pytest.mark.parametrize(("ending", "count"), [("", 1), ("<|end of text|>\n", 1), ("<|end of text|>b", 2)])
