@@ -22,7 +22,7 @@ from framework.keeper import Keeper, require_one_whole
 from framework.loop import DIVERGED, Loop, last_of
 from framework.model.flops import Flops
 from framework.prepare import Prepared, Target, check_targets, prepare
-from framework.report.exports import export_somewhere, report_exports, set_exports_aside
+from framework.report.exports import export_somewhere, has_lost_exports, report_exports, set_exports_aside
 from framework.report.folder import ADAPTER, MODEL, Record, launcher
 from framework.report.metrics import Reporter
 from framework.report.output import OutputFolder
@@ -148,10 +148,9 @@ def _train(
     with signals.deferred():
         if (end := loop.run(start)).step == steps:
             # Before the last evaluation, whose failure must not cost the weights.
-            exported_in = output.path
             _export(job, trainer, engine, output, steps)
             loop.evaluate(steps)
-            if output.path != exported_in:  # the folder was lost meanwhile, with what had been exported
+            if has_lost_exports(world, output, _export_names(job)):
                 _export(job, trainer, engine, output, steps)
             output.update(finished=not end.non_finite)
         trainer.close()

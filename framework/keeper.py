@@ -48,7 +48,7 @@ class Keeper:
         self._config = job.config.checkpoint
         self._frozen = not job.config.model.pretrained  # random weights are nowhere else
         self._keep = self._config.keep
-        self._saved, self._saved_at, self._saved_in = 0, time.monotonic(), output.path
+        self._saved_at, self._saved_in = time.monotonic(), output.path
         self._stored = newest.names if newest else set()
         self.run: str | None = newest.source.get("run") if newest else world.gather(uuid.uuid4().hex)[0]
         changed = (
@@ -144,7 +144,7 @@ class Keeper:
                 else:
                     log.warning("%s is not a checkpoint, and stays as it is.", path)
             log.info("Resumed from %s%s", checkpoint.folder, _rate(checkpoint.manifest, start))
-            self._note_save(checkpoint.manifest.progress.step)
+            self._note_save()
             return checkpoint.manifest.progress
         require_one_whole(faults)
         return Progress()
@@ -173,15 +173,15 @@ class Keeper:
             require(not diverged, f"{diverged} is not finite")
             folder = self._add_somewhere(add, must).folder
         except HeadraceError as error:
-            has_one = self._saved and self._saved_in == self._output.path
-            held = f"The last checkpoint is of step {self._saved}" if has_one else "There is no checkpoint yet"
+            newest = self._output.shelf.newest_step()
+            held = f"The last checkpoint is of step {newest}" if newest else "There is no checkpoint yet"
             require(not must, f"Step {progress.step} is not saved. {error}. {held}.")
             log.warning("Step %d is not saved, and the run goes on. %s. %s.", progress.step, error, held)
-            self._note_save(self._saved if has_one else 0)
+            self._note_save()
             return self._output.path
         if not progress.non_finite:
             self._prune(folder)
-        self._note_save(progress.step)
+        self._note_save()
         return folder.parent.parent
 
     def _add_somewhere(self, add: Callable[[Shelf], Checkpoint], must: bool) -> Checkpoint:
@@ -204,8 +204,8 @@ class Keeper:
         except HeadraceError as error:
             log.warning("Older checkpoints are not deleted. %s.", error)
 
-    def _note_save(self, step: int) -> None:
-        self._saved, self._saved_at, self._saved_in = step, time.monotonic(), self._output.path
+    def _note_save(self) -> None:
+        self._saved_at, self._saved_in = time.monotonic(), self._output.path
 
     def _is_own(self, manifest: Manifest) -> bool:
         """Checkpoints that do not name their run are known by their job alone."""

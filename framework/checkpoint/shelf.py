@@ -90,6 +90,11 @@ class Shelf:
                 if is_own(manifest):
                     self._own[path] = _digest(path)
 
+    def newest_step(self) -> int:
+        """Of its own checkpoints that are still there, or 0."""
+        names = [_NAME.fullmatch(path.name) for path in self._own if self._owns(path)]
+        return self._world.gather(max((int(name[1]) for name in names if name), default=0))[0]
+
     def room(self) -> int:
         """The bytes that checkpoints may take, with what they take now."""
         held = sum(file.stat().st_size for path in self._own for file in path.glob("*.safetensors"))

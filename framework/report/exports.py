@@ -30,6 +30,15 @@ def export_somewhere(world: World, output: OutputFolder, name: str, step: int, w
     output.update(exported=step, exports=exports)
 
 
+def has_lost_exports(world: World, output: OutputFolder, names: Sequence[str]) -> bool:
+    """Whether one has been deleted or replaced since it was written, alone or with its run. Every rank calls this."""
+    output.move_if_lost()
+    lost = [name for name in names if world.rank == 0 and not _own_export(output.path, output.record, name)]
+    for name in lost:
+        log.warning("The %s is no longer where it was written, so it is written again.", name)
+    return bool(world.gather(lost)[0])
+
+
 def set_exports_aside(
     world: World, output: OutputFolder, earlier: Record | None, current: bool
 ) -> dict[str, dict[str, str]]:

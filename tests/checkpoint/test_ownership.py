@@ -62,6 +62,30 @@ def test_what_takes_the_models_name_stays(words, assert_trained, warnings_logged
     assert "The model is in run/model_2" in caplog.text
 
 
+@pytest.mark.parametrize("place", ["model", "model_2"], ids=["deleted", "replaced"])
+def test_a_model_that_goes_during_the_last_evaluation_is_written_again(words, assert_trained, caplog, place):
+    def meddle():
+        shutil.rmtree(RUN / "model")
+        if place != "model":
+            write(RUN / "model/notes.txt")
+
+    caplog.set_level("INFO")
+    with during_evaluation(meddle):
+        run_here([*words, "checkpoint.keep=0"])
+    assert_trained(RUN / place)
+    assert [line for line in caplog.messages if "The model is in" in line][-1] == f"The model is in {RUN / place}"
+
+
+def test_a_checkpoint_that_has_gone_is_not_named_as_the_last(words, warnings_logged):
+    def meddle():
+        shutil.rmtree(RUN / "checkpoints")
+        write(RUN / "checkpoints")
+
+    with after_step(2, meddle):
+        run_here([*words, "checkpoint.every=1"])
+    assert "Step 2 is not saved" in warnings_logged()[0] and "There is no checkpoint" in warnings_logged()[0]
+
+
 def test_an_adapter_gives_way_too(words, caplog, warnings_logged):
     with after_step(1, lambda: write(RUN / "adapter/notes.txt")):
         run_here([*words, "lora.rank=2", "lora.merge=false"])
