@@ -23,13 +23,13 @@ def token_ids(value: int | Sequence[int] | None) -> list[int]:
 
 def add_stop_tokens(model: Any, tokenizer: Any, learned: Sequence[int]) -> None:
     """Notes the tokens for the export. The model's config stays as it is, since a resumed run is compared by it."""
-    if not learned:
-        return
+    # Without replies, it is the tokenizer's EOS that ends each text, and the model's settings may name another.
+    ends = learned or token_ids(getattr(tokenizer, "eos_token_id", None))
     if model.can_generate():
         known = token_ids(model.generation_config.eos_token_id)
-        if added := [token for token in learned if token not in known]:
+        if added := [token for token in ends if token not in known]:
             model.generation_config.eos_token_id = [*known, *added]
-    if tokenizer is None:
+    if tokenizer is None or not learned:
         return
     if tokenizer.eos_token_id in learned:
         replace_eos_on_export(tokenizer, tokenizer.eos_token)

@@ -76,6 +76,14 @@ def test_going_on_from_an_export_reads_data_as_before_and_keeps_its_stop_token(t
     assert (second / "chat_template.jinja").read_text() == (first / "chat_template.jinja").read_text()
 
 
+def test_texts_stop_at_the_tokenizers_eos_where_the_model_names_another(tmp_path):
+    base = base_with(tmp_path, CHATML)
+    transformers.GenerationConfig(eos_token_id=STOP).save_pretrained(base)
+    job = prepared(base, write(tmp_path, TEXTS))
+    assert job.corpus.train[0].labels[-1] == EOS
+    assert job.contents.model.generation_config.eos_token_id == [STOP, EOS]
+
+
 def test_a_model_that_stops_at_its_own_eos_keeps_its_settings(tmp_path):
     base = base_with(tmp_path, INSTRUCT)
     model = run_here(words_for(base, write(tmp_path, CHATS), tmp_path / "run")) / "model"
