@@ -45,7 +45,7 @@ class TurnEndings:
         self._find_end_of_words(sample)
         if abilities.call_form:
             self._find_end_of_call()
-        self.tokens |= {self._eos} - {None}
+        self.tokens |= {eos} if eos else set()
         # Where the model goes on from such a token to the true end, both belong to the reply.
         self._pattern = re.compile(rf"(?:(?:{_any_of(self.not_stops)})\s*)?({_any_of({*self.tokens, self.text})})")
 

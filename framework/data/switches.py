@@ -6,8 +6,10 @@ from framework.data.values import truth_of
 from framework.errors import HeadraceError, require
 
 # OpenAI's weight, LLaMA-Factory's loss_weight, ms-swift's loss and loss_scale, Axolotl's train and training.
-_ON = ("weight", "loss_weight", "loss", "loss_scale", "train", "training", "trainable", "loss_mask", "step_loss_mask")
-_ON += ("sample_weight", "has_loss", "compute_loss", "calculate_loss", "learn")
+_ON = (
+    *("weight", "loss_weight", "loss", "loss_scale", "train", "training", "trainable", "loss_mask", "step_loss_mask"),
+    *("sample_weight", "has_loss", "compute_loss", "calculate_loss", "learn"),
+)
 _OFF = ("masked", "no_loss")  # the first is torchtune's
 # Axolotl's, of characters.
 _RANGES = ("train_detail", "train_details", "training_detail", "training_details", "reasoning_training_detail")
