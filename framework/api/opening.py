@@ -14,7 +14,13 @@ from framework.api.loan import listed_blocks
 from framework.api.noisy import NoisyModel, differs, snapshots_of
 from framework.api.own_loss import why_not_usual
 from framework.api.splitting import Splitting
-from framework.api.trials import has_usual_loss, require_independent, require_self_contained, require_usable_hooks
+from framework.api.trials import (
+    has_usual_loss,
+    overwritten_weights,
+    require_independent,
+    require_self_contained,
+    require_usable_hooks,
+)
 from framework.api.weighing import LabelCount, observed_count, require_mean
 from framework.errors import HeadraceError, require, require_choice, warn_once
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, Limits, usual_micro_batch_size
@@ -117,6 +123,7 @@ def _of_tokens(model: Any, wishes: Wishes, limits: Limits, world: World) -> Open
     noisy = NoisyModel(Task(model, _own_loss, wishes.dtype), whole, chain.structure.blocks, world.device)
     if noisy.scopes():
         require_self_contained(chain, Trial.on_tokens(model))
+        chain.overwritten = overwritten_weights(chain, Trial.on_tokens(model))
     vocabulary = min(chain.vocabulary, model.get_input_embeddings().weight.shape[0])
     dealer = TokenDealer(limits.rows, limits.length, COMPILED_LENGTH_MULTIPLE if compiled else 1, vocabulary)
     return Opened(chain, dealer, limits, Splitting(chain, noisy, limits.rows, world.size), set())
@@ -133,6 +140,7 @@ def _of_module(model: Any, example: Rows, wishes: Wishes, limits: Limits, world:
     chain = ModuleChain(task, trial, blocks, dealer(example)[0], bool(wishes.compile))
     require_independent(chain, trial)
     require_self_contained(chain, trial)
+    chain.overwritten = overwritten_weights(chain, trial)
     observed = observed_count(task, dealer.ready(pair), device)
     dealer = replace(dealer, count=wishes.count or observed)
     unweighted = replace(observed, weight=None) if observed and observed.weight is not None else None

@@ -18,6 +18,8 @@ from framework.model.probe import Trial, dry_run
 from framework.model.replay import graph_without_activations
 from framework.model.standins import Side, call_model, hidden_state, in_person
 
+_WRITING = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
+
 
 def require_independent(chain: Chain, trial: Trial) -> None:
     """The side arguments and the head are computed with zeros for all that came before. So NaN must not reach them."""
@@ -92,6 +94,42 @@ class _NotingSparse(TorchFunctionMode):
         if sparse and any(isinstance(value, Tensor) and value.requires_grad for value in args):
             self._faults.append("it asks for a sparse gradient, and the store's are dense. Set sparse=False")
         return func(*args, **kwargs)
+
+
+def overwritten_weights(chain: Chain, trial: Trial) -> frozenset[str]:
+    """The trained ones that `forward` writes to, such as by clamping, whether or not that changes them yet."""
+    written: set[str] = set()
+
+    def run() -> Tensor:
+        trained = {name for name, weight in chain.parameters.items() if weight.requires_grad}
+        names = {_memory(zeros): name for name, zeros in chain.model.named_parameters() if name in trained}
+        with _NotingWrites(names, written):
+            return trial.run()
+
+    dry_run(chain.model, Trial(run, trial.device))
+    return frozenset(written)
+
+
+class _NotingWrites(TorchFunctionMode):
+    def __init__(self, names: dict[int, str], written: set[str]) -> None:
+        super().__init__()
+        self._names, self._written = names, written
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if kwargs.get("max_norm") is not None:
+            targets = args  # an embedding's table is among them
+        elif name in _WRITING or (name.endswith("_") and not name.endswith("__")):
+            targets = args[:1]
+        else:
+            targets = kwargs.get("out")
+        memories = [_memory(leaf) for leaf in tree_leaves(targets) if isinstance(leaf, Tensor)]
+        self._written.update(self._names[memory] for memory in memories if memory and memory in self._names)
+        return func(*args, **kwargs)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else 0
 
 
 def require_usable_hooks(model: nn.Module, blocks: Sequence[str]) -> None:

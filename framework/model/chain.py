@@ -52,6 +52,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         self.replay = Replay()
         self.uncounted: list[Tensor] = []  # for each micro-batch, how many more terms its loss had than was foreseen
         self.paused: frozenset[str] = frozenset()  # trainable parameters that get no gradient for now
+        self.overwritten: frozenset[str] = frozenset()  # trained parameters that `forward` writes to
         self._with_autograd: set[int] = set()  # blocks that `torch.func` cannot differentiate
         self._aliases = aliases(model)
         self._first_name = {alias: name for name, group in self._aliases.items() for alias in group}
@@ -189,12 +190,16 @@ class Chain(ABC, Generic[Batch, Fed]):
         """With `keep`, a block's input and weights must stay where they are until its backward pass."""
         feed.buffers[layer] = self._buffer_copies(layer)
         if hidden is None:
-            with self.replay.correcting(feed.recordings.get(0)):
+            with self._unchanged(0), self.replay.correcting(feed.recordings.get(0)):
                 return self._stem(feed).detach()
         index = layer - 1
         block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
         routing = self._routing(index, feed)
-        with caches_restored(self._caches[layer]), self.replay.recording(layer) as feed.recordings[layer]:
+        with (
+            self._unchanged(layer),
+            caches_restored(self._caches[layer]),
+            self.replay.recording(layer) as feed.recordings[layer],
+        ):
             if keep:
                 feed.graphs[layer] = self._runner.keep(block, hidden, side, routing, traits.overwrites_input)
                 outputs = feed.graphs[layer][0]
@@ -250,6 +255,20 @@ class Chain(ABC, Generic[Batch, Fed]):
                 result, gradients = self._runner.backward(block, traits, hidden, side, routing, incoming)
         prefix = f"{self.structure.blocks[index]}."
         return result, {self._first_name[prefix + name]: value for name, value in gradients.items()}
+
+    @contextlib.contextmanager
+    def _unchanged(self, layer: int) -> Iterator[None]:
+        """Has the step refused if the layer changes its weights, since it has only a copy of the store's."""
+        names = [name for name in self.overwritten if layer in self.structure.users[name]]
+        memories = {name: self.parameters[name].data for name in sorted(names)}
+        values = {name: memory.clone() for name, memory in memories.items()}
+        yield
+        for name, memory in memories.items():
+            if memory.data_ptr() != self.parameters[name].data_ptr() or not values[name].equal(memory):
+                self.refuse(
+                    f"The model changes {name} as it runs, as clamping or an embedding's max_norm does, and that "
+                    "would be lost. Make the edit between steps, inside `with trainer.weights():`."
+                )
 
     def _backward_traits(self, layer: int) -> Traits:
         """A block that changes state, or has a backward hook, is recomputed with autograd, as a random one is."""

@@ -177,7 +177,8 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
         if not feed.rows.targets:  # and so no mean
             return hidden.new_zeros((), dtype=torch.float64)
         try:
-            mean, terms = self._mean_loss(feed, hidden)
+            with self._unchanged(self.head):
+                mean, terms = self._mean_loss(feed, hidden)
             if torch.is_grad_enabled():
                 self._require_own_graph(mean, hidden)
         except HeadraceError as error:

@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils.parametrizations import spectral_norm
 
 from framework import HeadraceError, Trainer
+from framework.runtime.world import World
 from tests.api.loops import CPU, Block, Loop, Net, adamw, assert_as_plain, assert_same, batch_of, streamed
 
 SPLIT = {"micro_batch_size": 3}
@@ -352,3 +353,60 @@ def test_a_changing_buffer_is_found_in_a_model_that_is_all_torchs(warnings_logge
     loss = torch.nn.CrossEntropyLoss()
     with Trainer(model, adamw(model), batch_of(0), loss=loss, device="cpu", micro_batch_size=4):
         assert any("_u sees micro-batches" in warning for warning in warnings_logged())
+
+
+class Renorming(Block):
+    def forward(self, hidden):
+        self.weight.data = self.weight.data.renorm(2, 0, 0.1)
+        return super().forward(hidden)
+
+
+class Capped(Net):
+    def __init__(self, cap):
+        super().__init__()
+        self.scale, self.cap = torch.nn.Parameter(torch.tensor(1.0)), cap
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.scale.data.clamp_(max=self.cap)
+        return output * self.scale
+
+
+class CappedFirst(Capped):
+    def forward(self, x):
+        self.scale.data.clamp_(max=self.cap)
+        return Net.forward(self, x) * self.scale
+
+
+class Bounded(Net):
+    def __init__(self):
+        super().__init__()
+        self.stem = torch.nn.Embedding(2, 8, max_norm=1.0)
+
+    def forward(self, x):
+        return super().forward((x[:, 0] > 0).long())
+
+
+@pytest.mark.parametrize(
+    "make", [net_of(Renorming), functools.partial(Capped, 0.5), functools.partial(CappedFirst, 0.5), Bounded]
+)
+def test_a_forward_that_changes_its_weights_is_refused(device, make):
+    with pytest.raises(HeadraceError, match="as it runs"):
+        streamed(World(device), Loop(make))
+
+
+@pytest.mark.parametrize("kind", [Capped, CappedFirst])
+def test_a_clamp_in_forward_that_changes_nothing_is_not(device, kind):
+    assert_as_plain(device, Loop(functools.partial(kind, 5.0)))
+
+
+class Rebinding(Block):
+    def forward(self, hidden):
+        self.weight.data = self.weight.data.clamp(-5, 5)
+        return super().forward(hidden)
+
+
+@pytest.mark.parametrize("swap", ["prefetch", "resident"])
+def test_one_that_gives_a_weight_new_memory_is(device, swap):
+    with pytest.raises(HeadraceError, match="as it runs"):
+        streamed(World(device), Loop(net_of(Rebinding), options={"swap": swap}))
