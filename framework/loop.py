@@ -148,7 +148,7 @@ class Loop:
         limit = self.job.config.train.time_limit
         if name := signals.received():
             return f"on {name}"
-        if os.path.exists(self.output.path / STOP):
+        if os.path.isfile(self.output.path / STOP):
             return f"as {self.output.path / STOP} asked"
         if limit and time.time() - psutil.Process().create_time() > parse_duration("train.time_limit", limit):
             return f"at train.time_limit={limit}"
