@@ -55,6 +55,7 @@ class Trainer:
         replicas: int = 1,
         device: str = "auto",
         share_gpu: bool = False,
+        numa_bind: bool | None = None,
     ) -> None:
         wishes = Wishes(
             loss=loss,
@@ -66,7 +67,7 @@ class Trainer:
             compile=compile,
             swap=SwapConfig.of(swap, gpu_memory, host_memory),
             schedule=ScheduleConfig.of(schedule),
-            parallel=ParallelConfig(replicas, share_gpu),
+            parallel=ParallelConfig(replicas, share_gpu, numa_bind=numa_bind),
             device=device,
         )
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]

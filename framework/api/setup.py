@@ -62,6 +62,7 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: Rows, wis
     given = Given(optimizers, loan.parameters)
     loan.require_trainable(given.names)
     with ExitStack() as stack:
+        stack.callback(given.unpin_state)
         world = stack.enter_context(entered(wishes.device, wishes.parallel))
         last = stack.enter_context(ExitStack())  # it ends after the module has its own tensors again
         with without_shortcuts(model):

@@ -241,3 +241,15 @@ def test_a_script_under_torchrun_opens_and_closes_two_trainers(tmp_path):
         [sys.executable, *command.split()], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.gpu
+def test_another_optimizers_state_is_ordinary_memory_after_close():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.1, 0.9), (torch.ones(4, 8), torch.arange(4))
+    with Trainer(model, optimizer, batch, loss=nn.functional.cross_entropy) as trainer:
+        trainer.step(batch)
+        (pinned, *_) = (state["momentum_buffer"] for state in optimizer.state.values())
+        assert pinned.is_pinned()
+    (ordinary, *_) = (state["momentum_buffer"] for state in optimizer.state.values())
+    assert not ordinary.is_pinned() and torch.equal(ordinary, pinned)
