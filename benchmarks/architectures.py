@@ -31,12 +31,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from framework import job
-from framework.compose import compose
+from framework.distributed.world import World
 from framework.errors import HeadraceError, first_line
-from framework.model.lora import first_factor
+from framework.job.compose import compose
+from framework.job.run import run
 from framework.model.router import configured_coefficient
-from framework.runtime.world import World
+from framework.model.transforms.lora import first_factor
 
 MATCH, REFUSED, UNTESTED, WRONG, FAILED = "match", "refused", "untested", "WRONG", "FAILED"
 _STEPS, _ROWS, _LENGTH, _DOCUMENTS = 3, 5, 48, 3  # the last two of a packed row
@@ -83,7 +83,7 @@ def try_out(kind: str, folder: Path, feature: str | None) -> tuple[str, str]:
     words += {"pack": ["data.pack=true"], "lora": ["lora.rank=4"]}.get(feature or "", [])
     words += [f"model.router_loss={configured_coefficient(plain) or 1}"] if feature == "router" else []
     try:
-        job.run(compose(words), World(torch.device("cpu")))
+        run(compose(words), World(torch.device("cpu")))
     except HeadraceError as error:
         traceback.print_exc()
         return REFUSED, str(error).split("as a chain of layers: ")[-1]

@@ -21,11 +21,11 @@ from workload import LR, Workload
 
 sys.path.insert(0, str(LAUNCH.parent))
 
-from framework.compose import compose
-from framework.engine import Engine
+from framework.distributed.world import join
+from framework.engine.engine import Engine
+from framework.job.compose import compose
+from framework.job.prepare import Target, prepare
 from framework.model.batch import MicroBatch
-from framework.prepare import Target, prepare
-from framework.runtime.world import join
 
 # By kernel name. The first that matches counts.
 CLASSES = {

@@ -25,8 +25,8 @@ ROOT = Path(__file__).resolve().parent.parent
 READ = """
 import sys
 from framework.data.config import DataConfig
-from framework.data.reading import read_examples
-from framework.data.sources import find_source
+from framework.data.reading.formats import read_examples
+from framework.data.reading.sources import find_source
 from framework.data.tally import Tally
 
 examples = read_examples(find_source(sys.argv[1]), DataConfig(), lambda share: None, Tally(sys.argv[1]))

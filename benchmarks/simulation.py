@@ -17,15 +17,15 @@ from torch import Tensor
 
 sys.path.insert(0, str(LAUNCH.parent))
 
-from framework.engine import Engine
+from framework.distributed.world import ParallelConfig, World, joined
+from framework.engine.engine import Engine
 from framework.model.batch import Limits, MicroBatch
-from framework.model.initialize import random_weights
-from framework.model.source import skeleton
+from framework.model.hf.initialize import random_weights
+from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
-from framework.runtime.settings import Settings
-from framework.runtime.world import ParallelConfig, World, joined
+from framework.profiling.settings import Settings
 
 BLOCKS, MICRO_BATCHES, LENGTH, STEPS = 12, 8, 16, 3
 SECONDS = {"block": 0.03, "head": 0.09}  # of a forward pass. A backward pass takes twice that

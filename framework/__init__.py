@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from framework import ops
-    from framework.engine import StepResult
+    from framework.engine.engine import StepResult
     from framework.errors import HeadraceError
     from framework.inference import Streamed, stream
     from framework.plan.ownership import Owners
@@ -37,7 +37,7 @@ _HOMES = {
     "Placement": "plan.placement",
     "Request": "plan.placement",
     "Schedule": "plan.schedules",
-    "StepResult": "engine",
+    "StepResult": "engine.engine",
     "Streamed": "inference",
     "Trainer": "trainer",
     "Turn": "plan.schedules",

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from framework.model.tokenizer import byte_tokenizer
+from framework.model.hf.tokenizer import byte_tokenizer
 from tests.support.jobs import tiny_model
 from tests.support.launching import ROOT, metrics, run_here, stored
 

@@ -101,4 +101,4 @@ def test_planning_needs_no_tensors(imports):
 
 
 def test_only_compose_sees_hydra(imports):
-    assert users_of(imports, "hydra", "omegaconf") == {"framework.compose"}
+    assert users_of(imports, "hydra", "omegaconf") == {"framework.job.compose"}

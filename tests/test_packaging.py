@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from framework.data.sources import find_source
+from framework.data.reading.sources import find_source
 from framework.errors import HeadraceError
 from framework.extras import EXTRAS
 from framework.version import VERSION

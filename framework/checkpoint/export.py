@@ -13,12 +13,12 @@ from torch import Tensor
 from framework.checkpoint.finite import first_not_finite
 from framework.checkpoint.model_files import Contents, write_adapter_files, write_model_files
 from framework.checkpoint.staging import Staging
+from framework.distributed.causes import Refusal
+from framework.distributed.world import World
 from framework.errors import HeadraceError
-from framework.model.conversion import as_stored
-from framework.model.lora import Adapter
-from framework.model.source import INDEX
-from framework.runtime.causes import Refusal
-from framework.runtime.world import World
+from framework.model.hf.conversion import as_stored
+from framework.model.hf.source import INDEX
+from framework.model.transforms.lora import Adapter
 
 _UNTRAINED_BYTES = 1 << 28  # in one file, and so in memory at once
 

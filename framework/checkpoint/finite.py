@@ -7,8 +7,8 @@ from torch import Tensor
 
 from framework.checkpoint.parts import Piece
 from framework.checkpoint.pieces import WEIGHTS, key_of
+from framework.distributed.world import World
 from framework.model.chain import Chain
-from framework.runtime.world import World
 
 
 def first_not_finite(tensors: Mapping[str, Tensor], buffers: Collection[str] = ()) -> str | None:

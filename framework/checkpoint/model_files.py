@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from framework.errors import HeadraceError, first_line
-from framework.model.config_file import write_config
-from framework.model.lora import Adapter
-from framework.model.tokenizer_files import write_tokenizer
+from framework.model.hf.config_file import write_config
+from framework.model.hf.tokenizer_files import write_tokenizer
+from framework.model.transforms.lora import Adapter
 
 
 @dataclass(frozen=True)

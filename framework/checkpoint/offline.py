@@ -10,23 +10,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, is_checkpoint, listed
 from framework.checkpoint.export import export, export_adapter
 from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
 from framework.checkpoint.model_files import Contents
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import BUFFER, WEIGHTS, key_of
-from framework.checkpoint.shelf import CHECKPOINTS, Checkpoint, is_checkpoint, listed
 from framework.checkpoint.staging import require_free
+from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.model.config import LoraConfig, ModelConfig
-from framework.model.fingerprint import WeightDigests
-from framework.model.lora import Adapter
-from framework.model.origin import Origin
-from framework.model.probe import blocks_in, blocks_path, layer_holding
-from framework.model.source import DTYPES, open_model
+from framework.model.hf.fingerprint import WeightDigests
+from framework.model.hf.origin import Origin
+from framework.model.hf.source import DTYPES, open_model
+from framework.model.hf.tokenizer import pretrained_tokenizer
 from framework.model.tensors import named_tensors
-from framework.model.tokenizer import pretrained_tokenizer
-from framework.runtime.world import World
+from framework.model.tracing.probe import blocks_in, blocks_path, layer_holding
+from framework.model.transforms.lora import Adapter
 
 log = logging.getLogger(__name__)
 

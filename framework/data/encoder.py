@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.data.chat import ChatRenderer, Span
-from framework.data.messages import chat_of, holds_messages, listed, text_of
+from framework.data.chat.messages import chat_of, holds_messages, listed, text_of
+from framework.data.chat.renderer import ChatRenderer, Span
 from framework.data.pieces import Piece, pieces
+from framework.data.reading.shapes import ALPACA, COMPLETION, MASKS, OPTIONS, PLAIN, TEXT, TOKENS, Example, folded
+from framework.data.reading.values import is_blank
 from framework.data.rows import IGNORE, Row
-from framework.data.shapes import ALPACA, COMPLETION, MASKS, OPTIONS, PLAIN, TEXT, TOKENS, Example, folded
-from framework.data.values import is_blank
 from framework.errors import HeadraceError, require
 
 EMPTY = "were dropped, since their text, prompt or reply is empty"

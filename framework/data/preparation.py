@@ -11,14 +11,14 @@ import numpy as np
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoded, Encoder
 from framework.data.meter import meter
-from framework.data.reading import read_examples
+from framework.data.reading.formats import read_examples
+from framework.data.reading.shapes import PLAIN, Example, folded
+from framework.data.reading.sources import Source
 from framework.data.rows import Row, RowWriter
-from framework.data.shapes import PLAIN, Example, folded
-from framework.data.sources import Source
 from framework.data.tally import NO_TARGET, Tally
 from framework.data.workers import Batch, encoded
+from framework.distributed.machine import cpu_quota
 from framework.errors import HeadraceError, require
-from framework.runtime.machine import cpu_quota
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.model import attention
-from framework.model.replay import Recording
-from framework.model.standins import Side
+from framework.model.tracing.replay import Recording
+from framework.model.tracing.standins import Side
+from framework.model.transforms import attention
 
 IGNORE = -100
 COMPILED_LENGTH_MULTIPLE = 64

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from framework.model import router
 from framework.model.compiler import Compiled
-from framework.model.probe import Traits
 from framework.model.router import Routing
-from framework.model.standins import Side, hidden_state
-from framework.model.tiling import has_tiles
+from framework.model.tracing.probe import Traits
+from framework.model.tracing.standins import Side, hidden_state
+from framework.model.transforms.tiling import has_tiles
 
 Gradients = dict[str, Tensor]
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from framework.errors import HeadraceError, require
 from framework.model.batch import Feed, Limits
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
-from framework.model.custom import backward_hook_tables
-from framework.model.probe import Traits, Trial, layer_holding, probe
-from framework.model.replay import Replay, graph_without_activations
 from framework.model.router import Router, Routing
-from framework.model.snapshot import Scope
-from framework.model.standins import Absent, Reached, Side, StandIn, masks_unread, standing_in
 from framework.model.tensors import aliases, caches_restored, install, substituted
+from framework.model.tracing.custom import backward_hook_tables
+from framework.model.tracing.probe import Traits, Trial, layer_holding, probe
+from framework.model.tracing.replay import Replay, graph_without_activations
+from framework.model.tracing.snapshot import Scope
+from framework.model.tracing.standins import Absent, Reached, Side, StandIn, masks_unread, standing_in
 from framework.store.layout import Layout
 
 Batch = TypeVar("Batch")

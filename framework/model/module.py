@@ -14,11 +14,11 @@ from framework.errors import HeadraceError, require
 from framework.model.batch import Feed, Limits
 from framework.model.blocks import differentiate
 from framework.model.chain import Accumulate, Chain
-from framework.model.graph import leaves_and_summary
-from framework.model.probe import Trial
-from framework.model.standins import Absent, Side, hidden_state, in_person, masks_unread
 from framework.model.tensors import Substitution, substituted
-from framework.model.terms import CrossEntropies
+from framework.model.tracing.graph import leaves_and_summary
+from framework.model.tracing.probe import Trial
+from framework.model.tracing.standins import Absent, Side, hidden_state, in_person, masks_unread
+from framework.model.tracing.terms import CrossEntropies
 from framework.ops.device import generator, own_random_state, seed_all
 
 LossFunction = Callable[[Any, Any], Tensor]  # of the model's output and the labels; a mean over the targets

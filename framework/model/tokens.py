@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from framework.errors import require
-from framework.model.attention import is_variable_length
 from framework.model.batch import Limits, MicroBatch, TokenFeed
 from framework.model.blocks import differentiate
 from framework.model.chain import Accumulate, Chain
-from framework.model.loss import Loss
-from framework.model.probe import Trial, blocks_in, blocks_path, device_markers
+from framework.model.hf.source import config_values
 from framework.model.router import Router, Routing
-from framework.model.source import config_values
-from framework.model.standins import Side, StandIn, call_model, masks_unread
 from framework.model.tensors import substituted
+from framework.model.tracing.probe import Trial, blocks_in, blocks_path, device_markers
+from framework.model.tracing.standins import Side, StandIn, call_model, masks_unread
+from framework.model.transforms.attention import is_variable_length
+from framework.objectives.cross_entropy import Loss
 
 
 class TokenChain(Chain[MicroBatch, TokenFeed]):

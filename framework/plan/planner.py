@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from framework.errors import HeadraceError
-from framework.plan.checker import check
-from framework.plan.expand import Expansion
 from framework.plan.ownership import Owners
+from framework.plan.passes.checker import check
+from framework.plan.passes.expand import Expansion
+from framework.plan.passes.slots import assign_slots, size_of
+from framework.plan.passes.waits import add_waits
 from framework.plan.placement import Placement, Policy, Request
 from framework.plan.profile import Profile, Rates
 from framework.plan.program import Buffer, Channel, Kind, Program, Role
 from framework.plan.schedules import Schedule, in_waves
 from framework.plan.simulator import simulate
-from framework.plan.slots import assign_slots, size_of
-from framework.plan.waits import add_waits
 from framework.sizes import format_size, round_up
 
 SLOT_ALIGNMENT = 512

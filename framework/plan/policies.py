@@ -5,9 +5,9 @@ from dataclasses import InitVar, dataclass
 from framework.errors import require_choice
 from framework.plan import fixed
 from framework.plan.auto import auto
-from framework.plan.own_policy import checked_policy
 from framework.plan.placement import Policy
-from framework.plan.plugin import Plugin, name_of, plugin_of
+from framework.plan.plugins.own_policy import checked_policy
+from framework.plan.plugins.plugin import Plugin, name_of, plugin_of
 from framework.sizes import parse_size
 
 POLICIES: dict[str, Policy] = {

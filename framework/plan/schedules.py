@@ -4,9 +4,9 @@ from bisect import bisect_left
 from dataclasses import InitVar, dataclass, replace
 
 from framework.errors import require, require_choice
-from framework.plan.own_schedule import checked_schedule
 from framework.plan.ownership import Owners
-from framework.plan.plugin import Plugin, name_of, plugin_of
+from framework.plan.plugins.own_schedule import checked_schedule
+from framework.plan.plugins.plugin import Plugin, name_of, plugin_of
 from framework.plan.turns import Schedule, Turn
 
 

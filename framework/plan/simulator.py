@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from framework.plan.passes.slots import size_of
 from framework.plan.profile import Profile, Rates
 from framework.plan.program import RELAYS, Action, Channel, Kind, Lane, Program, Role
-from framework.plan.slots import size_of
 from framework.plan.timeline import Span, Timeline
 
 _ACTION_SECONDS = 1e-5  # the least that anything takes

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from framework.profiling.dry_run import Option
 from framework.report.plans import lost_shares
-from framework.runtime.foresight import Option
 from framework.sizes import format_size
 
 

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from framework.model.batch import Limits
-from framework.model.flops import Flops
 from framework.plan.timeline import Delay, Timeline
-from framework.runtime.planning import Planned
+from framework.profiling.flops import Flops
+from framework.profiling.planning import Planned
 from framework.sizes import format_size
 
 _NOTABLE = 0.05  # of a step

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from framework.lines import write_line
+from framework.console import write_line
 from framework.report.metrics import Reporter, StepMetrics
 from framework.sizes import format_size
 

@@ -1,6 +1,6 @@
 import pytest
 
-from framework.report import output
+from framework.job import output
 from tests.support.jobs import Job
 from tests.support.launching import base_job
 

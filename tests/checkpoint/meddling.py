@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 from framework.checkpoint import export
-from framework.engine import Engine
+from framework.engine.engine import Engine
 
 
 @contextlib.contextmanager

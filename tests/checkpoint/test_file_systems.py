@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from framework.checkpoint import export, shelf
+from framework.checkpoint import directory, export
 from framework.errors import HeadraceError
-from framework.report.folder import held_folder
+from framework.job.folder import held_folder
 from tests.checkpoint.meddling import after_step
 from tests.checkpoint.test_resume import RUN, STOP_AT_ONCE, assert_same_run, steps_saved
 from tests.support.launching import run_here, stored
@@ -57,7 +57,7 @@ def test_a_mount_that_lacks_all_that_is_optional_gives_the_same_run(words, refus
 
 
 def test_without_locks_a_second_job_on_this_machine_is_still_refused(tmp_path, refuse, monkeypatch):
-    monkeypatch.setattr("framework.report.folder._LOCK_SECONDS", 0.1)
+    monkeypatch.setattr("framework.job.folder._LOCK_SECONDS", 0.1)
     refuse(fcntl, "flock", errno.ENOSYS)
     (tmp_path / ".lock").write_text(f"{os.getpid()} 1 a killed job whose number is in use again")
     with held_folder(str(tmp_path)), pytest.raises(HeadraceError, match="Another job is using"):
@@ -71,7 +71,7 @@ def test_without_locks_a_second_job_on_this_machine_is_still_refused(tmp_path, r
 )
 def test_a_missing_operation_is_found_before_weights_load(words, refuse, monkeypatch, owner, name, message):
     run_here([*words, "output_dir=caches", STOP_AT_ONCE])
-    monkeypatch.delattr("framework.runtime.shards.Shards.load")
+    monkeypatch.delattr("framework.engine.shards.Shards.load")
     refuse(owner, name, errno.EOPNOTSUPP)
     with pytest.raises(HeadraceError, match=f"{message}.*not supported"):
         run_here(words)
@@ -112,7 +112,7 @@ def test_weights_that_can_be_named_nowhere_stay_where_they_were_written(words, r
 
 def test_a_run_that_must_stop_saves_elsewhere_if_its_folder_fails(words, refuse, warnings_logged, caplog, tmp_path):
     whole = run_here([*words, "output_dir=whole"])
-    with after_step(1, lambda: refuse(shelf, "write_part", errno.ENOSPC, lambda path, _: path.is_relative_to(RUN))):
+    with after_step(1, lambda: refuse(directory, "write_part", errno.ENOSPC, lambda path, _: path.is_relative_to(RUN))):
         run_here([*words, STOP_AT_ONCE])
     assert f"repeat the command with output_dir={tmp_path}/run-rescued" in caplog.text
     ours, theirs = (stored(run / "model") for run in (run_here([*words, "output_dir=run-rescued"]), whole))

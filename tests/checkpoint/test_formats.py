@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from framework import Trainer
-from framework import job as jobs
 from framework.checkpoint.offline import export_checkpoint
-from framework.compose import compose
 from framework.errors import HeadraceError
+from framework.job import run as jobs
+from framework.job.compose import compose
 from tests.support.launching import figures, metrics, run_here, stored
 
 RUN, RECIPE = Path("run"), Path("recipe.yaml")
@@ -106,7 +106,7 @@ def test_a_finished_run_knows_its_export_and_its_config_and_can_be_extended(ente
 def test_stored_digests_notice_a_change_that_samples_miss(enter, monkeypatch):
     enter("format_1_digests")
     sampled = json.loads((RUN / "run.json").read_text())["job"]["model.path"]
-    monkeypatch.setattr("framework.model.origin.fingerprint_of", lambda files: sampled)
+    monkeypatch.setattr("framework.model.hf.origin.fingerprint_of", lambda files: sampled)
     file = Path("base/model.safetensors")
     data = bytearray(file.read_bytes())
     data[-4] ^= 1

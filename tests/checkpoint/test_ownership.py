@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from framework.checkpoint.offline import export_checkpoint
-from framework.engine import Engine
+from framework.engine.engine import Engine
 from framework.errors import HeadraceError
 from tests.checkpoint.meddling import after_step, contents_of, during_evaluation, during_export, write
 from tests.checkpoint.test_resume import RUN, STOP_AT_ONCE, flip, steps_saved
@@ -153,7 +153,7 @@ def test_a_folder_that_is_reused_before_training_is_left_alone(words, undisturbe
         shutil.rmtree(RUN)
         theirs.update(contents_of(shutil.copytree(undisturbed[1], RUN)))
 
-    monkeypatch.setattr("framework.job._describe", reuse)
+    monkeypatch.setattr("framework.job.run._describe", reuse)
     with pytest.raises(HeadraceError, match="run has been deleted, or taken by another job"):
         run_here(words)
     assert contents_of(RUN) == theirs

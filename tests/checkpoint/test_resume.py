@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from framework.checkpoint.directory import readable
 from framework.checkpoint.manifest import Manifest
-from framework.checkpoint.shelf import readable
-from framework.compose import compose
-from framework.engine import Engine
+from framework.distributed.world import World
+from framework.engine.engine import Engine
 from framework.errors import HeadraceError
-from framework.prepare import Target, prepare
-from framework.runtime.world import World
+from framework.job.compose import compose
+from framework.job.prepare import Target, prepare
 from tests.checkpoint.conftest import NOISY
 from tests.support.jobs import Job, tiny_model
 from tests.support.launching import base_job, figures, metrics, run_here, run_on, stored, write_rows
@@ -250,7 +250,7 @@ def test_too_little_disk_is_reported_before_weights_load(words, monkeypatch, war
     usage = shutil.disk_usage(".")._replace(free=8 * size)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with monkeypatch.context() as patch, pytest.raises(HeadraceError, match="must hold 3 checkpoints of"):
-        patch.delattr("framework.runtime.shards.Shards.load")
+        patch.delattr("framework.engine.shards.Shards.load")
         run_here([*words, "checkpoint.every=1"])
     run_here([*words, "checkpoint.interval=0s"])
     assert "Only 1 will be kept" in warnings_logged()[0] and steps_saved() == ["5"]

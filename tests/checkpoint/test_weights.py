@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from framework.checkpoint.finite import first_not_finite
 from framework.checkpoint.offline import export_checkpoint
 from framework.errors import HeadraceError
-from framework.model import fingerprint
-from framework.model.conversion import StoredWeights
-from framework.model.fingerprint import WeightDigests
+from framework.model.hf import fingerprint
+from framework.model.hf.conversion import StoredWeights
+from framework.model.hf.fingerprint import WeightDigests
 from tests.checkpoint.meddling import after_step, contents_of
 from tests.checkpoint.test_resume import RUN, STOP_AT_ONCE, run_in, steps_saved
 from tests.support.launching import run_here, stored
@@ -142,7 +142,7 @@ def test_a_last_update_that_overflows_fails_and_displaces_no_checkpoint(words, m
 
 
 def test_a_checkpoint_that_is_not_finite_is_not_exported(words, monkeypatch):
-    monkeypatch.setattr("framework.keeper.diverged_parameter", lambda *_: None)
+    monkeypatch.setattr("framework.job.checkpoint_manager.diverged_parameter", lambda *_: None)
     run_here([*words, "optimizer.lr=1e39", STOP_AT_ONCE])
     with pytest.raises(HeadraceError, match="is not finite, so out is not written"):
         export_checkpoint(RUN, Path("out"))

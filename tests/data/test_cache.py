@@ -9,8 +9,9 @@ import pytest
 import transformers
 
 from framework.data import cache as cache_module
-from framework.data import corpus, sources
+from framework.data import corpus
 from framework.data.config import DataConfig
+from framework.data.reading import sources
 from framework.data.rows import RowWriter
 from framework.errors import HeadraceError
 from tests.data.support import CHATML, INSTRUCT, chat, corpus_of, read, tokenizer_with, write

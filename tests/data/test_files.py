@@ -6,9 +6,9 @@ import os
 
 import pytest
 
-from framework.data import files, reading
+from framework.data.reading import files, formats
 from framework.errors import HeadraceError
-from framework.model.tokenizer import byte_tokenizer
+from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data.support import corpus_of
 
 TOKENIZER = byte_tokenizer()
@@ -126,7 +126,7 @@ def test_a_row_that_never_ends_is_refused_at_the_limit(name, start, repeated, tm
     (tmp_path / name).touch()
     chunk, taken = repeated * ((1 << 20) // len(repeated)), itertools.count()
     endless = (chunk for _ in taken)
-    monkeypatch.setattr(reading, "read_text", lambda *_: itertools.chain([start], endless))
+    monkeypatch.setattr(formats, "read_text", lambda *_: itertools.chain([start], endless))
     with pytest.raises(HeadraceError, match=f"{name}, line 2: a row may have 16,777,216 characters"):
         corpus_of(tmp_path / name, TOKENIZER)
     assert next(taken) <= 18

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from framework.data import pieces
-from framework.data.batches import Batching
+from framework.data.batching.steps import Batching
 from framework.data.rows import IGNORE, Row
 from framework.errors import HeadraceError
 from framework.model.batch import IGNORE as MODELS_IGNORE

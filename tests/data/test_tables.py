@@ -8,7 +8,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from framework.data import columnar, files
+from framework.data.reading import columnar, files
 from framework.errors import HeadraceError
 from tests.data.support import TOOLS, corpus_of, shown, tokenizer_with, write
 

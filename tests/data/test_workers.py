@@ -8,8 +8,9 @@ import pytest
 import tokenizers
 import transformers
 
-from framework.data import files, pieces, preparation, workers
+from framework.data import pieces, preparation, workers
 from framework.data.encoder import Encoder
+from framework.data.reading import files
 from framework.errors import HeadraceError
 from tests.data.support import CHATML, chat, corpus_of, read, tokenizer_with, write
 

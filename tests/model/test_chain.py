@@ -10,13 +10,13 @@ from torch._inductor import compile_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from framework.engine import Engine
+from framework.distributed.world import World
+from framework.engine.engine import Engine
 from framework.errors import HeadraceError
 from framework.model.batch import MicroBatch, TokenFeed
 from framework.model.compiler import Compiled
-from framework.model.source import skeleton
+from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
-from framework.runtime.world import World
 from tests.support.faults import placing
 from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, tiny_config, tiny_model, train, train_plainly
 
@@ -128,7 +128,7 @@ def test_a_block_that_cannot_be_compiled_says_so_and_still_matches(warnings_logg
     kind = type(job.model().model.layers[0].mlp)
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda self, x: torch._dynamo.graph_break() or forward(self, x))
-    monkeypatch.setattr("framework.model.loss.Compiled", lambda *args: Compiled(*args[:3], enabled=False))
+    monkeypatch.setattr("framework.objectives.cross_entropy.Compiled", lambda *args: Compiled(*args[:3], enabled=False))
     torch.compiler.reset()
     assert_matches(job, train(World(CPU), job), train_plainly(job))
     assert [warning.partition(",")[0] for warning in warnings_logged()] == [
@@ -147,7 +147,7 @@ def test_a_kept_block_whose_backward_graph_cannot_be_compiled_runs_eagerly(devic
 
     job = Job(compiled=True, rows=6, policy="resident")
     monkeypatch.setattr(compile_fx, "_compile_fx_inner", failing_backward)
-    monkeypatch.setattr("framework.model.loss.Compiled", lambda *args: Compiled(*args[:3], enabled=False))
+    monkeypatch.setattr("framework.objectives.cross_entropy.Compiled", lambda *args: Compiled(*args[:3], enabled=False))
     torch.compiler.reset()
     keeping = placing(resident=lambda request: request.bundles, kept=lambda request: request.blocks)
     with keeping, torch._functorch.config.patch(enable_autograd_cache=False):

@@ -6,9 +6,9 @@ import peft
 import pytest
 import transformers
 
-from framework.compose import compose
 from framework.errors import HeadraceError
-from framework.prepare import Target, prepare
+from framework.job.compose import compose
+from framework.job.prepare import Target, prepare
 from tests.support.jobs import tiny_config, tiny_model
 
 

@@ -5,12 +5,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from framework.compose import compose
 from framework.errors import HeadraceError
+from framework.job.compose import compose
 from framework.model.config import ModelConfig
-from framework.model.conversion import StoredWeights, as_stored
-from framework.model.initialize import random_weights
-from framework.model.source import open_model, weight_files
+from framework.model.hf.conversion import StoredWeights, as_stored
+from framework.model.hf.initialize import random_weights
+from framework.model.hf.source import open_model, weight_files
 from tests.support.jobs import tiny_model
 
 CPU = torch.device("cpu")

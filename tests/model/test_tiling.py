@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch import nn
 
-from framework.compose import compose
+from framework.distributed.world import World
+from framework.job.compose import compose
+from framework.job.prepare import Target, prepare
 from framework.model.compiler import graphs_compiled
-from framework.model.tiling import has_tiles, tile_mlps
+from framework.model.transforms.tiling import has_tiles, tile_mlps
 from framework.ops.device import retained_by
-from framework.prepare import Target, prepare
-from framework.runtime.world import World
 from tests.support.jobs import Job, assert_matches, tiny_model, train, train_plainly
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from framework import Trainer, ops
+from framework.distributed.machine import used_host_memory
+from framework.distributed.world import World
 from framework.ops import host
 from framework.ops.streams import Stream
-from framework.runtime.machine import used_host_memory
-from framework.runtime.world import World
 from tests.support.faults import delay
 from tests.support.jobs import Job, assert_matches, train, train_plainly
 

@@ -1,6 +1,6 @@
 """Made-up profiles."""
 
-from framework.plan.balance import choose_owners
+from framework.plan.passes.balance import choose_owners
 from framework.plan.planner import Planner, Room
 from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile
 from framework.plan.schedules import SCHEDULES, ScheduleConfig

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from framework.errors import HeadraceError
-from framework.plan.balance import choose_owners
 from framework.plan.fixed import prefetch, resident
 from framework.plan.ownership import Owners
+from framework.plan.passes.balance import choose_owners
 from framework.plan.profile import LayerProfile, Passes, Profile, Rates
 from framework.plan.program import COMPUTE, Kind
 from framework.plan.schedules import SCHEDULES, ScheduleConfig

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from examples.plugins import in_rounds, keep_last
 from framework import HeadraceError, Owners, Placement, Schedule, Turn
 from framework.ops import fused
-from framework.plan.balance import choose_owners
-from framework.plan.checker import ProgramError
+from framework.plan.passes.balance import choose_owners
+from framework.plan.passes.checker import ProgramError
 from framework.plan.placement import MOST_PARTS
 from framework.plan.planner import Planner, Room
-from framework.plan.plugin import blaming_programs
+from framework.plan.plugins.plugin import blaming_programs
 from framework.plan.policies import POLICIES, SwapConfig
 from framework.plan.schedules import SCHEDULES, ScheduleConfig, gpipe, in_waves, looped
 from tests.plan.models import planner_of, plans_of, profile_of

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from framework.errors import HeadraceError
-from framework.plan.checker import ProgramError, check
 from framework.plan.fixed import direct, on_demand, prefetch, resident
+from framework.plan.passes.checker import ProgramError, check
 from framework.plan.placement import Placement
 from framework.plan.planner import Room
 from framework.plan.program import COMPUTE, UPLOAD, Channel, Kind

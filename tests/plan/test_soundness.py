@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framework.plan.checker import ProgramError, check
 from framework.plan.fixed import most_frugal
+from framework.plan.passes.checker import ProgramError, check
 from framework.plan.placement import Placement
 from framework.plan.planner import Room
 from framework.plan.policies import POLICIES

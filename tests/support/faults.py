@@ -10,12 +10,12 @@ from unittest import mock
 
 import torch
 
+from framework.engine.executor import Executor
+from framework.engine.lanes import Lanes
 from framework.ops.streams import Stream
 from framework.plan import policies
 from framework.plan.placement import Placement
 from framework.plan.program import Channel, Kind, Role
-from framework.runtime.executor import Executor
-from framework.runtime.lanes import Lanes
 
 _PATIENCE = 30
 

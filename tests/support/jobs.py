@@ -10,18 +10,18 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from framework.data.batches import Batching
-from framework.data.packing import Packed
+from framework.data.batching.packing import Packed
+from framework.data.batching.steps import Batching
 from framework.data.rows import Row
-from framework.engine import Engine
-from framework.model.isolation import isolate_documents
-from framework.model.source import skeleton
-from framework.model.tiling import tile_mlps
+from framework.engine.engine import Engine
+from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
+from framework.model.transforms.isolation import isolate_documents
+from framework.model.transforms.tiling import tile_mlps
 from framework.optim.adamw import AdamWConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
-from framework.runtime.settings import Settings
+from framework.profiling.settings import Settings
 
 VOCABULARY = 131
 _PLAIN_RUNS = {}

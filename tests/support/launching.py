@@ -10,9 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from framework import job as jobs
-from framework.compose import compose
-from framework.runtime.world import World
+from framework.distributed.world import World
+from framework.job import run as jobs
+from framework.job.compose import compose
 from tests.support.jobs import Job, Outcome, assert_matches, train_plainly
 from tests.support.ranks import free_port
 

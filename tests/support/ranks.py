@@ -7,7 +7,7 @@ import pickle
 import socket
 import traceback
 
-from framework.runtime.world import ParallelConfig, World, join
+from framework.distributed.world import ParallelConfig, World, join
 
 _TIMEOUT = 200
 
@@ -57,7 +57,7 @@ class Pools:
     @staticmethod
     def _start(size, device_type):
         # CPU ranks share one round of imports, which takes several seconds.
-        multiprocessing.set_forkserver_preload(["framework.job", "transformers.modeling_utils", "torch._dynamo"])
+        multiprocessing.set_forkserver_preload(["framework.job.run", "transformers.modeling_utils", "torch._dynamo"])
         context = multiprocessing.get_context("forkserver" if device_type == "cpu" else "spawn")
         port, pool = free_port(), []
         for rank in range(size):

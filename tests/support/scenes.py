@@ -10,10 +10,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from framework.distributed.links import Links
+from framework.distributed.world import ParallelConfig, joined
+from framework.engine.lanes import Lanes
 from framework.plan.program import COMPUTE, UPLOAD, Action, Channel, Kind, Program
-from framework.runtime.lanes import Lanes
-from framework.runtime.links import Links
-from framework.runtime.world import ParallelConfig, joined
 
 CHANNEL = Channel("forward", (1, 0))
 

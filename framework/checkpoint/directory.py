@@ -1,0 +1,208 @@
+"""A run's checkpoints. Each gets its name once it is whole and on the disk, and loses it before it is deleted.
+
+Machines need not share a file system. The lowest of the ranks that see one folder keeps it, and rank 0 names a
+checkpoint last, so one that it has is whole everywhere.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from framework.checkpoint.disk import free_name, numbered, sync
+from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest, checksums_of_files
+from framework.checkpoint.parts import Damaged, Part, Piece, write_part
+from framework.distributed.causes import Refusal
+from framework.distributed.world import World
+from framework.errors import HeadraceError, require
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS = "checkpoints"
+_NAME = re.compile(r"step-([0-9]+)(?:_([0-9]+))?")
+# What a killed save, deletion or trial leaves.
+_LEFTOVER = re.compile(r"step-[0-9]{8,}\.([0-9a-f]{8}|old)\.partial|\.(rank-[0-9]+|trial)-[0-9a-f]{8}")
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    manifest: Manifest
+
+
+def listed(folder: Path) -> list[Path]:
+    """Newest first."""
+    names = {path: _NAME.fullmatch(path.name) for path in folder.glob("step-*")}
+    order = {path: (int(name[1]), int(name[2] or 1)) for path, name in names.items() if name}
+    return sorted(order, key=order.__getitem__, reverse=True)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether it has more of one than the name. It may be damaged."""
+    return os.path.exists(path / MANIFEST) or any(path.glob("rank-*.safetensors"))
+
+
+def readable(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
+    """The checkpoints whose manifests and small files are intact, newest first, and what is wrong with the others."""
+    intact, faults = [], {}
+    for path in listed(folder):
+        try:
+            manifest = Manifest.read(path)
+            manifest.verify_files(path)
+            intact.append(Checkpoint(path, manifest))
+        except Damaged as error:
+            faults[path] = str(error)
+    return intact, faults
+
+
+class Shelf:
+    """Every rank makes the same calls. It deletes only checkpoints that it has written or adopted."""
+
+    def __init__(self, world: World, run: Path, is_held: Callable[[], bool] = lambda: True) -> None:
+        """Nothing is written once `is_held` says that the run's folder has become another's."""
+        self._world, self.folder, self._is_held = world, run / CHECKPOINTS, is_held
+        self._own: dict[Path, str | None] = {}  # with the digest of each one's manifest
+        self._token = world.gather(uuid.uuid4().hex[:8])[0]  # ranks of an earlier attempt may not be gone yet
+        marks = [run / f".rank-{rank}-{self._token}" for rank in range(world.size)]
+        with self._writing():
+            run.mkdir(parents=True, exist_ok=True)
+            marks[world.rank].write_bytes(b"")
+        self.keeper = next((rank for rank, mark in enumerate(marks) if mark.exists()), world.rank)
+        self._keeps = self.keeper == world.rank
+        world.gather(None)  # every rank has looked before any mark is removed
+        with self._writing():
+            found = [*run.glob(".*"), *self.folder.glob("*")] if self._keeps else []
+            for leftover in (path for path in found if _LEFTOVER.fullmatch(path.name)):
+                if leftover.is_dir():
+                    shutil.rmtree(leftover, ignore_errors=True)
+                else:
+                    leftover.unlink(missing_ok=True)
+
+    def adopt(self, is_own: Callable[[Manifest], bool]) -> None:
+        """Takes those of the checkpoints on this machine's disk that earlier launches of the run have written."""
+        with self._writing():
+            for path, manifest in readable(self.folder)[0] if self._keeps else ():
+                if is_own(manifest):
+                    self._own[path] = _digest(path)
+
+    def newest_step(self) -> int:
+        """Of its own checkpoints that are still there, or 0."""
+        names = [_NAME.fullmatch(path.name) for path in self._own if self._owns(path)]
+        return self._world.gather(max((int(name[1]) for name in names if name), default=0))[0]
+
+    def room(self) -> int:
+        """The bytes that checkpoints may take, with what they take now."""
+        held = sum(file.stat().st_size for path in self._own for file in path.glob("*.safetensors"))
+        disk = self.folder if self.folder.is_dir() else self.folder.parent  # it may be a link to another disk
+        return shutil.disk_usage(disk).free + held
+
+    def add(
+        self,
+        step: int,
+        pieces: Mapping[str, Piece],
+        write_model_files: Callable[[Path], None],
+        describe: Callable[[dict[str, Part], dict[str, int]], Manifest],
+    ) -> Checkpoint:
+        """If this fails, it leaves the folder as it was."""
+        world, first_choice = self._world, self.folder / f"step-{step:08}"
+        partial, name = self.folder / f"{first_choice.name}.{self._token}.partial", f"rank-{world.rank:05}.safetensors"
+        try:
+            with self._writing():
+                # Never the run's folder itself, which someone may just have deleted.
+                for folder in (self.folder, partial, partial / MODEL_FILES):
+                    folder.mkdir(exist_ok=True)
+                part = write_part(partial / name, pieces)
+                if self._keeps:
+                    write_model_files(partial / MODEL_FILES)
+                    sync(*(partial / MODEL_FILES).rglob("*"), partial / MODEL_FILES)
+                files = checksums_of_files(partial) if self._keeps else {}
+            manifest = describe(dict(world.gather((name, part))), files)
+            whole = next(path for path in numbered(first_choice) if all(world.gather(self._may_take(path, manifest))))
+            with self._writing():
+                require((partial / name).exists(), f"{partial} was deleted while it was written")
+            for last in (False, True):
+                with self._writing():
+                    if self._keeps and (world.rank == 0) == last:
+                        self._publish(partial, whole, manifest)
+        except HeadraceError:
+            with world.together():
+                shutil.rmtree(partial, ignore_errors=True)
+            raise
+        return Checkpoint(whole, manifest)
+
+    def keep_only(self, count: int, newest: Path) -> None:
+        """`newest` has just been written."""
+        with self._writing():
+            own = [path for path in listed(self.folder) if self._owns(path)]
+            older = own[own.index(newest) + 1 :] if newest in own else []
+            for path in older[count - 1 :]:
+                self._delete(path)
+
+    def set_aside(self, damaged: Path) -> None:
+        """So that it is neither tried again nor counted among those to keep."""
+        with self._writing():
+            if self._keeps and damaged.exists():
+                damaged.rename(free_name(damaged, ".damaged"))
+
+    def _owns(self, path: Path) -> bool:
+        """Another checkpoint may have been put in the place of its own."""
+        return path in self._own and not path.is_symlink() and self._own[path] == _digest(path)
+
+    def _may_take(self, path: Path, manifest: Manifest) -> bool:
+        """Whether a new checkpoint can have that name with nothing lost."""
+        if not self._keeps or not os.path.lexists(path):
+            return True
+        if self._owns(path):  # a machine other than rank 0's may have it from an earlier attempt
+            return True
+        try:
+            there = Manifest.read(path)
+        except HeadraceError:
+            return False
+        same_run = there.source.get("run") == manifest.source.get("run")
+        return same_run and there.parts == manifest.parts and not path.is_symlink()
+
+    def _publish(self, partial: Path, whole: Path, manifest: Manifest) -> None:
+        manifest.write(partial)
+        require(self._may_take(whole, manifest), f"{whole} appeared while it was written")
+        if whole.exists():
+            self._delete(whole)
+        partial.rename(whole)
+        self._own[whole] = _digest(whole)
+        sync(self.folder, self.folder.parent)
+
+    def _delete(self, path: Path) -> None:
+        """Files that someone else has put in it stay, in `NAME.kept`."""
+        manifest = Manifest.read(path)
+        written = {MANIFEST, *manifest.parts, *manifest.files}
+        found = {str(file.relative_to(path)) for file in path.rglob("*") if file.is_symlink() or not file.is_dir()}
+        self._own.pop(path, None)
+        if found <= written:
+            old = self.folder / f"step-{manifest.progress.step:08}.{uuid.uuid4().hex[:8]}.partial"
+            shutil.rmtree(path.rename(old))
+            return
+        kept = path.rename(free_name(path, ".kept"))
+        for name in found & written:
+            (kept / name).unlink()
+        log.warning("%s is deleted, but for the files that were added to it. They are in %s.", path, kept)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        if not all(self._world.gather(self._is_held())):
+            raise Refusal(f"{self.folder.parent} has been deleted, or taken by another job", 0)
+        with self._world.together():
+            try:
+                yield
+            except OSError as error:
+                raise HeadraceError(f"Cannot write to {self.folder}: {error.strerror}") from error
+
+
+def _digest(checkpoint: Path) -> str | None:
+    try:
+        return hashlib.sha256((checkpoint / MANIFEST).read_bytes()).hexdigest()
+    except OSError:
+        return None

@@ -1,0 +1,82 @@
+"""`headrace data`: what a job would learn from, without loading its weights."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.text import Text
+
+from framework.console import write_line
+from framework.data.corpus import Corpus, open_corpus, row_limit
+from framework.data.rows import Rows
+from framework.errors import require
+from framework.job.config import Config
+from framework.model.hf.source import open_model
+from framework.model.hf.tokenizer import Tokenizer
+from framework.report.printable import printable
+from framework.report.samples import describe_lengths, describe_row
+
+_SAMPLES = 3
+
+
+def show_data(config: Config, samples: int | None = None) -> None:
+    """The rows stay in the cache, where training finds them."""
+    console, encoding = Console(soft_wrap=True), sys.stdout.encoding
+    for line in _lines(config, _SAMPLES if samples is None else samples):
+        with console.capture() as captured:
+            console.print(line, end="")
+        write_line(sys.stdout, captured.get().encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _lines(config: Config, samples: int) -> Iterator[Text]:
+    require(config.data.train, "Give data.train: a file, a folder, a glob or a hub data set")
+    require(samples >= 0, f"--samples is {samples}, but must be 0 or more")
+    model, tokenizer = open_model(config.model, torch.float32), Tokenizer(config.model)
+    vocabulary, seq_len = model.get_input_embeddings().weight.shape[0], row_limit(config.data, model)
+    logging.getLogger("framework.data.tally").disabled = True  # it is all said below
+    try:
+        corpus = open_corpus(config.data, tokenizer, vocabulary, seq_len)
+    finally:
+        logging.getLogger("framework.data.tally").disabled = False
+    decoder = tokenizer.for_export()
+    for title, rows in (("Training", corpus.train), ("Held-out", corpus.held_out)):
+        for at in _spread(len(rows), samples if rows is corpus.train else min(samples, 1)):
+            row = rows[at]
+            yield Text(f"{title} row {at + 1:,}: {len(row.input_ids):,} tokens", "bold")
+            yield from describe_row(row, decoder)
+            yield Text()
+    yield from (Text(printable(line)) for line in _summary(corpus, seq_len, decoder))
+
+
+def _spread(count: int, samples: int) -> list[int]:
+    return np.linspace(0, count - 1, min(samples, count)).round().astype(int).tolist()
+
+
+def _summary(corpus: Corpus, seq_len: int, decoder: Any) -> Iterator[str]:
+    for tally in corpus.tallies:
+        yield tally.headline
+        yield from (f"  {remark}" for remark in tally.remarks)
+        if tally.unused_fields:
+            yield f"  {tally.unused_fields}"
+        if tally.tokens_cut:
+            yield f"  {tally.tokens_cut:,} tokens were cut off. The longest row had {tally.longest:,}"
+        if tally.tokens_alone:
+            yield f"  {tally.tokens_alone:,} text(s) lost their last token, which would have been alone in a row"
+        if tally.is_whole:
+            scope = " from the other fields" if tally.unused else ""
+            yield f"  nothing was cut or dropped{scope}, at data.seq_len={seq_len}"
+    yield from _part("Training", corpus.train)
+    yield from _part("Held out", corpus.held_out)
+    if corpus.stop_tokens:
+        yield f"Replies end with {', '.join(f'{decoder.decode([token])} ({token})' for token in corpus.stop_tokens)}"
+
+
+def _part(title: str, rows: Rows) -> Iterator[str]:
+    if rows:
+        tokens, targets = int(rows.lengths.sum()), int(rows.targets.sum())
+        yield f"{title}: {len(rows):,} rows, {tokens:,} tokens, {targets:,} of them targets ({targets / tokens:.0%})"
+        yield from describe_lengths(rows.lengths)

@@ -1,0 +1,68 @@
+"""`headrace plan`: what a job would do, without loading its weights."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from framework.distributed.world import World
+from framework.errors import HeadraceError, require
+from framework.job.config import Config
+from framework.job.prepare import Prepared, Target, prepare
+from framework.profiling.budget import device_budget
+from framework.profiling.dry_run import Basis, Option, layouts
+from framework.profiling.estimates import Hardware
+from framework.profiling.flops import Flops
+from framework.profiling.planning import Planned, plan_here, tightest
+from framework.report.layouts import describe_layouts, recommendation
+from framework.report.plans import describe_forecast, describe_rank
+
+
+def preview_here(world: World, config: Config) -> Iterable[str]:
+    """Every rank calls this. Only one needs to read the lines, of which the last take a while."""
+    target = Target.of(world, config)
+    with world.together():
+        job = prepare(config, target)
+    with contextlib.ExitStack() as stack:
+        planned, _ = plan_here(job.chain, world, job.settings, timed=True, stack=stack)
+    lines = [f"Measured on this machine, with {world.size} rank(s) on {world.device.type}", *_lines(job, planned)]
+    return itertools.chain(lines, _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), planned))
+
+
+def preview_for(config: Config, hardware: Hardware, world: World | None = None) -> Iterable[str]:
+    """Given a world, the layers are timed on its device."""
+    budget = config.swap.gpu_bytes or (device_budget(world, None) if world else None)
+    require(budget, "Give the memory of each GPU, such as swap.gpu_memory=24GiB")
+    replicas = config.parallel.data
+    require(hardware.gpus % replicas == 0, f"parallel.data is {replicas}, which does not divide --gpus {hardware.gpus}")
+    job = prepare(config, Target(True, hardware.gpus, budget, world.device if world else torch.device("cpu")))
+    basis = Basis.estimated(job.chain, job.settings, hardware, budget)
+    rest = f"on {hardware.link}, {hardware.rates.peer / 1e9:g} GB/s apart, and {hardware.cores} cores"
+    title = f"Estimated, not measured, for {hardware.gpus} GPU(s) of {hardware.tflops:g} TFLOP/s {rest}"
+    if world:
+        basis = basis.measured(job.chain, job.settings, world.threads)
+        title = f"Simulated from layers timed on this {world.device.type} device, for {hardware.gpus} such {rest}"
+    try:
+        planned = basis.plan(job.settings, hardware.gpus // replicas, replicas)
+    except HeadraceError as error:
+        better = hardware.gpus > 1 and recommendation(layouts(basis, job.settings, hardware.gpus))
+        raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
+    return itertools.chain([title], _lines(job, planned), _comparison(job, basis, planned))
+
+
+def _lines(job: Prepared, planned: Planned) -> list[str]:
+    config, limits = job.config, job.batching.limits
+    choices = f"swap={config.swap.name} schedule={config.schedule.name} parallel.data={config.parallel.data}"
+    return [
+        f"{choices}, {limits.micro_batches} micro-batch(es) of {limits.rows} x {limits.length} tokens",
+        *(line for rank in planned.planner.owners.first_replica for line in describe_rank(planned, rank)),
+        *describe_forecast(planned, Flops.of(job.chain), limits, job.batching.batch_size),
+    ]
+
+
+def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
+    if (ranks := len(planned.plans)) > 1:
+        known = Option(job.config.parallel.data, job.config.schedule.name, planned)
+        tokens = job.batching.batch_size * job.batching.length
+        yield from describe_layouts(layouts(basis, job.settings, ranks, known), ranks, tokens)

@@ -1,0 +1,1 @@
+"""Arranges tokenised rows in steps and micro-batches."""

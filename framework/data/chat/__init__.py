@@ -1,0 +1,1 @@
+"""Renders conversations with the model's template, and finds the tokens to learn."""

@@ -1,0 +1,68 @@
+"""Reads a content that is a list of parts, as OpenAI, Anthropic, LLaMA-Factory and torchtune write them."""
+
+import json
+from typing import Any
+
+from framework.data.reading.fields import Meaning, meaning_of
+from framework.data.reading.values import is_blank
+from framework.errors import HeadraceError, require
+
+_TEXT = ("text", "input_text", "output_text")
+_THOUGHT = ("reasoning", "thinking")
+_TEXT_KEYS = ("text", "value", "content")
+
+
+def content_of(content: Any, is_result: bool) -> str | list[str]:
+    """A string, or the text of each part. A tool's result may be any other JSON value too."""
+    if isinstance(content, str):
+        return content
+    has_parts = isinstance(content, list) and any(_text(part) is not None or _is_media(part) for part in content)
+    if is_result and content is not None and not has_parts:
+        return json.dumps(content, ensure_ascii=False)
+    require(isinstance(content, list), f"a message's content must be a string or a list of parts, not {content!r:.40}")
+    return [part if isinstance(part, str) else _required_text(part) for part in content]
+
+
+def split_parts(parts: list[Any]) -> tuple[list[Any], list[str], list[Any]]:
+    """A reply's other parts, its reasoning and its calls."""
+    others, thoughts, calls = [], [], []
+    for part in parts:
+        if (thought := _text(part, _THOUGHT, _THOUGHT + _TEXT_KEYS)) is not None:
+            thoughts.append(thought)
+        elif _kind(part) in ("tool_call", "tool_use"):
+            calls.append(part.get("value") or part)
+        else:
+            others.append(part)
+    return others, thoughts, calls
+
+
+def _required_text(part: Any) -> str:
+    text = _text(part)
+    if text is None:
+        require(_kind(part) not in _TEXT, "a message has a part of type 'text' with no string under `text` or `value`")
+        kind = _kind(part) if isinstance(part, dict) else part
+        raise HeadraceError(f"a message has a part of type {kind!r:.40}, but only text can be trained on")
+    for key, value in part.items():
+        is_media = meaning_of(key) == Meaning.MEDIA and not is_blank(value)
+        require(not is_media, f"a message has a part with {key!r}, but only text can be trained on")
+    return text
+
+
+def _text(part: Any, kinds: tuple[str, ...] = _TEXT, keys: tuple[str, ...] = _TEXT_KEYS) -> str | None:
+    if _kind(part) not in kinds:
+        return None
+    texts = [part[key] for key in keys if isinstance(part.get(key), str)]
+    return max(texts, key=bool, default=None)  # the first that is not empty
+
+
+def _is_media(part: Any) -> bool:
+    """A search's result may say `"type": "video"` too, but it then has a title or the like."""
+    kind = _kind(part)
+    if not isinstance(kind, str) or meaning_of(kind) != Meaning.MEDIA:
+        return False
+    keys = {key for key, value in part.items() if value is not None}
+    return keys <= {"type", kind, "url", "path", "source", "data", "value", "content", "mimeType", "detail", "index"}
+
+
+def _kind(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None

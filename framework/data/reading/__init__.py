@@ -1,0 +1,1 @@
+"""Reads data files and hub data sets as a stream of examples."""

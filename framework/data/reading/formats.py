@@ -1,0 +1,130 @@
+"""Tells each file's format, and gives a source's examples in order."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from framework.data.config import DataConfig
+from framework.data.pieces import pieces
+from framework.data.reading.files import Aside, Record, Seen, UnreadColumns, opened, read_text
+from framework.data.reading.objects import read_objects, starts_with_object
+from framework.data.reading.shapes import PLAIN, Columns, Example
+from framework.data.reading.sources import (
+    JSON_SUFFIXES,
+    OTHER_SUFFIXES,
+    PYDOC,
+    TABLE_SUFFIXES,
+    Source,
+    pydoc_text,
+    suffix_of,
+)
+from framework.data.reading.tables import find_header, no_header, read_table
+from framework.data.tally import Tally
+from framework.errors import HeadraceError, require
+from framework.extras import require_extra
+
+Item = Record | Example | Aside | UnreadColumns
+
+
+def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) -> Iterator[Example]:
+    """It tells `tally` what the readers chose or left out."""
+    columns = Columns(config.columns, config.ignore)
+    unseen = dict(config.columns)
+    for item in _items(source, config, columns, seen):
+        if isinstance(item, Aside):
+            tally.asides.setdefault(item.text, item.where)
+            tally.has_losses |= item.is_loss
+            continue
+        if isinstance(item, UnreadColumns):
+            tally.name_unused((name for name in item.names if not columns.ignores(name)), item.where)
+            continue
+        if isinstance(item, Record):
+            for field in columns.find(item.fields) if unseen else ():
+                unseen.pop(field, None)
+            item = columns.example(*item)
+        yield item
+    for field, name in unseen.items():
+        raise HeadraceError(f"data.columns.{field} is {name!r}, but no row of {source.name} has such a field")
+
+
+def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> Iterator[Item]:
+    if source.name == PYDOC:
+        yield from _document(PYDOC, [pydoc_text()])
+    elif source.dataset is not None:
+        from framework.data.reading.columnar import read_dataset
+
+        yield from read_dataset(source.name, source.dataset, columns, seen)
+    sizes = source.sizes()
+    total = max(sum(sizes), 1)
+    for name, size, start in zip(source.files, sizes, itertools.accumulate(sizes, initial=0), strict=False):
+
+        def seen_here(share: float, start: int = start, size: int = size) -> None:
+            seen((start + share * size) / total)
+
+        yield from _file(name, config, columns, seen_here)
+
+
+def _file(name: str, config: DataConfig, columns: Columns, seen: Seen) -> Iterable[Item]:
+    suffix = suffix_of(name)
+    require(
+        suffix not in OTHER_SUFFIXES,
+        f"{name} is a {suffix} file, but data must be text, JSON, CSV, TSV, Parquet or Arrow. Only gzip is unpacked.",
+    )
+    with opened(name) as file:
+        start = file.read(8)
+    is_parquet = suffix == ".parquet" or start.startswith(b"PAR1\x15")  # the mark, and the start of a page header
+    if is_parquet or suffix == ".arrow":
+        require(not start.startswith(b"\x1f\x8b"), f"{name} cannot be read while it is in gzip form. Unpack it.")
+        require_extra("parquet", f"Reading {name}")
+        from framework.data.reading import (
+            columnar,  # pyarrow starts threads and takes memory that most jobs can do without
+        )
+
+        return (columnar.read_parquet if is_parquet else columnar.read_arrow)(name, columns, seen)
+    return _text_file(name, read_text(name, config.encoding, seen), config, columns)
+
+
+def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Columns) -> Iterator[Item]:
+    first = list(itertools.islice(rest, 2))
+    head, chunks, suffix = first[0], itertools.chain(first, rest), suffix_of(name)
+    if suffix in JSON_SUFFIXES or starts_with_object(head):
+        for record in read_objects(name, chunks):
+            yield from _unwrapped(record, columns)
+        return
+    header = find_header(head, len(first) == 1, columns, config.delimiter)
+    is_table = suffix in TABLE_SUFFIXES or config.columns
+    # Spreadsheets also save tables as .txt, but prose may hold any line.
+    if header and (is_table or config.separator or header.is_unmistakable):
+        if header.skipped and any(line.strip(header.separator + " ") for line in head.split("\n")[: header.skipped]):
+            where = f"{name}, above line {header.skipped + 1}"
+            yield Aside("the lines above a table's header are left out", where, is_loss=True)
+        if not header.quoted:
+            yield Aside("quotation marks are read as text, since they do not enclose whole cells", name)
+        yield from read_table(name, chunks, header, columns)
+    elif is_table and head.strip():
+        raise no_header(name, head, columns, config.delimiter)
+    else:
+        yield from _document(name, chunks)
+
+
+def _unwrapped(record: Record, columns: Columns) -> Iterable[Record | UnreadColumns]:
+    """Some files keep their rows in a list inside one object, as in {"version": 1, "data": [...]}."""
+
+    def is_row(value: object) -> bool:
+        return isinstance(value, dict) and columns.shape_of(columns.find(value)) is not None
+
+    lists = {key: rows for key, rows in record.fields.items() if isinstance(rows, list) and rows and is_row(rows[0])}
+    if not lists or is_row(record.fields):
+        return [record]
+    (key, rows), *others = lists.items()
+    require(not others, f"{record.where}: {', '.join(lists)} each hold rows. Save the one to use as a file of its own.")
+    require(all(isinstance(row, dict) for row in rows), f"{record.where}: each row in {key} must be a JSON object")
+    size = record.size // len(rows)
+    records = (Record(f"{record.where}, row {at} of {key}", row, size) for at, row in enumerate(rows, start=1))
+    around = UnreadColumns([name for name in record.fields if name != key], record.where)
+    return itertools.chain([around], records)
+
+
+def _document(name: str, chunks: Iterable[str]) -> Iterator[Example]:
+    for piece in pieces(chunks, trim=True):
+        if piece.text or piece.before:
+            yield Example(name, PLAIN, {"piece": piece}, len(piece.text))

@@ -1,0 +1,136 @@
+"""Finds what `data.train` or `data.eval` names."""
+
+import glob
+import hashlib
+import logging
+import os
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from framework.data.reading.files import opened
+from framework.data.reading.hub import HUB_NAME, identity_of, open_split
+from framework.errors import HeadraceError, require
+from framework.extras import require_extra
+
+log = logging.getLogger(__name__)
+
+PYDOC = "builtin:pydoc"
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+COLUMNAR_SUFFIXES = (".parquet", ".arrow")
+OTHER_SUFFIXES = (
+    ".xlsx",
+    ".xls",
+    ".ods",
+    ".zip",
+    ".tar",
+    ".tgz",
+    ".zst",
+    ".bz2",
+    ".xz",
+    ".pdf",
+    ".docx",
+    ".pkl",
+    ".pt",
+)
+
+_DATA_SUFFIXES = (".txt", ".text", ".md", *JSON_SUFFIXES, *TABLE_SUFFIXES, *COLUMNAR_SUFFIXES)
+_ABOUT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|eval|dev)(?![a-z])", re.IGNORECASE)
+_HASHED_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: tuple[str, ...] = ()
+    dataset: Any = None  # of the hub
+    skips_files: bool = False  # its folder also holds files of other kinds
+
+    def identity(self) -> list[object]:
+        """Changes with the data. Files are told by content while that is quick, and past that by size and times."""
+        if self.dataset is not None:
+            return [self.name, identity_of(self.dataset)]
+        if self.name == PYDOC:
+            return [self.name, hashlib.sha256(pydoc_text().encode()).hexdigest()]
+        facts = [_status(file) for file in self.files]
+        if sum(fact.st_size for fact in facts) <= _HASHED_BYTES:
+            return [self.name, *((file, _hash(file)) for file in self.files)]
+        stamps = ((fact.st_size, fact.st_mtime_ns, fact.st_ctime_ns, fact.st_ino) for fact in facts)
+        return [self.name, *zip(self.files, map(os.path.abspath, self.files), stamps, strict=True)]
+
+    def sizes(self) -> list[int]:
+        return [_status(file).st_size for file in self.files]
+
+
+def find_source(name: str, held_out: bool = False) -> Source:
+    source = _found(name, held_out)
+    # Now, and not once the files before it have been tokenised.
+    if columnar := next((file for file in source.files if suffix_of(file) in COLUMNAR_SUFFIXES), None):
+        require_extra("parquet", f"Reading {columnar}")
+    return source
+
+
+def _found(name: str, held_out: bool) -> Source:
+    """What exists here comes before a pattern, and a pattern before the hub."""
+    if name == PYDOC:
+        return Source(name)
+    if os.path.isdir(name):
+        return _matching(name, os.path.join(glob.escape(name), "**"), any_suffix=False)
+    if not os.path.lexists(name):
+        require("://" not in name, f"{name} is an address. Download it, or name a hub data set as owner/name.")
+        if re.search(r"[*?[]", name):
+            return _matching(name, name, any_suffix=True)
+        is_file_name = suffix_of(name) in _DATA_SUFFIXES + OTHER_SUFFIXES or os.path.isdir(name.partition("/")[0])
+        if HUB_NAME.fullmatch(name) and not is_file_name:
+            return Source(name, dataset=open_split(name, held_out))
+    # A pipe could be read neither twice nor by several ranks.
+    require(stat.S_ISREG(_status(name).st_mode), f"{name} is not a regular file")
+    return Source(name, (name,))
+
+
+def suffix_of(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def pydoc_text() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics.values())
+
+
+def _matching(name: str, pattern: str, any_suffix: bool) -> Source:
+    matches = sorted({path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)}, key=_natural)
+    matches = [path for path in matches if not _ABOUT_DATA.fullmatch(os.path.basename(path))]
+    files = tuple(path for path in matches if any_suffix or suffix_of(path) in _DATA_SUFFIXES)
+    kinds = f"No file matches {name}" if any_suffix else f"{name} holds no file ending in {', '.join(_DATA_SUFFIXES)}"
+    require(files, kinds)
+    for file in files:
+        require(stat.S_ISREG(_status(file).st_mode), f"{file} is not a regular file")
+    if others := sorted(set(matches) - set(files)):
+        log.warning("%s: %d file(s) of other kinds are left out, such as %r", name, len(others), others[0])
+    shared = len(os.path.commonpath(files))
+    held_out = [file for file in files if _HELD_OUT.search(file[shared:])]
+    if held_out and any("train" in file[shared:].lower() for file in files):
+        log.warning("%s takes in %r together with the training files. A glob can tell them apart.", name, held_out[0])
+    return Source(name, files, skips_files=bool(others))
+
+
+def _natural(path: str) -> tuple[list[str | int], str]:
+    """Puts part2 before part10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", path))], path
+
+
+def _status(file: str) -> os.stat_result:
+    try:
+        return os.stat(file)
+    except OSError as error:
+        raise HeadraceError(f"Cannot read {file}: {error.strerror}") from error
+
+
+def _hash(name: str) -> str:
+    with opened(name) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

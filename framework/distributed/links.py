@@ -1,0 +1,158 @@
+"""Messages and collectives between ranks, with a gloo group for each channel.
+
+An NCCL kernel spins on the GPU until its peer's has started, and CUDA does not promise that anything else makes
+progress meanwhile: loading a kernel or freeing memory waits for the GPU to drain, and blocks other threads' launches.
+So the ranks first agree on the host, and each has at most one NCCL kernel in flight:
+
+    1. each waits until its buffer is ready, and tells the lowest rank
+    2. a token goes up the ranks, and each takes its lock before passing it on, so that no cycle of waits can form
+    3. the highest tells the others
+    4. all launch, wait for the end, and unlock
+
+That puts the transfers of any two ranks in one order, so their channels can share an NCCL communicator. Each of those
+takes up to half a gigabyte of the GPU.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from framework.distributed import activity, patterns, transport
+from framework.distributed.activity import For
+from framework.distributed.causes import Refusal, listed
+from framework.distributed.membership import NEVER
+from framework.distributed.world import World
+from framework.ops.streams import Stream
+from framework.plan.program import Channel
+
+# torch 2.13 renames these two, and warns of the old names.
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+_REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+_TOKEN_TAG = 1
+
+
+class _Words(NamedTuple):
+    """What a channel's lane may be waiting for. They are made once, since every message needs them at hand."""
+
+    peers: list[int]
+    meeting: str
+    transfer: str
+
+    @staticmethod
+    def of(channel: Channel, world: World) -> "_Words":
+        peers = [rank for rank in channel.ranks if rank != world.rank]
+        transfer = f"data between {listed(channel.ranks)} ({channel.purpose}), which hangs."
+        meeting = f"{listed(peers)} to come to the {channel.purpose} channel"
+        return _Words(peers, meeting, f"{transfer} {transport.advice(world.device)}")
+
+
+class Links:
+    """One thread at a time uses a channel, and its ranks make the same calls on it in the same order."""
+
+    def __init__(self, world: World, channels: Iterable[Channel]) -> None:
+        """Every rank passes the channels of all ranks."""
+        self._world = world
+        self._in_flight = threading.Lock()
+        self._groups: dict[Channel, dist.ProcessGroup] = {}
+        self._words = {channel: _Words.of(channel, world) for channel in set(channels)}
+        self._nccl: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        if world.device.type == "cuda" and self._words:
+            transport.prepare_nccl(world, set(map(_communicator, self._words)))
+        made: set[tuple[int, ...]] = set()
+        faults = []
+        # Connecting blocks until the peers connect too, so all ranks do it in one order.
+        for channel in sorted(self._words):
+            with activity.doing("the start-up check of the links"), transport.explaining_failure(channel, world.device):
+                with self._meeting(channel):
+                    group = dist.new_group(sorted(channel.ranks), NEVER, "gloo")
+                    if world.device.type == "cuda" and (key := _communicator(channel)) not in made:
+                        made.add(key)
+                        # With no device, torch 2.15 and later would guess one from LOCAL_RANK.
+                        nccl = dist.new_group(sorted(channel.ranks), NEVER, "nccl", device_id=world.device)
+                        if world.rank in channel.ranks:
+                            self._nccl[key] = nccl
+                if world.rank in channel.ranks:
+                    self._groups[channel] = group
+                    faults.append(self._try(channel))
+        for rank, theirs in enumerate(world.gather(list(filter(None, faults)))):
+            if theirs:
+                self.close()
+                raise Refusal(theirs[0], rank)
+
+    def carry(self, channel: Channel, tensor: Tensor) -> None:
+        """Sends `tensor` or receives into it, according to which end of the channel this rank is."""
+        source, target = channel.ranks
+        with self._agreed(channel) as group:
+            if self._world.rank == source:
+                dist.send(tensor, target, group)
+            else:
+                dist.recv(tensor, source, group)
+
+    def gather(self, channel: Channel, whole: Tensor) -> None:
+        """Fills in the other ranks' shards of a flat tensor."""
+        data = whole.view(torch.uint8)
+        with self._agreed(channel) as group:
+            getattr(dist, _ALL_GATHER)(data, self._world.shard_of(data, channel.ranks), group=group)
+
+    def scatter(self, channel: Channel, whole: Tensor) -> None:
+        """Leaves the sum over the ranks in this rank's shard of a flat tensor. The other shards are then undefined."""
+        with self._agreed(channel) as group:
+            getattr(dist, _REDUCE_SCATTER)(self._world.shard_of(whole, channel.ranks), whole, group=group)
+
+    def tally(self, channel: Channel, values: list[float]) -> list[float]:
+        """Sums on the host, and so needs no lock. All ranks get the same bits."""
+        tensor = torch.tensor(values, dtype=torch.float64)
+        with self._meeting(channel):
+            dist.all_reduce(tensor, group=self._groups[channel])
+        return tensor.tolist()
+
+    def close(self) -> None:
+        while self._nccl:
+            dist.destroy_process_group(self._nccl.pop(min(self._nccl)))
+        while self._groups:
+            dist.destroy_process_group(self._groups.pop(min(self._groups)))
+
+    def _try(self, channel: Channel) -> str | None:
+        """Says what is wrong, if known values do not cross intact. A hang is for the watch to find."""
+        world = self._world
+        given, part, expected = patterns.trial(channel, world.rank)
+        tensor = given.to(world.device)
+        collectives = {"gather": self.gather, "scatter": self.scatter}
+        collectives.get(channel.purpose, self.carry)(channel, tensor)
+        if wrong := int((tensor.cpu()[part] != expected).sum()):
+            return (
+                f"The link between {listed(channel.ranks)} ({channel.purpose}) corrupts data: {wrong} of "
+                f"{len(expected)} known values reached rank {world.rank} changed. {transport.advice(world.device)}"
+            )
+        return None
+
+    def _meeting(self, channel: Channel) -> contextlib.AbstractContextManager[None]:
+        return activity.waiting(For.PEERS, self._words[channel].meeting, self._words[channel].peers)
+
+    @contextlib.contextmanager
+    def _agreed(self, channel: Channel) -> Iterator[dist.ProcessGroup]:
+        group, stream = self._groups[channel], Stream.in_use(self._world.device)
+        ranks, token = sorted(channel.ranks), torch.zeros(1)
+        place = ranks.index(self._world.rank)
+        activity.drain(stream)
+        with contextlib.ExitStack() as held:
+            with self._meeting(channel):
+                dist.gather(token, None if place else list(torch.empty(len(ranks), 1)), ranks[0], group)
+                if place:
+                    group.recv([token], place - 1, _TOKEN_TAG).wait()
+                held.enter_context(self._in_flight)
+                if place + 1 < len(ranks):
+                    group.send([token], place + 1, _TOKEN_TAG).wait()
+                dist.broadcast(token, ranks[-1], group)
+            with activity.waiting(For.TRANSFER, self._words[channel].transfer):
+                yield self._nccl.get(_communicator(channel), group)
+                stream.drain()
+
+
+def _communicator(channel: Channel) -> tuple[int, ...]:
+    return tuple(sorted(channel.ranks))

@@ -1,0 +1,231 @@
+"""This process among the ranks: its device, its cores, and small exchanges with the others."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from framework.distributed import activity, machine, membership, signals, wire
+from framework.distributed.activity import For
+from framework.distributed.causes import Refusal
+from framework.distributed.membership import NEVER
+from framework.errors import HeadraceError, require, warn_once
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    data: int = 1
+    share_gpu: bool = False
+    timeout: float = 120.0
+    numa_bind: bool | None = None
+
+    def __post_init__(self) -> None:
+        require(self.data >= 1, f"parallel.data is {self.data}, but must be at least 1")
+        require(0 < self.timeout <= 1e6, f"parallel.timeout is {self.timeout}, but must be above 0 and at most 1e6")
+
+
+@dataclass(frozen=True)
+class World:
+    """The replicas of one position in the pipeline are neighbours, so that they share a machine where they can."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    threads: int = 1
+    gpu_sharers: int = 1
+    timeout: float = ParallelConfig.timeout
+    replicas: int = 1
+    mesh: DeviceMesh | None = field(default=None, compare=False)
+
+    @property
+    def depth(self) -> int:
+        return self.size // self.replicas
+
+    @property
+    def position(self) -> int:
+        return self.rank // self.replicas
+
+    @property
+    def replica(self) -> int:
+        return self.rank % self.replicas
+
+    def on_mesh(self, replicas: int) -> "World":
+        """The same ranks as `replicas` pipelines. Every rank calls this."""
+        _require_whole_pipelines(self.size, replicas)
+        if self.size == 1:
+            return self
+        grid = torch.arange(self.size).view(-1, replicas)
+        # A mesh that made its own groups would give them torch's default time-out.
+        with _meeting():
+            groups = [dist.new_subgroups_by_enumeration(lines.tolist(), NEVER, "gloo")[0] for lines in (grid.T, grid)]
+        mesh = DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=("pipeline", "data"))
+        return replace(self, replicas=replicas, mesh=mesh)
+
+    def shard_of(self, whole: Tensor, holders: Sequence[int]) -> Tensor:
+        """This rank's part of a flat tensor. NCCL works in place when it lies at the rank's offset in the whole."""
+        return whole.view(len(holders), -1)[holders.index(self.rank)]
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank. It is also a barrier. `wire.py` says which types can be sent."""
+        return _gather(value, self.size)
+
+    def require_same(self, value: object, message: str) -> None:
+        if any(other != value for other in self.gather(value)):
+            raise Refusal(message, 0)
+
+    def gather_replicas(self, value: Value) -> list[Value]:
+        """`gather` among the ranks at this position."""
+        if self.replicas == 1:
+            return [value]
+        assert self.mesh is not None
+        return _gather(value, self.replicas, self.mesh.get_group("data"))
+
+    def carry(self, tensor: Tensor, source: int, target: int) -> None:
+        """Sends a contiguous CPU tensor, or receives into it. Only those two ranks call this."""
+        data = tensor.detach().view(-1).view(torch.uint8)
+        if self.rank == source:
+            with activity.waiting(For.PEERS, f"rank {target} to take a tensor", [target]):
+                dist.send(data, target)
+        else:
+            with activity.waiting(For.PEERS, f"rank {source} to send a tensor", [source]):
+                dist.recv(data, source)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Fills a contiguous CPU tensor on every rank with that of `source`."""
+        if self.size > 1:
+            with _meeting():
+                dist.broadcast(tensor.view(-1).view(torch.uint8), source)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """A barrier after work that needs no other rank. If any rank is refused in it, all raise that error."""
+        refusal = None
+        try:
+            yield
+        except HeadraceError as error:
+            refusal = error
+        for rank, message in enumerate(self.gather(refusal and str(refusal))):
+            if message:
+                raise Refusal(message, rank) from refusal
+
+    def sum(self, values: list[float]) -> list[float]:
+        """Elementwise over the ranks, which all get the same bits."""
+        return self.start_sum(torch.tensor(values, dtype=torch.float64))().tolist()
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """The same for a CPU tensor, without waiting. The function that it returns does that."""
+        work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
+
+        def result() -> Tensor:
+            if work is not None:
+                with _meeting():
+                    work.wait()
+            return tensor
+
+        return result
+
+
+def join(device_name: str, config: ParallelConfig) -> World:
+    """Joins the ranks that torchrun started, if any. The default group is gloo; only `links` uses NCCL.
+
+    From here until `leave`, a failure on any rank ends this process.
+    """
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    _require_whole_pipelines(size, config.data)
+    membership.begin(rank, size, config.timeout)
+    return settled(device_name, config, rank, size)
+
+
+def settled(device_name: str, config: ParallelConfig, rank: int, size: int) -> World:
+    """Gives this rank its device and its cores."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = choose_device(device_name, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.share_gpu)
+    sharers = 1
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        gpus = _gather(str(torch.cuda.get_device_properties(device).uuid), size)
+        sharers = gpus.count(gpus[rank])
+        if len(set(gpus)) < size:
+            require(config.share_gpu, "Two ranks were given the same GPU. For a test, set parallel.share_gpu=true.")
+            # NCCL refuses two ranks on one GPU, unless it takes them to be on different machines.
+            os.environ["NCCL_HOSTID"] = f"headrace-{rank}"
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    binding = machine.binding_of(_gather(machine.Cores.of(device), size), rank, machine.cpu_quota(), config.numa_bind)
+    if binding.threads < binding.threads_if_unbound and config.numa_bind is None:
+        warn_once(
+            f"Rank {rank} is bound to its GPU's NUMA node, where it has {binding.threads} cores of its "
+            f"{binding.threads_if_unbound}. parallel.numa_bind=false uses them all, with slower memory."
+        )
+    machine.run_on(binding.cores, binding.threads)
+    return World(device, rank, size, binding.threads, sharers, config.timeout).on_mesh(config.data)
+
+
+def leave() -> None:
+    """Every rank calls this, and waits for the others."""
+    membership.end()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def joined(device_name: str, config: ParallelConfig) -> Iterator[World]:
+    """`join` and `leave` around a whole program, whose errors and signals then become the job's cause of failure."""
+    try:
+        world = join(device_name, config)
+        signals.catch(membership.report)
+        yield world
+        leave()
+        signals.release()
+    except BaseException as error:
+        membership.fail(error)
+
+
+def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) -> torch.device:
+    gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    if gpus == 0:
+        require(name != "cuda", f"device=cuda, but torch {torch.__version__} finds no GPU")
+        if name == "auto" and local_rank == 0:
+            warn_once("torch finds no GPU, so training runs on the CPU, which is slow for all but small models.")
+        return torch.device("cpu")
+    require(
+        local_size <= gpus or share_gpu,
+        f"There are {local_size} ranks on this machine but only {gpus} GPU(s). Start fewer ranks, "
+        "or for a test set parallel.share_gpu=true.",
+    )
+    return torch.device("cuda", local_rank % gpus)
+
+
+def _meeting() -> contextlib.AbstractContextManager[None]:
+    """Notes the caller, since ranks that stall here have usually taken different paths."""
+    places = ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    callers = (
+        f"{code.co_name} ({os.path.basename(code.co_filename)}:{line})"
+        for code, line in places
+        if code.co_filename not in (__file__, contextlib.__file__)
+    )
+    return activity.waiting(For.ALL, f"the other ranks, in {next(callers)}")
+
+
+def _require_whole_pipelines(size: int, replicas: int) -> None:
+    require(
+        size % replicas == 0,
+        f"parallel.data is {replicas}, which does not divide the {size} rank(s). Start a multiple of {replicas} ranks.",
+    )
+
+
+def _gather(value: Value, size: int, group: dist.ProcessGroup | None = None) -> list[Value]:
+    if size == 1:
+        return [value]
+    with _meeting():
+        return wire.all_gather(value, group)

@@ -1,0 +1,1 @@
+"""Runs one rank's program: its lanes, its memory and its part of the store."""

@@ -1,0 +1,330 @@
+"""What a `Trainer` drives: one rank's part of a model, and the steps that all ranks take together."""
+
+import contextlib
+import math
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.checkpoint.directory import Checkpoint
+from framework.checkpoint.export import export, export_adapter
+from framework.checkpoint.model_files import Contents
+from framework.checkpoint.parts import Damaged, Piece
+from framework.checkpoint.pieces import pieces_of
+from framework.distributed import activity
+from framework.distributed.world import World
+from framework.engine.executor import Executor, Run
+from framework.engine.interrupts import uninterrupted
+from framework.engine.memory import Memory
+from framework.engine.recorder import Recorder
+from framework.engine.shards import Shards
+from framework.engine.unfused import Unfused
+from framework.errors import HeadraceError, require
+from framework.model.chain import Chain
+from framework.model.hf.initialize import seed_from
+from framework.model.hf.origin import Weights
+from framework.model.tensors import in_mode
+from framework.model.transforms.lora import Adapter
+from framework.ops.device import held_memory, limit_memory, set_aside, without_tf32
+from framework.ops.streams import Stream
+from framework.optim.adamw import AdamW, clip_factor
+from framework.optim.given import Given
+from framework.plan.arrangement import Arrangement
+from framework.plan.program import Program
+from framework.plan.timeline import Timeline
+from framework.profiling import budget
+from framework.profiling.planning import plan_here
+from framework.profiling.settings import Settings
+from framework.store.state import State
+
+_ROUNDING = 1e-6  # of a sum of class weights
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float  # the mean over the step's targets, or NaN if it has none
+    grad_norm: float  # before clipping
+    targets: float
+    skipped: bool  # no update follows, because there were no targets or the gradient is not finite
+    router_loss: float | None = None  # without its coefficient
+
+
+class StepObserver(Protocol):
+    """Takes part in a step, on every rank. If `review` or `before_update` raises, the step was not taken."""
+
+    def review(self) -> None:
+        """After the backward pass."""
+
+    def before_update(self, names: set[str], clip: float) -> None:
+        """`names` are the parameters that have a gradient on this rank, and may be changed."""
+
+    def updating(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Engine:
+    """Every rank makes the same calls with the same batches. The chain's parameters are on the meta device."""
+
+    def __init__(
+        self, chain: Chain, weights: Weights, world: World, settings: Settings, given: Given | None = None
+    ) -> None:
+        self.world = world
+        self.settings = settings
+        self.chain = chain
+        self.states: dict[int, State] = {}
+        self.given = given
+        self.steps = 0
+        self.lineage = world.gather(uuid.uuid4().hex)[0]  # tells this run's checkpoints from another's
+        self.timed = False  # whether a step leaves its `timeline`
+        self.timeline: Timeline | None = None
+        self._executor: Executor | None = None
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._release)
+            self.planned, links = plan_here(chain, world, settings, timed=False, stack=stack)
+            self._budget = self.planned.rooms[world.rank].budget
+            self.plan, planner = self.planned.plans[world.rank], self.planned.planner
+            self._shards = Shards(chain, world, planner.owners)
+            self.states = self._shards.states
+            self._optimizer = AdamW(settings.optimizer, self.states, world.threads)
+            ops.load()
+            with world.together(), budget.explaining_out_of_memory(self._budget):
+                held_memory(world.device)
+                self._shards.load(weights, self.plan.training.placement, settings.optimizer.form)
+                held_memory(world.device)
+                memory = Memory(self.chain, planner.profile, self.plan, self.states)
+                workspace = self.planned.workspace
+                set_aside(world.device, workspace.large + self.plan.footprint.kept, workspace.small)
+            self.unfused = Unfused(given, chain, self._shards, world, workspace.large) if given else None
+            self._executor = Executor(world, self.chain, memory, links, self._optimizer, self._shards)
+            self._closing = stack.pop_all()
+
+    def step(self, batches: Sequence[Any], lr: float, observer: StepObserver | None = None) -> StepResult:
+        """Finds the gradient of the mean loss over all targets. A late, fused update is at the next call."""
+        self._open_executor()
+        self.require_planned(batches)
+        targets = sum(batch.targets for batch in batches)
+        self.steps, self.timeline = self.steps + 1, None
+        if targets == 0:
+            return StepResult(math.nan, 0.0, 0, skipped=True)
+        recorder = Recorder(self.plan.training) if self.timed else None
+        with self._uncounted_on_failure(), self._shards.watching_buffers():
+            run = self._run(self.plan.training, batches, 1 / targets, lr, recorder)
+            if observer:
+                observer.review()
+
+        router_loss = run.pool.loss() if run.pool else None
+        squares = [run.squares[bundle] for bundle in sorted(run.squares)]
+        loss, square, updated_early, uncounted = self.world.sum(
+            [_total(run.losses), _total(squares), len(run.updated_early), _total(self.chain.uncounted)]
+        )
+        foreseen, targets = targets, targets + uncounted if abs(uncounted) > _ROUNDING * targets else targets
+        if targets <= _ROUNDING * foreseen:
+            return StepResult(math.nan, 0.0, 0, skipped=True)
+        rescale = foreseen / targets  # the gradient was divided by the number that the labels foretold
+        norm = math.sqrt(square) * rescale
+        finite = math.isfinite(norm) and math.isfinite(loss)
+        if finite:
+            self._observed_update(run.sums.names, lr, rescale * clip_factor(norm, self.settings.clip_norm), observer)
+        elif self.settings.early and (updated_early or math.isfinite(loss)):
+            raise HeadraceError(
+                f"Step {self.steps} has a gradient that is not finite, and train.update=early cannot undo its other "
+                "updates. Lower optimizer.lr, or use train.update=late."
+            )
+        self.timeline = recorder.timeline() if recorder else None
+        return StepResult(loss / targets, norm, targets, not finite, router_loss)
+
+    def evaluate(self, steps: Iterable[Sequence[Any]]) -> float:
+        """The mean loss over all the targets of all the steps."""
+        loss = targets = 0.0
+        for batches in steps:
+            part, terms = self.summed_loss(batches)
+            loss, targets = loss + part, targets + terms
+        require(targets > 0, "There are no targets to evaluate on")
+        return loss / targets
+
+    def summed_loss(self, batches: Sequence[Any]) -> tuple[float, float]:
+        """The sum over the targets, in evaluation mode, and how many there were."""
+        self.require_planned(batches)
+        with in_mode(self.chain.model, training=False):
+            run = self._run(self.plan.evaluation, batches)
+        loss, uncounted = self.world.sum([_total(run.losses), _total(self.chain.uncounted)])
+        return loss, sum(batch.targets for batch in batches) + uncounted
+
+    def require_planned(self, batches: Sequence[Any]) -> None:
+        limits = self.settings.limits
+        require(
+            len(batches) <= limits.micro_batches,
+            f"{len(batches)} micro-batches exceed the {limits.micro_batches} that memory is planned for. "
+            "Give the largest batch as the example.",
+        )
+        self.chain.require_within(batches, limits)
+
+    def flush(self) -> None:
+        """Applies the pending update, if there is one, so that the store can be read."""
+        self._optimizer.flush()
+        activity.drain(Stream.in_use(self.world.device))
+
+    @property
+    def arrangement(self) -> Arrangement:
+        return self.planned.arrangement
+
+    def state_to_save(self, frozen: bool) -> tuple[dict[str, Piece], dict[str, int]]:
+        """This rank's part, as views that hold until the next step, and each parameter's Adam count."""
+        self._open_executor()
+        self.flush()
+        owners, rank = self.planned.planner.owners, self.world.rank
+        layers = [layer for layer in owners.layers_of(rank) if owners.holders([layer])[0] == rank]
+        counts = {name: count for own in self.world.gather(self._optimizer.counts) for name, count in own.items()}
+        return pieces_of(self.chain, self.states, layers, frozen), counts
+
+    def load(self, checkpoint: Checkpoint, frozen: bool, more: Mapping[str, Piece] | None = None) -> None:
+        """From any layout. If a rank finds its part damaged, all raise that, and may then load another."""
+        self.flush()
+        manifest, fault = checkpoint.manifest, None
+        layers = {0, *self.planned.planner.owners.layers_of(self.world.rank)}
+        with self.world.together():
+            try:
+                manifest.fill(checkpoint.folder, pieces_of(self.chain, self.states, layers, frozen) | dict(more or {}))
+            except Damaged as error:
+                fault = str(error)
+        if fault := next(filter(None, self.world.gather(fault)), None):
+            raise Damaged(fault)
+        own = {name for bundle in self.states for name in self.chain.bundles[bundle].layout.names}
+        self._optimizer.counts = Counter({name: count for name, count in manifest.counts.items() if name in own})
+        self.steps = manifest.progress.step
+
+    def go_on_as(self, lineage: str, seed: int) -> None:
+        self.lineage, self.settings = lineage, replace(self.settings, seed=seed)
+
+    def export(self, folder: Path, contents: Contents | None = None) -> None:
+        """Writes a Hugging Face folder in the training precision."""
+        self._open_executor()
+        self.flush()
+        chain = self.chain
+        with_weights = {bundle.layers[0] for bundle in chain.bundles}
+        layers = [layer for layer in range(chain.head + 1) if layer in with_weights or chain.stored_buffers(layer)]
+        export(self.world, contents or Contents(chain.model), layers, self._shards.layer_on_first_rank, folder)
+
+    def export_adapter(self, folder: Path, adapter: Adapter, tokenizer: Any = None) -> None:
+        """Writes a peft folder."""
+        self._open_executor()
+        self.flush()
+        export_adapter(self.world, adapter, tokenizer, self._shards.trained_on_first_rank(), folder)
+
+    def whole_tensors(self, emptying: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Copies of the master weights and the buffers, on every rank's CPU. The store may be freed as it is read."""
+        self.flush()
+        return self._shards.whole_tensors(emptying)
+
+    def whole_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Copies on every rank's CPU. Those that a checkpoint leaves out are each rank's own."""
+        stored = dict(self._shards.whole_buffers())
+        for name, buffer in self.chain.model.named_buffers():
+            yield name, stored[name] if name in stored else buffer.to("cpu", copy=True)
+
+    def whole_weight(self, name: str) -> Tensor:
+        """A copy of one master weight, on every rank's CPU."""
+        if self.chain.parameters[name].requires_grad:
+            self.flush()
+        return self._shards.whole_weight(name)
+
+    def edit_weight(self, name: str, whole: Tensor) -> None:
+        """Takes over the edits in a copy from `whole_weight`, which may have been converted."""
+        for state, span, part in self._shards.own_part(name, whole):
+            state.edit(span, part)
+
+    def whole_gradient(self, name: str) -> Tensor:
+        """A copy of the last step's, before clipping, on every rank's CPU."""
+        return self._shards.whole_gradient(name)
+
+    def set_gradient(self, name: str, whole: Tensor) -> None:
+        for state, span, part in self._shards.own_part(name, whole):
+            state.gradient_of(span).copy_(part)
+
+    @property
+    def update_is_pending(self) -> bool:
+        return self._optimizer.is_pending
+
+    @property
+    def sound(self) -> bool:
+        """Whether it is open, and no step has failed."""
+        return self._executor is not None
+
+    def close(self) -> None:
+        """Returns the memory and the process groups."""
+        if self._executor is None:  # after a failed step, lanes may still be inside the groups
+            self._release()
+        else:
+            self._closing.close()
+
+    def _observed_update(self, names: set[str], lr: float, clip: float, observer: StepObserver | None) -> None:
+        if observer is None:
+            self._update(names, lr, clip)
+            return
+        with self._uncounted_on_failure():
+            observer.before_update(names, clip)
+        with observer.updating():
+            self._update(names, lr, clip)
+
+    @contextlib.contextmanager
+    def _uncounted_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.steps -= 1
+            raise
+
+    def _update(self, names: set[str], lr: float, clip: float) -> None:
+        """Of the parameters that have a gradient."""
+        early = self.plan.training.placement.early
+        own = [(at, self.chain.bundles[at]) for at in self.states]
+        late = [bundle for at, bundle in own if bundle.fused and at not in early]
+        groups = self.given.groups() if self.given else None
+        self._optimizer.queue(lr, clip, names & {name for bundle in late for name in bundle.layout.names}, groups)
+        if self.unfused:
+            with self._at_stake():
+                self.unfused.update(names, clip)
+
+    def _run(
+        self,
+        program: Program,
+        batches: Sequence[Any],
+        scale: float | None = None,
+        lr: float = 0.0,
+        recorder: Recorder | None = None,
+    ) -> Run:
+        seed = seed_from(self.settings.seed, self.steps)
+        self.chain.uncounted.clear()
+        with self._at_stake() as executor:
+            return executor.run(program, batches, seed, scale, lr, recorder)
+
+    @contextlib.contextmanager
+    def _at_stake(self) -> Iterator[Executor]:
+        """Work that fails here leaves slots and peers in no known state, so it also ends the engine."""
+        executor, self._executor = self._open_executor(), None
+        with uninterrupted():
+            with without_tf32(), budget.explaining_out_of_memory(self._budget):
+                yield executor
+            self._executor = executor
+
+    def _open_executor(self) -> Executor:
+        require(self._executor is not None, "The trainer is closed, or a step has failed")
+        assert self._executor is not None
+        return self._executor
+
+    def _release(self) -> None:
+        self._executor = None
+        self.chain.unbind(list(self.chain.parameters))
+        self.states.clear()
+        limit_memory(self.world.device, None)
+        held_memory(self.world.device)
+
+
+def _total(parts: list[Tensor]) -> float:
+    return torch.stack(parts).sum().item() if parts else 0.0

@@ -1,0 +1,281 @@
+"""Performs a program's actions."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.distributed import activity
+from framework.distributed.links import Links
+from framework.distributed.world import World
+from framework.engine.lanes import Lanes
+from framework.engine.memory import Memory
+from framework.engine.recorder import Recorder
+from framework.engine.router_load import Pool
+from framework.engine.shards import Shards
+from framework.engine.sums import Sums
+from framework.errors import HeadraceError
+from framework.model.batch import Feed
+from framework.model.chain import Chain
+from framework.model.hf.initialize import seed_from
+from framework.ops.device import own_random_state, seed_all
+from framework.ops.streams import Stream
+from framework.optim.adamw import AdamW, Update
+from framework.plan.program import RELAYS, Action, Buffer, Channel, Kind, Program, Role
+
+
+@dataclass
+class Run:
+    """A step's passes through a program, one for each round, and what this rank found in them."""
+
+    program: Program
+    seed: int
+    scale: Tensor | None  # multiplies the summed loss before it is differentiated
+    update: Update | None  # the last step's
+    lr: float  # of early updates
+    feeds: list[Feed] = field(default_factory=list)  # of this round
+    start: int = 0  # how many of this replica's micro-batches earlier rounds took
+    is_last_round: bool = True
+    losses: list[Tensor] = field(default_factory=list)
+    squares: dict[int, Tensor] = field(default_factory=dict)  # the squared gradient norm of each shard
+    sums: Sums = field(default_factory=Sums)
+    not_finite: set[int] = field(default_factory=set)  # bundles of which some rank's shard is not
+    updated_early: set[int] = field(default_factory=set)
+    pool: Pool | None = None  # in training with a router loss
+
+    def needs(self, action: Action) -> bool:
+        """Whether the action has work in this round. Short steps and all rounds run one program, with all its waits."""
+        if action.micro_batch is not None:
+            return action.micro_batch < len(self.feeds)
+        if action.kind is Kind.RESTORE:
+            return self.start > 0
+        if action.kind is Kind.OFFLOAD and action.writes[0].role is Role.STORED_ACCUMULATOR:
+            return not self.is_last_round
+        return self.is_last_round or action.kind not in (Kind.FINISH, Kind.OFFLOAD, Kind.EARLY_UPDATE)
+
+
+@dataclass
+class Executor:
+    world: World
+    chain: Chain
+    memory: Memory
+    links: Links
+    optimizer: AdamW
+    shards: Shards
+
+    def __post_init__(self) -> None:
+        self._lanes = Lanes(self.world.device, self.world.timeout)
+
+    def run(
+        self,
+        program: Program,
+        batches: Sequence[Any],
+        seed: int,
+        scale: float | None,
+        lr: float,
+        recorder: Recorder | None,
+    ) -> Run:
+        """Takes all replicas' micro-batches through the program, in as many rounds as that needs.
+
+        The recorder is for the first round.
+        """
+        device, replicas = self.world.device, self.world.replicas
+        factor = None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device)
+        run = Run(program, seed, factor, self.optimizer.take(), lr)
+        own = batches[self.world.replica :: replicas]
+        starts = range(0, max(math.ceil(len(batches) / replicas), 1), program.micro_batches)
+        for start in starts:
+            run.start, run.is_last_round = start, start == starts[-1]
+            run.feeds = self._feeds(run, own[start : start + program.micro_batches])
+            if self.chain.router and scale is not None:
+                run.pool = Pool(self.world, self.chain.router, program, run.feeds)
+            with own_random_state(device):
+                self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
+            run.feeds, run.update, recorder = [], None, None
+        return run
+
+    def perform(self, run: Run, action: Action) -> None:
+        if run.needs(action):
+            self._HANDLERS[action.kind](self, run, action)
+
+    def _feeds(self, run: Run, batches: Sequence[Any]) -> list[Feed]:
+        """Puts a round's micro-batches on the device, with their side arguments.
+
+        Before the lanes start: all uploads to a GPU share one queue, and a model may read from the device here.
+        """
+        feeds = [self.chain.feed(batch) for batch in batches]
+        with own_random_state(self.world.device):
+            for micro_batch, feed in enumerate(feeds):
+                seed_all(self.world.device, seed_from(run.seed, self._number(run, micro_batch)))
+                self.chain.sides(feed)
+        return feeds
+
+    def _abandon(self, action: Action, error: BaseException) -> None:
+        if action.kind in (Kind.FETCH, Kind.GATHER):
+            for parameter in self._parameters(action.index).values():
+                ops.fail_(parameter, error)
+
+    def _update(self, run: Run, action: Action) -> None:
+        if run.update:
+            self.optimizer.apply(action.index, run.update)
+
+    def _relay(self, run: Run, action: Action) -> None:
+        if run.update:
+            # Queueing all relays at once would take the interpreter from the compute lane when it has no lead yet.
+            activity.drain(Stream.in_use(self.world.device))
+            part, staging = action.writes
+            self.optimizer.relay(action.index, run.update, part.visit, RELAYS, self.memory.slot(run.program, staging))
+
+    def _early_update(self, run: Run, action: Action) -> None:
+        names = [name for name in self.chain.bundles[action.index].layout.names if name in run.sums.names]
+        if names and action.index not in run.not_finite and self.memory.squares[action.index].isfinite():
+            self.optimizer.apply_now(action.index, run.lr, names, self._tensor(run, action.reads[0]))
+            run.updated_early.add(action.index)
+
+    def _fetch(self, run: Run, action: Action) -> None:
+        own = self.shards.part(action.index, self._tensor(run, action.writes[0]))
+        own.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+        self._record(run, action)
+
+    def _gather(self, run: Run, action: Action) -> None:
+        assert isinstance(action.lane, Channel)
+        self.links.gather(action.lane, self._tensor(run, action.writes[0]))
+        self._record(run, action)
+
+    def _record(self, run: Run, action: Action) -> None:
+        if action.writes[-1].role is Role.BINDING:
+            views = self.chain.bundles[action.index].layout.views(self._tensor(run, action.writes[0]))
+            ops.record_tensors(list(self._parameters(action.index).values()), list(views.values()), self.world.device)
+
+    def _acquire(self, run: Run, action: Action) -> None:
+        for name, parameter in self._parameters(action.index).items():
+            ops.sync_device_(parameter, self.world.device, self.world.timeout, name)
+
+    def _release(self, run: Run, action: Action) -> None:
+        for parameter in self._parameters(action.index).values():
+            ops.clear_(parameter)
+
+    def _forward(self, run: Run, action: Action) -> None:
+        feed, hidden = self._seeded_feed(run, action), self._read(run, action, Role.INPUT)
+        output = self.chain.forward(action.index, feed, hidden, keep=action.index in run.program.placement.kept)
+        slot = self._tensor(run, action.writes[0])
+        if slot.shape != output.shape:  # a copy would broadcast
+            raise HeadraceError(f"Layer {action.index} gave shape {list(output.shape)}, and not {list(slot.shape)}")
+        slot.copy_(output)
+        if run.pool:
+            run.pool.count_forward_pass()
+
+    def _loss(self, run: Run, action: Action) -> None:
+        feed, hidden = self._seeded_feed(run, action), self._tensor(run, action.reads[0])
+        if run.scale is None:
+            run.losses.append(self.chain.loss(feed, hidden))
+            return
+
+        def accumulate(gradients: Mapping[str, Tensor]) -> None:
+            run.sums.take(gradients)
+            self._sum(run, action)
+
+        gradient = self._tensor(run, action.writes[0])
+        run.losses.append(self.chain.loss_and_gradient(feed, hidden, run.scale, gradient, accumulate))
+
+    def _backward(self, run: Run, action: Action) -> None:
+        hidden, gradient = (self._read(run, action, role) for role in (Role.INPUT, Role.INPUT_GRADIENT))
+        assert gradient is not None
+        feed, by_load = self._seeded_feed(run, action), run.pool.gradient() if run.pool else None
+        result, gradients = self.chain.backward(action.index, feed, hidden, gradient, by_load)
+        run.sums.take(gradients)
+        if result is not None:
+            self._tensor(run, action.writes[0]).copy_(result)
+
+    def _sum(self, run: Run, action: Action) -> None:
+        for buffer in action.writes:
+            if buffer.role is Role.ACCUMULATOR:
+                run.sums.add_up(buffer.owner, self.chain.bundles[buffer.owner].layout, self._tensor(run, buffer))
+
+    def _scatter(self, run: Run, action: Action) -> None:
+        assert isinstance(action.lane, Channel)
+        bundle, whole = action.index, self._tensor(run, action.writes[0])
+        self.links.scatter(action.lane, whole)
+        # A parameter has a gradient if it has one on any rank. An early update is for all shards, or for none.
+        names = self.chain.bundles[bundle].layout.names
+        faulty = bundle in run.program.placement.early and not self.shards.is_finite(bundle, whole)
+        *counts, faults = self.links.tally(action.lane, [*(float(name in run.sums.names) for name in names), faulty])
+        run.sums.names.update(itertools.compress(names, counts))
+        run.not_finite.update([bundle] if faults else [])
+
+    def _finish(self, run: Run, action: Action) -> None:
+        bundle, whole = action.index, self._read(run, action, Role.ACCUMULATOR)
+        total, rounded = None if whole is None else self.shards.part(bundle, whole), self._tensor(run, action.writes[0])
+        run.squares[bundle] = run.sums.finish(bundle, self.shards.states[bundle].layout, total, rounded)
+
+    def _restore(self, run: Run, action: Action) -> None:
+        if action.writes[0].role is not Role.ACCUMULATOR:
+            self._copy(run, action)
+            return
+        whole = self._tensor(run, action.writes[0])
+        own = self.shards.part(action.index, whole)
+        if len(own) < len(whole):  # each rank brings its own shard back, and the scatter adds them up
+            whole.zero_()
+        own.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+
+    def _offload(self, run: Run, action: Action) -> None:
+        if action.writes[0].role is Role.STORED_ACCUMULATOR:
+            own = self.shards.part(action.index, self._tensor(run, action.reads[0]))
+            self._tensor(run, action.writes[0]).copy_(own, non_blocking=True)
+            return
+        self._copy(run, action)
+        if action.writes[0].role is Role.STAGED_GRADIENT:
+            self.memory.squares[action.index].copy_(run.squares[action.index], non_blocking=True)
+
+    def _copy(self, run: Run, action: Action) -> None:
+        self._tensor(run, action.writes[0]).copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+
+    def _carry(self, run: Run, action: Action) -> None:
+        assert isinstance(action.lane, Channel)
+        self.links.carry(action.lane, self._tensor(run, (action.reads + action.writes)[0]))
+
+    _HANDLERS: ClassVar[Mapping[Kind, Callable[["Executor", Run, Action], None]]] = {
+        Kind.UPDATE: _update,
+        Kind.RELAY: _relay,
+        Kind.EARLY_UPDATE: _early_update,
+        Kind.FETCH: _fetch,
+        Kind.GATHER: _gather,
+        Kind.ACQUIRE: _acquire,
+        Kind.RELEASE: _release,
+        Kind.FORWARD: _forward,
+        Kind.LOSS: _loss,
+        Kind.BACKWARD: _backward,
+        Kind.SUM: _sum,
+        Kind.SCATTER: _scatter,
+        Kind.FINISH: _finish,
+        Kind.OFFLOAD: _offload,
+        Kind.RESTORE: _restore,
+        Kind.SEND: _carry,
+        Kind.RECEIVE: _carry,
+    }
+
+    def _seeded_feed(self, run: Run, action: Action) -> Feed:
+        """Seeds dropout, so that a recomputation replays it, and so that it does not depend on the layout."""
+        assert action.micro_batch is not None
+        seed_all(self.world.device, seed_from(run.seed, action.index, self._number(run, action.micro_batch)))
+        return run.feeds[action.micro_batch]
+
+    def _number(self, run: Run, micro_batch: int) -> int:
+        """Among those of all rounds and all replicas."""
+        return (run.start + micro_batch) * self.world.replicas + self.world.replica
+
+    def _parameters(self, bundle: int) -> dict[str, Tensor]:
+        return {name: self.chain.parameters[name] for name in self.chain.bundles[bundle].layout.names}
+
+    def _read(self, run: Run, action: Action, role: Role) -> Tensor | None:
+        return next((self._tensor(run, buffer) for buffer in action.reads if buffer.role is role), None)
+
+    def _tensor(self, run: Run, buffer: Buffer) -> Tensor:
+        if buffer.micro_batch is None:
+            return self.memory.flat(run.program, buffer)
+        return self.memory.hidden(run.program, buffer, run.feeds[buffer.micro_batch])

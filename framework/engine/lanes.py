@@ -1,0 +1,117 @@
+"""Runs each lane of a program on a thread and a stream of its own.
+
+The event protocol, in full: after an action that another waits for, its lane records an event on its stream and
+publishes it. The waiter's thread sleeps until then, and makes its own stream wait for the event; a lane that works on
+the host waits for the event itself. Only `acquire` differs: its stream waits through `sync_device_`, inside the action.
+
+No wait here has a time-out, since the awaited lane may be behind a rank that compiles. The watch ends a stall.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, Future, InvalidStateError, wait
+
+import torch
+
+from framework.distributed import activity
+from framework.distributed.activity import For
+from framework.engine.recorder import Recorder
+from framework.ops.device import use_in_this_thread
+from framework.ops.streams import Event, Stream
+from framework.plan.program import COMPUTE, OPTIMIZER, Action, Channel, Kind, Lane, Program
+
+
+class Lanes:
+    def __init__(self, device: torch.device, timeout: float) -> None:
+        """After a failure, `timeout` is how long a lane gets to finish the action that it is in."""
+        self._device = device
+        self._timeout = timeout
+        self._streams: dict[Lane, Stream] = {OPTIMIZER: Stream()}
+
+    def run(
+        self,
+        program: Program,
+        perform: Callable[[Action], None],
+        abandon: Callable[[Action, BaseException], None],
+        recorder: Recorder | None = None,
+    ) -> None:
+        """Returns once every action is done, on the device too. The calling thread is the compute lane.
+
+        When a lane fails, all stop with the same error, and their remaining actions go to `abandon`.
+        """
+        self._streams[COMPUTE] = Stream.in_use(self._device)
+        for lane in program.lanes:
+            if lane not in self._streams:
+                self._streams[lane] = Stream.on(self._device)
+        # Whatever the caller queued, such as the step's inputs, comes before all lanes.
+        activity.drain(self._streams[COMPUTE])
+        if recorder:
+            recorder.begin(self._streams[COMPUTE])
+        published: dict[int, Future[Event]] = {at: Future() for action in program.actions for at in action.waits}
+        ended: dict[Lane, Future[None]] = {lane: Future() for lane in program.lanes}
+        failures: list[BaseException] = []
+
+        def serve(lane: Lane) -> None:
+            stream = self._streams[lane]
+            todo = [at for at, action in enumerate(program.actions) if action.lane == lane][::-1]
+            try:
+                use_in_this_thread(self._device)
+                with stream.current(), torch.no_grad(), activity.doing(lane):
+                    while todo:
+                        action = program.actions[todo[-1]]
+                        activity.turn_to(action)
+                        for earlier in action.waits:
+                            _await(published[earlier], program.actions[earlier], action, stream)
+                        if failures:
+                            raise failures[0]
+                        start = stream.moment() if recorder else 0.0
+                        perform(action)
+                        if recorder:
+                            recorder.note(todo[-1], start, stream.moment())
+                        if todo[-1] in published:
+                            published[todo[-1]].set_result(stream.record())
+                        todo.pop()
+                    activity.drain(stream)
+                ended[lane].set_result(None)
+            except BaseException as error:
+                if not failures:
+                    activity.failure = error
+                failures.append(error)
+                # Those of other lanes too, since a channel may be waiting for a peer that will never come.
+                for future in published.values():
+                    with contextlib.suppress(InvalidStateError):
+                        future.set_exception(failures[0])
+                for at in todo:
+                    abandon(program.actions[at], failures[0])
+                ended[lane].set_exception(error)
+
+        threads = {
+            lane: threading.Thread(target=serve, args=(lane,), name=f"headrace {lane}", daemon=True)
+            for lane in program.lanes
+            if lane != COMPUTE
+        }
+        for thread in threads.values():
+            thread.start()
+        try:
+            serve(COMPUTE)
+            with activity.waiting(For.LANE, "its lanes to end"):
+                wait(ended.values(), return_when=FIRST_EXCEPTION)
+            for lane, thread in threads.items():
+                if not (failures and isinstance(lane, Channel)):
+                    thread.join(self._timeout)
+        finally:
+            activity.failure = None
+        if failures:
+            raise failures[0]
+
+
+def _await(published: Future[Event], awaited: Action, waiter: Action, stream: Stream) -> None:
+    if not published.done():
+        with activity.waiting(For.LANE, awaited):
+            published.result()
+    event = published.result()
+    if event is None or waiter.kind is Kind.ACQUIRE:
+        return
+    with activity.waiting(For.DEVICE, awaited) if stream.queue is None else contextlib.nullcontext():
+        stream.wait(event)

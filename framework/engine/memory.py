@@ -1,0 +1,66 @@
+"""The tensors behind a program's buffers. All memory is allocated here, once."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.model.batch import Feed
+from framework.model.chain import Chain
+from framework.plan.passes.slots import size_of
+from framework.plan.planner import Plan, host_buffers, lodgers, slot_offsets
+from framework.plan.profile import Profile
+from framework.plan.program import Buffer, Program, Role
+from framework.store.state import State
+
+
+class Memory:
+    def __init__(self, chain: Chain, profile: Profile, plan: Plan, states: Mapping[int, State]) -> None:
+        self._chain = chain
+        self._profile = profile
+        self._states = states
+        arena = torch.empty(plan.footprint.slots, dtype=torch.uint8, device=chain.device).untyped_storage()
+        self._slots = {id(program): _cut(arena, program) for program in (plan.training, plan.evaluation)}
+        pin = chain.device.type == "cuda"
+        self._on_host = {
+            buffer: ops.pinned_empty((size_of(buffer, profile),), torch.uint8, pin, inherit=False)
+            for buffer in host_buffers(plan.training)
+        }
+        for buffer, bundle in lodgers(plan.training).items():
+            gradient, size = states[bundle].gradient, size_of(buffer, profile)
+            assert gradient is not None and buffer.micro_batch is not None
+            # Through `data`, or autograd would take a write here for one to the weights beside it.
+            self._on_host[buffer] = gradient.data.view(torch.uint8)[buffer.micro_batch * size :][:size]
+        self.squares = ops.pinned_empty((len(chain.bundles),), torch.float64, pin)  # of gradients that are used early
+
+    def slot(self, program: Program, buffer: Buffer) -> Tensor:
+        """All the bytes of the buffer's slot."""
+        return self._slots[id(program)][program.slot_of[buffer]]
+
+    def flat(self, program: Program, buffer: Buffer) -> Tensor:
+        """A bundle's weights or gradient: all shards for what the layers use, and otherwise this rank's."""
+        state = self._states[buffer.owner]
+        if buffer.role is Role.STORED_WEIGHTS:
+            return state.weights
+        if buffer.role is Role.STORED_GRADIENT:
+            assert state.gradient is not None
+            return state.gradient
+        dtype = torch.float32 if buffer.role in (Role.ACCUMULATOR, Role.STORED_ACCUMULATOR) else state.layout.dtype
+        return self._bytes(program, buffer)[: size_of(buffer, self._profile)].view(dtype)
+
+    def hidden(self, program: Program, buffer: Buffer, feed: Feed) -> Tensor:
+        """A layer's input or its gradient."""
+        shape, dtype = self._chain.shape(feed, buffer.owner), self._chain.structure.inputs[buffer.owner].dtype
+        return self._bytes(program, buffer)[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    def _bytes(self, program: Program, buffer: Buffer) -> Tensor:
+        return self._on_host[buffer] if buffer in self._on_host else self.slot(program, buffer)
+
+
+def _cut(arena: torch.UntypedStorage, program: Program) -> list[Tensor]:
+    """Each slot is its own storage. In views of one tensor, autograd would take a write to any for a write to all."""
+    empty = torch.empty(0, dtype=torch.uint8, device=arena.device)
+    starts = slot_offsets(program)
+    return [empty.clone().set_(arena[start : start + size]) for start, size in zip(starts, program.slots, strict=False)]

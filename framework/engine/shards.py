@@ -1,0 +1,202 @@
+"""A rank's part of the store. Each bundle is cut into one shard for each rank that runs it, so none is held twice."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from framework import ops
+from framework.distributed.world import World
+from framework.errors import require, warn_once
+from framework.model.chain import Chain
+from framework.model.hf.origin import Weights
+from framework.ops.streams import Stream
+from framework.plan.ownership import Owners
+from framework.plan.placement import Placement
+from framework.store.layout import Entry
+from framework.store.state import Form, State
+
+
+class Cut(NamedTuple):
+    """A rank's part of a parameter."""
+
+    rank: int
+    entry: Entry
+
+
+class Shards:
+    def __init__(self, chain: Chain, world: World, owners: Owners) -> None:
+        self.states: dict[int, State] = {}
+        self._chain = chain
+        self._world = world
+        self._owners = owners
+        self._watched = False
+        self._holders = [owners.holders(bundle.layers) for bundle in chain.bundles]
+
+    def part(self, bundle: int, whole: Tensor) -> Tensor:
+        """This rank's, of a flat buffer that has room for all shards."""
+        return self._world.shard_of(whole, self._holders[bundle])
+
+    def cuts(self, bundle: int) -> dict[str, list[Cut]]:
+        """Where each parameter lies."""
+        layout, holders = self._chain.bundles[bundle].layout, self._holders[bundle]
+        cuts: dict[str, list[Cut]] = {name: [] for name in layout.names}
+        for index, rank in enumerate(holders):
+            for entry in layout.shard(index, len(holders)).entries:
+                cuts[entry.name].append(Cut(rank, entry))
+        return cuts
+
+    def is_finite(self, bundle: int, whole: Tensor) -> bool:
+        """Whether this rank's part is, apart from the padding at its end."""
+        used = max((entry.stop for entry in self.states[bundle].layout.entries), default=0)
+        return bool(self.part(bundle, whole)[:used].sum().isfinite())
+
+    @contextlib.contextmanager
+    def watching_buffers(self) -> Iterator[None]:
+        """Says so if the first step changes a buffer that replicas each have a copy of."""
+        layers = self._owners.layers_of(self._world.rank) if self._world.replicas > 1 and not self._watched else []
+        before = {name: kept.clone() for layer in layers for name, kept in self._chain.stored_buffers(layer).items()}
+        yield
+        self._watched = True
+        changed = [name for name, value in before.items() if not torch.equal(value, self._chain.model.get_buffer(name))]
+        if changed and self._world.replica == 0:
+            warn_once(
+                f"Training changes buffers such as {changed[0]}. With parallel.data each replica's follow only its own "
+                "rows, and the first's are exported, so they differ from those of a run with no replicas."
+            )
+
+    def load(self, weights: Weights, placement: Placement, form: Form) -> None:
+        chain, device, rank = self._chain, self._world.device, self._world.rank
+        bundles = [bundle for bundle, holders in enumerate(self._holders) if rank in holders]
+        stream = Stream.in_use(device)
+
+        def allocate(bundle: int) -> State:
+            holders = self._holders[bundle]
+            layout = chain.bundles[bundle].layout.shard(holders.index(rank), len(holders))
+            own = form if chain.bundles[bundle].fused else Form(moments=False)
+            with stream.current():
+                if bundle in placement.resident:
+                    return State.on_device(layout, device, own)
+                return State.on_host(layout, device.type == "cuda", bundle not in placement.early, own)
+
+        # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
+        with ThreadPoolExecutor(2) as pool:
+            for bundle, state in zip(bundles, pool.map(allocate, bundles), strict=True):
+                self.states[bundle] = state
+                # All names, and not only the shard's, since random weights are seeded by the bundle.
+                for name, value in weights(chain.bundles[bundle].layout.names):
+                    state.write(name, value)
+                    del value  # before the next one is read
+        # Only now, since initialisers count on the other parameters being on the meta device.
+        for bundle in bundles:
+            self._bind(bundle, placement)
+        for layer in {0, *self._owners.layers_of(rank)}:
+            if buffers := chain.stored_buffers(layer):
+                for name, value in weights(list(buffers)):
+                    buffers[name].copy_(value)
+
+    def layer_on_first_rank(self, layer: int) -> dict[str, Tensor]:
+        """The weights that the layer is first to use, and its buffers. Every rank calls this."""
+        chain, tensors = self._chain, dict[str, Tensor]()
+        for index, bundle in enumerate(chain.bundles):
+            if bundle.layers[0] == layer and (whole := self._collect(index)) is not None:
+                tensors |= bundle.layout.views(whole)
+        owner = self._owners.holders([layer])[0]
+        for name, buffer in chain.stored_buffers(layer).items():
+            tensors[name] = buffer.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            if owner != 0 and self._world.rank in (0, owner):
+                self._world.carry(tensors[name], owner, 0)
+        return tensors if self._world.rank == 0 else {}
+
+    def trained_on_first_rank(self) -> dict[str, Tensor]:
+        """All that is not frozen. Every rank calls this."""
+        tensors: dict[str, Tensor] = {}
+        for index, bundle in enumerate(self._chain.bundles):
+            if bundle.layout.trainable and (whole := self._collect(index)) is not None:
+                tensors |= bundle.layout.views(whole)
+        return tensors
+
+    def whole_tensors(self, emptying: bool) -> Iterator[tuple[str, Tensor]]:
+        """Every rank calls this, and gets them all. Master weights are in fp32."""
+        for index, bundle in enumerate(self._chain.bundles):
+            for name in bundle.layout.names:
+                yield name, self.whole_weight(name)
+            if emptying:
+                self._chain.unbind(bundle.layout.names)
+                self.states.pop(index, None)
+        yield from self.whole_buffers()
+
+    def whole_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Those that belong in a checkpoint, from the ranks that run their layers. Every rank calls this."""
+        for layer in range(self._chain.head + 1):
+            for name, buffer in self._chain.stored_buffers(layer).items():
+                whole = buffer.to("cpu", memory_format=torch.contiguous_format, copy=True)
+                self._world.broadcast(whole, self._owners.holders([layer])[0])
+                yield name, whole
+
+    def whole_weight(self, name: str) -> Tensor:
+        """Every rank calls this, and gets a copy."""
+        layout = self._chain.bundles[self._places[name][0]].layout
+        if layout.trainable:
+            return self._whole(name, torch.float32, State.masters)
+        return self._whole(name, layout.dtype, lambda state, span: state.weights[span])
+
+    def whole_gradient(self, name: str) -> Tensor:
+        """The last step's, before clipping. Every rank calls this, and gets a copy."""
+        return self._whole(name, torch.float32, State.gradient_of)
+
+    def own_part(self, name: str, whole: Tensor) -> Iterator[tuple[State, slice, Tensor]]:
+        """Where this rank keeps a part of a parameter, if it does, and that part of `whole`."""
+        bundle, cuts = self._places[name]
+        for rank, entry in cuts:
+            if rank == self._world.rank:
+                yield self.states[bundle], entry.span, whole.detach().reshape(-1)[entry.in_whole]
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[int, list[Cut]]]:
+        bundles = range(len(self._chain.bundles))
+        return {name: (bundle, cuts) for bundle in bundles for name, cuts in self.cuts(bundle).items()}
+
+    def _whole(self, name: str, dtype: torch.dtype, read: Callable[[State, slice], Tensor]) -> Tensor:
+        bundle, cuts = self._places[name]
+        whole = torch.empty(self._chain.parameters[name].shape, dtype=dtype)
+        for rank, entry in cuts:
+            part = whole.view(-1)[entry.in_whole]
+            if rank == self._world.rank:
+                part.copy_(read(self.states[bundle], entry.span))
+            self._world.broadcast(part, rank)
+        return whole
+
+    def _collect(self, bundle: int) -> Tensor | None:
+        holders, world = self._holders[bundle], self._world
+        if world.rank != 0:
+            if world.rank in holders:
+                world.carry(self.states[bundle].weights.cpu(), world.rank, 0)
+            return None
+        if holders == (0,):
+            return self.states[bundle].weights.cpu()
+        shard = self._chain.bundles[bundle].layout.shard(0, len(holders))
+        whole = ops.pinned_empty((len(holders), shard.count), shard.dtype, pin=False)
+        for holder, part in zip(holders, whole, strict=True):
+            if holder == 0:
+                part.copy_(self.states[bundle].weights)
+            else:
+                world.carry(part, holder, 0)
+        return whole.view(-1)
+
+    def _bind(self, bundle: int, placement: Placement) -> None:
+        """Points the parameters at where they are between uses."""
+        chain, layout, flat = self._chain, self._chain.bundles[bundle].layout, self.states[bundle].weights
+        whole = len(self._holders[bundle]) == 1
+        if not whole:
+            flat = torch.zeros((), dtype=layout.dtype).expand(layout.count)  # no rank has them all
+        elif bundle in placement.direct and chain.device.type == "cuda":
+            require(flat.is_pinned(), "An embedding could not be pinned, to be read in place. Use swap=prefetch.")
+            flat = ops.cuda_host(flat)
+        chain.bind(layout.views(flat))
+        for name in () if whole and bundle in placement.resident | placement.direct else layout.names:
+            ops.clear_(chain.parameters[name])

@@ -1,0 +1,1 @@
+"""Turns a config into a training run in an output folder."""

@@ -1,0 +1,244 @@
+"""A job's checkpoints: finding the one to go on from, making room for more, and saving them."""
+
+import contextlib
+import functools
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from framework.checkpoint.directory import Checkpoint, Shelf, is_checkpoint
+from framework.checkpoint.finite import diverged_parameter
+from framework.checkpoint.manifest import Manifest, Progress
+from framework.checkpoint.model_files import Contents, write_model_files
+from framework.checkpoint.parts import Damaged
+from framework.checkpoint.trial import require_within_size_limit, try_checkpoint_disk, try_export_disk
+from framework.distributed.world import World
+from framework.engine.engine import Engine
+from framework.errors import HeadraceError, require
+from framework.job.output import OutputFolder
+from framework.job.prepare import Prepared, layout_of
+from framework.model.hf.fingerprint import WeightDigests
+from framework.model.hf.source import lasting_name
+from framework.sizes import format_size, parse_duration
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    """Every rank makes the same calls."""
+
+    def __init__(
+        self,
+        job: Prepared,
+        identity: dict[str, Any],
+        world: World,
+        output: OutputFolder,
+        newest: Manifest | None,
+        is_same_job: Callable[[dict[str, Any]], bool],
+    ) -> None:
+        """`newest` describes the checkpoint to go on from. `is_same_job` judges the identity that another has."""
+        self._is_same_job = is_same_job
+        self._job, self._identity, self._world, self._output = job, identity, world, output
+        self._config = job.config.checkpoint
+        self._frozen = not job.config.model.pretrained  # random weights are nowhere else
+        self._keep = self._config.keep
+        self._saved_at, self._saved_in = time.monotonic(), output.path
+        self._stored = newest.names if newest else set()
+        self.run: str | None = newest.source.get("run") if newest else world.gather(uuid.uuid4().hex)[0]
+        changed = (
+            f"The run in {output.path} starts from other weights: {{name}} has changed in {job.config.model.path}. "
+            "Put the first model back, or give another output_dir."
+        )
+        self._digests = WeightDigests(newest.source.get("digests", {}) if newest else {}, changed)
+        output.shelf.adopt(self._is_own)
+
+    def first_weights(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        """Leaves out what the checkpoint will give. Pretrained weights are checked against its digests."""
+        wanted = not self._stored.issuperset(names)
+        if self._frozen:
+            yield from self._job.origin.weights()(names) if wanted else ()
+            return
+        for name, value in self._digests.of_chain(self._job.origin.weights()(names)):
+            if wanted:
+                yield name, value
+            del value  # before the next one is read
+
+    def settle_digests(self) -> None:
+        """Once the weights have loaded, gives every rank the digests of all, with those that only an export needs."""
+        with self._world.together():
+            if self._world.rank == 0 and not self._frozen:
+                for _ in self.contents.untrained():
+                    pass
+        known = self._digests.known
+        reports = self._world.gather(known)
+        for rank, report in enumerate(reports):
+            for name, digest in report.items():
+                first = next(each[name] for each in reports if name in each)
+                require(digest == first, f"{name} differs on rank {rank}. Give every machine the same model files.")
+                known[name] = digest
+
+    @property
+    def contents(self) -> Contents:
+        """The job's, but an export of these notices if the tensors that it copies have changed since the start."""
+        contents = self._job.contents
+        if self._frozen:
+            return contents
+        return replace(contents, untrained=lambda: self._digests.of_untrained(contents.untrained()))
+
+    def try_disk(self) -> None:
+        """Refuses, before training, an output folder that could not take the checkpoints or the export."""
+        job, shelf = self._job, self._output.shelf
+        layouts = [bundle.layout for bundle in job.chain.bundles if bundle.layout.trainable or job.config.lora.merge]
+        with self._world.together():
+            if self._world.rank == 0:
+                require_within_size_limit(max(each.count * each.dtype.itemsize for each in layouts))
+                try_export_disk(job.contents, self._output.path)
+            if self._config.keep and shelf.keeper == self._world.rank:
+                try_checkpoint_disk(shelf.folder)
+
+    def check_room(self, saves: bool) -> None:
+        """The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept."""
+        job, world, run, shelf = self._job, self._world, self._output.path, self._output.shelf
+        exported = sum(weight.nbytes for weight in job.origin.base.parameters()) if job.config.lora.merge else 0
+        form = job.config.optimizer.form
+        saved = [bundle.layout for bundle in job.chain.bundles if bundle.layout.trainable or self._frozen]
+        total = sum(form.bytes_of(each.count, each.dtype, each.trainable, gradient=False) for each in saved)
+        keepers, rooms = zip(*world.gather((shelf.keeper, shelf.room())), strict=True)
+        rooms = (rooms[0] - exported, *rooms[1:])
+        disks = [(total * keepers.count(rank) // world.size + 1, rooms[rank]) for rank in keepers]
+        size, room = min(disks, key=lambda disk: disk[1] / disk[0])  # of the disk that holds the fewest
+        if saves and self._keep and room < size * (self._keep + 1):
+            problem = (
+                f"The disk of {run} has {format_size(max(room, 0))} free beside the model, but must hold "
+                f"{self._keep + 1} checkpoints of {format_size(size)} while a new one is written"
+            )
+            remedy = "Make room, lower checkpoint.keep (0 needs checkpoint.every=null), or give another output_dir"
+            require(not self._config.every, f"{problem}. {remedy}.")
+            self._keep = max(room // size - 1, 0)
+            outcome = f"Only {self._keep} will be kept" if self._keep else "None is saved, unless the run is stopped"
+            log.warning("%s. %s.", problem, outcome)
+        if room < 0:
+            log.warning(
+                "The disk of %s lacks %s for the model. Free that before the run ends.", run, format_size(-room)
+            )
+
+    def resume(self, engine: Engine, checkpoints: Sequence[Checkpoint], faults: dict[Path, str]) -> Progress:
+        """From the newest that is whole. `faults` are those found so far."""
+        for checkpoint in (each for each in checkpoints if self._is_own(each.manifest)):
+            start = time.perf_counter()
+            try:
+                engine.load(checkpoint, self._frozen)
+            except Damaged as error:
+                faults = faults | {checkpoint.folder: str(error)}
+                continue
+            for path, fault in sorted(faults.items()):
+                if self._world.gather(is_checkpoint(path))[0]:
+                    log.warning("%s is damaged, and is set aside: %s", path, fault)
+                    self._output.shelf.set_aside(path)
+                else:
+                    log.warning("%s is not a checkpoint, and stays as it is.", path)
+            log.info("Resumed from %s%s", checkpoint.folder, _rate(checkpoint.manifest, start))
+            self._note_save()
+            return checkpoint.manifest.progress
+        require_one_whole(faults)
+        return Progress()
+
+    def is_due(self, progress: Progress, last: bool) -> bool:
+        """By this rank's clock. Weights that may have diverged must not take the place of good ones."""
+        every, seconds = self._config.every, parse_duration("checkpoint.interval", self._config.interval)
+        due = last or bool(every and progress.step % every == 0) or time.monotonic() - self._saved_at > seconds
+        moved = self._saved_in != self._output.path  # and so it has none
+        return (due or moved) and self._keep > 0 and not progress.non_finite
+
+    def save(self, engine: Engine, progress: Progress, must: bool) -> Path:
+        """Returns the run folder to go on from. Unless it `must` succeed, a failure costs only this checkpoint."""
+        pieces, counts = engine.state_to_save(self._frozen)
+        describe = functools.partial(Manifest, progress, self._identity, self._source(), self._layout(engine), counts)
+        files = functools.partial(write_model_files, self._job.contents)
+
+        def add(shelf: Shelf) -> Checkpoint:
+            start = time.perf_counter()
+            checkpoint = shelf.add(progress.step, pieces, files, describe)
+            log.info("Saved %s%s", checkpoint.folder, _rate(checkpoint.manifest, start))
+            return checkpoint
+
+        try:
+            diverged = diverged_parameter(self._world, engine.chain, pieces)
+            require(not diverged, f"{diverged} is not finite")
+            folder = self._add_somewhere(add, must).folder
+        except HeadraceError as error:
+            newest = self._output.shelf.newest_step()
+            held = f"The last checkpoint is of step {newest}" if newest else "There is no checkpoint yet"
+            require(not must, f"Step {progress.step} is not saved. {error}. {held}.")
+            log.warning("Step %d is not saved, and the run goes on. %s. %s.", progress.step, error, held)
+            self._note_save()
+            return self._output.path
+        if not progress.non_finite:
+            self._prune(folder)
+        self._note_save()
+        return folder.parent.parent
+
+    def _add_somewhere(self, add: Callable[[Shelf], Checkpoint], must: bool) -> Checkpoint:
+        """In the run's folder. A run that is stopping has no later chance, so it tries other places too."""
+        try:
+            return add(self._output.shelf)
+        except HeadraceError as error:
+            if self._output.move_if_lost():
+                return self._add_somewhere(add, must)
+            for folder in self._output.spare_folders() if must else ():
+                with contextlib.suppress(HeadraceError):
+                    checkpoint = add(Shelf(self._world, folder))
+                    log.warning("%s. The checkpoint is in %s instead.", error, folder)
+                    return checkpoint
+            raise
+
+    def _prune(self, newest: Path) -> None:
+        try:
+            self._output.shelf.keep_only(max(self._keep, 1), newest)
+        except HeadraceError as error:
+            log.warning("Older checkpoints are not deleted. %s.", error)
+
+    def _note_save(self) -> None:
+        self._saved_at, self._saved_in = time.monotonic(), self._output.path
+
+    def _is_own(self, manifest: Manifest) -> bool:
+        """Checkpoints that do not name their run are known by their job alone."""
+        same_run = manifest.source.get("run") == self.run
+        return bool(manifest.layout) and same_run and self._is_same_job(manifest.job)
+
+    def _source(self) -> dict[str, Any]:
+        config = self._job.config
+        return {
+            "run": self.run,
+            "path": lasting_name(config.model.path),
+            "weights": self._identity["model.path"],
+            "digests": self._digests.known,
+            "precision": config.train.precision,
+            "seed": config.train.seed,
+            "lora": asdict(config.lora),
+        }
+
+    def _layout(self, engine: Engine) -> dict[str, Any]:
+        layout = layout_of(self._job.config, self._world.size) | engine.arrangement.as_json()
+        return layout | {"micro_batch_size": self._job.batching.micro_batch_size}
+
+
+def require_one_whole(faults: dict[Path, str]) -> None:
+    """For when no checkpoint has turned out whole. Starting afresh would bury what may still be mended."""
+    told = "; ".join(f"in {path}, {fault}" for path, fault in sorted(faults.items(), reverse=True))
+    require(
+        not faults,
+        f"No checkpoint is whole: {told}. A machine needs the files of its own ranks, and for another layout all. "
+        "To start afresh, delete the checkpoints or give another output_dir.",
+    )
+
+
+def _rate(manifest: Manifest, start: float) -> str:
+    seconds = time.perf_counter() - start
+    return f" ({format_size(manifest.size)} in {seconds:.1f} s, {manifest.size / seconds / 1e9:.2f} GB/s)"

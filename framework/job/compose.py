@@ -1,0 +1,269 @@
+"""Composes a `Config` with Hydra, from a recipe and overrides. No other file sees a DictConfig."""
+
+import dataclasses
+import difflib
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, InstantiationException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from framework.errors import HeadraceError, first_line, require
+from framework.job import plugins
+from framework.job.config import Config
+from framework.job.plugins import TARGET
+from framework.plan.plugins.own_policy import checked_policy
+from framework.plan.plugins.own_schedule import checked_schedule
+from framework.plan.plugins.plugin import Plugin, blaming, plugin_of
+
+log = logging.getLogger(__name__)
+
+PATH_KEYS = (
+    "model.path",
+    "model.tokenizer",
+    "model.shape_of",
+    "data.train",
+    "data.eval",
+    "data.chat_template",
+    "output_dir",
+    "plugin_dir",
+)
+_LISTS = ("train.freeze", "lora.targets", "optimizer.betas", "data.ignore")  # whose brackets may be left out
+_PLUGGABLE: dict[str, Callable[[str, Any], Any]] = {"swap": checked_policy, "schedule": checked_schedule}
+_DEMONSTRATION = (
+    "No model and no data were given, so this is only a demonstration: a tiny model with random weights learns "
+    "Python's manual. For a real job, give model.path and data.train."
+)
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once it is installed, and beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
+    plain = _composed(overrides, recipe)
+    if not any((*plain["model"].values(), plain["data"]["train"], plain["data"]["eval"])):
+        plain = _composed([*overrides, "model=tiny"], recipe, "demonstration")
+        require(plain["data"]["train"], "Give model.path and data.train")
+        log.warning(_DEMONSTRATION)
+    _change_paths(plain, os.path.expanduser)
+    for group in _PLUGGABLE:
+        _plug_in(group, plain, recipe)
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
+    config = Config(**{key: types[key](**value) if isinstance(value, dict) else value for key, value in plain.items()})
+    shaped = any(re.match(r"\+*model\.shape[.=]", word) for word in overrides)
+    require(
+        config.model.uses_shape or not shaped,
+        f"model.shape would have no effect, since the shape comes from the config.json of {config.model.path}",
+    )
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    """A recipe that composes to `config`."""
+    plain = dataclasses.asdict(config)
+    _change_paths(plain, _literal)
+    plain["data"]["columns"] = _literal(config.data.columns)
+    for group in _PLUGGABLE:
+        if (plugin := plugin_of(getattr(config, group))) and plugin.section:
+            del plain[group]["name"]
+            plain[group] = _literal(dict(plugin.section)) | plain[group]
+    return OmegaConf.to_yaml(plain)
+
+
+def known_keys() -> list[str]:
+    keys = []
+    for field in dataclasses.fields(Config):
+        section = dataclasses.fields(field.type) if dataclasses.is_dataclass(field.type) else ()
+        keys += [f"{field.name}.{inner.name}" for inner in section] or [field.name]
+    return keys
+
+
+def choices_of(folders: Iterable[Path]) -> dict[str, list[str]]:
+    """The options of each config group."""
+    groups = sorted(group.name for group in CONFIGS.iterdir() if group.is_dir())
+    return {group: sorted({file.stem for at in folders for file in (at / group).glob("*.yaml")}) for group in groups}
+
+
+def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> dict[str, Any]:
+    """`beneath` are configs that the recipe beats."""
+    folders = [CONFIGS] if recipe is None else [CONFIGS, recipe.absolute().parent]
+    paths, choices, values = _sort_out(overrides, folders)
+    try:
+        primary, choices = _read_recipe(recipe, choices, beneath)
+        ConfigStore.instance().store("headrace_schema", _schema())
+        ConfigStore.instance().store("headrace_recipe", primary)
+        search = f"hydra.searchpath=[{_quoted(f'file://{folders[-1]}')}]"
+        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            words = [search, *(f"{group}={choice}" for group, choice in choices.items()), *values]
+            composed = OmegaConf.merge(_schema(), hydra.compose("headrace_recipe", words))
+        for key, text in paths.items():
+            if text is None and key.startswith("data.columns."):
+                with open_dict(composed):
+                    composed.data.columns.pop(key.removeprefix("data.columns."), None)
+            else:
+                OmegaConf.update(composed, key, _literal(text), force_add=True)
+        plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        raise HeadraceError(_explain(error)) from error
+    for group in _PLUGGABLE:
+        _require_one_choice(group, plain[group], choices.get(group), overrides)
+    return plain
+
+
+def _require_one_choice(group: str, section: dict[str, Any], choice: str | None, overrides: Sequence[str]) -> None:
+    """A target takes the place of a name, which must not pass unnoticed where the command line gives one."""
+    if not section.get(TARGET):
+        return
+    is_built_in = choice in choices_of([CONFIGS])[group]
+    names = (f"{group}.name=", f"{group}=") if is_built_in else (f"{group}.name=",)
+    for word in overrides:
+        require(not word.lstrip("+").startswith(names), f"Give {word} or {group}.{TARGET}={section[TARGET]}, not both")
+
+
+def _plug_in(group: str, plain: dict[str, Any], recipe: Path | None) -> None:
+    """Turns a section's `_target_`, with the keys that are not Headrace's own, into its plug-in."""
+    section, known = plain[group], known_keys()
+    own = {key: section.pop(key) for key in list(section) if f"{group}.{key}" not in known}
+    if own.get(TARGET) is None:
+        if unknown := own.keys() - {TARGET}:
+            raise HeadraceError(_unknown(f"{group}.{min(unknown)}", [*known, f"{group}.{TARGET}"]))
+        return
+    # It is filled in so that the run's config.yaml, which lies elsewhere, finds the module too.
+    plain["plugin_dir"] = plain["plugin_dir"] or str(recipe.parent if recipe else Path())
+    plugins.search_in(plain["plugin_dir"])
+    with blaming(group, str(own[TARGET])):
+        name, made = plugins.name_in(own), _instantiated(own, plain["plugin_dir"])
+    section |= {"name": name, "plugin": Plugin(_PLUGGABLE[group](name, made), own, plugins.code_of(own[TARGET]))}
+
+
+def _instantiated(own: dict[str, Any], folder: str) -> Any:
+    target = _located(own[TARGET], folder)
+    if not callable(target):  # such as a Schedule, which Hydra would refuse
+        require(
+            own.keys() == {TARGET}, f"it is no function, so it cannot take {', '.join(sorted(own.keys() - {TARGET}))}"
+        )
+        return target
+    settings = {"_partial_": plugins.takes_more(target, own), "_convert_": "all"}
+    try:
+        return hydra.utils.instantiate(settings | _literal(_literal(own)))  # it resolves values twice
+    except InstantiationException as error:
+        raise error.__cause__ or error from None
+
+
+def _located(name: str, folder: str) -> Any:
+    require(isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)+", name), f"{TARGET} must have the form module.name")
+    logging.getLogger("hydra.utils").disabled = True  # it would log what it also raises
+    try:
+        return hydra.utils.get_object(name)
+    except ImportError as error:
+        raise plugins.import_fault(name, folder, error.__cause__ or error) from None
+    finally:
+        logging.getLogger("hydra.utils").disabled = False
+
+
+def _read_recipe(
+    recipe: Path | None, choices: dict[str, str], beneath: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Its contents, and all the choices of groups. In Hydra, its inline values would silently beat such a choice."""
+    require(recipe is None or recipe.is_file(), f"There is no recipe {recipe}")
+    plain: Any = {} if recipe is None else OmegaConf.to_container(OmegaConf.load(recipe))
+    require(isinstance(plain, dict), f"{recipe} must hold keys and values")
+    for group in choices_of([CONFIGS]):
+        if isinstance(plain.get(group), str):
+            choices = {group: plain.pop(group)} | choices
+        elif group in choices and isinstance(plain.get(group), dict):
+            for key in ("name", "path", "shape", "shape_of"):
+                plain[group].pop(key, None)
+            if TARGET in plain[group]:
+                plain[group] = {key: value for key, value in plain[group].items() if f"{group}.{key}" in known_keys()}
+
+    def as_text(value: Any) -> str:
+        require(isinstance(value, str), f"{recipe} has a path that YAML reads as {value!r}. Put it in quotes.")
+        return value
+
+    _change_paths(plain, as_text)
+    defaults = [entry for entry in plain.pop("defaults", None) or [] if entry not in ("config", "_self_")]
+    at = next((at for at, entry in enumerate(defaults) if "override " in str(entry)), len(defaults))
+    return {"defaults": ["config", *beneath, *defaults[:at], "_self_", *defaults[at:]], **plain}, choices
+
+
+def _change_paths(plain: dict[str, Any], change: Callable[[Any], str | None]) -> None:
+    for section, _, name in (key.rpartition(".") for key in PATH_KEYS):
+        table = plain.get(section) if section else plain
+        if isinstance(table, dict) and table.get(name) is not None:
+            table[name] = change(table[name])
+
+
+def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, str | None], dict[str, str], list[str]]:
+    """Paths and other text, which Hydra's grammar would misread; choices of groups; and the other values."""
+    groups, known = choices_of(folders), known_keys()
+    paths: dict[str, str | None] = {}
+    choices, values = {}, []
+    for word in overrides:
+        key, equals, value = word.lstrip("+").partition("=")
+        require(equals, f"{word!r} is not of the form key=value")
+        if key in PATH_KEYS or key == "data.separator" or key.startswith("data.columns."):
+            quoted = re.fullmatch(r"""(['"])(.*)\1""", value)
+            text = quoted[2] if quoted else value
+            paths[key] = None if value == "null" else text
+        elif key in groups:
+            hint = ". For a folder or a hub name, use model.path." if key == "model" else ""
+            require(value in groups[key], f"{key} is {value!r}, but must be one of: {', '.join(groups[key])}{hint}")
+            choices[key] = value
+        else:
+            is_open = key.startswith(("model.shape.", *(f"{group}." for group in _PLUGGABLE)))
+            require(key in known or is_open, _unknown(key, [*known, *groups]))
+            bare = key in _LISTS and not value.startswith(("[", "$"))
+            values.append(f"++{key}=[{value}]" if bare else f"++{key}={value}")
+    return paths, choices, values
+
+
+def _schema() -> DictConfig:
+    sections = {field.name: field.type for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
+    schema = OmegaConf.structured(Config)
+    OmegaConf.set_readonly(schema, False)
+    for name, section in sections.items():
+        schema[name] = OmegaConf.structured(section)
+        OmegaConf.set_readonly(schema[name], False)
+    for group in _PLUGGABLE:
+        OmegaConf.set_struct(schema[group], False)  # for a target and its arguments
+    return schema
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"There is no key {key}. Did you mean {difflib.get_close_matches(key, same_name or known, 1, 0)[0]}?"
+
+
+def _explain(error: BaseException) -> str:
+    cause = error
+    while not getattr(cause, "full_key", None) and (cause.__cause__ or cause.__context__):
+        cause = cause.__cause__ or cause.__context__ or cause
+    key = getattr(cause, "full_key", None)
+    if not key:
+        return f"Cannot read the configuration: {' '.join(str(error).split())[:400]}"
+    if key not in known_keys() and isinstance(cause, KeyError | AttributeError):
+        return _unknown(key, known_keys())
+    return f"Cannot set {key}: {first_line(cause)}"
+
+
+def _literal(value: Any) -> Any:
+    """Escapes what OmegaConf would take for an interpolation."""
+    if isinstance(value, dict):
+        return {key: _literal(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"

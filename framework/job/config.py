@@ -1,0 +1,75 @@
+"""A job's typed, validated settings. Each component's own part is defined beside it."""
+
+import math
+from dataclasses import dataclass, field
+
+from framework.checkpoint.config import CheckpointConfig
+from framework.data.config import DataConfig
+from framework.distributed.world import ParallelConfig
+from framework.errors import require, require_choice
+from framework.model.config import LoraConfig, ModelConfig
+from framework.optim.adamw import AdamWConfig
+from framework.optim.lr_schedule import LrScheduleConfig
+from framework.plan.policies import SwapConfig
+from framework.plan.schedules import ScheduleConfig
+from framework.sizes import parse_duration
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = None
+    epochs: float | None = None
+    batch_size: int = 16
+    micro_batch_size: int | None = None
+    seed: int = 0
+    precision: str | None = None
+    clip_norm: float | None = 1.0
+    freeze: list[str] = field(default_factory=list)
+    update: str = "late"
+    compile: bool | None = None
+    eval_every: int | None = None
+    trace_step: int | None = None
+    time_limit: str | None = None
+
+    def __post_init__(self) -> None:
+        require(None in (self.steps, self.epochs), "Give train.steps or train.epochs, and set the other to null")
+        for key in ("steps", "epochs", "batch_size", "micro_batch_size", "clip_norm", "eval_every", "trace_step"):
+            value = getattr(self, key)
+            require(value is None or 0 < value < math.inf, f"train.{key} is {value}, but must be above 0")
+        require(self.seed >= 0, f"train.seed is {self.seed}, but must be 0 or more")
+        parse_duration("train.time_limit", self.time_limit)
+        require_choice("train.update", self.update, ("late", "early"))
+        require(
+            self.update == "late" or self.clip_norm is None,
+            "train.update=early needs train.clip_norm=null, since it updates weights before the norm is known",
+        )
+        if self.precision is not None:
+            require_choice("train.precision", self.precision, ("bf16", "fp32"))
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    lora: LoraConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: AdamWConfig
+    lr_schedule: LrScheduleConfig
+    swap: SwapConfig
+    schedule: ScheduleConfig
+    parallel: ParallelConfig
+    checkpoint: CheckpointConfig
+    device: str = "auto"
+    output_dir: str | None = None
+    plugin_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("device", self.device, ("auto", "cuda", "cpu"))
+        require(self.output_dir != "", "output_dir is empty")
+        adapter_alone = self.lora.rank and not self.lora.merge
+        require(
+            self.model.pretrained or not adapter_alone,
+            "lora.merge=false would lose the random weights under the adapter",
+        )
+        evaluates = self.data.eval or self.data.eval_fraction
+        require(evaluates or self.train.eval_every is None, "train.eval_every needs data.eval or data.eval_fraction")

@@ -1,0 +1,141 @@
+"""Where a job's model and adapter go, and how it knows them again."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from framework.checkpoint.disk import free_name
+from framework.checkpoint.export import Incomplete, NameTaken, NotFinite
+from framework.distributed.causes import Refusal
+from framework.distributed.world import World
+from framework.errors import HeadraceError
+from framework.job.folder import ADAPTER, MODEL, Record, writing_to
+from framework.job.output import OutputFolder
+from framework.model.hf.fingerprint import fingerprint_of
+
+log = logging.getLogger(__name__)
+
+
+def export_somewhere(world: World, output: OutputFolder, name: str, step: int, write: Callable[[Path], None]) -> None:
+    """Has `write` export the model or the adapter, wherever that works, and says where. Every rank calls this."""
+    output.move_if_lost()
+    written = _own_export(output.path, output.record, name) if world.rank == 0 else None
+    folder = world.gather(written)[0] or _write_somewhere(world, output, name, write)
+    log.info("The %s is in %s", name, folder)
+    output.move_if_lost()
+    entry = _entry_for(folder, output.path) if world.rank == 0 else {}
+    exports = (output.record.exports or {}) | {name: world.gather(entry)[0]}
+    output.update(exported=step, exports=exports)
+
+
+def has_lost_exports(world: World, output: OutputFolder, names: Sequence[str]) -> bool:
+    """Whether one has been deleted or replaced since it was written, alone or with its run. Every rank calls this."""
+    output.move_if_lost()
+    lost = [name for name in names if world.rank == 0 and not _own_export(output.path, output.record, name)]
+    for name in lost:
+        log.warning("The %s is no longer where it was written, so it is written again.", name)
+    return bool(world.gather(lost)[0])
+
+
+def set_exports_aside(
+    world: World, output: OutputFolder, earlier: Record | None, current: bool
+) -> dict[str, dict[str, str]]:
+    """Frees the exports' names for a run that goes on, and keeps what had them. Every rank calls this.
+
+    If the record's exports are `current`, those that are still there stay, and their entries are returned.
+    """
+    output.require_held()
+    run, staying = output.path, {}
+    with world.together(), writing_to(run):
+        for name in (MODEL, ADAPTER) if world.rank == 0 else ():
+            own = _own_export(run, earlier, name) if earlier else None
+            if own and current and earlier and earlier.exports:
+                staying[name] = earlier.exports[name]
+                continue
+            if own and earlier and own.parent == run:
+                log.info("The earlier export is now %s", own.rename(free_name(run / f"{name}-step-{earlier.exported}")))
+            if os.path.lexists(run / name):
+                log.info(
+                    "What was in %s is now %s", run / name, (run / name).rename(free_name(run / f"{name}-earlier"))
+                )
+    return world.gather(staying)[0]
+
+
+def report_exports(run: Path, record: Record, names: Sequence[str]) -> None:
+    """Says where a finished run's exports are, or that they are not there."""
+    for name in names:
+        if folder := _own_export(run, record, name):
+            log.info("The %s is in %s", name, folder)
+        else:
+            what = "merged model" if name == MODEL and ADAPTER in names else name
+            log.warning("It has no %s that it wrote. `headrace export %s` writes one from a checkpoint.", what, run)
+
+
+def _write_somewhere(world: World, output: OutputFolder, name: str, write: Callable[[Path], None]) -> Path:
+    failure: HeadraceError | None = None
+    incomplete: Incomplete | None = None
+    for parent in _parents(output):
+        folder = world.gather(free_name(parent / name))[0]
+        try:
+            write(folder)
+        except NameTaken as error:
+            folder = error.folder
+        except NotFinite:
+            raise
+        except Incomplete as error:
+            if incomplete:  # one copy is enough
+                _delete(world, error.folder)
+            failure, incomplete = failure or error, incomplete or error
+            continue
+        except Refusal as error:
+            failure = failure or error
+            continue
+        if incomplete:
+            _delete(world, incomplete.folder)
+        if failure:
+            cause = incomplete.cause if incomplete and failure is incomplete else failure
+            log.warning("%s. The %s goes to %s instead.", cause, name, folder)
+        elif folder.name != name:
+            log.warning("%s is not this job's, and stays as it is. The %s goes to %s.", parent / name, name, folder)
+        return folder
+    raise incomplete or Refusal(f"{failure}. No other folder could take the {name} either.", 0)
+
+
+def _parents(output: OutputFolder) -> Iterator[Path]:
+    """The run's folder, its successor if it is lost during the export, and then spare ones."""
+    yield output.path
+    if output.move_if_lost():
+        yield output.path
+    yield from output.spare_folders()
+
+
+def _delete(world: World, folder: Path) -> None:
+    if world.rank == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _own_export(run: Path, record: Record, name: str) -> Path | None:
+    """The folder that the run exported to, if that still has the same weights."""
+    if record.exports is None:  # such a record names only the step
+        return run / name if record.exported and (run / name).exists() else None
+    if name not in record.exports:
+        return None
+    folder = run / record.exports[name]["folder"]
+    return folder if _fingerprint(folder) == record.exports[name]["weights"] != "" else None
+
+
+def _entry_for(folder: Path, run: Path) -> dict[str, str]:
+    """An export in the run's folder goes by its name, so that the run may be moved."""
+    place = folder.name if folder.parent == run else str(folder.absolute())
+    return {"folder": place, "weights": _fingerprint(folder)}
+
+
+def _fingerprint(folder: Path) -> str:
+    """Empty if the folder has no weights that can be read."""
+    try:
+        files = sorted(folder.glob("*.safetensors"))
+        return fingerprint_of(files) if files else ""
+    except (OSError, HeadraceError):
+        return ""

@@ -1,0 +1,150 @@
+"""A run's output folder, which one job at a time holds. A job that ends before its first step leaves nothing."""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from framework.checkpoint.directory import CHECKPOINTS, listed
+from framework.checkpoint.disk import free_name, new_folder, write_whole
+from framework.errors import HeadraceError, first_line, require
+from framework.job.lock import locked
+from framework.report.metrics import METRICS, TENSORBOARD, remove_events
+
+log = logging.getLogger(__name__)
+
+CONFIG, MODEL, ADAPTER, RECORD, STOP = "config.yaml", "model", "adapter", "run.json", "STOP"
+_LOCK_SECONDS = 5.0  # the ranks of a job that was just killed may take that long to go
+
+
+@dataclass(frozen=True)
+class Record:
+    """What the folder is a run of, also where it has no checkpoint. docs/checkpoints.md describes the fields."""
+
+    job: dict[str, Any]
+    launcher: str | None = None
+    exported: int | None = None  # the step of the model and the adapter, if they are there
+    finished: bool = False
+    run: str | None = None  # a random name, which its checkpoints have too
+    config: int | None = None  # the CRC-32 of config.yaml as it was written
+    exports: dict[str, dict[str, str]] | None = None  # for the model and the adapter, a `folder` and its `weights`
+
+    @staticmethod
+    def read(folder: Path) -> "Record | None":
+        try:
+            record = Record(**json.loads((folder / RECORD).read_bytes()))
+            if not isinstance(record.job, dict):
+                raise TypeError("it is another program's")
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError) as error:
+            cause = first_line(error)
+            raise HeadraceError(f"Cannot read {folder / RECORD}: {cause}. Move it away to go on.") from error
+        return record
+
+    def write(self, folder: Path) -> None:
+        with writing_to(folder):
+            write_whole(folder / RECORD, self.text)
+
+    @property
+    def text(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+
+@contextlib.contextmanager
+def held_folder(chosen: str | None) -> Iterator[Path]:
+    """The named folder, or a new dated one. When torchrun restarts its ranks, that is the one that they had."""
+    folder = Path(chosen or "runs")
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not chosen:
+                folder = _of_this_launcher(folder) or new_folder(folder / datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))
+                stack.callback(remove_if_empty, folder)
+            require(os.access(folder, os.W_OK), f"The output folder {folder} is not writable")
+            stack.enter_context(locked(folder, _LOCK_SECONDS))
+        except OSError as error:
+            raise HeadraceError(f"Cannot make the output folder {folder}: {error.strerror}") from error
+        require_unused(folder, (CONFIG, METRICS, TENSORBOARD, MODEL, ADAPTER))
+        yield folder
+
+
+def require_unused(folder: Path, names: Sequence[str]) -> None:
+    """Refuses a folder that is no run's, but has something under those names."""
+    used = [name for name in names if (folder / name).exists()]
+    ours = (folder / RECORD).exists() or listed(folder / CHECKPOINTS)
+    require(
+        ours or not used,
+        f"{folder} already holds {', '.join(used)}, and is not overwritten. Name another output_dir.",
+    )
+
+
+@contextlib.contextmanager
+def begun(folder: Path, record: Record, config: str) -> Iterator[None]:
+    """Writes the record and the config, and takes them back if the job ends with nothing to show."""
+    with writing_to(folder):
+        _keep_edited_config(folder, config)
+        record.write(folder)
+        write_whole(folder / CONFIG, config)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, HeadraceError):
+            untouched = (folder / RECORD).read_bytes() == record.text.encode()
+            if untouched and not any((folder / name).exists() for name in (METRICS, CHECKPOINTS)):
+                remove_events(folder)
+                remove_if_empty(folder / TENSORBOARD)
+                (folder / RECORD).unlink()
+                if (folder / CONFIG).read_bytes() == config.encode():
+                    (folder / CONFIG).unlink()
+
+
+def remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def launcher() -> str | None:
+    """Names the torchrun that started this process, if one did."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    return f"{socket.gethostname()} {os.getppid()} {psutil.Process(os.getppid()).create_time():.0f}"
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HeadraceError(f"Cannot write to {folder}: {error.strerror}") from error
+
+
+def _of_this_launcher(parent: Path) -> Path | None:
+    if (own := launcher()) is None:
+        return None
+    for path in sorted(parent.glob(f"*/{RECORD}"), reverse=True):
+        with contextlib.suppress(HeadraceError):
+            if (record := Record.read(path.parent)) and record.launcher == own:
+                return path.parent
+    return None
+
+
+def _keep_edited_config(folder: Path, config: str) -> None:
+    """config.yaml is a recipe, so a user may have edited it. Only the text that a job wrote is overwritten."""
+    path, earlier = folder / CONFIG, Record.read(folder)
+    if not path.exists():
+        return
+    found = path.read_bytes()
+    if found == config.encode() or (earlier and earlier.config == zlib.crc32(found)):
+        return
+    kept = path.rename(free_name(folder / "config-earlier", ".yaml"))
+    log.info("The earlier %s is now %s", CONFIG, kept)

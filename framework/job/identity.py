@@ -1,0 +1,86 @@
+"""What makes two launches the same run. Layouts, budgets, paths and the number of steps may differ."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from framework.errors import require
+from framework.job.prepare import Prepared
+from framework.model.hf.source import config_values
+
+log = logging.getLogger(__name__)
+
+_MODEL = "the model's "
+_TUNING = (*(f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay")), "lr_schedule.", "train.clip_norm")
+_DIGESTS = ("data.train", "model.path")
+_SHOWN = 4
+_RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key
+_OLD_RULES = (
+    "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
+    "file may give other tokens now."
+)
+
+
+def identity_of(job: Prepared) -> dict[str, Any]:
+    config, router = job.config, job.chain.router
+    sections = {name: vars(getattr(config, name)) for name in ("lora", "optimizer", "lr_schedule")}
+    facts = {
+        "model.path": job.origin.fingerprint(),
+        "model.router_loss": router.coefficient if router else 0,
+        **_flat(_MODEL, config_values(job.origin.base)),
+        "data.train": job.corpus.train.digest,
+        _RULES: 2,
+        "data.shuffle": config.data.shuffle,
+        "data.pack": job.batching.documents is not None,
+        "data.seq_len": config.data.seq_len,
+        **{
+            f"train.{key}": getattr(config.train, key)
+            for key in ("batch_size", "seed", "precision", "clip_norm", "freeze")
+        },
+        **{f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},
+    }
+    del facts["lora.merge"]
+    return json.loads(json.dumps(facts, default=str))
+
+
+def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> list[str]:
+    """A key that only one side has comes from another release, of this package or of transformers."""
+    changed = [key for key in now if key in then and then[key] != now[key]]
+    return [key for key in changed if not (retune and _may_be_retuned(key, then))]
+
+
+def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> None:
+    changed = changed_keys(then, now, retune)
+    changed.sort(key=lambda key: key in _DIGESTS)  # a setting says more than the digest that follows from it
+    told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]
+    if len(changed) > _SHOWN:
+        told.append(f"and {len(changed) - _SHOWN} more")
+    only_tuning = all(_may_be_retuned(key, then) for key in changed)
+    way = ", or checkpoint.retune=true to go on with the change" if only_tuning else ""
+    old_rules = "data.train" in changed_keys(then, now, retune=False) and _RULES not in then
+    cause = f" {_OLD_RULES}" if old_rules else ""
+    require(not changed, f"{folder} holds another run: {'; '.join(told)}.{cause} Give another output_dir{way}.")
+    if old_rules:
+        log.warning("data.train gives other tokens than when the run began, and it goes on with these.%s", cause)
+
+
+def _may_be_retuned(key: str, then: Mapping[str, Any]) -> bool:
+    return key.startswith(_TUNING) or (key == "data.train" and _RULES not in then)
+
+
+def _difference(key: str, then: Any, now: Any) -> str:
+    if key in _DIGESTS:
+        return "data.train gives other tokens" if key == "data.train" else "the model starts from other weights"
+    return f"{key} was {json.dumps(then):.60}, and is {json.dumps(now):.60}"
+
+
+def _flat(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            flat |= _flat(f"{prefix}{key}.", value)
+        elif key not in ("transformers_version", "architectures", "dtype") and not str(key).startswith("_"):
+            flat[f"{prefix}{key}"] = value
+    return flat

@@ -1,0 +1,155 @@
+"""The steps of a run, with the evaluations and checkpoints between them."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from framework.checkpoint.manifest import Progress
+from framework.data.batching.steps import Step
+from framework.distributed import signals
+from framework.distributed.machine import used_host_memory
+from framework.engine.engine import Engine
+from framework.errors import require
+from framework.job.checkpoint_manager import Keeper
+from framework.job.folder import STOP
+from framework.job.output import OutputFolder
+from framework.job.prepare import Prepared
+from framework.model.compiler import graphs_compiled
+from framework.ops.device import reserved_memory
+from framework.optim.lr_schedule import lr_factor
+from framework.plan.timeline import Timeline
+from framework.profiling.flops import Flops
+from framework.report.metrics import Reporter, StepMetrics
+from framework.report.plans import lost_shares
+from framework.report.trace import write_trace
+from framework.sizes import parse_duration
+from framework.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_NON_FINITE_STEPS = 5  # in a row, which end a run
+_TIMED_EVERY = 20  # steps, from the second. Timing every action costs a little
+DIVERGED = (
+    "Lower optimizer.lr. With checkpoint.retune=true that goes on from the newest checkpoint, so delete any that had "
+    "diverged already."
+)
+
+
+def last_of(job: Prepared, start: Progress) -> Progress:
+    """Where a run ends. One that is extended may have had a short step."""
+    train = job.config.train
+    if train.steps:
+        return Progress(train.steps, start.rows + (train.steps - start.step) * train.batch_size)
+    rows = max(round((train.epochs or 1) * len(job.rows)), 1)
+    steps = math.ceil((rows - start.rows) / train.batch_size)
+    return Progress(start.step + (steps if rows >= start.rows else min(steps, -1)), rows)
+
+
+@dataclass(frozen=True)
+class Loop:
+    job: Prepared
+    trainer: Trainer
+    engine: Engine  # the trainer's, for what is not public
+    keeper: Keeper
+    reporters: Sequence[Reporter]
+    output: OutputFolder
+    evaluated: int  # the last step that an earlier launch has evaluated
+
+    def run(self, progress: Progress) -> Progress:
+        """To the end, or until the job is told to stop."""
+        job, config, world = self.job, self.job.config, self.engine.world
+        last, flops = last_of(job, progress), Flops.of(job.chain)
+        # A checkpoint comes before its step's evaluation, since a job that is told to stop may have little time.
+        if progress.step:
+            self._evaluate_if_due(progress.step, last.step)
+        seed, start = config.train.seed if config.data.shuffle else None, time.perf_counter()
+        for step in job.batching.steps(job.rows, last.rows, seed, progress.rows):
+            metrics = self._take(step, progress.step + 1, last.step, flops, start)
+            non_finite = progress.non_finite
+            if metrics.targets:
+                non_finite = non_finite + 1 if metrics.skipped else 0
+            progress = Progress(metrics.step, min(progress.rows + config.train.batch_size, last.rows), non_finite)
+            self._report(metrics, non_finite)
+            ends = progress.step == last.step
+            # Each rank has its own clock and signals.
+            reasons, due = zip(*world.gather((self._reason_to_stop(), self.keeper.is_due(progress, ends))), strict=True)
+            reason = None if ends else next(filter(None, reasons), None)
+            if reason or any(due):
+                for reporter in self.reporters:
+                    reporter.before_checkpoint()
+                folder = self.keeper.save(self.engine, progress, must=bool(reason))
+                if reason:
+                    stopped = f"Stopped after step {progress.step} of {last.step}, {reason}"
+                    log.info("%s. To go on, repeat the command with output_dir=%s", stopped, folder)
+                    break
+            self._evaluate_if_due(progress.step, last.step)
+            start = time.perf_counter()
+        self.output.remove_stop_file()
+        return progress
+
+    def evaluate(self, number: int) -> None:
+        if (rows := self.job.held_out) and number != self.evaluated:
+            loss = self.trainer.evaluate(step.batches for step in self.job.batching.steps(rows, len(rows)))
+            self.output.move_if_lost()
+            for reporter in self.reporters:
+                reporter.evaluation(number, loss)
+
+    def _evaluate_if_due(self, step: int, last: int) -> None:
+        if step < last and step % (self.job.config.train.eval_every or last) == 0:
+            self.evaluate(step)
+
+    def _take(self, step: Step, number: int, steps: int, flops: Flops, start: float) -> StepMetrics:
+        config, world = self.job.config, self.engine.world
+        lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, steps)
+        traced = number == config.train.trace_step
+        self.engine.timed = traced or number % _TIMED_EVERY == 2
+        result = self.trainer.step(step.batches, lr)
+        seconds = time.perf_counter() - start
+        timeline = self.engine.timeline
+        own = reserved_memory(world.device), used_host_memory(), timeline and timeline.spans, self.output.is_held()
+        gpu, host, spans, held = zip(*world.gather(own), strict=True)
+        plans = self.engine.planned.plans  # every rank has all the programs, which are long
+        timelines = [Timeline(plan.training, its) for plan, its in zip(plans, spans, strict=True)] if timeline else []
+        if not all(held):
+            self.output.move_if_lost()
+        if traced and timelines and world.rank == 0:
+            write_trace(timelines, self.output.path)
+        return StepMetrics(
+            step=number,
+            loss=result.loss,
+            grad_norm=result.grad_norm,
+            lr=lr,
+            tokens=step.tokens,
+            targets=int(result.targets),
+            seconds=seconds,
+            skipped=result.skipped,
+            gpu_bytes=max(gpu),
+            host_bytes=sum(host),
+            tflops=flops.step(step.tokens, step.pairs) / seconds / world.size / 1e12,
+            lost=lost_shares(timelines) if timelines else {},
+            router_loss=result.router_loss,
+            graphs=graphs_compiled(),
+        )
+
+    def _report(self, metrics: StepMetrics, non_finite: int) -> None:
+        for reporter in self.reporters:
+            reporter.step(metrics)
+        if metrics.skipped:
+            cause = "its loss or gradient is not finite" if metrics.targets else "it has no token to learn from"
+            log.warning("Step %d changes no weights, because %s", metrics.step, cause)
+        require(non_finite < _NON_FINITE_STEPS, f"{non_finite} steps in a row were not finite. {DIVERGED}")
+
+    def _reason_to_stop(self) -> str | None:
+        limit = self.job.config.train.time_limit
+        if name := signals.received():
+            return f"on {name}"
+        if os.path.isfile(self.output.path / STOP):
+            return f"as {self.output.path / STOP} asked"
+        if limit and time.time() - psutil.Process().create_time() > parse_duration("train.time_limit", limit):
+            return f"at train.time_limit={limit}"
+        return None

@@ -1,0 +1,230 @@
+"""Opens a config's model and data, and settles the values that it leaves open. No weights are read."""
+
+import functools
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from framework.checkpoint.model_files import Contents, rehearse_export
+from framework.data.batching.packing import pack
+from framework.data.batching.steps import Batching, Dealt
+from framework.data.corpus import Corpus, open_corpus, row_limit
+from framework.distributed.world import World
+from framework.errors import require, warn_once
+from framework.job.config import Config
+from framework.model.batch import COMPILED_LENGTH_MULTIPLE, usual_micro_batch_size
+from framework.model.hf.heads import refuse_other_head
+from framework.model.hf.origin import Origin
+from framework.model.hf.source import DTYPES, lasting_name, open_model, position_limit, refuse_adapter
+from framework.model.hf.stopping import add_stop_tokens, token_ids
+from framework.model.hf.tokenizer import Tokenizer
+from framework.model.hf.untrained_tokens import warn_of_untrained_tokens
+from framework.model.tokens import TokenChain
+from framework.model.transforms.freezing import freeze
+from framework.model.transforms.isolation import avoid_window_masks, isolate_documents, require_causal
+from framework.model.transforms.lora import Adapter
+from framework.model.transforms.tiling import tile_mlps, tiles_for
+from framework.plan.arrangement import Arrangement
+from framework.plan.rounds import MOST_IN_A_ROUND
+from framework.profiling.budget import device_budget
+from framework.profiling.dry_run import likely_seconds, seems_to_fit
+from framework.profiling.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+_CHECKED_ROWS = 100_000  # at most, for tokens that cannot be learned
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a job is to run on."""
+
+    on_gpu: bool
+    ranks: int
+    budget: int | None  # each rank's device memory
+    device: torch.device = _CPU  # of this process, which may only be describing GPUs
+
+    @staticmethod
+    def of(world: World, config: Config) -> "Target":
+        budgets = world.gather(device_budget(world, config.swap.gpu_bytes))
+        return Target(world.device.type == "cuda", world.size, min(filter(None, budgets), default=None), world.device)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: Config  # with its open values filled in
+    chain: TokenChain
+    origin: Origin
+    contents: Contents  # of the export
+    corpus: Corpus
+    rows: Dealt  # the corpus's, packed if they are to be
+    held_out: Dealt
+    batching: Batching
+    arrangement: Arrangement | None  # of the run that this one resumes
+
+    @property
+    def settings(self) -> Settings:
+        return replace(_settings(self.config, self.batching), earlier=self.arrangement)
+
+
+def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = None) -> Prepared:
+    """With no data, rows are taken to be as long as they may be. `earlier` is the layout of a run to resume."""
+    train, data = config.train, config.data
+    precision = train.precision or ("bf16" if target.on_gpu else "fp32")
+    train = replace(train, precision=precision, compile=target.on_gpu if train.compile is None else train.compile)
+    stochastic = config.optimizer.form.stochastic
+    require(precision == "bf16" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16")
+    config = replace(config, train=train)
+    origin, chain = _open_chain(config, target.device, resumed=earlier is not None)
+    model, tokenizer = origin.base, Tokenizer(config.model)
+
+    data = replace(data, seq_len=(seq_len := row_limit(data, model)))
+    corpus = open_corpus(data, tokenizer, model.get_input_embeddings().weight.shape[0], seq_len)
+    longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
+    _check_positions(model, longest)
+    multiple = COMPILED_LENGTH_MULTIPLE if train.compile else 1
+    rows: list[Dealt] = [corpus.train, corpus.held_out]
+    shape = Batching(train.batch_size, 1, longest, multiple)
+    if data.pack and isolate_documents(chain):
+        packed = pack(corpus.train, seq_len, train.seed if data.shuffle else None), pack(corpus.held_out, seq_len)
+        rows, documents = list(packed), max(1, *(each.most_documents for each in packed))
+        shape = replace(shape, length=seq_len, documents=documents, longest=longest)
+        log.info("%s", packed[0].description)
+    elif target.device.type == "cuda":
+        avoid_window_masks(chain, longest)
+    _tile_if_needed(config, chain, shape, target)
+    batching = _as_before(config, chain, shape, target, earlier)
+    arrangement = Arrangement.from_json(earlier) if batching and earlier else None
+    batching = batching or _batching(config, chain, shape, target)
+    config = replace(config, data=data, train=replace(train, micro_batch_size=batching.micro_batch_size))
+
+    exported_tokenizer = tokenizer.for_export()
+    _add_stop_tokens(origin, exported_tokenizer, corpus.stop_tokens)
+    untrained = functools.partial(origin.untrained, list(chain.parameters))
+    contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
+    rehearse_export(contents)
+    return Prepared(config, chain, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
+
+
+def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Origin, TokenChain]:
+    train = config.train
+    base = open_model(config.model, DTYPES[train.precision or ""])
+    if config.model.path and config.model.pretrained and not resumed:  # a run goes on from what it began with
+        refuse_adapter(config.model.path)
+        refuse_other_head(base)
+    adapter = Adapter(base, config.lora, lasting_name(config.model.path)) if config.lora.rank else None
+    origin = Origin(config.model, base, adapter, train.seed, device)
+    freeze(origin.model, train.freeze)
+    chain = TokenChain(origin.model, device, bool(train.compile), origin.router_loss())
+    require_causal(chain)
+    total, trained = base.num_parameters(), sum(w.numel() for w in chain.parameters.values() if w.requires_grad)
+    require(trained, "train.freeze leaves no parameter to train")
+    part = "" if trained == total else f", {trained:,} to train"
+    log.info("%s: %s parameters%s, in %s", type(base).__name__, f"{total:,}", part, train.precision)
+    return origin, chain
+
+
+def layout_of(config: Config, ranks: int) -> dict[str, Any]:
+    """The settings under which a resumed run can be arranged as it was."""
+    choices = {"swap": config.swap.name, "update": config.train.update, "schedule": asdict(config.schedule)}
+    return {"ranks": ranks, "replicas": config.parallel.data, **choices}
+
+
+def check_targets(job: Prepared) -> None:
+    """Warns of target tokens that cannot be learned. It reads a part of the weights, so one rank does it for all."""
+    rows = job.corpus.train
+    spread = rows[:: len(rows) // _CHECKED_ROWS + 1]
+    labels = (row.labels[1:] for row in spread)
+    warn_of_untrained_tokens(job.origin, labels, job.corpus.stop_tokens, job.contents.tokenizer)
+
+
+def _add_stop_tokens(origin: Origin, tokenizer: Any, learned: Sequence[int]) -> None:
+    model = origin.base
+    known = token_ids(model.generation_config.eos_token_id) if model.can_generate() else learned
+    add_stop_tokens(model, tokenizer, learned)
+    if origin.adapter and not set(learned) <= set(known):
+        log.info(
+            "Replies end with a token at which the base model does not stop. peft and servers take stop tokens from "
+            "the base, so with adapter/ give them its generation_config.json. model/ needs nothing."
+        )
+
+
+def _tile_if_needed(config: Config, chain: TokenChain, shape: Batching, target: Target) -> None:
+    """Where not even the smallest micro-batch seems to fit. A router's tokens are counted in one call."""
+    smallest, replicas = replace(shape, micro_batch_size=config.train.micro_batch_size or 1), config.parallel.data
+    tiles = tiles_for(smallest.limits.rows * smallest.limits.length)
+    if tiles == 1 or chain.router or not target.on_gpu or target.budget is None:
+        return
+    fits = seems_to_fit(chain, _settings(config, smallest), target.ranks // replicas, replicas, target.budget)
+    if not fits and tile_mlps(chain.blocks, chain.structure.inputs[1].features, tiles):
+        log.warning(
+            "To fit swap.gpu_memory, each MLP runs in %d tiles. That costs it one more forward pass, and its gradient "
+            "is rounded for each tile.",
+            tiles,
+        )
+
+
+def _as_before(
+    config: Config, chain: TokenChain, shape: Batching, target: Target, earlier: Mapping[str, Any] | None
+) -> Batching | None:
+    """The micro-batches of the run that is resumed, if the layout is the same and they still fit."""
+    if earlier is None:
+        return None
+    batching, replicas = replace(shape, micro_batch_size=earlier["micro_batch_size"]), config.parallel.data
+    same = layout_of(config, target.ranks).items() <= earlier.items() and len(earlier["positions"]) == chain.head + 1
+    if same and config.train.micro_batch_size:
+        same = config.train.micro_batch_size == batching.micro_batch_size
+    elif same and target.on_gpu and target.budget is not None:
+        depth, in_rounds = target.ranks // replicas, bool(earlier.get("round_size"))
+        same = seems_to_fit(chain, _settings(config, batching), depth, replicas, target.budget, in_rounds)
+    if not same:
+        log.info("The layout or the micro-batch differs from the checkpoint's, so results will differ by rounding.")
+    return batching if same else None
+
+
+def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target) -> Batching:
+    """A micro-batch size that is not given is chosen by estimate, since measuring one means compiling for it."""
+    train, budget, length = config.train, target.budget, shape.length
+
+    def of_size(size: int) -> Batching:
+        return replace(shape, micro_batch_size=size)
+
+    replicas = config.parallel.data
+    depth, rows = target.ranks // replicas, math.ceil(train.batch_size / replicas)
+    size = usual_micro_batch_size(train.batch_size, length, depth, replicas)
+    if train.micro_batch_size or not target.on_gpu or budget is None:
+        return of_size(train.micro_batch_size or size)
+
+    def seconds(tried: int) -> float:
+        """Longer steps only repeat this one, and take longer to plan."""
+        short = replace(of_size(tried), batch_size=min(train.batch_size, 4 * size * replicas))
+        return likely_seconds(chain, _settings(config, short), replicas, budget)
+
+    # More tokens at once run a little faster, but leave less memory for keeping blocks.
+    if depth == 1 and 2 * size <= rows and seconds(2 * size) < seconds(size):
+        return of_size(2 * size)
+    # Rounds take host memory, so a smaller micro-batch that needs none comes first.
+    halvings = [size >> times for times in range(size.bit_length())]
+    at_once = [(tried, False) for tried in halvings if rows <= tried * MOST_IN_A_ROUND]
+    for tried, in_rounds in [*at_once, *((tried, True) for tried in halvings)]:
+        if seems_to_fit(chain, _settings(config, of_size(tried)), depth, replicas, budget, in_rounds):
+            return of_size(tried)
+    return of_size(1)
+
+
+def _settings(config: Config, batching: Batching) -> Settings:
+    train, parts = config.train, (config.optimizer, config.swap, config.schedule)
+    return Settings(batching.limits, *parts, train.clip_norm, train.seed, train.update == "early")
+
+
+def _check_positions(model: Any, length: int) -> None:
+    """Rotary positions go on past the configured end. A table of them does not."""
+    if length > (positions := position_limit(model) or length):
+        problem = f"Rows have up to {length} tokens, but the model was made for {positions}"
+        require(getattr(model.config.get_text_config(), "rope_parameters", None), f"{problem}. Lower data.seq_len.")
+        warn_once(f"{problem}.")

@@ -1,0 +1,189 @@
+"""A whole training run, from a config to an exported model."""
+
+import contextlib
+import gc
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from framework import ops
+from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, readable
+from framework.checkpoint.export import NotFinite
+from framework.checkpoint.manifest import Manifest, Progress
+from framework.distributed import signals
+from framework.distributed.causes import Refusal
+from framework.distributed.world import World
+from framework.engine.engine import Engine
+from framework.errors import require
+from framework.job.agreement import require_same_job
+from framework.job.checkpoint_manager import Keeper, require_one_whole
+from framework.job.compose import to_yaml
+from framework.job.config import Config
+from framework.job.exports import export_somewhere, has_lost_exports, report_exports, set_exports_aside
+from framework.job.folder import ADAPTER, MODEL, Record, launcher
+from framework.job.identity import changed_keys, identity_of, require_same_run
+from framework.job.loop import DIVERGED, Loop, last_of
+from framework.job.output import OutputFolder
+from framework.job.prepare import Prepared, Target, check_targets, prepare
+from framework.profiling.flops import Flops
+from framework.report.metrics import Reporter
+from framework.report.plans import describe_forecast, describe_rank
+from framework.report.progress import ProgressDisplay
+from framework.report.summary import Summary
+from framework.trainer import Trainer
+from framework.trainer.setup import Setup
+from framework.trainer.trainer import trainer_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Past:
+    """What rank 0 finds in the output folder."""
+
+    folder: Path
+    record: Record | None = None
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # newest first
+    faults: dict[Path, str] = field(default_factory=dict)
+
+    @property
+    def newest(self) -> Manifest | None:
+        return self.checkpoints[0].manifest if self.checkpoints else None
+
+    @property
+    def progress(self) -> Progress:
+        return self.newest.progress if self.newest else Progress()
+
+
+def run(config: Config, world: World) -> Path:
+    """Every rank calls this with the same config. It returns the folder that the run has ended in."""
+    require(config.data.train, "Give data.train, a data file, a folder or a hub data set")
+    with contextlib.ExitStack() as stack:
+        output = OutputFolder(world, config.output_dir, stack)
+        past = _Past(output.path)
+        with world.together():
+            if world.rank == 0:
+                past = _read_past(output.path)
+        past = world.gather(past)[0]
+        target = Target.of(world, config)
+        with world.together():
+            earlier = past.newest.layout if past.newest else None
+            require(earlier != {}, f"{past.folder} holds checkpoints of a Python script. Give another output_dir.")
+            job = prepare(replace(config, output_dir=str(past.folder)), target, earlier)
+            job.origin.weights()  # which refuses files that do not match the model
+            identity = identity_of(job)
+            finished = _check_past(job, identity, past)
+            if world.rank == 0 and not finished:
+                check_targets(job)
+        require_same_job(world, job, identity)
+        if finished:
+            log.info("%s is finished, and stays as it is. Raise train.steps or train.epochs to go on.", past.folder)
+            if world.rank == 0 and past.record:
+                report_exports(past.folder, past.record, _export_names(job))
+        else:
+            _train(job, identity, past, world, output, stack)
+    return output.path
+
+
+def _read_past(folder: Path) -> _Past:
+    record = Record.read(folder)
+    checkpoints, faults = readable(folder / CHECKPOINTS)
+    require_one_whole({} if checkpoints else faults)
+    own = [each for each in checkpoints if record and each.manifest.source.get("run") == record.run]
+    if own and own[0] is not checkpoints[0]:
+        log.warning("%s is another run's, and stays as it is.", checkpoints[0].folder)
+    return _Past(folder, record, own or checkpoints, faults)
+
+
+def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
+    """Refuses a folder that this job cannot go on in. Returns whether there is nothing left to do."""
+    then, start = past.newest.job if past.newest else past.record.job if past.record else {}, past.progress
+    require_same_run(past.folder, then, identity, job.config.checkpoint.retune)
+    steps, traced = last_of(job, start).step, job.config.train.trace_step or 0
+    require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
+    done = (past.record.exported or 0) if past.record and past.record.finished else 0
+    require(steps >= max(start.step, done), f"{past.folder} is at step {max(start.step, done)}, past this job's end")
+    require(
+        past.checkpoints or done in (0, steps),
+        f"{past.folder} is finished, and has no checkpoint to go on from. Give another output_dir.",
+    )
+    return done == steps
+
+
+def _train(
+    job: Prepared,
+    identity: dict[str, Any],
+    past: _Past,
+    world: World,
+    output: OutputFolder,
+    stack: contextlib.ExitStack,
+) -> None:
+    output.take_over()
+    keeper = Keeper(job, identity, world, output, past.newest, lambda then: not changed_keys(then, identity, True))
+    keeper.check_room(saves=past.progress.step < last_of(job, past.progress).step)
+    keeper.try_disk()
+    engine = Engine(job.chain, keeper.first_weights, world, job.settings)
+    closing = contextlib.ExitStack()
+    closing.callback(engine.close)
+    trainer = trainer_of(Setup(engine, list, keeper.contents, closing))
+    keeper.settle_digests()
+    _describe(job, engine)
+    start = keeper.resume(engine, past.checkpoints, past.faults)
+    gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
+    steps = last_of(job, start).step
+    record = Record(identity, launcher(), run=keeper.run, exports={})
+    if past.record or past.checkpoints:
+        # An attempt may have exported the last step, and ended before its evaluation did.
+        current = bool(past.record and past.record.exported == start.step == steps)
+        exports = set_exports_aside(world, output, past.record, current)
+        record = replace(record, exported=steps if exports else None, exports=exports)
+    output.begin(record, lambda folder: to_yaml(replace(job.config, output_dir=str(folder))), start.step)
+    reporters: list[Reporter] = []
+    if output.metrics:
+        reporters += [Summary(), output.metrics, ProgressDisplay(steps, start.step)]
+        for reporter in reporters:
+            stack.callback(reporter.close)
+    evaluated = world.gather(output.metrics.evaluated if output.metrics else 0)[0]
+    loop = Loop(job, trainer, engine, keeper, reporters, output, evaluated)
+    with signals.deferred():
+        if (end := loop.run(start)).step == steps:
+            # Before the last evaluation, whose failure must not cost the weights.
+            _export(job, trainer, engine, output, steps)
+            loop.evaluate(steps)
+            if has_lost_exports(world, output, _export_names(job)):
+                _export(job, trainer, engine, output, steps)
+            output.update(finished=not end.non_finite)
+        trainer.close()
+    diverged = end.step == steps and end.non_finite
+    require(not diverged, f"The last step was not finite, so the model may have diverged. {DIVERGED}")
+
+
+def _describe(job: Prepared, engine: Engine) -> None:
+    world, limits = engine.world, job.batching.limits
+    kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.threads} threads")
+    config, layout = job.config, f"a pipeline of {world.depth} x {world.replicas} replica(s)"
+    layout = f"schedule={config.schedule.name} on {layout}, " if world.size > 1 else ""
+    log.info("swap=%s on %s, %sin micro-batches of %d", config.swap.name, world.device.type, layout, limits.rows)
+    for rank in engine.planned.planner.owners.first_replica:
+        log.info("%s\n  CPU          %s", "\n".join(describe_rank(engine.planned, rank)), kernels[rank])
+    if engine.planned.forecast:
+        lines = describe_forecast(engine.planned, Flops.of(job.chain), limits, job.batching.batch_size)
+        log.info("%s", "\n".join(lines))
+
+
+def _export_names(job: Prepared) -> list[str]:
+    wanted = {ADAPTER: job.origin.adapter is not None, MODEL: job.config.lora.merge}
+    return [name for name in wanted if wanted[name]]
+
+
+def _export(job: Prepared, trainer: Trainer, engine: Engine, output: OutputFolder, step: int) -> None:
+    def write_adapter(folder: Path) -> None:
+        assert job.origin.adapter is not None
+        engine.export_adapter(folder, job.origin.adapter, job.contents.tokenizer)
+
+    try:
+        for name in _export_names(job):
+            export_somewhere(engine.world, output, name, step, write_adapter if name == ADAPTER else trainer.export)
+    except NotFinite as error:
+        raise Refusal(f"{error} The run has diverged. {DIVERGED}", 0) from error

@@ -1,0 +1,1 @@
+"""Loads, converts and writes Hugging Face models and tokenizers."""

@@ -1,0 +1,98 @@
+"""A job's model as it was given: where its weights come from, and what the export takes over from there."""
+
+import functools
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.model.config import ModelConfig
+from framework.model.hf.conversion import StoredWeights, as_stored, stored_together
+from framework.model.hf.fingerprint import fingerprint_of
+from framework.model.hf.initialize import random_weights
+from framework.model.hf.source import find_file, weight_files
+from framework.model.router import configured_coefficient
+from framework.model.tracing.standins import asks_for_router_logits
+from framework.model.transforms.lora import Adapter
+
+log = logging.getLogger(__name__)
+
+# Yields the first values of the named tensors. It may leave out a buffer, which then keeps the value that it has.
+Weights = Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]]
+
+_PROCESSORS = ("processor", "preprocessor", "video_preprocessor")
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: ModelConfig
+    base: Any  # the skeleton, with no adapters
+    adapter: Adapter | None
+    seed: int
+    device: torch.device
+
+    @property
+    def model(self) -> Any:
+        """The skeleton that is trained."""
+        return self.adapter.model if self.adapter else self.base
+
+    def weights(self) -> Weights:
+        base = self._base_weights
+        return functools.partial(self.adapter.weights, base, self.seed) if self.adapter else base
+
+    def first_columns(self, name: str, count: int) -> Tensor:
+        """The start of each row of a pretrained matrix, in fp32."""
+        assert isinstance(self._base_weights, StoredWeights)
+        return self._base_weights.first_columns(name, count)
+
+    def fingerprint(self) -> str | None:
+        """Of pretrained weights. It samples the files, which tells models apart, and is no check for damage."""
+        if not self.config.pretrained or self.config.path is None:
+            return None
+        return fingerprint_of(weight_files(self.config.path))
+
+    def router_loss(self) -> float:
+        """Its coefficient."""
+        if self.config.router_loss is not None:
+            return self.config.router_loss
+        coefficient = configured_coefficient(self.base)
+        if coefficient and not asks_for_router_logits(self.base):
+            log.info(
+                "As in its config, the model has no router loss. model.router_loss=%g would add its own.", coefficient
+            )
+            return 0.0
+        if asks_for_router_logits(self.base) and not coefficient:
+            log.warning(
+                "The model's config asks for router logits, but has no coefficient, so there is no router loss."
+            )
+        return coefficient
+
+    def untrained(self, trained: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """What is stored beside the chain: other towers, and what transformers does not load."""
+        in_chain = {id(self.model.get_parameter(name)) for name in trained}
+        others = [name for name, weight in self.model.named_parameters() if id(weight) not in in_chain]
+        for group in stored_together(others):
+            values = self._base_weights(group)
+            typed = {name: value.to("cpu", self.base.get_parameter(name).dtype) for name, value in values}
+            yield from as_stored(self.base, typed).items()
+        if isinstance(self._base_weights, StoredWeights):
+            yield from self._base_weights.unused()
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The settings for images, video and sound, without which a server refuses the model."""
+        if self.config.path is None or self.config.uses_shape or self.base.config.get_text_config() is self.base.config:
+            return []
+        return [file for name in _PROCESSORS if (file := find_file(self.config.path, f"{name}_config.json"))]
+
+    @cached_property
+    def _base_weights(self) -> Weights:
+        if not self.config.pretrained:
+            return functools.partial(random_weights, self.base, self.seed, self.device)
+        assert self.config.path is not None
+        return StoredWeights(self.base, weight_files(self.config.path))

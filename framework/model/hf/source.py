@@ -1,0 +1,175 @@
+"""Finds a model's files, and builds the model without its weights."""
+
+import difflib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.core_model_loading import build_glob_alternation
+from transformers.utils import cached_file
+
+from framework.errors import HeadraceError, first_line, require, warn_once
+from framework.model.config import ModelConfig
+from framework.model.hf.initialize import initialize_buffers
+from framework.model.tensors import install, named_tensors
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def find_file(path: str, name: str) -> Path | None:
+    """A file of a model folder or hub repository, downloaded if need be."""
+    if Path(path).is_dir():
+        file = Path(path) / name
+        return file if file.is_file() else None
+    require(not Path(path).exists(), f"{path} is a file, but a model is a folder with a config.json")
+    require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path), f"There is no model folder {path}")
+    try:
+        found = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        raise HeadraceError(f"{path} is not a folder, and the hub did not give it: {first_line(error)}") from error
+    return Path(found) if found else None
+
+
+def lasting_name(path: str | None) -> str | None:
+    """A hub name, or a path that holds in any working directory."""
+    return str(Path(path).absolute()) if path and Path(path).is_dir() else path
+
+
+def weight_files(path: str) -> list[Path]:
+    if single := find_file(path, WEIGHTS):
+        return [single]
+    index = find_file(path, INDEX)
+    if index is None:
+        raise HeadraceError(
+            f"{path} has no {WEIGHTS}. Pickled weights are never opened: convert them to safetensors, "
+            "or start afresh with model.init=random."
+        )
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise HeadraceError(f"{index} is not a safetensors index: {first_line(error)}") from error
+    files = {name: find_file(path, name) for name in names}
+    missing = [name for name, file in files.items() if file is None]
+    require(not missing, f"{path} lacks {', '.join(missing)}, which its index lists")
+    return [file for file in files.values() if file]
+
+
+def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
+    """The model with its parameters on the meta device."""
+    try:
+        if config.uses_shape:
+            return skeleton(_config_of(config.shape), dtype)
+        assert config.path is not None
+        file = find_file(config.path, "config.json")
+        if file is None:
+            refuse_adapter(config.path)
+            raise HeadraceError(f"{config.path} has no config.json")
+        trusted = config.trust_remote_code
+        _require_own_code(config.path, file, trusted)
+        # Code on the hub is fetched by the repository's name.
+        values = transformers.AutoConfig.from_pretrained(
+            config.path if trusted else file.parent, trust_remote_code=trusted
+        )
+        model = skeleton(values, dtype, trusted)
+        for weight in model.parameters() if config.pretrained else ():
+            weight.requires_grad_(weight.is_floating_point())  # as from_pretrained does, even to a fixed table
+        if generation := find_file(config.path, "generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(generation.parent)
+        return model
+    except HeadraceError:
+        raise
+    except Exception as error:  # configs and constructors refuse with errors of many types
+        source = "model.shape" if config.uses_shape else config.path
+        raise HeadraceError(f"Cannot build a causal language model from {source}: {first_line(error)}") from error
+
+
+def refuse_adapter(path: str) -> None:
+    """Refuses a folder with a peft adapter, which `from_pretrained` would apply and Headrace does not."""
+    if not find_file(path, "adapter_config.json"):
+        return
+    merge = "Merge it with peft's merge_and_unload(), save the result to a new folder, and give that as model.path"
+    if find_file(path, "config.json") and (find_file(path, WEIGHTS) or find_file(path, INDEX)):
+        raise HeadraceError(
+            f"{path} has an adapter beside its weights, and training would leave that out. {merge}. "
+            "To train the weights alone, move adapter_config.json out of the folder."
+        )
+    raise HeadraceError(
+        f"{path} holds an adapter, and not a whole model. {merge}. "
+        "If Headrace trained it, the run's model/ is that result, and `headrace export` writes one."
+    )
+
+
+def _require_own_code(path: str, file: Path, trusted: bool) -> None:
+    values = transformers.PreTrainedConfig.get_config_dict(file.parent)[0]
+    require(
+        trusted or not values.get("auto_map") or values.get("model_type") in transformers.CONFIG_MAPPING,
+        f"{path} brings code of its own, which is not run unasked. If you trust it, set model.trust_remote_code=true.",
+    )
+
+
+def position_limit(model: Any) -> int | None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
+
+
+def config_values(model: Any) -> dict[str, Any]:
+    """Without the private ones, such as the path that it came from."""
+    return {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+
+
+def _config_of(shape: dict[str, Any]) -> Any:
+    """A config class takes any key, and would keep a misspelt one without using it."""
+    require("model_type" in shape, "model.shape needs a model_type, such as llama")
+    defaults = transformers.AutoConfig.for_model(shape["model_type"])
+    for key in shape:
+        if not hasattr(defaults, key):
+            if near := difflib.get_close_matches(key, defaults.to_dict(), 1, cutoff=0.85):
+                raise HeadraceError(f"There is no key model.shape.{key}. Did you mean model.shape.{near[0]}?")
+            warn_once(f"{type(defaults).__name__} does not declare {key}, so model.shape.{key} may have no effect.")
+    return transformers.AutoConfig.for_model(**shape)
+
+
+def _require_causal(model: Any) -> None:
+    """A token that sees later ones sees its target, and the padding."""
+    config, problem = model.config.get_text_config(), f"In this {type(model).__name__}, tokens attend to later ones"
+    require(getattr(config, "is_causal", None) is not False, f"{problem}, since its config sets is_causal to false")
+    causal = any(getattr(module, "is_causal", False) for module in model.modules())
+    require(causal or getattr(config, "is_decoder", True), f"{problem}. Set is_decoder to true in its config.")
+
+
+def _auto_class(config: Any) -> Any:
+    """For a checkpoint with a vision tower, the causal class may build the text model alone, under other names."""
+    composite = config.get_text_config() is not config
+    if composite and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _keep_soft_cap(model: Any) -> None:
+    text = model.config.get_text_config()
+    if getattr(text, "attn_logit_softcapping", None) and text._attn_implementation == "sdpa":
+        warn_once("torch's fused attention would drop this model's soft cap, so its own runs, in more time and memory.")
+        text._attn_implementation = "eager"
+
+
+def skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """Dtypes and buffers are those that `from_pretrained` would give."""
+    require(
+        not any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())),
+        "The model's weights are quantized, and cannot be trained. Use its bf16 or fp32 release.",
+    )
+    with torch.device("meta"):
+        model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    _keep_soft_cap(model)
+    _require_causal(model)
+    if kept := model._get_dtype_plan(dtype):
+        pattern = build_glob_alternation(list(kept))[0]
+        stored = model.state_dict().keys()
+        tensors = named_tensors(model).items()
+        install(model, {name: tensor.float() for name, tensor in tensors if name in stored and pattern.search(name)})
+    initialize_buffers(model)
+    return model.train()

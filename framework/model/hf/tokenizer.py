@@ -1,0 +1,96 @@
+"""Finds the model's tokenizer."""
+
+from typing import Any
+
+import tokenizers
+import transformers
+
+from framework.errors import HeadraceError, first_line, require
+from framework.model.config import BYTES, ModelConfig
+from framework.model.hf.source import find_file
+
+_SIGNS = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+# What tools read beside tokenizer.json, or in its place.
+_OTHER_FILES = (
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "tekken.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+)
+# In an export's tokenizer_config.json, this maps its `eos_token` to the one that the data was read with.
+REPLACED_EOS = "replaced_eos"
+
+
+class Tokenizer:
+    """Loads on first use, since rows of token ids need no tokenizer and a preset's would need the network."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+        self._name = config.tokenizer or config.path or BYTES
+        self._loaded: Any = None
+
+    def __call__(self) -> Any:
+        tokenizer = self._load()
+        require(tokenizer is not None, f"The data is text, but {self._name} has no tokenizer. Give model.tokenizer.")
+        return tokenizer
+
+    def for_export(self) -> Any:
+        """None if the model has none, or if it is a preset's that the data did not need."""
+        if self._config.tokenizer:
+            return self()
+        return self._loaded if self._config.uses_shape else self._load()
+
+    def _load(self) -> Any:
+        if self._loaded is None:
+            trusted = self._config.trust_remote_code
+            self._loaded = byte_tokenizer() if self._name == BYTES else pretrained_tokenizer(self._name, trusted)
+        return self._loaded
+
+
+def pretrained_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """None if the model has none."""
+    # For a folder with no tokenizer, transformers would make up an empty one.
+    if not any(find_file(name, sign) for sign in _SIGNS):
+        return None
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        # Held in memory, so that an export does not depend on a folder that may be gone by then.
+        names = {*_OTHER_FILES, *tokenizer.vocab_files_names.values()} - {"tokenizer.json", "tokenizer_config.json"}
+        files = {each: find_file(name, each) for each in sorted(names)}
+        tokenizer.source_files = {each: file.read_bytes() for each, file in files.items() if file}
+        _restore_eos(tokenizer)
+        return tokenizer
+    except Exception as error:  # the tokenizers library raises bare exceptions
+        raise HeadraceError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
+
+
+def source_files(tokenizer: Any) -> dict[str, bytes]:
+    """The contents of the files that lay beside its tokenizer.json, by name."""
+    return getattr(tokenizer, "source_files", {})
+
+
+def replace_eos_on_export(tokenizer: Any, token: str) -> None:
+    """Names the `eos_token` of its exported files. The tokenizer itself keeps its own, by which the data is read."""
+    tokenizer.init_kwargs.pop(REPLACED_EOS, None)
+    if token != tokenizer.eos_token:
+        tokenizer.init_kwargs[REPLACED_EOS] = {token: tokenizer.eos_token}
+
+
+def _restore_eos(tokenizer: Any) -> None:
+    """Gives an export's tokenizer its first EOS back, so that texts end as they did for the model it came from."""
+    replaced, exported = tokenizer.init_kwargs.pop(REPLACED_EOS, {}), tokenizer.eos_token
+    if exported in replaced:  # unless the user has chosen another since
+        tokenizer.eos_token = replaced[exported]
+        replace_eos_on_export(tokenizer, exported)
+
+
+def byte_tokenizer() -> Any:
+    """A token for each byte of UTF-8, and one for the end of a text."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end of text|>")

@@ -1,0 +1,1 @@
+"""Changes a model before it trains: LoRA, freezing, packed attention and tiling."""

@@ -1,0 +1,126 @@
+"""LoRA through peft: a second skeleton with adapters in it, and the way between its weights and the base model's."""
+
+import copy
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from framework.errors import HeadraceError, first_line, require
+from framework.extras import require_extra
+from framework.model.config import LoraConfig
+from framework.model.hf.initialize import seed_from
+from framework.model.tensors import substituted
+from framework.model.tracing.probe import blocks_path
+from framework.model.transforms.freezing import matching
+
+log = logging.getLogger(__name__)
+
+_BASE, _A, _B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
+
+
+class Adapter:
+    def __init__(self, base: Any, config: LoraConfig, base_path: str | None) -> None:
+        """`base` stays as it is, since loading and export need its names."""
+        require_extra("lora", "LoRA")
+        self.base = base
+        targets = _targets(base, config.targets)
+        try:
+            try:
+                self.model, self._config = _adapted(base, config, targets)
+            except ValueError as error:
+                # peft names what it refuses in a family, such as projections that fused kernels bypass.
+                rest = [name for name in targets if repr(_last(name)) not in str(error)]
+                if config.targets or not 0 < len(rest) < len(targets):
+                    raise
+                targets = rest
+                self.model, self._config = _adapted(base, config, targets)
+        except (ValueError, TypeError) as error:
+            raise HeadraceError(f"peft cannot adapt this model; try other lora.targets: {first_line(error)}") from error
+        require(not self._config.target_parameters, "peft would adapt fused experts too. Name fewer lora.targets.")
+        self._config.base_model_name_or_path, self._config.target_modules = base_path, targets
+        self._config.inference_mode = True
+        log.info("LoRA of rank %d on %s", config.rank, ", ".join(sorted(set(map(_last, targets)))))
+
+    def weights(
+        self, base: Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]], seed: int, names: Sequence[str]
+    ) -> Iterator[tuple[str, Tensor]]:
+        others = {name.replace(_BASE, "."): name for name in names if not name.endswith((_A, _B))}
+        for name, value in base(list(others)) if others else ():
+            yield others[name], value
+            del value  # before the next one is read
+        for name in (name for name in names if name.endswith((_A, _B))):
+            shape = self.model.get_parameter(name).shape
+            yield name, first_factor(name, shape, seed) if name.endswith(_A) else torch.zeros(shape)
+
+    def merged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """One layer's tensors as the base model's. Each sum is taken in fp32, and rounded once."""
+        plain = {name.replace(_BASE, "."): value for name, value in tensors.items() if not name.endswith((_A, _B))}
+        for path in (name.removesuffix(_A) for name in tensors if name.endswith(_A)):
+            layer, weight = self.model.get_submodule(path), plain[f"{path}.weight"]
+            change = (tensors[path + _B].float() @ tensors[path + _A].float()).mul_(layer.scaling["default"])
+            plain[f"{path}.weight"] = (change.T if layer.fan_in_fan_out else change).add_(weight).to(weight.dtype)
+        return plain
+
+    def write(self, trained: Mapping[str, Tensor], folder: Path) -> None:
+        """As `PeftModel.save_pretrained` would."""
+        tensors = {
+            f"base_model.model.{name.replace('.default.', '.')}": value.clone() for name, value in trained.items()
+        }
+        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        self._config.save_pretrained(str(folder))
+
+
+def first_factor(name: str, shape: Sequence[int], seed: int) -> Tensor:
+    """Drawn as peft draws it, but seeded by name. The second starts at zero."""
+    generator = torch.Generator().manual_seed(seed_from(seed, name))
+    return nn.init.kaiming_uniform_(torch.empty(shape), math.sqrt(5), generator=generator)
+
+
+def _adapted(base: Any, config: LoraConfig, targets: list[str]) -> tuple[Any, Any]:
+    import peft  # a slow import
+
+    options = {"r": config.rank, "lora_alpha": config.scaled_alpha, "lora_dropout": config.dropout}
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **options)
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it sets right by itself
+        model = peft.inject_adapter_in_model(settings, copy.deepcopy(base))
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.to(layer.get_base_layer().weight.dtype)  # the store keeps fp32 masters under bf16 too
+    return model, settings
+
+
+def _targets(model: Any, patterns: Sequence[str]) -> list[str]:
+    """The blocks' linear layers, by their last names where those can mean nothing else."""
+    prefix, modules = f"{blocks_path(model)}.", dict(model.named_modules())
+    linear = [name for name, module in modules.items() if name.startswith(prefix) and _is_linear(module)]
+    require(linear, f"The blocks of {type(model).__name__} have no linear layer for LoRA to adapt")
+    chosen = matching("lora.targets", patterns, linear, "linear layer of a block") if patterns else set(linear)
+    short = set(map(_last, chosen))
+    # peft would take a short name for that of fused experts too.
+    fused = any(weight.ndim == 3 and "expert" in name for name, weight in model.named_parameters())
+    return sorted(chosen if fused or chosen != {name for name in modules if _last(name) in short} else short)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """A subclass may do more, as some routers do, and then an adapter would not merge into its weight."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return isinstance(module, nn.Linear | Conv1D)
+    inputs, weight = torch.randn(2, module.in_features), torch.randn(3, module.in_features)
+    try:
+        with substituted(module, {"weight": weight} | ({} if module.bias is None else {"bias": torch.zeros(3)})):
+            return torch.allclose(module(inputs), inputs @ weight.T, atol=1e-2)
+    except Exception:  # it takes or returns something else
+        return False
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]

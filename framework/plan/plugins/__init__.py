@@ -1,0 +1,1 @@
+"""Checks a user's own policy or schedule, and explains its mistakes."""

@@ -1,0 +1,1 @@
+"""Measures or estimates layers, links and memory, and asks the planner for a plan."""

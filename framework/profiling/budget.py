@@ -1,0 +1,107 @@
+"""Sets a model against the memory that there is, before any weights load."""
+
+import contextlib
+import itertools
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+
+from framework.distributed import machine
+from framework.distributed.world import World
+from framework.errors import HeadraceError, require, warn_once
+from framework.ops.device import free_memory, total_memory
+from framework.plan.profile import Profile
+from framework.profiling.settings import Settings
+from framework.sizes import format_size
+from framework.store.state import Form
+
+_DTYPES = {2: torch.bfloat16, 4: torch.float32}
+_HEADROOM = 1 << 30  # for kernels that load later and the like, which torch's allocator does not see
+
+
+def device_budget(world: World, asked: int | None) -> int | None:
+    free = free_memory(world.device)
+    if free is None:
+        return asked
+    share = max(free // world.gpu_sharers - _HEADROOM, 0)
+    if asked is not None and asked <= share:
+        return asked
+    if asked is not None:
+        warn_once(f"swap.gpu_memory is {format_size(asked)}, but only {format_size(share)} is free; using that.")
+    if free < total_memory(world.device) // 2:
+        warn_once("Other processes hold most of the GPU's memory, which lowers the budget. nvidia-smi lists them.")
+    return share
+
+
+def host_share(world: World, asked: int | None) -> int:
+    """This rank's even share of what its machine can still give."""
+    needs, held, supply = _machines(world, 0, asked)[socket.gethostname()]
+    return max(supply - held, 0) // len(needs)
+
+
+def check_host_budget(world: World, need: int, asked: int | None, spared: Mapping[str, float] | None = None) -> None:
+    """The budget is per machine, and covers what the ranks' processes hold already."""
+    for host, (needs, held, supply) in _machines(world, need, asked).items():
+        own = {option: size * len(needs) / world.size for option, size in (spared or {}).items()}
+        require_host_memory(sum(needs), held, supply, host, supply == asked, own)
+
+
+def fits_host_budget(world: World, need: int, asked: int | None) -> bool:
+    """Whether `check_host_budget` would pass."""
+    return all(sum(needs) + held <= supply for needs, held, supply in _machines(world, need, asked).values())
+
+
+def savings(profile: Profile, settings: Settings) -> dict[str, float]:
+    """The bytes that each option would spare, over all ranks. Those that keep the precision come first."""
+    trained, form = [bundle for bundle in profile.bundles if bundle.trainable], settings.optimizer.form
+
+    def size(form: Form, gradient: bool) -> int:
+        return sum(form.bytes_of(bundle.count, _DTYPES[bundle.itemsize], gradient=gradient) for bundle in trained)
+
+    now = size(form, not settings.early)
+    sizes = {
+        "train.update=early train.clip_norm=null": now - size(form, False),
+        "optimizer.moments=8bit": now - size(replace(form, eight_bit=True), not settings.early),
+        "optimizer.weights=stochastic": now - size(replace(form, stochastic=True), not settings.early),
+    }
+    return {option: spared for option, spared in sizes.items() if spared}
+
+
+def require_host_memory(
+    store: int, held: int, supply: int, host: str, by_config: bool, spared: Mapping[str, float]
+) -> None:
+    processes = f" and {format_size(held)} for the processes" if held else ""
+    choices = (each for count in range(1, len(spared) + 1) for each in itertools.combinations(spared, count))
+    enough = next((each for each in choices if store + held - sum(map(spared.__getitem__, each)) <= supply), None)
+    option = f" It should fit with {' '.join(enough)}." if enough else ""
+    require(
+        store + held <= supply,
+        f"The job needs at least {format_size(store + held)} of host memory on {host} "
+        f"({format_size(store)} for the store{processes}), but has {format_size(supply)}. "
+        f"{'Raise swap.host_memory' if by_config else 'Free some memory, add machines'}, give swap=auto more GPU "
+        f"memory, or train a smaller model or batch, or LoRA.{option}",
+    )
+
+
+def _machines(world: World, need: int, asked: int | None) -> dict[str, tuple[tuple[int, ...], int, int]]:
+    """For each machine: its ranks' needs, what they hold, and its supply."""
+    reports = world.gather((socket.gethostname(), need, machine.used_host_memory(), machine.free_host_memory()))
+    machines = {}
+    for host in dict.fromkeys(report[0] for report in reports):
+        _, needs, held, free = zip(*(report for report in reports if report[0] == host), strict=True)
+        possible = min(free) + sum(held)
+        machines[host] = needs, sum(held), possible if asked is None else min(asked, possible)
+    return machines
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(budget: int | None) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise HeadraceError(
+            f"The GPU ran out of memory within its budget of {format_size(budget or 0)}. "
+            "Lower train.micro_batch_size or data.seq_len, or raise swap.gpu_memory."
+        ) from error

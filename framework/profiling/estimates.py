@@ -1,0 +1,126 @@
+"""What a model costs, worked out from its shapes alone, for hardware that is absent or not yet measured."""
+
+import math
+from dataclasses import dataclass
+
+from framework.errors import require
+from framework.model.batch import Limits
+from framework.model.chain import Bundle, Chain
+from framework.model.tokens import TokenChain
+from framework.model.transforms.tiling import Tiled
+from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
+from framework.profiling.flops import Flops
+from framework.store.state import FULL, Form
+
+MIB = 1 << 20
+LINKS = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 55e9}  # bytes a second, each way
+
+_BACKWARD, _RECOMPUTATION = 2.1, 0.8  # in forward passes. A recomputation drops its last matmul
+_CORE_UPDATE, _MACHINE_UPDATE = 7e9, 63e9  # bytes of state a second, from one core, and where memory is the limit
+_BYTES_PER_FLOP = 1 / 180  # a GPU's memory bandwidth goes roughly with its arithmetic
+_EAGER_ACTIVATIONS = 1.6
+_SAVED_INPUTS = 8  # what a block of any module keeps, in sizes of its input
+_LATENCY = 1e-3  # seconds for two ranks to agree on a message
+_RAMP_TOKENS = 512  # what a pass loses at the starts and ends of its kernels, in tokens' worth of time
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A described machine, with a GPU for each rank."""
+
+    gpus: int = 1
+    tflops: float = 150.0  # what a GPU sustains on a block, in the training precision
+    link: str = "pcie4"
+    cores: int = 16
+    peer_link: float | None = None  # GB/s between two GPUs; by default, that of `link`
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            fine = isinstance(value, str | None) or 0 < value < math.inf
+            require(fine, f"--{name.replace('_', '-')} is {value}, but must be above 0")
+
+    @property
+    def rates(self) -> Rates:
+        update = min(self.cores * _CORE_UPDATE, _MACHINE_UPDATE) / self.gpus
+        link = LINKS[self.link]
+        on_device, peer = self.tflops * 1e12 * _BYTES_PER_FLOP / 2, self.peer_link * 1e9 if self.peer_link else link
+        return Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6, peer=peer, latency=_LATENCY)
+
+
+def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Form = FULL) -> Profile:
+    def described(bundle: Bundle) -> BundleProfile:
+        count, dtype = bundle.layout.count, bundle.layout.dtype
+        spared = (FULL.bytes_of(count, dtype) - form.bytes_of(count, dtype)) / count
+        return BundleProfile(
+            bundle.layers, count, dtype.itemsize, bundle.layout.trainable, bundle.gathered, spared=spared
+        )
+
+    bundles = [described(bundle) for bundle in chain.bundles]
+    speed = hardware.tflops * 1e12
+    layers = _of_tokens(chain, limits, speed) if isinstance(chain, TokenChain) else _of_any_module(chain, limits, speed)
+    return Profile(tuple(layers), tuple(bundles), chain.router is not None, bool(chain.stored_buffers(chain.head)))
+
+
+def _of_any_module(chain: Chain, limits: Limits, speed: float) -> list[LayerProfile]:
+    """Rough, since a layer is measured before it matters."""
+    feed, layers = chain.largest(limits), [LayerProfile(input_bytes=0)]
+    for layer, boundary in sorted(chain.structure.inputs.items()):
+        size = math.prod(chain.shape(feed, layer)) * boundary.dtype.itemsize
+        forward = size / (speed * _BYTES_PER_FLOP)
+        recomputing, keeping = Passes(forward, forward * (_BACKWARD + 1)), Passes(forward, forward * _BACKWARD)
+        layers.append(LayerProfile(size, recomputing, keeping, _SAVED_INPUTS * size * (layer != chain.head)))
+    return layers
+
+
+def _of_tokens(chain: TokenChain, limits: Limits, speed: float) -> list[LayerProfile]:
+    """A layer's cost is its arithmetic. The stem only looks rows up."""
+    flops = Flops.of(chain)
+    tokens = limits.rows * limits.length
+    layers = [LayerProfile(input_bytes=0)]
+    for layer, boundary in sorted(chain.structure.inputs.items()):
+        count = sum(bundle.layout.count for bundle in chain.bundles if layer in bundle.layers)
+        forward = flops.forward(layer, 1, limits.length) * (tokens + _RAMP_TOKENS) / speed
+        # The head adds each chunk's gradient to its accumulator. Other sums are actions of their own.
+        chunks = math.ceil(tokens / chain.loss_chunk(tokens)) if layer == chain.head else 0
+        backward = forward * _BACKWARD + chunks * 10 * count / (speed * _BYTES_PER_FLOP)
+        layers.append(
+            LayerProfile(
+                input_bytes=tokens * math.prod(boundary.features) * boundary.dtype.itemsize,
+                recomputing=Passes(forward, backward + forward * (1 if layer == chain.head else _RECOMPUTATION)),
+                keeping=Passes(forward, backward),
+                kept_bytes=0 if layer == chain.head else _activations(chain, layer, tokens),
+            )
+        )
+    return layers
+
+
+def with_gaps(chain: Chain, layer: int, peak: int) -> int:
+    """The segment that a pass needs if it holds `peak` bytes at once.
+
+    A weight's gradient does not shrink with the rows, so it may fit none of the gaps that shorter ones leave.
+    """
+    return peak + max([peak // 4, *(weight.nbytes for weight in chain.trained_by(layer).values())])
+
+
+def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -> int:
+    """The most that one pass of one layer needs."""
+
+    def gradients(layer: int) -> int:
+        return sum(profile.bundles[bundle].weight_bytes for bundle in profile.bundles_of([layer]))
+
+    itemsize = chain.structure.inputs[chain.head].dtype.itemsize
+    tokens = limits.rows * limits.length
+    logits = min(chain.loss_chunk(tokens), tokens) * chain.vocabulary
+    head = logits * itemsize + max(logits * (itemsize + (0 if chain.compiled else 12)), gradients(chain.head))
+    blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
+    hidden = 4 * profile.layers[1].input_bytes
+    return max(with_gaps(chain, layer, peak + hidden) for layer, peak in enumerate([*blocks, head]))
+
+
+def _activations(chain: Chain, layer: int, tokens: int) -> int:
+    """A compiled block saves about the input and the output of each of its matrices."""
+    block = chain.blocks[layer - 1]
+    tiles = {id(weight): mlp.tiles for mlp in block.children() if isinstance(mlp, Tiled) for weight in mlp.parameters()}
+    matrices = [weight for weight in block.parameters() if weight.ndim > 1]
+    size = tokens * sum(sum(weight.shape[-2:]) * weight.itemsize / tiles.get(id(weight), 1) for weight in matrices)
+    return int(size * (1 if chain.compiled else _EAGER_ACTIVATIONS))

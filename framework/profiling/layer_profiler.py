@@ -1,0 +1,190 @@
+"""Runs each kind of layer before any weights load, to compile it and to measure its time and its memory."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import transformers
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from framework import ops
+from framework.model.batch import Feed, Limits
+from framework.model.chain import Chain
+from framework.model.compiler import with_workers
+from framework.model.tensors import substituted
+from framework.ops.device import own_random_state, peak_of, retained_by, without_tf32
+from framework.ops.fused import accumulate_
+from framework.plan.profile import Passes, Profile
+from framework.profiling.budget import explaining_out_of_memory
+from framework.profiling.estimates import MIB, with_gaps
+from framework.profiling.stopwatch import Remembered, seconds_of
+from framework.sizes import round_up
+
+_ROUNDING = 256 * MIB  # what the CUDA allocator may add by rounding each long-lived block up to a segment
+_SECONDS = 0.3  # of a block's timing: long enough for a GPU to settle at the clock that it can sustain
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Memory for temporaries, in the allocator's two pools."""
+
+    large: int = 0
+    small: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.large + self.small + _ROUNDING
+
+    @staticmethod
+    def around(large: int, small: int = 0) -> "Workspace":
+        """Adds room for updates. Shorter rows turn large blocks into small ones."""
+        return Workspace(round_up(large + 192 * MIB, 2 * MIB), round_up(small + 64 * MIB, 2 * MIB))
+
+
+@contextlib.contextmanager
+def rehearsing(chain: Chain, threads: int, device_budget: int | None) -> Iterator[None]:
+    """Sets up for rehearsals, which compile, and must compute as the steps will."""
+    workers = threads if chain.compiled and chain.device.type == "cuda" else 1
+    with with_workers(workers), without_tf32(), explaining_out_of_memory(device_budget):
+        yield
+
+
+class Rehearsal:
+    """At the largest shape. On the CPU, temporaries are ordinary host memory, and are not planned."""
+
+    def __init__(self, chain: Chain, limits: Limits, timed: bool, rank: int = 0) -> None:
+        """Each rank remembers its own timings, so that a second launch works from the same as the first."""
+        self._rank = rank
+        self._chain = chain
+        self._limits = limits
+        self._timed = timed
+        self._kinds: dict[int, object] = {}
+        self._peaks: list[tuple[object, tuple[int, int]]] = []  # of temporaries, for each kind
+        self._feed_sizes: list[int] = []
+        if chain.device.type == "cuda":
+            _claim_library_workspaces(chain.device)
+
+    def workspace(self, layers: Iterable[int], feeds: int) -> Workspace:
+        """For running these, of the layers that were rehearsed, with so many micro-batches on the device."""
+        if self._chain.device.type != "cuda":
+            return Workspace()
+        sizes = self._feed_sizes
+        peaks = [(layer, *peak) for layer in layers for kind, peak in self._peaks if kind == self._kinds[layer]]
+        large = max(with_gaps(self._chain, layer, peak + feeds * sum(sizes)) for layer, peak, _ in peaks)
+        small = 2 * max(peak for _, _, peak in peaks) + feeds * sum(min(size, MIB) for size in sizes)
+        return Workspace.around(large, small)
+
+    def run(self, profile: Profile, layers: Sequence[int], keep: bool = False) -> Profile:
+        """The profile with what was measured of these layers: recomputing them, or keeping their activations."""
+        chain, measured = self._chain, list(profile.layers)
+        chain.move_buffers(layers)
+        if chain.device.type != "cuda" and not self._timed:
+            return profile
+        feed = chain.largest(self._limits)
+        found: dict[object, tuple[Passes | None, int]] = {}
+        with own_random_state(chain.device), torch.no_grad():
+            for layer in layers:
+                kind = self._kinds[layer] = self._kind(feed, layer)
+                if kind not in found:
+                    found[kind] = self._measure(feed, layer, kind, keep)
+                passes, kept_bytes = found[kind]
+                if passes and keep:
+                    measured[layer] = replace(measured[layer], keeping=passes, kept_bytes=kept_bytes)
+                elif passes:
+                    measured[layer] = measured[layer].measured_as(passes)
+                elif keep:
+                    measured[layer] = replace(measured[layer], kept_bytes=kept_bytes)
+        tensors = tree_leaves(vars(feed) | {"sides": chain.sides(feed), "buffers": None})
+        storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
+        self._feed_sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        return replace(profile, layers=tuple(measured))
+
+    def _kind(self, feed: Feed, layer: int) -> object:
+        chain = self._chain
+        if layer in (0, chain.head):
+            return layer
+        block = chain.blocks[layer - 1]
+        weights = tuple((weight.shape, weight.dtype, weight.requires_grad) for weight in block.parameters())
+        sides = tuple(getattr(leaf, "shape", None) for leaf in tree_leaves(chain.sides(feed)[layer - 1]))
+        return tuple(type(part).__name__ for part in block.modules()), weights, sides, chain.shape(feed, layer)
+
+    def _measure(self, feed: Feed, layer: int, kind: object, keep: bool) -> tuple[Passes | None, int]:
+        """The layer's times, if they are wanted, and what it keeps between its passes."""
+        chain, device = self._chain, self._chain.device
+        with self._standing_in(feed, layer, keep) as (forward, backward):
+
+            def both() -> None:
+                forward()
+                backward()
+
+            if device.type == "cuda" or chain.compiled:
+                both()  # compiling takes time and memory that later runs do not
+            if device.type == "cuda":
+                self._peaks.append((kind, peak_of(both, device)))
+            kept_bytes = retained_by(forward, device, chain.parameters.values()) if keep else 0
+            feed.graphs.clear()
+            if not self._timed:
+                return None, kept_bytes
+            shape = replace(self._limits, micro_batches=1)
+            facts = chain.facts, kind, shape, chain.compiled, chain.router is not None, keep
+            remembered = Remembered(device, 2, self._rank, transformers.__version__, *facts)
+            if (seconds := remembered.get()) is None:
+                ops.load()  # or their build, in the background, would slow the timing
+                duration = _SECONDS if layer > 0 and device.type == "cuda" else _SECONDS / 10
+                whole, first = seconds_of(both, device, duration), seconds_of(forward, device, duration / 3)
+                seconds = remembered.put([first, max(whole - first, 0.0)])
+            feed.graphs.clear()
+            return Passes(*seconds), kept_bytes
+
+    @contextlib.contextmanager
+    def _standing_in(self, feed: Feed, layer: int, keep: bool) -> Iterator[tuple[Callable[[], None], ...]]:
+        """The layer's two passes, as the executor runs them, on noise."""
+        chain = self._chain
+
+        def noise(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            tensor = torch.zeros(shape, dtype=dtype, device=chain.device)
+            return tensor.normal_(std=0.02) if dtype.is_floating_point else tensor
+
+        def hidden_state(at: int) -> Tensor:
+            return noise(chain.shape(feed, at), chain.structure.inputs[at].dtype)
+
+        hidden = hidden_state(layer) if layer > 0 else None
+        gradient, scale = hidden_state(min(layer + 1, chain.head)), torch.tensor(1e-4, device=chain.device)
+        output = torch.empty_like(gradient)
+        by_load = torch.zeros(2, chain.router.experts, device=chain.device) if chain.router else None
+        sums: dict[str, Tensor] = {}
+
+        def accumulate(gradients: dict[str, Tensor]) -> None:
+            for name, part in gradients.items():
+                accumulate_(sums[name].view(-1), [part.contiguous().view(-1)], started=True)
+
+        def forward() -> None:
+            if layer != chain.head:
+                output.copy_(chain.forward(layer, feed, hidden, keep))
+                feed.loads.clear()
+
+        def backward() -> None:
+            if hidden is not None and layer == chain.head:
+                chain.loss_and_gradient(feed, hidden, scale, gradient, accumulate)
+            else:
+                chain.backward(layer, feed, hidden, gradient, by_load)
+
+        layouts = [bundle.layout for bundle in chain.bundles if layer in bundle.layers]
+        try:
+            for layout in layouts:
+                chain.bind(layout.views(noise((layout.count,), layout.dtype)))
+                if layout.trainable and layer == chain.head:
+                    sums |= layout.views(torch.zeros(layout.count, device=chain.device))
+            with substituted(chain.model, {name: kept.clone() for name, kept in chain.stored_buffers(layer).items()}):
+                yield forward, backward
+        finally:
+            chain.unbind(name for layout in layouts for name in layout.names)
+
+
+def _claim_library_workspaces(device: torch.device) -> None:
+    """cuBLAS keeps a block for each thread. Cut later from a large cached segment, it would pin all of that."""
+    weight = torch.ones(16, 16, device=device, requires_grad=True)
+    with torch.enable_grad():
+        torch.nn.functional.linear(weight, weight, weight[0]).sum().backward()

@@ -1,0 +1,113 @@
+"""Measures the link and the optimizer, with all ranks loading the machine at once, and messages between ranks."""
+
+import contextlib
+import itertools
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from framework import ops
+from framework.distributed.links import Links
+from framework.distributed.world import World
+from framework.ops.arithmetic import Coefficients
+from framework.ops.device import use_in_this_thread
+from framework.ops.streams import Stream
+from framework.plan.profile import Rates
+from framework.plan.program import Channel
+from framework.profiling.stopwatch import Remembered, seconds_of
+from framework.store.layout import Entry, Layout
+from framework.store.state import FULL, Form, State
+
+_SECONDS = 0.12  # of each measurement
+_MESSAGES = 7
+_NO_PEER = 1e12  # any rate will do
+_STILL = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1, step=0, unbias=1, eps=1)
+
+
+def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
+    machines = world.gather(socket.gethostname())
+    facts = dtype, form, machines, world.rank, world.threads, ops.instruction_sets()[0]
+    remembered = Remembered(world.device, 8, "rates", *facts)
+    values = remembered.get()
+    if not all(world.gather(values is not None)) or values is None:
+        values = remembered.put([*_measure(world, dtype, form), *_between_ranks(world)])
+    return Rates(*values)
+
+
+def measure_alone(world: World, dtype: torch.dtype) -> Rates:
+    """Anew, and for a single rank."""
+    return Rates(*_measure(world, dtype, FULL))
+
+
+def _between_ranks(world: World) -> list[float]:
+    """The rate and the latency from the first rank to the last, which is on another machine if any is."""
+    if world.size == 1:
+        return [_NO_PEER, 0.0]
+    channel, size = Channel("probe", (0, world.size - 1)), 1 << (25 if world.device.type == "cuda" else 22)
+
+    def seconds(count: int) -> float:
+        message, times = torch.zeros(count, dtype=torch.uint8, device=world.device), []
+        for _ in range(_MESSAGES):
+            start = time.perf_counter()
+            links.carry(channel, message)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    with contextlib.closing(Links(world, [channel])) as links:
+        latency, whole = world.gather((seconds(1), seconds(size)) if world.rank in channel.ranks else (0.0, 0.0))[-1]
+    return [size / max(whole - latency, whole / 10), latency]
+
+
+def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
+    device, on_gpu = world.device, world.device.type == "cuda"
+
+    def layout(count: int) -> Layout:
+        return Layout(dtype, True, (Entry("probe", (count,), 0, count),), count)
+
+    def size(state: State) -> int:
+        return FULL.bytes_of(state.layout.count, dtype)
+
+    # Large enough to leave the caches, on a machine with a GPU.
+    stored = State.on_host(layout(1 << (26 if on_gpu else 21)), on_gpu, form=form)
+    staged = State.on_device(layout(1 << (23 if on_gpu else 20)), device)
+    assert staged.mean is not None and staged.square is not None
+    host = ops.pinned_empty((2, 8, staged.mean.numel()), torch.float32, pin=on_gpu)
+    sources, targets = map(itertools.cycle, host)
+    up, down = staged.mean, staged.square
+    loads: list[tuple[int, Callable[[], object]]] = [
+        (up.nbytes, lambda: up.copy_(next(sources), non_blocking=True)),
+        (down.nbytes, lambda: next(targets).copy_(down, non_blocking=True)),
+        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.threads, scales=stored.scales)),
+    ]
+
+    def rate(load: tuple[int, Callable[[], object]]) -> float:
+        stream, start, runs = Stream.on(device), time.perf_counter(), 0
+        with stream.current():
+            previous = stream.record()
+            while time.perf_counter() - start < _SECONDS:
+                load[1]()
+                # One run stays queued behind the one that is awaited, so the link never rests.
+                awaited, previous = previous, stream.record()
+                Stream().wait(awaited)
+                runs += 1
+            stream.drain()
+        return load[0] * runs / (time.perf_counter() - start)
+
+    def update_on_device() -> None:
+        ops.adamw_(*staged.operands(slice(None)), _STILL, world.threads)
+
+    for _, work in [*loads, (0, update_on_device)]:
+        work()
+    on_device = size(staged) / seconds_of(update_on_device, device, _SECONDS / 4)
+    alone = []
+    for load in loads:
+        world.gather(None)
+        alone.append(rate(load))
+    world.gather(None)
+    with ThreadPoolExecutor(len(loads), initializer=use_in_this_thread, initargs=(device,)) as pool:
+        slowed = [min(busy / quiet, 1.0) for busy, quiet in zip(pool.map(rate, loads), alone, strict=True)]
+    return [*alone, on_device, (slowed[0] + slowed[1]) / 2, slowed[2]]

@@ -1,1 +1,0 @@
-"""Runs programs: lanes, slots, transfers, and messages between ranks."""

@@ -1,0 +1,196 @@
+"""Borrows a user's module. Its parameters make way for the store's, and come back trained."""
+
+import contextlib
+import copy
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.errors import HeadraceError, require
+from framework.model.tensors import aliases, named_tensors, substituted
+from framework.model.tracing.probe import blocks_in
+
+_NORMS = nn.modules.batchnorm._NormBase  # their kernels want fp32 weights beside fp32 statistics
+_TABLES = nn.Embedding, nn.EmbeddingBag
+_on_loan = weakref.WeakSet[nn.Module]()
+
+
+@dataclass(frozen=True)
+class _Home:
+    """Where a parameter's values lay. The memory lives on if the user has a view of it, such as a `state_dict`."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    offset: int
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    span: range  # of addresses
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Home":
+        storage = weakref.ref(tensor.untyped_storage())
+        return _Home(storage, int(tensor.storage_offset()), tensor.stride(), tensor.dtype, _span(tensor))
+
+
+class Loan:
+    def __init__(self, model: nn.Module) -> None:
+        require(isinstance(model, nn.Module), f"The model is a {type(model).__name__}, and not a torch.nn.Module")
+        self.model = model
+        self.tensors = named_tensors(model)
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.aliases = aliases(model)
+        require(model not in _on_loan, "Another Trainer has this model's weights. Close that one first.")
+        self._stored = list(model.state_dict())
+        for name, tensor in self.tensors.items():
+            empty = tensor.is_meta or nn.parameter.is_lazy(tensor)
+            require(not empty, f"{name} has no values yet. Give a model that is in host memory.")
+        require_no_gradient_hooks(self.tensors)
+        compiled = any(part._compiled_call_impl or hasattr(part, "_orig_mod") for part in model.modules())
+        require(not compiled, "The model is compiled. Give the plain one, and compile=True.")
+        self._emptied: set[str] = set()
+        self._homes: dict[str, _Home] = {}  # of the trained parameters
+
+    def require_trainable(self, trained: Collection[str]) -> None:
+        first_at: dict[int, str] = {}
+        for name, weight in self.parameters.items():
+            if name in trained and weight.requires_grad and weight.numel():
+                owner = self.model.get_submodule(name.rpartition(".")[0])
+                sparse = weight.layout != torch.strided or (isinstance(owner, _TABLES) and owner.sparse)
+                require(not sparse, f"{name} has sparse gradients, and the store's are dense. Set sparse=False.")
+                other = first_at.setdefault(weight.data_ptr(), name)
+                require(other == name, f"{name} and {other} share their memory. Tie them by making them one Parameter.")
+
+    def by_alias(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The module's own tensors, under all their names."""
+        return {alias: self.tensors[name] for name in names for alias in self.aliases[name]}
+
+    @contextlib.contextmanager
+    def as_skeleton(self, trained: Collection[str], dtype: torch.dtype | None) -> Iterator[None]:
+        """Puts parameters on the meta device, and copies of the buffers, in the module for a while."""
+        stand_ins = {name: self._stand_in(name, name in trained, dtype) for name in self.tensors}
+        everything = {alias: stand_ins[name] for name, group in self.aliases.items() for alias in group}
+        _on_loan.add(self.model)
+        try:
+            with substituted(self.model, everything):
+                yield
+        finally:
+            _on_loan.remove(self.model)
+
+    def first_weights(self, names: Sequence[str]) -> Iterable[tuple[str, Tensor]]:
+        return [(name, self.tensors[name].detach()) for name in names]
+
+    def empty(self, taken: Mapping[str, Tensor]) -> None:
+        """Frees the parameters that the store has without loss. They hold NaN meanwhile."""
+        for name, stand_in in taken.items():
+            parameter = self.parameters[name]
+            parameter.grad = None
+            if stand_in.requires_grad or stand_in.dtype == parameter.dtype:
+                if stand_in.requires_grad:
+                    self._homes[name] = _Home.of(parameter)
+                blank = parameter.new_full((), math.nan if parameter.is_floating_point() else 0)
+                parameter.data = blank.expand(parameter.shape)
+                self._emptied.add(name)
+
+    def give_back(self, name: str, value: Tensor) -> None:
+        """What was only converted keeps its own precision."""
+        tensor, home = self.tensors[name], self._homes.get(name)
+        if home and (storage := home.storage()) is not None:
+            there = torch.empty(0, dtype=home.dtype, device=storage.device)
+            tensor.data = there.set_(storage, home.offset, tensor.shape, home.stride).copy_(value)
+        elif name in self._emptied or not torch.equal(tensor.to(value), value):
+            tensor.data = value.to(tensor.device, tensor.dtype)
+
+    def views_of(self, among: Callable[[], Iterable[Tensor]]) -> list[tuple[Tensor, list[str]]]:
+        """The tensors over the former memory of emptied parameters, each with all that it overlaps."""
+        alive = [(name, storage) for name, home in self._homes.items() if (storage := home.storage()) is not None]
+        by_storage = defaultdict(list)
+        for name, storage in alive:
+            by_storage[id(storage)].append(name)
+        views = []
+        for tensor in among() if alive else ():
+            candidates = by_storage.get(id(tensor.untyped_storage()), ())
+            if shared := [name for name in candidates if _overlap(self._homes[name].span, _span(tensor))]:
+                views.append((tensor, shared))
+        return views
+
+    def state_dict(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """With the module's own values for what the store lacks."""
+        values = {
+            name: trained[name] if name in trained else own.detach().cpu().clone() for name, own in self.tensors.items()
+        }
+        by_alias = {alias: values[name] for name, group in self.aliases.items() for alias in group}
+        return {key: by_alias[key] for key in self._stored if key in by_alias}
+
+    def _stand_in(self, name: str, trained: bool, dtype: torch.dtype | None) -> Tensor:
+        tensor, owner = self.tensors[name], self.model.get_submodule(name.rpartition(".")[0])
+        # transformers chooses its buffers' dtypes itself, and keeps rotary tables in fp32.
+        keeps = isinstance(owner, _NORMS) or (name not in self.parameters and hasattr(self.model, "config"))
+        converted = dtype if tensor.is_floating_point() and not (keeps and dtype == torch.bfloat16) else None
+        if name not in self.parameters:
+            return tensor.detach().to("cpu", converted, copy=True)
+        blank = torch.empty(tensor.shape, dtype=converted or tensor.dtype, device="meta")
+        return nn.Parameter(blank, trained and tensor.requires_grad)
+
+
+def require_no_gradient_hooks(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise HeadraceError(
+                f"{name} has a gradient hook, which would never run. Remove it, and read or edit `.grad` in a hook "
+                "from the optimizer's register_step_pre_hook."
+            )
+
+
+def _span(tensor: Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def _overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
+
+
+def listed_blocks(model: nn.Module, path: str) -> list[str]:
+    """The members of a list. Of a model that is one itself, those between the first with weights and the last."""
+    lists = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+    found = {name: module for name, module in model.named_modules() if isinstance(module, lists)}
+    require(path in found, f"blocks is {path!r}, but the model's lists are: {', '.join(filter(None, list(found)[:8]))}")
+    members, seen = found[path]._modules, set[int]()
+    for key, member in members.items():
+        assert member is not None
+        if id(member) in seen:
+            require(
+                not named_tensors(member), f"{path or 'The model'} holds one module twice, the second time as {key}"
+            )
+            members[key] = copy.copy(member)  # one activation is often used throughout
+        seen.add(id(member))
+    names = blocks_in(model, path)
+    if not path:
+        weighty = [at for at, name in enumerate(names) if list(model.get_submodule(name).parameters())] or [0]
+        names = names[weighty[0] + 1 : weighty[-1]] or names[weighty[0] + 1 :] or names[-1:]
+    require(names, f"{path or 'The model'} holds no block")
+    return names
+
+
+@contextlib.contextmanager
+def without_shortcuts(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+
+        def override(module: nn.Module, key: str, value: Any) -> None:
+            own = vars(module)
+            stack.callback(own.update, {key: own[key]}) if key in own else stack.callback(own.pop, key)
+            own[key] = value
+
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):  # it would move its weights out of the store
+                override(module, "flatten_parameters", lambda: None)
+            if isinstance(module, nn.TransformerEncoder):  # a nested hidden state has no shape
+                override(module, "use_nested_tensor", False)
+            if vars(module).get("gradient_checkpointing") is True:  # the placement settles what is recomputed
+                override(module, "gradient_checkpointing", False)
+        yield

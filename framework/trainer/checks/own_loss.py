@@ -1,0 +1,103 @@
+"""Decides from a language model's code whether its loss is transformers' usual one, which can be taken in chunks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from framework.model.tracing.custom import custom_code, global_forward_hook_tables, is_custom
+from framework.model.tracing.probe import layer_holding
+
+
+def why_not_usual(model: Any, blocks: Sequence[str], harmless: Collection[object] = ()) -> str | None:
+    """No code of the user's may run on the chunks, apart from any that is known to be harmless."""
+    for name, module in _given_chunks(model, blocks).items():
+        if any(code not in harmless for code in custom_code(module)):
+            return f"{name or 'the model'} has a `forward` or a hook that is not transformers' own"
+    for owner, function in loss_functions(model):
+        overridden = type(owner.module).loss_function is not PreTrainedModel.loss_function
+        if overridden or is_custom(function) or (owner.is_set and function is not ForCausalLMLoss):
+            return "the model has its own loss_function"
+    return None
+
+
+def _given_chunks(model: Any, blocks: Sequence[str]) -> dict[str, nn.Module]:
+    """All that lies outside the blocks, but for the input embedding, since what it gives in those calls is dropped."""
+    embedding = set(model.get_input_embeddings().modules())
+    return {
+        name: each for name, each in model.named_modules() if not layer_holding(blocks, name) and each not in embedding
+    }
+
+
+class Onlookers:
+    """The forward hooks that have come onto the chunks' way since the Trainer opened. They may look, and no more."""
+
+    def __init__(self, model: Any, blocks: Sequence[str]) -> None:
+        tables = [("every module", table) for table in global_forward_hook_tables()]
+        for name, module in _given_chunks(model, blocks).items():
+            tables += [(name, module._forward_pre_hooks), (name, module._forward_hooks)]
+        self._places = [
+            (name, table, key, hook) for name, table in tables for key, hook in table.items() if is_custom(hook)
+        ]
+        self.hooks = [hook for *_, hook in self._places]
+
+    @contextlib.contextmanager
+    def watched(self, refuse: Callable[[str], None]) -> Iterator[None]:
+        """`refuse` is given the reason if a hook changes anything."""
+        for name, table, key, hook in self._places:
+            table[key] = functools.partial(_look, hook, functools.partial(refuse, _altered(name)))
+        try:
+            yield
+        finally:
+            for _, table, key, hook in self._places:
+                if key in table:  # a hook may remove itself
+                    table[key] = hook
+
+
+def _look(hook: Callable[..., Any], refuse: Callable[[], None], module: nn.Module, *given: Any) -> None:
+    def marks() -> list[object]:
+        leaves = tree_leaves(given)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return [*map(id, leaves), *((tensor._version, len(tensor._backward_hooks or ())) for tensor in tensors)]
+
+    before = marks()
+    result = hook(module, *given)
+    if (result is not None and result is not given[-1]) or marks() != before:
+        refuse()
+
+
+def _altered(name: str) -> str:
+    return changed_since_opening(f"{name or 'the model'} has a hook that changes values or gradients")
+
+
+def changed_since_opening(reason: str) -> str:
+    return (
+        f"The Trainer takes the usual loss over next tokens in chunks, but since it was made {reason}. "
+        "Make that change before you make the Trainer."
+    )
+
+
+class LossOwner:
+    """Reads a model's `loss_function` without the warning that transformers logs where it is the default."""
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        self.module = module
+
+    @property
+    def is_set(self) -> bool:
+        return "_loss_function" in vars(self.module)
+
+    @property
+    def loss_function(self) -> Any:
+        usual = LOSS_MAPPING.get(getattr(self.module, "loss_type", ""), LOSS_MAPPING["ForCausalLM"])
+        return vars(self.module).get("_loss_function", usual)
+
+
+def loss_functions(model: nn.Module) -> list[tuple[LossOwner, Any]]:
+    owners = [LossOwner(module) for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return [(owner, owner.loss_function) for owner in owners]

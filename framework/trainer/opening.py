@@ -1,0 +1,236 @@
+"""Finds the chain of a user's module, and how its batches are to be cut."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.distributed.world import ParallelConfig, World
+from framework.errors import HeadraceError, require, require_choice, warn_once
+from framework.model.batch import COMPILED_LENGTH_MULTIPLE, Limits, usual_micro_batch_size
+from framework.model.chain import Chain
+from framework.model.hf.source import DTYPES
+from framework.model.module import LossFunction, ModuleChain, Rows, Task
+from framework.model.router import configured_coefficient
+from framework.model.tensors import in_mode
+from framework.model.tokens import TokenChain
+from framework.model.tracing.probe import Trial, blocks_in, blocks_path
+from framework.model.tracing.replay import scopes_of
+from framework.model.tracing.snapshot import restore
+from framework.model.tracing.standins import asks_for_router_logits
+from framework.model.transforms.isolation import require_causal
+from framework.objectives.loss_reduction import LabelCount, observed_count, require_mean
+from framework.ops.device import own_random_state
+from framework.plan.policies import SwapConfig
+from framework.plan.schedules import ScheduleConfig
+from framework.trainer.batches import Count, ModuleDealer, TokenDealer, is_tokens, size_of, taken
+from framework.trainer.borrowing.borrowed_model import listed_blocks
+from framework.trainer.checks.noisy import NoisyModel, differs, snapshots_of
+from framework.trainer.checks.own_loss import why_not_usual
+from framework.trainer.checks.splitting import Splitting
+from framework.trainer.checks.trials import (
+    has_usual_loss,
+    overwritten_weights,
+    require_independent,
+    require_self_contained,
+    require_usable_hooks,
+)
+
+Dealer = ModuleDealer | TokenDealer
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The Trainer's options."""
+
+    loss: LossFunction | None
+    count: Count | None
+    blocks: str | None
+    micro_batch_size: int | None
+    clip_norm: float | None
+    precision: str | None
+    compile: bool | None
+    swap: SwapConfig
+    schedule: ScheduleConfig
+    parallel: ParallelConfig
+    device: str
+
+    def __post_init__(self) -> None:
+        require_choice("device", self.device, ("auto", "cuda", "cpu"))
+        require_choice("precision", self.precision or "fp32", tuple(DTYPES))
+        size, limit = self.micro_batch_size, self.clip_norm
+        require(
+            size is None or (isinstance(size, int) and size > 0), f"micro_batch_size is {size!r}, but must be above 0"
+        )
+        require(limit is None or limit > 0, f"clip_norm is {limit}, but must be above 0")
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return DTYPES[self.precision] if self.precision else None
+
+
+@dataclass(frozen=True)
+class Opened:
+    chain: Chain
+    dealer: Dealer
+    limits: Limits
+    splitting: Splitting
+    known: set[str]  # what the trials saw: the names of state that changes, and a summary of the loss's graph
+    metric_count: Callable[[Any], float] | None = None  # the terms of a metric's mean, if they are not the loss's
+
+
+def open_chain(model: Any, example: Rows, wishes: Wishes, world: World) -> Opened:
+    """The model's parameters are on the meta device. It is tried in training mode, where it draws most."""
+    rows, plain = size_of(example), wishes.loss is None and wishes.count is None and wishes.blocks is None
+    tokens = plain and _is_causal(model) and is_tokens(example)
+    length = example.kwargs["input_ids"].shape[1] if tokens else 1
+    size = min(wishes.micro_batch_size or usual_micro_batch_size(rows, length, world.depth, world.replicas), rows)
+    limits = Limits(math.ceil(rows / size), size, length)
+    modes = {module: module.training for module in model.modules()}
+    with in_mode(model, training=True):
+        with _state_restored(model, wishes.loss):
+            opened = _of_tokens(model, wishes, limits, world) if tokens else None
+            opened = opened or _of_module(model, example, wishes, limits, world)
+        splitting = opened.splitting
+        require_usable_hooks(model, opened.chain.structure.blocks)
+        splitting.asked = wishes.micro_batch_size is not None
+        splitting.study(example)
+        if size < rows and not _may_split(splitting, example, modes):
+            opened = _unsplit(opened, example)
+        splitting.watch()
+        if opened.limits.micro_batches > 1 or world.size > 1:
+            splitting.count_once_a_step()
+        return replace(opened, known=splitting.state.written | _first_graph(opened, example))
+
+
+def _of_tokens(model: Any, wishes: Wishes, limits: Limits, world: World) -> Opened | None:
+    compiled = world.device.type == "cuda" if wishes.compile is None else wishes.compile
+    consequence = "a micro-batch's logits are made at once, and blocks are compiled only with compile=True"
+    if reason := why_not_usual(model, blocks_in(model, blocks_path(model, _trial_with_labels(model)))):
+        warn_once(f"The model's own loss is used, since {reason}. So {consequence}.")
+        return None
+    router_loss = configured_coefficient(model) if asks_for_router_logits(model) else 0
+    chain = TokenChain(model, world.device, compiled, router_loss)
+    if not has_usual_loss(chain):
+        warn_once(f"The model's loss is not the usual one over next tokens, so {consequence}.")
+        return None
+    require_causal(chain)
+    whole = ModuleDealer(limits.rows, LabelCount(first=1), {"use_cache": False, **_without_router(model)}, True)
+    noisy = NoisyModel(Task(model, _own_loss, wishes.dtype), whole, chain.structure.blocks, world.device)
+    if noisy.scopes():
+        require_self_contained(chain, Trial.on_tokens(model))
+        chain.overwritten = overwritten_weights(chain, Trial.on_tokens(model))
+    vocabulary = min(chain.vocabulary, model.get_input_embeddings().weight.shape[0])
+    dealer = TokenDealer(limits.rows, limits.length, COMPILED_LENGTH_MULTIPLE if compiled else 1, vocabulary)
+    return Opened(chain, dealer, limits, Splitting(chain, noisy, limits.rows, world.size), set())
+
+
+def _of_module(model: Any, example: Rows, wishes: Wishes, limits: Limits, world: World) -> Opened:
+    device = world.device
+    uncached = {"use_cache": False} if getattr(getattr(model, "config", None), "use_cache", False) else {}
+    dealer = ModuleDealer(limits.rows, wishes.count, uncached, own_loss=wishes.loss is None)
+    task, pair = Task(model, wishes.loss or _own_loss, wishes.dtype, counts=wishes.count is None), _pair(example)
+    trial = task.trial(dealer.ready(pair), device)
+    path = "" if wishes.blocks is None and isinstance(model, nn.Sequential) else wishes.blocks
+    blocks = listed_blocks(model, blocks_path(model, trial) if path is None else path)
+    chain = ModuleChain(task, trial, blocks, dealer(example)[0], bool(wishes.compile))
+    require_independent(chain, trial)
+    require_self_contained(chain, trial)
+    chain.overwritten = overwritten_weights(chain, trial)
+    observed = observed_count(task, dealer.ready(pair), device)
+    dealer = replace(dealer, count=wishes.count or observed)
+    unweighted = replace(observed, weight=None) if observed and observed.weight is not None else None
+    splitting = Splitting(chain, NoisyModel(task, dealer, blocks, device), limits.rows, world.size)
+    return Opened(chain, dealer, limits, splitting, set(), unweighted)
+
+
+def _may_split(splitting: Splitting, example: Rows, modes: dict[nn.Module, bool]) -> bool:
+    """A split that would change the result is refused if the user asked for it, and otherwise not made."""
+    asked, noisy = splitting.asked, splitting.model
+    try:
+        if isinstance(splitting.chain, ModuleChain) and not splitting.state.obstacle:
+            with _state_restored(noisy.task.model, noisy.task.loss) as restore_state:
+                require_mean(noisy.task, _pair(example), noisy.dealer, noisy.device, restore_state)
+        obstacle = splitting.obstacle(example)
+        require(not obstacle, f"The batch cannot be split into micro-batches, since {obstacle}.")
+    except HeadraceError as error:
+        if asked:
+            raise
+        warn_once(f"The batch runs whole, which takes more memory and keeps one rank busy at a time. {error}")
+        return False
+    statistics = splitting.statistics(modes)
+    if statistics and asked:
+        splitting.warn_of_split(statistics, size_of(example))
+    elif statistics:
+        warn_once(
+            f"{statistics} must see the whole batch, which takes more memory and keeps one rank busy at a time. "
+            "Give micro_batch_size to split it anyway."
+        )
+    return asked or not statistics
+
+
+def _unsplit(opened: Opened, example: Rows) -> Opened:
+    rows = opened.splitting.size = size_of(example)
+    dealer = replace(opened.dealer, size=rows)
+    if isinstance(opened.chain, ModuleChain) and isinstance(dealer, ModuleDealer):
+        opened.chain.plan_for(dealer.ready(example))
+    return replace(opened, dealer=dealer, limits=replace(opened.limits, micro_batches=1, rows=rows))
+
+
+def _first_graph(opened: Opened, example: Rows) -> set[str]:
+    """The graph of the loss that the trials have covered. On rows that are all alike they showed nothing."""
+    chain, dealer = opened.chain, opened.dealer
+    if not isinstance(chain, ModuleChain) or not isinstance(dealer, ModuleDealer):
+        return set()
+    alike = any(tensor.ndim > 1 and tensor.equal(tensor[:1].expand_as(tensor)) for tensor in example.tensors[:1])
+    if alike or (opened.limits.micro_batches == 1 and opened.splitting.ranks == 1):
+        return set()
+    with _state_restored(chain.model, chain.task.loss), own_random_state(chain.device):
+        return chain.graphs_of(dealer.ready(_pair(example)))
+
+
+@contextlib.contextmanager
+def _state_restored(model: nn.Module, loss: LossFunction | None) -> Iterator[Callable[[], None]]:
+    """A trial must not advance the user's counters and generators. It gives a function that restores them early."""
+    snapshots = snapshots_of(scopes_of(model, (), loss, lambda name: True), buffers=False)
+
+    def restore_state() -> None:
+        for snapshot in snapshots.values():
+            restore(snapshot.changes(differs))
+
+    try:
+        yield restore_state
+    finally:
+        restore_state()
+
+
+def _pair(example: Rows) -> Rows:
+    return taken(example, [0, size_of(example) - 1])
+
+
+def _trial_with_labels(model: Any) -> Trial:
+    """A `forward` of the user's own may need them. The trial ends at the first block."""
+    ids = torch.ones(2, 5, dtype=torch.int64)
+    return Trial(lambda: model(input_ids=ids, labels=ids, attention_mask=ids), ids.device)
+
+
+def _without_router(model: Any) -> dict[str, bool]:
+    return {"output_router_logits": False} if asks_for_router_logits(model) else {}
+
+
+def _own_loss(output: Any, labels: Any) -> Tensor:
+    loss = output if isinstance(output, Tensor) else getattr(output, "loss", None)
+    require(
+        isinstance(loss, Tensor) and loss.numel() == 1, "the model returns no loss. Give the Trainer a loss function"
+    )
+    assert loss is not None
+    return loss
+
+
+def _is_causal(model: Any) -> bool:
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return generates and not model.config.is_encoder_decoder

@@ -1,0 +1,147 @@
+"""Makes an engine for a user's module, and undoes that afterwards."""
+
+import functools
+import logging
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from framework.checkpoint.model_files import Contents
+from framework.distributed.causes import Refusal
+from framework.distributed.world import World
+from framework.engine.engine import Engine
+from framework.engine.interrupts import uninterrupted
+from framework.errors import require, warn_once
+from framework.model.chain import Chain
+from framework.model.hf.conversion import as_stored
+from framework.model.module import Rows
+from framework.ops.device import own_random_state
+from framework.optim.given import Given
+from framework.profiling.settings import Settings
+from framework.trainer.batches import digest, rows_of
+from framework.trainer.borrowing.access import Access
+from framework.trainer.borrowing.borrowed_model import Loan, without_shortcuts
+from framework.trainer.opening import Dealer, Opened, Wishes, open_chain
+from framework.trainer.process import entered
+from framework.trainer.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a `Trainer` works with."""
+
+    engine: Engine
+    deal: Callable[[Any], Sequence[Any]]  # from a batch to its micro-batches
+    contents: Contents | None  # of an export
+    closing: ExitStack
+    borrowed: "Borrowed | None" = None  # the command line's model is its own
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """What there is for a user's module."""
+
+    loan: Loan
+    opened: Opened
+    access: Access
+    supervisor: Supervisor
+
+
+def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: Rows, wishes: Wishes) -> Setup:
+    """If this fails, the module is as it was."""
+    loan = Loan(model)
+    given = Given(optimizers, loan.parameters)
+    loan.require_trainable(given.names)
+    with ExitStack() as stack:
+        stack.callback(given.unpin_state)
+        world = stack.enter_context(entered(wishes.device, wishes.parallel))
+        last = stack.enter_context(ExitStack())  # it ends after the module has its own tensors again
+        with without_shortcuts(model):
+            with world.together():
+                stack.enter_context(loan.as_skeleton(given.names, wishes.dtype))
+                opened = open_chain(model, example, wishes, world)
+                _settle_parameters(chain := opened.chain, given, world)
+            settings = _settings(opened, wishes, world)
+            with own_random_state(world.device):
+                engine = stack.enter_context(closing(Engine(chain, loan.first_weights, world, settings, given)))
+        chain.replay.lasting = True
+        access = Access(engine, loan, opened.splitting.changing_buffers())
+        stack.push(functools.partial(_give_back, engine, loan, access, last))
+        for optimizer in given.fused:
+            stack.enter_context(optimizer.register_state_dict_pre_hook(_warn_of_moments))
+        exports = isinstance(model, transformers.PreTrainedModel)
+        contents = Contents(model, untrained=functools.partial(_unreached, chain, loan)) if exports else None
+        borrowed = Borrowed(loan, opened, access, Supervisor(engine, loan, access, opened))
+        return Setup(engine, functools.partial(_dealt, opened.dealer, world), contents, stack.pop_all(), borrowed)
+
+
+def _settings(opened: Opened, wishes: Wishes, world: World) -> Settings:
+    same = _shapes(opened.chain), opened.limits, wishes.clip_norm, wishes.swap.name, wishes.schedule.name
+    world.require_same(repr(same), "The ranks differ in their models, examples or arguments")
+    # It follows torch's seed, and draws nothing from it.
+    seed = world.gather(zlib.crc32(torch.get_rng_state().numpy().data))[0]
+    return Settings(opened.limits, swap=wishes.swap, schedule=wishes.schedule, clip_norm=wishes.clip_norm, seed=seed)
+
+
+def _warn_of_moments(optimizer: Optimizer) -> None:
+    warn_once("The optimizer's state_dict lacks AdamW's moments, which the Trainer holds. `Trainer.save` writes them.")
+
+
+def _settle_parameters(chain: Chain, given: Given, world: World) -> None:
+    trainable = {name for name, weight in chain.model.named_parameters() if weight.requires_grad}
+    require(trainable & chain.parameters.keys(), "The optimizer has no parameter to train")
+    chain.bundle(unfused=given.unfused)
+    unreached = sorted(trainable - chain.parameters.keys())
+    if unreached and world.rank == 0:
+        warn_once(f"The example does not reach {unreached[0]}, so {len(unreached)} such parameter(s) are not trained.")
+
+
+def _shapes(chain: Chain) -> list[Any]:
+    return [(bundle.fused, bundle.layout) for bundle in chain.bundles]
+
+
+def _dealt(dealer: Dealer, world: World, batch: Any) -> Sequence[Any]:
+    with world.together():
+        dealt = dealer(rows := rows_of(batch))
+    world.require_same(
+        digest(rows.tensors) if world.size > 1 else 0,
+        "The ranks were given different batches, but each needs the whole of the same one. Seed them alike, and use no "
+        "DistributedSampler.",
+    )
+    return dealt
+
+
+def _give_back(
+    engine: Engine, loan: Loan, access: Access, last: ExitStack, failure: type[BaseException] | None, *_: object
+) -> None:
+    """After a failure that is not every rank's, the others may be anywhere."""
+    fetched = access.close(last)
+    together = failure is None or (issubclass(failure, Refusal) and engine.sound)
+    if not together and engine.world.size > 1:
+        if not fetched:
+            log.warning("After this failure the model cannot get its weights back. Load a checkpoint into a new one.")
+        return
+    if not engine.sound:
+        log.warning("A step failed, so some of the model's layers may lack the update of the step before it.")
+    with uninterrupted():
+        for name, value in engine.whole_tensors(emptying=True):
+            if name not in fetched:
+                loan.give_back(name, value)
+        for name, buffer in loan.model.named_buffers():
+            # Of those that a checkpoint leaves out, only the user's own code changes any for good.
+            if name in loan.tensors and name in engine.chain.replay.changed:
+                loan.give_back(name, buffer.to("cpu", copy=True))
+
+
+def _unreached(chain: Chain, loan: Loan) -> Iterator[tuple[str, Tensor]]:
+    others = {name: weight.detach().cpu() for name, weight in loan.parameters.items() if name not in chain.parameters}
+    yield from as_stored(chain.model, others).items() if others else ()

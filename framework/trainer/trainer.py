@@ -1,0 +1,166 @@
+"""The public `Trainer`. docs/api.md is its manual."""
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from framework.distributed.world import ParallelConfig
+from framework.engine.engine import Engine, StepResult
+from framework.engine.interrupts import uninterrupted
+from framework.errors import HeadraceError, require
+from framework.model.module import LossFunction
+from framework.plan.placement import Policy
+from framework.plan.policies import SwapConfig
+from framework.plan.schedules import Schedule, ScheduleConfig
+from framework.trainer import saving
+from framework.trainer.batches import Count, rows_of
+from framework.trainer.evaluation import evaluate
+from framework.trainer.opening import Wishes
+from framework.trainer.setup import Setup, set_up
+
+Folder = str | os.PathLike[str]
+
+
+class Trainer:
+    """Trains a module whose layers stream from host memory. It has the module's weights until `close`.
+
+    Under torchrun, every rank makes the same calls with the same batches. Memory is planned for `example`, so that is
+    the largest batch: a dict of keyword inputs and `labels`, or a tuple of inputs and then labels.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        example: Any,
+        *,
+        loss: LossFunction | None = None,
+        count: Count | None = None,
+        blocks: str | None = None,
+        micro_batch_size: int | None = None,
+        clip_norm: float | None = None,
+        precision: str | None = None,
+        compile: bool | None = None,
+        swap: str | Policy = "auto",
+        gpu_memory: str | None = None,
+        host_memory: str | None = None,
+        schedule: str | Schedule = "looped",
+        replicas: int = 1,
+        device: str = "auto",
+        share_gpu: bool = False,
+        numa_bind: bool | None = None,
+    ) -> None:
+        wishes = Wishes(
+            loss=loss,
+            count=count,
+            blocks=blocks,
+            micro_batch_size=micro_batch_size,
+            clip_norm=clip_norm,
+            precision=precision,
+            compile=compile,
+            swap=SwapConfig.of(swap, gpu_memory, host_memory),
+            schedule=ScheduleConfig.of(schedule),
+            parallel=ParallelConfig(replicas, share_gpu, numa_bind=numa_bind),
+            device=device,
+        )
+        optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        self._setup = set_up(model, optimizers, rows_of(example), wishes)
+        if self._setup.engine.world.size == 1:  # a notebook may drop the trainer, and must not lose the weights
+            weakref.finalize(self, self._setup.closing.close).atexit = False
+
+    @property
+    def rank(self) -> int:
+        return self._setup.engine.world.rank
+
+    @property
+    def steps(self) -> int:
+        """How many have been taken, with those of a loaded checkpoint."""
+        return self._setup.engine.steps
+
+    def step(self, batch: Any, lr: float | None = None) -> StepResult:
+        """One update, with the optimizer's settings as they are now. `lr` first sets the rate of all its groups."""
+        engine, borrowed = self._engine(), self._setup.borrowed
+        if engine.given and lr is not None:
+            engine.given.set_lr(lr)
+        with uninterrupted():
+            batches = self._setup.deal(batch)
+            if borrowed is None:
+                return engine.step(batches, lr or 0.0)
+            with borrowed.access.driving():
+                borrowed.supervisor.before_step(rows_of(batch), batches)
+                with borrowed.supervisor.watching():
+                    return engine.step(batches, lr or 0.0, borrowed.supervisor)
+
+    def evaluate(self, batches: Iterable[Any], loss: LossFunction | None = None) -> float:
+        """The mean over all targets, in evaluation mode, of the loss or of another function such as accuracy."""
+        self._engine()
+        return evaluate(self._setup, batches, loss)
+
+    def weights(self) -> AbstractContextManager[nn.Module]:
+        """A block in which the model is an ordinary module with its current weights. Edits to them count in training.
+
+        Every rank enters it, and makes the same edits. The model takes its own size in host memory until the next step.
+        """
+        self._engine()
+        assert self._setup.borrowed is not None
+        return self._setup.borrowed.access.opened()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the model's, on every rank's CPU. Trained weights are in fp32."""
+        assert self._setup.borrowed is not None
+        with self._driving() as engine:
+            return self._setup.borrowed.loan.state_dict(dict(engine.whole_tensors()))
+
+    def save(self, folder: Folder) -> Path:
+        """Adds a checkpoint of the weights and the optimizer's state, and returns its path."""
+        with self._driving() as engine:
+            return saving.save(engine, Path(folder).expanduser())
+
+    def load(self, folder: Folder) -> None:
+        """Goes on from that checkpoint, or from the newest whole one in the folder. Any layout may have saved it."""
+        with self._driving() as engine:
+            saving.load(engine, Path(folder).expanduser())
+
+    def export(self, folder: Folder) -> None:
+        """Writes a transformers model as a Hugging Face folder, a layer at a time."""
+        contents = self._setup.contents
+        with self._driving() as engine:
+            require(contents, "Only a transformers model is exported. For any other, use `state_dict` or `close`.")
+            engine.export(Path(folder).expanduser(), contents)
+
+    def close(self) -> None:
+        """Gives the module its trained weights, and returns all memory and threads."""
+        if self._setup.engine.sound:
+            self._setup.closing.close()
+        else:
+            self.__exit__(HeadraceError, HeadraceError("A step has failed"), None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, at: TracebackType | None) -> None:
+        self._setup.closing.__exit__(kind, error, at)
+
+    @contextmanager
+    def _driving(self) -> Iterator[Engine]:
+        engine, borrowed = self._engine(), self._setup.borrowed
+        with borrowed.access.driving() if borrowed else nullcontext():
+            yield engine
+
+    def _engine(self) -> Engine:
+        require(self._setup.engine.sound, "The trainer is closed, or a step has failed")
+        return self._setup.engine
+
+
+def trainer_of(setup: Setup) -> Trainer:
+    """For the command line, which opens its model lazily and cuts its own micro-batches."""
+    trainer = Trainer.__new__(Trainer)
+    trainer._setup = setup
+    return trainer

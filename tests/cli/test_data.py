@@ -1,0 +1,72 @@
+"""`headrace data`."""
+
+import pytest
+import transformers
+
+from framework.cli.data import show_data
+from framework.job.compose import compose
+from tests.data.support import CHATML, chat, tokenizer_with, write
+from tests.support.launching import run_launch
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """A folder with no weights."""
+    monkeypatch.setenv("HEADRACE_CACHE", str(tmp_path / "cache"))
+    shape = {"vocab_size": 300, "n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 100}
+    transformers.GPT2Config(**shape, bos_token_id=None, eos_token_id=None).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_the_command_shows_targets_lengths_and_losses(tmp_path, model):
+    tokenizer_with(CHATML).save_pretrained(model)
+    reply = "[red]é\x1b[2J\u202e:smile:\n  learn > no"
+    write(tmp_path, [{"messages": chat("1?", reply)}, {"text": ""}, {"messages": chat("2?", "b" * 200)}])
+    words = ["data", "model.path=model", "data.train=a.jsonl", "--samples", "1"]
+    result = run_launch(words, tmp_path, PYTHONIOENCODING="ascii")
+    assert result.stdout.splitlines()[:13] == [
+        "Training row 1: 58 tokens",
+        r"        | <s><|start|>user\n",
+        r"        | 1?<|stop|>\n",
+        r"        | <|start|>assistant\n",
+        r"  learn > [red]\xe9\x1b[2J\u202e:smile:\n",
+        r"  learn >   learn > no<|stop|>",
+        r"        | \n",
+        "",
+        "a.jsonl: messages, 2 rows, 158 tokens",
+        "  1 of 3 rows were dropped, since their text, prompt or reply is empty (first: a.jsonl, line 2)",
+        "  1 of 3 rows were cut short to data.seq_len=100 (first: a.jsonl, line 3)",
+        "  124 tokens were cut off. The longest row had 224",
+        "Training: 2 rows, 158 tokens, 113 of them targets (72%)",
+    ]
+    assert "least 58, median 58, 95% within 100, most 100" in result.stdout
+    assert result.stdout.endswith("Replies end with <|stop|> (259)\n")
+    assert result.stderr == "" and not (tmp_path / "runs").exists()
+
+
+def test_a_files_name_cannot_act_on_the_terminal_in_an_error(tmp_path):
+    result = run_launch(["data", "model=tiny", "data.train=a\x1b[2J.txt"], tmp_path, status=1)
+    assert result.stderr == "error: No file matches a\\x1b[2J.txt\n"
+
+
+def test_rows_of_ids_are_shown_as_ids_with_the_held_out_ones(tmp_path, model, capsys):
+    path = write(tmp_path, [{"input_ids": [5, 6, 7], "labels": [5, -100, 8]}] * 4)
+    show_data(compose([f"model.path={model}", f"data.train={path}", "data.eval_fraction=0.25"]))
+    shown = capsys.readouterr().out
+    assert shown.count("        | 5 6\n  learn > 8\n") == 4
+    assert "Training: 3 rows" in shown and "Held out: 1 rows" in shown and "nothing was cut or dropped" in shown
+
+
+def test_the_summary_names_unused_fields_and_claims_nothing_whole_that_is_not(tmp_path, model, capsys):
+    tokenizer_with(CHATML).save_pretrained(model)
+
+    def summary(reply):
+        path = write(
+            tmp_path, [{"id": 1, "messages": [*chat("1?"), {"role": "assistant", "content": "a", **reply}]}] * 2
+        )
+        show_data(compose([f"model.path={model}", f"data.train={path}", "data.ignore=[label]"]))
+        return capsys.readouterr().out
+
+    whole, lossy = summary({}), summary({"reasoning": "hm"})
+    assert whole.count("fields that are not used: 'id'") == 1 and "nothing was cut or dropped" in whole
+    assert "2 of 2 rows have reasoning" in lossy and "nothing was cut or dropped" not in lossy

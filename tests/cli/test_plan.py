@@ -1,0 +1,133 @@
+"""`headrace plan`."""
+
+import re
+
+import pytest
+import torch
+
+from framework.cli.plan import preview_for, preview_here
+from framework.distributed.world import World
+from framework.errors import HeadraceError
+from framework.job.compose import compose
+from framework.job.prepare import Target, prepare
+from framework.profiling.estimates import Hardware
+from framework.profiling.flops import Flops
+from framework.profiling.layer_profiler import Rehearsal
+from tests.support.jobs import tiny_model
+from tests.support.launching import run_launch
+
+QWEN = ["model=qwen3_4b", "model.init=random"]
+
+
+def test_a_described_machine_is_planned_with_no_weights_data_or_network(tmp_path):
+    words = ["plan", "model=qwen3_8b", "model.init=random", "swap=prefetch", "swap.gpu_memory=24GiB", "--gpus=8"]
+    text = run_launch([*words, "--peer-link=10"], tmp_path, HF_HUB_OFFLINE="1").stdout
+    assert text.startswith("Estimated, not measured") and "10 GB/s apart" in text
+    sizes = re.findall(r"Rank \d: (\S+) GiB of 24.0 GiB on the device", text)
+    assert len(sizes) == 8 and max(map(float, sizes)) <= 24
+    assert "tokens/s" in text and "What would lift it" in text
+    assert list(tmp_path.iterdir()) == []
+
+    rows = re.findall(r"^ +\d +(\d) +(\w+) +([\d,]+|does not fit)", text, re.MULTILINE)
+    assert len(rows) == 10 and ("4", "gpipe", "does not fit") in rows
+    data, schedule, _ = max((row for row in rows if row[2][0].isdigit()), key=lambda row: int(row[2].replace(",", "")))
+    assert text.endswith(f"Recommended: parallel.data={data} schedule={schedule}\n")
+
+
+@pytest.mark.slow
+def test_few_micro_batches_on_many_ranks_name_the_pipeline_as_the_bottleneck():
+    lines = preview_for(compose(["model=qwen3_8b", "model.init=random", "swap.gpu_memory=24GiB"]), Hardware(gpus=8))
+    assert "bottleneck   pipeline. What would lift it" in next(line for line in lines if "bottleneck" in line)
+
+
+def test_a_slow_network_calls_for_fewer_messages():
+    def recommended(peer_link):
+        config = compose([*QWEN, "swap=prefetch", "swap.gpu_memory=40GiB", "train.batch_size=32"])
+        return list(preview_for(config, Hardware(gpus=2, link="pcie5", cores=64, peer_link=peer_link)))[-1]
+
+    assert recommended(400).endswith("schedule=looped")
+    assert re.search("parallel.data=1 schedule=(gpipe|1f1b)", recommended(0.1))
+
+
+def test_a_layout_that_does_not_fit_is_refused_with_one_that_does():
+    with pytest.raises(HeadraceError, match=r"use schedule=looped, .* Another layout fits: .* schedule=looped"):
+        preview_for(compose([*QWEN, "swap=prefetch", "swap.gpu_memory=10GiB", "schedule=1f1b"]), Hardware(gpus=2))
+    with pytest.raises(HeadraceError, match="does not divide --gpus 4"):
+        preview_for(compose([*QWEN, "swap.gpu_memory=24GiB", "parallel.data=3"]), Hardware(gpus=4))
+
+
+def test_layers_that_are_timed_here_are_simulated_on_more_ranks(device):
+    config = compose(["model=tiny", "data.seq_len=16", "swap.gpu_memory=2GiB", "train.compile=false"])
+    lines = list(preview_for(config, Hardware(gpus=2), World(device)))
+    assert lines[0].startswith("Simulated from layers timed on this") and lines[-1].startswith("Recommended")
+    assert lines[1:] != list(preview_for(config, Hardware(gpus=2)))[1:]
+
+
+def lines_here(world, config):
+    return list(preview_here(world, config))
+
+
+def test_this_machine_is_planned_from_a_folder_with_no_weights(on_ranks, device, tmp_path):
+    tiny_model().config.save_pretrained(tmp_path)
+    config = compose([f"model.path={tmp_path}", "data.seq_len=16", "swap=on_demand", "train.compile=false"])
+    first, second = on_ranks(2, device, lines_here, config)
+    assert first == second
+    assert first[0].startswith("Measured")
+    assert sum(line.startswith("Rank") for line in first) == 2
+
+
+def test_few_cores_are_named_as_the_bottleneck():
+    lines = preview_for(compose([*QWEN, "swap=prefetch", "swap.gpu_memory=24GiB"]), Hardware(tflops=600, cores=2))
+    assert "bottleneck   updates. What would lift it: more cores" in list(lines)[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["swap.gpu_memory=2GiB"], r"needs at least \d\.\d GiB of GPU memory, .* but has 2\.0 GiB"),
+        (
+            ["swap.gpu_memory=24GiB", "swap.host_memory=16GiB"],
+            r"needs at least \d\d\.\d GiB of host memory .* has 16\.0 GiB",
+        ),
+        ([], "Give the memory of each GPU"),
+    ],
+)
+def test_a_job_that_cannot_fit_is_refused(words, message):
+    with pytest.raises(HeadraceError, match=message):
+        preview_for(compose([*QWEN, *words]), Hardware())
+
+
+def test_the_micro_batch_follows_the_budget_unless_it_is_given():
+    def size(gib, *words):
+        return prepare(compose([*QWEN, *words]), Target(True, 1, int(gib * 2**30))).config.train.micro_batch_size
+
+    assert (size(138), size(105), size(6), size(6, "train.micro_batch_size=4")) == (8, 4, 1, 4)
+
+
+def test_model_flops_follow_the_usual_convention():
+    chain = prepare(compose(QWEN), Target(False, 1, None)).chain
+    parameters = chain.model.num_parameters()
+    assert Flops.of(chain).step(2048, 2048**2) == 2048 * (6 * parameters + 6 * 36 * 2048 * 32 * 128)
+
+
+def test_remedies_that_are_in_use_are_not_offered():
+    words = [*QWEN, "swap=prefetch", "swap.gpu_memory=24GiB", "train.clip_norm=null"]
+    late, early = (
+        list(preview_for(compose([*words, f"train.update={update}"]), Hardware(tflops=600, cores=1)))[-1]
+        for update in ("late", "early")
+    )
+    assert late == f"{early}; train.update=early"
+
+
+def test_a_model_that_the_host_cannot_hold_is_refused_before_it_is_measured(monkeypatch):
+    monkeypatch.delattr(Rehearsal, "run")
+    with pytest.raises(HeadraceError, match=r"59\.9 GiB for the store"):
+        preview_here(World(torch.device("cpu")), compose([*QWEN, "swap.host_memory=8GiB"]))
+
+
+@pytest.mark.parametrize(
+    ("batch", "replicas", "ranks", "size"), [(16, 4, 4, 4), (20, 4, 4, 3), (16, 2, 4, 2), (3, 4, 4, 1)]
+)
+def test_the_default_micro_batch_leaves_work_for_every_rank(batch, replicas, ranks, size):
+    config = compose([*QWEN, f"train.batch_size={batch}", f"parallel.data={replicas}"])
+    assert prepare(config, Target(False, ranks, None)).config.train.micro_batch_size == size

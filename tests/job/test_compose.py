@@ -1,0 +1,189 @@
+import re
+
+import pytest
+
+from framework.cli.commands import _recipe
+from framework.errors import HeadraceError
+from framework.job.compose import CONFIGS, choices_of, compose, known_keys, to_yaml
+from tests.support.launching import ROOT, run_here
+
+BASE = ["model=tiny", "data.train=a.txt"]
+
+
+def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
+    manual = (ROOT / "docs/configuration.md").read_text().partition("## Planning a job")[0]
+    listed = set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE))
+    assert listed == {key.removesuffix(".name") for key in known_keys()} | {"model"}
+    for choices in choices_of([CONFIGS]).values():
+        assert all(f"`{choice}`" in manual for choice in choices)
+
+
+KEYS = {
+    "model": "path init tokenizer shape shape_of trust_remote_code router_loss",
+    "lora": "rank alpha dropout targets merge",
+    "data": "train eval eval_fraction encoding separator columns chat_template seq_len shuffle pack ignore",
+    "train": "steps epochs batch_size micro_batch_size seed precision clip_norm freeze update compile eval_every "
+    "trace_step time_limit",
+    "optimizer": "name lr betas eps weight_decay moments weights",
+    "lr_schedule": "name warmup_steps final_ratio",
+    "swap": "name gpu_memory host_memory",
+    "schedule": "name owners head_owners",
+    "parallel": "data share_gpu timeout numa_bind",
+    "checkpoint": "every interval keep retune",
+}
+
+
+def test_each_new_key_is_a_decision():
+    keys = {f"{section}.{key}" for section, own in KEYS.items() for key in own.split()}
+    assert set(known_keys()) == keys | {"device", "output_dir", "plugin_dir"}
+
+
+def test_with_neither_a_model_nor_data_the_job_says_that_it_is_a_demonstration(warnings_logged, tmp_path):
+    config = compose(["train.steps=3", "data.seq_len=8"])
+    assert (config.model, config.data.train) == (compose(BASE).model, "builtin:pydoc")
+    assert (config.train.steps, config.data.seq_len) == (3, 8)
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert compose([], tmp_path / "config.yaml") == config
+    assert ["only a demonstration" in warning for warning in warnings_logged()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("model=tiny", r"Give data\.train"),
+        ("model.path=mine", r"Give data\.train"),
+        ("data.train=a.txt", r"Give a model\.path"),
+        ("data.eval=a.txt", r"Give a model\.path"),
+        ("model.init=random", r"Give a model\.path"),
+    ],
+)
+def test_the_demonstration_hides_no_forgotten_half(word, message):
+    with pytest.raises(HeadraceError, match=message):
+        run_here([word])
+
+
+def test_groups_and_values_are_typed():
+    words = ["swap=resident", "swap.gpu_memory=1.5GiB", "+train.steps=3", "optimizer.lr=1", "train.clip_norm=null"]
+    config = compose([*BASE, *words, "lr_schedule=cosine", "optimizer.betas=[0,0.5]", "model.shape.hidden_size=8"])
+    assert (config.swap.name, config.swap.gpu_bytes, config.lr_schedule.name) == ("resident", 3 << 29, "cosine")
+    assert (config.train.steps, config.train.clip_norm, config.model.shape["hidden_size"]) == (3, None, 8)
+    assert repr((config.optimizer.lr, config.optimizer.betas)) == "(1.0, [0.0, 0.5])"
+
+
+@pytest.mark.parametrize(
+    "path", ["2025_01_02", "données.jsonl", "a=b", "1e3", "true", "my data, [v2].txt", "${HOME}", r"a\${b}\c", "it's"]
+)
+def test_paths_stay_text_also_in_the_saved_config(path, tmp_path):
+    config = compose([f"model.path={path}", f"data.train={path}", f"output_dir={path}"])
+    assert (config.model.path, config.data.train, config.output_dir) == (path, path, path)
+    (tmp_path / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    assert compose([], tmp_path / "config.yaml") == config
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("train.stpes=3", r"Did you mean train\.steps"),
+        ("+optimiser.lr=1", r"Did you mean optimizer\.lr"),
+        ("lr=1", r"Did you mean optimizer\.lr"),
+        ("swap=prefech", "must be one of: auto, direct, on_demand, prefetch, resident"),
+        ("model=Qwen/Qwen3-4B", r"use model\.path"),
+        ("train.steps=many", r"Cannot set train\.steps"),
+        ("train.steps=1,2", "Cannot read the configuration"),
+        ("train.batch_size=0", "must be above 0"),
+        ("train.precision=fp16", "must be one of: bf16, fp32"),
+        ("swap.gpu_memory=24", "a size with a unit"),
+        ("data.encoding=base64", "not a text encoding"),
+        ("data.eval_fraction=1", "must be above 0 and below 1"),
+        ("data.separator=;;", "must be one character"),
+        ("data.columns.promt=a", r"Did you mean data\.columns\.prompt\?"),
+        ("data.columns.question=prompt", r"Did you mean data\.columns\.prompt=question"),
+        ("data.columns={text: a, prompt: b}", "no kind of row has together"),
+        ("train", "not of the form key=value"),
+    ],
+)
+def test_a_mistake_is_named(word, message):
+    with pytest.raises(HeadraceError, match=message):
+        compose([*BASE, word])
+
+
+@pytest.mark.parametrize("separator", [",", ";", "|", "\t", " ", ":"])
+def test_separators_and_column_names_stay_text_also_in_the_saved_config(separator, tmp_path):
+    words = [f"data.separator={separator}", "data.columns.prompt=Q, (${é})", "data.columns.completion=007"]
+    config = compose([*BASE, *words, "data.chat_template=my template=1.jinja"])
+    assert (config.data.delimiter, config.data.chat_template) == (separator, "my template=1.jinja")
+    assert config.data.columns == {"prompt": "Q, (${é})", "completion": "007"}
+    (tmp_path / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    assert compose([], tmp_path / "config.yaml") == config
+    assert compose(["data.columns.prompt=null"], tmp_path / "config.yaml").data.columns == {"completion": "007"}
+
+
+def test_rows_are_held_out_in_one_way_only():
+    with pytest.raises(HeadraceError, match=r"data\.eval or data\.eval_fraction"):
+        compose([*BASE, "data.eval=b.txt", "data.eval_fraction=0.1"])
+
+
+def test_the_command_line_beats_a_recipe():
+    config = compose(["lr_schedule=linear", "train.steps=7"], ROOT / "examples/quickstart.yaml")
+    assert (config.lr_schedule.name, config.train.steps, config.model.shape["vocab_size"]) == ("linear", 7, 257)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{model: tiny, swap: {name: resident, gpu_memory: 1GiB}}",
+        "{defaults: [config, _self_, override model: tiny, override swap: resident], swap: {gpu_memory: 1GiB}}",
+        "{defaults: [override model: mine], swap: {name: resident, gpu_memory: 1GiB}}",
+    ],
+)
+def test_a_group_on_the_command_line_beats_any_recipe(tmp_path, text):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.yaml").write_text("shape: {vocab_size: 257}")
+    (tmp_path / "config.yaml").write_text(text)
+    alone = compose(["data.train=a"], tmp_path / "config.yaml")
+    assert (alone.swap.name, alone.model.shape["vocab_size"]) == ("resident", 257)
+    (tmp_path / "saved.yaml").write_text(to_yaml(alone))
+    for recipe in ("config.yaml", "saved.yaml"):
+        config = compose(["data.train=a", "swap=on_demand", "model=qwen3_4b"], tmp_path / recipe)
+        assert (config.swap.name, config.swap.gpu_memory) == ("on_demand", "1GiB")
+        assert config.model == compose(["data.train=a", "model=qwen3_4b"]).model
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {stpes: 3}", r"Did you mean train\.steps"),
+        ("output_dir: 2025_01_02", "reads as 20250102. Put it in quotes"),
+        ("a: [", "Cannot read"),
+        ("[1]", "must hold keys"),
+    ],
+)
+def test_a_recipes_mistake_is_named(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(HeadraceError, match=message):
+        compose(BASE, tmp_path / "mine.yaml")
+
+
+def test_a_shape_that_would_be_ignored_is_refused():
+    with pytest.raises(HeadraceError, match="no effect"):
+        compose([*BASE, "model.path=other", "model.shape.hidden_size=8"])
+
+
+def test_a_home_folder_is_expanded(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert compose(["model=tiny", "data.train=~/a.txt"]).data.train == "/home/me/a.txt"
+
+
+def test_lists_need_no_brackets():
+    config = compose([*BASE, "train.freeze=embed_tokens", "lora.rank=2", "lora.targets=q_proj,v_proj"])
+    assert (config.train.freeze, config.lora.targets) == (["embed_tokens"], ["q_proj", "v_proj"])
+    assert compose([*BASE, "data.ignore=images,label"]).data.ignore == ["images", "label"]
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [("a.yml", "a.yml"), ("a.yml", "a"), ("a.yaml", "a"), ("a.YML", "a.YML"), ("a.1.yml", "a.1")]
+)
+def test_a_recipe_is_found_with_either_ending(tmp_path, file, name):
+    (tmp_path / file).write_text("train: {batch_size: 7}")
+    for recipe in (_recipe(tmp_path, name), _recipe(None, str(tmp_path / name))):
+        assert compose(["model=tiny"], recipe).train.batch_size == 7

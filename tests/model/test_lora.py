@@ -1,0 +1,122 @@
+"""LoRA and freezing, from the config to the export."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+
+from framework.distributed.world import World
+from framework.engine.engine import Engine
+from framework.errors import HeadraceError
+from framework.job.compose import compose
+from framework.job.prepare import Target, prepare
+from framework.model.transforms.lora import first_factor
+from tests.support.jobs import Job, train_plainly
+from tests.support.launching import base_job, metrics, run_on
+
+CPU = torch.device("cpu")
+LOAD = transformers.AutoModelForCausalLM.from_pretrained
+
+
+class Adapted(Job):
+    """peft's own LoRA, from the same first values."""
+
+    def model(self):
+        config = peft.LoraConfig(
+            r=4, lora_alpha=6, target_modules="all-linear", fan_in_fan_out=self.architecture == "gpt2"
+        )
+        model = peft.inject_adapter_in_model(config, super().model())
+        for name, weight in model.named_parameters():
+            if "lora_A" in name:
+                weight.data = first_factor(name, weight.shape, self.seed)
+        return model
+
+
+def saved(folder, job, *more):
+    words, _ = base_job(folder, job)
+    paths = [f"model.path={folder}/base", f"output_dir={folder}/run"]
+    return [*words, *paths, *(f"data.{key}={folder}/rows.jsonl" for key in ("train", "eval")), *more]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ranks", "more"),
+    [("llama", 1, []), ("gpt2", 2, ["swap=prefetch"]), ("qwen3", 4, ["swap=prefetch", "parallel.data=2"])],
+)
+def test_lora_matches_peft_and_both_exports_give_its_logits(on_ranks, device, tmp_path, architecture, ranks, more):
+    job, adapted = (kind(architecture, tied=True, lr=1e-2) for kind in (Job, Adapted))
+    replicas = 2 if ranks == 4 else 1
+    on_ranks(ranks, device, run_on, saved(tmp_path, job, "lora.rank=4", "lora.alpha=6", *more), replicas)
+    plain = train_plainly(adapted)
+    *steps, evaluation = metrics(tmp_path / "run")
+    assert [step["loss"] for step in steps] == pytest.approx(plain.losses, rel=1e-5)
+    assert [step["grad_norm"] for step in steps] == pytest.approx(plain.norms, rel=1e-5)
+    assert evaluation["eval_loss"] == pytest.approx(plain.eval_loss, rel=1e-5)
+
+    ids, reference = torch.arange(3, 20)[None], adapted.model().eval()
+    before = reference(ids).logits
+    reference.load_state_dict(plain.weights, strict=False)
+    wanted = reference(ids).logits
+    merged, report = LOAD(tmp_path / "run/model", output_loading_info=True)
+    assert not any(report.values())
+    for model in (merged, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/adapter")):
+        assert (model(ids).logits - wanted).norm() < 1e-3 * (wanted - before).norm()
+
+
+@pytest.mark.gpu
+def test_compiled_in_bf16(tmp_path, warnings_logged):
+    words = saved(tmp_path, Job(lr=1e-2, rows=12), "lora.rank=4", "lora.alpha=6", "train.precision=bf16")
+    run_on(World(torch.device("cuda", 0)), [*words, "train.compile=true"])
+    plain = train_plainly(Adapted(lr=1e-2, rows=12, dtype=torch.bfloat16))
+    assert [step["grad_norm"] for step in metrics(tmp_path / "run")[:-1]] == pytest.approx(plain.norms, rel=1e-2)
+    assert warnings_logged() == []
+
+
+def test_the_frozen_base_takes_two_bytes_a_parameter(tmp_path):
+    config = compose(saved(tmp_path, Job(), "lora.rank=4", "train.precision=bf16", "swap=prefetch"))
+    job = prepare(config, Target(False, 1, None))
+    engine = Engine(job.chain, job.origin.weights(), World(CPU), job.settings)
+    sizes = {True: [], False: []}
+    for state in engine.states.values():
+        held = sum(tensor.nbytes for tensor in vars(state).values() if torch.is_tensor(tensor))
+        sizes[state.layout.trainable] += [held / state.layout.count]
+        assert all(("lora_" in name) == state.layout.trainable for name in state.layout.names)
+    engine.close()
+    assert sizes == {False: [2] * 5, True: [14] * 3}
+
+
+def test_chosen_targets_and_an_adapter_alone(tmp_path):
+    run_on(World(CPU), saved(tmp_path, Job(), "lora.rank=2", "lora.targets=[q_proj,mlp]", "lora.merge=false"))
+    config = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())
+    assert sorted(config["target_modules"]) == ["down_proj", "gate_proj", "q_proj", "up_proj"]
+    assert (config["r"], config["lora_alpha"]) == (2, 4)
+    assert not (tmp_path / "run/model").exists()
+
+
+def test_frozen_parameters_stay_as_they_were_and_the_others_move(tmp_path):
+    run_on(
+        World(CPU),
+        saved(tmp_path, Job(tied=True, changes={"num_hidden_layers": 11}), "train.freeze=[lm_head,layers.1,*norm]"),
+    )
+    before, after = (dict(LOAD(tmp_path / folder).named_parameters()) for folder in ("base", "run/model"))
+    same = {name for name in before if torch.equal(before[name], after[name])}
+    assert same == {name for name in before if "embed_tokens" in name or ".layers.1." in name or "norm." in name}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("lora.alpha=8", r"without lora\.rank"),
+        ("lora.rank=0", "must be above 0"),
+        ("lora.rank=4 lora.dropout=1", "below 1"),
+        ("lora.rank=4 lora.targets=[qproj]", "nearest names are q_proj"),
+        ("lora.rank=4 lora.targets=[lm_head]", "names no linear layer of a block"),
+        ("lora.rank=4 lora.merge=false", "would lose the random weights"),
+        ("train.freeze=[embedding]", "names no parameter"),
+        ("train.freeze=[*]", "leaves no parameter to train"),
+    ],
+)
+def test_a_mistake_is_named(words, message):
+    with pytest.raises(HeadraceError, match=message):
+        prepare(compose(["model=tiny", *words.split()]), Target(False, 1, None))
