@@ -60,7 +60,7 @@ def readable(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
     return intact, faults
 
 
-class Shelf:
+class CheckpointDirectory:
     """Every rank makes the same calls. It deletes only checkpoints that it has written or adopted."""
 
     def __init__(self, world: World, run: Path, is_held: Callable[[], bool] = lambda: True) -> None:
@@ -72,8 +72,8 @@ class Shelf:
         with self._writing():
             run.mkdir(parents=True, exist_ok=True)
             marks[world.rank].write_bytes(b"")
-        self.keeper = next((rank for rank, mark in enumerate(marks) if mark.exists()), world.rank)
-        self._keeps = self.keeper == world.rank
+        self.first_rank = next((rank for rank, mark in enumerate(marks) if mark.exists()), world.rank)
+        self._keeps = self.first_rank == world.rank
         world.gather(None)  # every rank has looked before any mark is removed
         with self._writing():
             found = [*run.glob(".*"), *self.folder.glob("*")] if self._keeps else []

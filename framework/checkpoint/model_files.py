@@ -44,7 +44,7 @@ def write_model_files(contents: Contents, folder: Path) -> None:
             write_tokenizer(contents.tokenizer, folder)
 
 
-def rehearse_export(contents: Contents) -> None:
+def try_model_files(contents: Contents) -> None:
     """Writes the small files to a scratch folder, so that what would fail after training fails before it."""
     with tempfile.TemporaryDirectory() as scratch:
         write_model_files(contents, Path(scratch))

@@ -67,7 +67,7 @@ class Part:
     tensors: dict[str, Stored]
 
 
-class _Span(NamedTuple):
+class _Extent(NamedTuple):
     offset: int  # in the file
     data: Tensor  # bytes
 
@@ -86,9 +86,9 @@ def write_part(path: Path, pieces: Mapping[str, Piece]) -> Part:
     text = json.dumps(header).encode()
     text = text.ljust(round_up(len(text), 8))
     head = bytearray(len(text).to_bytes(8, "little") + text)
-    spans, tensors, size = [_Span(0, torch.frombuffer(head, dtype=torch.uint8))], {}, len(head)
+    spans, tensors, size = [_Extent(0, torch.frombuffer(head, dtype=torch.uint8))], {}, len(head)
     for key, (first, values) in ordered:
-        spans.append(_Span(size, _bytes(values)))
+        spans.append(_Extent(size, _bytes(values)))
         tensors[key] = Stored(_DTYPES[values.dtype], first, values.numel(), size)
         size += values.nbytes
 
@@ -123,7 +123,7 @@ def read_part(path: Path, part: Part, wanted: Mapping[str, Piece]) -> dict[str, 
         start, stop = max(first, stored.first), min(first + values.numel(), stored.first + stored.elements)
         if start < stop and stored.dtype == _DTYPES[values.dtype]:
             offset = stored.offset + (start - stored.first) * values.itemsize
-            spans.append(_Span(offset, _bytes(values.view(-1)[start - first : stop - first])))
+            spans.append(_Extent(offset, _bytes(values.view(-1)[start - first : stop - first])))
             found[key] = stop - start
     if not spans:
         return found
@@ -186,7 +186,7 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
         os.close(file)
 
 
-def _for_blocks(work: Callable[[int, Tensor], int], blocks: Iterable[int], spans: Sequence[_Span]) -> list[int]:
+def _for_blocks(work: Callable[[int, Tensor], int], blocks: Iterable[int], spans: Sequence[_Extent]) -> list[int]:
     own = threading.local()
     gpu = next((span.data.device for span in spans if span.data.is_cuda), None)
 
@@ -200,7 +200,7 @@ def _for_blocks(work: Callable[[int, Tensor], int], blocks: Iterable[int], spans
         return list(pool.map(run, blocks))
 
 
-def _overlaps(spans: Sequence[_Span], block: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _overlaps(spans: Sequence[_Extent], block: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """What each span has in the block, and the place for that in the buffer."""
     low = block * BLOCK
     for at in range(max(bisect.bisect_left(spans, low, key=lambda span: span.offset) - 1, 0), len(spans)):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.data.chat.messages import chat_of, holds_messages, listed, text_of
-from framework.data.chat.renderer import ChatRenderer, Span
-from framework.data.pieces import Piece, pieces
+from framework.data.chat.renderer import ChatRenderer, ReplySpan
+from framework.data.pieces import TextPiece, pieces
 from framework.data.reading.shapes import ALPACA, COMPLETION, MASKS, OPTIONS, PLAIN, TEXT, TOKENS, Example, folded
 from framework.data.reading.values import is_blank
 from framework.data.rows import IGNORE, Row
@@ -128,7 +128,7 @@ class Encoder:
         ends = [] if self._eos is None else [self._eos]
         return self._cut(self._checked("the text's tokens", ids), labels)._replace(stop_tokens=ends)
 
-    def _document(self, parts: Iterable[Piece]) -> np.ndarray:
+    def _document(self, parts: Iterable[TextPiece]) -> np.ndarray:
         """With the tokenizer's BOS, if it uses one, and its EOS, each once."""
         runs: list[Any] = []
         for piece in parts:
@@ -228,7 +228,7 @@ def _is_empty(example: Example) -> bool:
     return any(map(blank, example.shape.needs))
 
 
-def _inside(span: Span, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+def _inside(span: ReplySpan, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """A token of spaces may have been trimmed to no width, which leaves it at its end."""
     return np.flatnonzero((span.start < stops) & ((starts < span.stop) | (stops == span.stop)))
 

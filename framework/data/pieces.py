@@ -10,13 +10,13 @@ _CONTEXT = 16
 _CUTS = (re.compile(r"\S\n(?=\S)"), re.compile(r"\S(?= \S)"), re.compile(r"\w(?=[^\w\s'<|>])"))  # the safest first
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     text: str
     before: str  # the end of the previous piece, without which many tokenizers would start with a space
     last: bool
 
 
-def pieces(chunks: Iterable[str], trim: bool = False) -> Iterator[Piece]:
+def pieces(chunks: Iterable[str], trim: bool = False) -> Iterator[TextPiece]:
     """The cuts do not depend on the chunks. With `trim`, blank space at the ends, which editors vary, is left out."""
     text, before = "", ""
     for chunk in chunks:
@@ -26,7 +26,7 @@ def pieces(chunks: Iterable[str], trim: bool = False) -> Iterator[Piece]:
         while len(text) - start > 2 * PIECE:
             found = (cut.search(text, start + PIECE, start + 2 * PIECE) for cut in _CUTS)
             stop = next((match.end() for match in found if match), start + 2 * PIECE)
-            yield Piece(text[start:stop], before, False)
+            yield TextPiece(text[start:stop], before, False)
             before, start = text[max(stop - _CONTEXT, start) : stop], stop
         text = text[start:]
-    yield Piece(text.rstrip() if trim else text, before, True)
+    yield TextPiece(text.rstrip() if trim else text, before, True)

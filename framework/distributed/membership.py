@@ -14,20 +14,20 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from framework.distributed import wire
-from framework.distributed.watchdog import Machine, Watch
+from framework.distributed.watchdog import Machine, Watchdog
 from framework.errors import HeadraceError, first_line
 
 # The time-out of every process group, since torch cannot tell a slow rank from a dead one. Its milliseconds fit an int.
 NEVER = timedelta(days=20)
 _LEAST_SECONDS_TO_JOIN = 60.0  # ranks start apart, and have no heartbeat yet
-_watch: Watch | None = None
+_watch: Watchdog | None = None
 
 
 def begin(rank: int, size: int, timeout: float) -> None:
     global _watch
     if _watch is None:
         group, machines = _connect(rank, size, max(timeout, _LEAST_SECONDS_TO_JOIN))
-        _watch = Watch(group, rank, machines, timeout)
+        _watch = Watchdog(group, rank, machines, timeout)
         atexit.register(_at_exit)
 
 

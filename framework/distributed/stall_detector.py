@@ -7,7 +7,7 @@ from framework.distributed.activity import Status
 from framework.distributed.causes import Cause
 
 
-class Judge:
+class StallDetector:
     def __init__(self, ranks: Iterable[int], hosts: Sequence[str], limit: float) -> None:
         self._hosts, self._limit = hosts, limit
         self._statuses = dict.fromkeys(ranks, Status())

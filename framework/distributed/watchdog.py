@@ -20,7 +20,7 @@ from framework.distributed import activity, causes, signals
 from framework.distributed.activity import For
 from framework.distributed.causes import Cause
 from framework.distributed.heartbeat import Beat, Line
-from framework.distributed.stall_detector import Judge
+from framework.distributed.stall_detector import StallDetector
 
 # In seconds.
 _FOLLOWER_DELAY = 2.0  # for the real cause to arrive, after an error that may only follow from it
@@ -33,7 +33,7 @@ class Machine(NamedTuple):
     agent: str  # each has its own log, even on one host
 
 
-class Watch:
+class Watchdog:
     def __init__(self, group: dist.ProcessGroup | None, rank: int, machines: Sequence[Machine], timeout: float) -> None:
         """Watches the calling thread and the lanes. A single rank has no group."""
         self._rank, self._machines, self._hosts = rank, machines, [machine.host for machine in machines]
@@ -43,7 +43,7 @@ class Watch:
         self._grace = 2 * self._beat  # for the main thread to tidy up
         # Noticing, telling the others and ending all fit within the time-out.
         limit = timeout - self._grace - 4 * self._beat
-        self._judge = Judge([0] if rank else range(len(machines)), self._hosts, limit)
+        self._detector = StallDetector([0] if rank else range(len(machines)), self._hosts, limit)
         self._lock = threading.RLock()
         self._over, self._urgent, self._unwound = threading.Event(), threading.Event(), threading.Event()
         self._cause: Cause | None = None
@@ -88,7 +88,7 @@ class Watch:
                 line.send(Beat(activity.status(self._main), own, done=bool(self._leaving)))
                 answer = line.receive()
                 with self._lock:
-                    self._judge.hear(peer, answer.status)
+                    self._detector.hear(peer, answer.status)
                 if answer.done:
                     self._conclude(answer.cause, answer.speak)
                     line.send(Beat())
@@ -102,7 +102,7 @@ class Watch:
             while not done:
                 beat = line.receive()
                 with self._lock:
-                    self._judge.hear(peer, beat.status)
+                    self._detector.hear(peer, beat.status)
                 if beat.cause:
                     self._conclude(beat.cause)
                 elif beat.done:
@@ -124,12 +124,12 @@ class Watch:
             now = time.monotonic()
             with self._lock:
                 if self._rank == 0:
-                    self._judge.hear(0, activity.status(self._main))
-                if cause := self._judge.tick(now - last):
+                    self._detector.hear(0, activity.status(self._main))
+                if cause := self._detector.tick(now - last):
                     self._conclude(cause, self._speaks_unbidden())
                 elif self._own and now - self._own[2] > _PATIENCE:
                     cause, follows, _ = self._own
-                    self._conclude(causes.silent([0], self._judge.silence(), self._hosts) if follows else cause)
+                    self._conclude(causes.silent([0], self._detector.silence(), self._hosts) if follows else cause)
             last = now
             if self._agent is not None and os.getppid() != self._agent:
                 self._put_forward(causes.orphaned(self._rank, self._hosts))
@@ -173,7 +173,7 @@ class Watch:
             # Rank 0 has the output folder to tidy up, and may be inside gloo until the others have gone.
             self._unwound.wait(self._grace / 2 if self._rank else self._grace)
             with self._lock:
-                quiet = self._judge.quiet()
+                quiet = self._detector.quiet()
             deadline = time.monotonic() + _PATIENCE
             for peer, talk in self._talks.items():
                 if peer and peer not in quiet:

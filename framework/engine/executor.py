@@ -16,7 +16,7 @@ from framework.distributed.world import World
 from framework.engine.lanes import Lanes
 from framework.engine.memory import Memory
 from framework.engine.recorder import Recorder
-from framework.engine.router_load import Pool
+from framework.engine.router_load import RouterLoad
 from framework.engine.shards import Shards
 from framework.engine.sums import Sums
 from framework.errors import HeadraceError
@@ -46,7 +46,7 @@ class Run:
     sums: Sums = field(default_factory=Sums)
     not_finite: set[int] = field(default_factory=set)  # bundles of which some rank's shard is not
     updated_early: set[int] = field(default_factory=set)
-    pool: Pool | None = None  # in training with a router loss
+    pool: RouterLoad | None = None  # in training with a router loss
 
     def needs(self, action: Action) -> bool:
         """Whether the action has work in this round. Short steps and all rounds run one program, with all its waits."""
@@ -93,7 +93,7 @@ class Executor:
             run.start, run.is_last_round = start, start == starts[-1]
             run.feeds = self._feeds(run, own[start : start + program.micro_batches])
             if self.chain.router and scale is not None:
-                run.pool = Pool(self.world, self.chain.router, program, run.feeds)
+                run.pool = RouterLoad(self.world, self.chain.router, program, run.feeds)
             with own_random_state(device):
                 self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
             run.feeds, run.update, recorder = [], None, None

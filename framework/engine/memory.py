@@ -10,7 +10,7 @@ from framework import ops
 from framework.model.batch import Feed
 from framework.model.chain import Chain
 from framework.plan.passes.slots import size_of
-from framework.plan.planner import Plan, host_buffers, lodgers, slot_offsets
+from framework.plan.planner import Plan, aliased_inputs, host_buffers, slot_offsets
 from framework.plan.profile import Profile
 from framework.plan.program import Buffer, Program, Role
 from framework.store.state import State
@@ -28,7 +28,7 @@ class Memory:
             buffer: ops.pinned_empty((size_of(buffer, profile),), torch.uint8, pin, inherit=False)
             for buffer in host_buffers(plan.training)
         }
-        for buffer, bundle in lodgers(plan.training).items():
+        for buffer, bundle in aliased_inputs(plan.training).items():
             gradient, size = states[bundle].gradient, size_of(buffer, profile)
             assert gradient is not None and buffer.micro_batch is not None
             # Through `data`, or autograd would take a write here for one to the weights beside it.

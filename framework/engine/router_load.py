@@ -15,7 +15,7 @@ from framework.model.router import Router
 from framework.plan.program import Kind, Program
 
 
-class Pool:
+class RouterLoad:
     def __init__(self, world: World, router: Router, program: Program, feeds: Sequence[Feed]) -> None:
         self._world, self._router = world, router
         self._loads = [feed.loads for feed in feeds]

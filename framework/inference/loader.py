@@ -19,8 +19,8 @@ from torch import Tensor
 from framework import ops
 from framework.errors import HeadraceError, warn_once
 from framework.inference.guards import Guard, data_of, tensors_in, unguarded
-from framework.inference.plan import Chunk, Plan
-from framework.inference.slots import Lane, Slot
+from framework.inference.plan import Chunk, LoadPlan
+from framework.inference.slots import CopyLane, Slot
 from framework.inference.weights import Arena, Weight
 
 # How far the queue runs ahead of the layer in use. More delays the first kernel, and any upload of the module's own.
@@ -52,7 +52,7 @@ class Load:
 
 
 class Loader:
-    def __init__(self, plan: Plan, arena: Arena, lane: Lane) -> None:
+    def __init__(self, plan: LoadPlan, arena: Arena, lane: CopyLane) -> None:
         self.plan, self._arena, self._lane = plan, arena, lane
         self.loads = [self._load(order, chunk) for order, chunk in enumerate(plan.chunks)]
         self._load_of = {id(weight.tensor): load for load in self.loads for weight in load.offsets}

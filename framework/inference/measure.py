@@ -12,8 +12,8 @@ import torch
 from framework.inference import planner
 from framework.inference.guards import Guard, tensors_in
 from framework.inference.loader import Loader
-from framework.inference.plan import Chunk, Layer, Plan
-from framework.inference.slots import Lane
+from framework.inference.plan import Chunk, Layer, LoadPlan
+from framework.inference.slots import CopyLane
 from framework.inference.weights import Arena
 from framework.ops.streams import Stream
 
@@ -29,10 +29,10 @@ _LINK_SAMPLE = 256 << 20
 class Bench:
     layers: tuple[Layer, ...]
     arena: Arena
-    lane: Lane
+    lane: CopyLane
     run: Callable[[Loader], object]  # the example
 
-    def fastest(self) -> Plan:
+    def fastest(self) -> LoadPlan:
         used = [(index, layer) for index, layer in enumerate(self.layers) if layer.expected and self.arena.readable]
         readable = frozenset(index for index, layer in used if layer.table or layer.vectors)
         timings = self.timings(readable)
@@ -43,10 +43,10 @@ class Bench:
         cuts = planner.cuts(self.layers, timings, best.in_place)
         return self.race([replace(cut, at_once=best.at_once) for cut in cuts])
 
-    def race(self, plans: Sequence[Plan]) -> Plan:
+    def race(self, plans: Sequence[LoadPlan]) -> LoadPlan:
         """The fastest cold. That shows what no layer's own time does, such as reads that queue behind a copy."""
         # A shared CPU's speed moves within a second, so times count only against those of the same round.
-        ratios: dict[Plan, list[float]] = {plan: [] for plan in plans}
+        ratios: dict[LoadPlan, list[float]] = {plan: [] for plan in plans}
         deadline = time.perf_counter() + SECONDS
         for past in range(ROUNDS):
             times = {plan: self._cold(plan) for plan in ratios}
@@ -66,12 +66,12 @@ class Bench:
             in_place = self._per_layer(loader, count)[1] if readable else loaded
         return planner.Timings(launch, loaded, in_place, self._link_rate(), per_chunk)
 
-    def _layer_by_layer(self, in_place: frozenset[int] = frozenset()) -> Plan:
+    def _layer_by_layer(self, in_place: frozenset[int] = frozenset()) -> LoadPlan:
         chunks = (Chunk(range(index, index + 1)) for index in range(len(self.layers)) if index not in in_place)
-        return Plan(self.layers, tuple(chunks), in_place, at_once=True)
+        return LoadPlan(self.layers, tuple(chunks), in_place, at_once=True)
 
     @contextlib.contextmanager
-    def _following(self, plan: Plan) -> Iterator[Loader]:
+    def _following(self, plan: LoadPlan) -> Iterator[Loader]:
         loader = Loader(plan, self.arena, self.lane)
         try:
             loader.attach()
@@ -88,7 +88,7 @@ class Bench:
         self.lane.drain()
         return launched - start, time.perf_counter() - start
 
-    def _cold(self, plan: Plan) -> float:
+    def _cold(self, plan: LoadPlan) -> float:
         samples = []
         with self._following(plan) as loader:
             loader.warm_up()

@@ -32,7 +32,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     layers: tuple[Layer, ...]
     chunks: tuple[Chunk, ...]
     in_place: frozenset[int] = frozenset()
@@ -83,15 +83,15 @@ def packed(layers: Sequence[Layer], indices: Sequence[int], limit: int) -> Itera
     yield from [run] if run else []
 
 
-def load_everything(layers: Sequence[Layer]) -> Plan:
+def load_everything(layers: Sequence[Layer]) -> LoadPlan:
     limit = max(CHUNK, sum(layer.size for layer in layers) // 8)
     # Nothing overlaps the first copy, so it is short.
     first = list(itertools.islice(packed(layers, range(len(layers)), CHUNK // 8), 1))
     rest = packed(layers, range(sum(map(len, first)), len(layers)), limit)
-    return Plan(tuple(layers), tuple(Chunk(run) for run in (*first, *rest)))
+    return LoadPlan(tuple(layers), tuple(Chunk(run) for run in (*first, *rest)))
 
 
-def within(layers: Sequence[Layer], budget: int, in_place: frozenset[int] = frozenset()) -> Plan:
+def within(layers: Sequence[Layer], budget: int, in_place: frozenset[int] = frozenset()) -> LoadPlan:
     """Keeps what fits beside a ring, through which the rest passes in every call."""
     sizes = {index: layer.size for index, layer in enumerate(layers) if index not in in_place}
     slots, slot_size = (0, 0) if sum(sizes.values()) <= budget else _ring(layers, sizes, budget)
@@ -103,7 +103,7 @@ def within(layers: Sequence[Layer], budget: int, in_place: frozenset[int] = froz
             room -= sizes[index]
     chunks = [Chunk(run) for run in packed(layers, sorted(staying), CHUNK)]
     chunks += [Chunk(run, passing=True) for run in packed(layers, sorted(sizes.keys() - staying), slot_size)]
-    return Plan(tuple(layers), tuple(sorted(chunks, key=lambda chunk: chunk.layers.start)), in_place, slots)
+    return LoadPlan(tuple(layers), tuple(sorted(chunks, key=lambda chunk: chunk.layers.start)), in_place, slots)
 
 
 def _ring(layers: Sequence[Layer], sizes: dict[int, int], budget: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from framework.inference.plan import CHUNK, SMALL, Chunk, Layer, Plan, packed
+from framework.inference.plan import CHUNK, SMALL, Chunk, Layer, LoadPlan, packed
 
 SLACKS = (0.01, 0.02, 0.035, 0.05, 0.07, 0.1, 0.16, 0.32, 0.64)
 CUTS = 2  # tried for each choice of what is read in place
@@ -29,7 +29,7 @@ class Timings:
         return [self.in_place[index] if index in in_place else time for index, time in enumerate(self.loaded)]
 
 
-def candidates(layers: Sequence[Layer], timings: Timings, readable: frozenset[int]) -> list[Plan]:
+def candidates(layers: Sequence[Layer], timings: Timings, readable: frozenset[int]) -> list[LoadPlan]:
     """The best cuts for each choice among the layers `readable` in place, starting with the choice of none."""
     gaining = frozenset(index for index in readable if _gain(layers[index], index, timings) > 0)
     tables = frozenset(index for index in gaining if layers[index].table)
@@ -38,18 +38,18 @@ def candidates(layers: Sequence[Layer], timings: Timings, readable: frozenset[in
     vectors = frozenset(index for index in readable if layers[index].vectors)
     # Where the GPU waits for the CPU's launches, a slower kernel costs nothing.
     hidden = frozenset(index for index in vectors if timings.in_place[index] < timings.launch[index] / 2)
-    plans: list[Plan] = []
+    plans: list[LoadPlan] = []
     for in_place in dict.fromkeys([frozenset[int](), tables, tables | gaining | hidden, tables | vectors]):
         plans += sorted(cuts(layers, timings, in_place), key=lambda plan: latency(plan, timings))[:CUTS]
     return plans
 
 
-def cuts(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int]) -> list[Plan]:
+def cuts(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int]) -> list[LoadPlan]:
     """From many chunks and short stalls to few and long."""
     return list(dict.fromkeys(_cut(layers, timings, in_place, slack) for slack in SLACKS))
 
 
-def latency(plan: Plan, timings: Timings) -> float:
+def latency(plan: LoadPlan, timings: Timings) -> float:
     """Of a cold call."""
     starts = {chunk.layers.start: chunk for chunk in plan.chunks}
     cpu = gpu = 0.0
@@ -68,7 +68,7 @@ def _gain(layer: Layer, index: int, timings: Timings) -> float:
     return layer.size / timings.rate - (timings.in_place[index] - timings.loaded[index])
 
 
-def _cut(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int], slack: float) -> Plan:
+def _cut(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int], slack: float) -> LoadPlan:
     """The fewest chunks whose stalls add at most `slack` to the latency of loading layer by layer."""
     work = timings.work(in_place)
     copied = [index not in in_place or layers[index].size <= SMALL for index in range(len(work))]
@@ -82,4 +82,4 @@ def _cut(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int], sl
         else:
             runs.append(range(index, index + 1))
     runs += packed(layers, range(len(work), len(layers)), CHUNK)
-    return Plan(tuple(layers), tuple(Chunk(run) for run in runs), in_place, at_once=True)
+    return LoadPlan(tuple(layers), tuple(Chunk(run) for run in runs), in_place, at_once=True)

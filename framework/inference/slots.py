@@ -20,7 +20,7 @@ class Place:
     views: list[Tensor]  # one for each weight
 
 
-class Lane:
+class CopyLane:
     """A side stream, which the caller feeds so that no thread competes for the GIL. On the CPU, a thread."""
 
     def __init__(self, device: torch.device) -> None:
@@ -75,7 +75,7 @@ class Lane:
 class Slot:
     """Its storage shrinks to nothing when it is freed, so a call makes no views."""
 
-    def __init__(self, size: int, lane: Lane) -> None:
+    def __init__(self, size: int, lane: CopyLane) -> None:
         self.size, self._lane = size, lane
         self.allocated = False
         self._renew()

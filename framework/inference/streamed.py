@@ -14,8 +14,8 @@ from framework.inference import arguments
 from framework.inference.guards import data_of, replaced
 from framework.inference.loader import Loader
 from framework.inference.measure import Bench
-from framework.inference.plan import Layer, Plan, load_everything, within
-from framework.inference.slots import Lane
+from framework.inference.plan import Layer, LoadPlan, load_everything, within
+from framework.inference.slots import CopyLane
 from framework.inference.trace import Trace, layer_of
 from framework.inference.weights import Arena, Weight, declared_layers, needed_at_once, weights_of
 from framework.ops.device import own_random_state
@@ -49,7 +49,7 @@ class Streamed:
         self._weights = weights_of(module)
         self._stateful = {name: part for name, part in module.named_modules() if list(part.buffers(recurse=False))}
         self._require_eval()
-        self._lane = Lane(device)
+        self._lane = CopyLane(device)
         self._loader: Loader | None = None
         self._overridden: list[tuple[nn.Module, str, Any]] = []
         originals = {weight: data_of(weight.tensor) for weight in self._weights.values()}
@@ -74,7 +74,7 @@ class Streamed:
         return self._module(*args, **kwargs)
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> LoadPlan:
         """For printing."""
         return self._plan
 
@@ -99,7 +99,7 @@ class Streamed:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _make_plan(self, example: arguments.Inputs | None, budget: int | None) -> tuple[Plan, Arena]:
+    def _make_plan(self, example: arguments.Inputs | None, budget: int | None) -> tuple[LoadPlan, Arena]:
         weights = list(self._weights.values())
         if example is None:
             layers = [layer_of(group) for group in declared_layers(self._module, self._weights)]
@@ -192,7 +192,7 @@ class Streamed:
                 )
 
 
-def _ring_plan(layers: Sequence[Layer], budget: int, readable: bool) -> Plan:
+def _ring_plan(layers: Sequence[Layer], budget: int, readable: bool) -> LoadPlan:
     plan = within(layers, budget, frozenset(index for index, layer in enumerate(layers) if layer.table and readable))
     if plan.slots == 1:
         warn_once("gpu_memory holds only one of the largest layers, so loading does not overlap with computing.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.checkpoint.directory import Checkpoint, Shelf, is_checkpoint
+from framework.checkpoint.directory import Checkpoint, CheckpointDirectory, is_checkpoint
 from framework.checkpoint.finite import diverged_parameter
 from framework.checkpoint.manifest import Manifest, Progress
 from framework.checkpoint.model_files import Contents, write_model_files
@@ -30,7 +30,7 @@ from framework.sizes import format_size, parse_duration
 log = logging.getLogger(__name__)
 
 
-class Keeper:
+class CheckpointManager:
     """Every rank makes the same calls."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Keeper:
             "Put the first model back, or give another output_dir."
         )
         self._digests = WeightDigests(newest.source.get("digests", {}) if newest else {}, changed)
-        output.shelf.adopt(self._is_own)
+        output.directory.adopt(self._is_own)
 
     def first_weights(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         """Leaves out what the checkpoint will give. Pretrained weights are checked against its digests."""
@@ -93,25 +93,25 @@ class Keeper:
 
     def try_disk(self) -> None:
         """Refuses, before training, an output folder that could not take the checkpoints or the export."""
-        job, shelf = self._job, self._output.shelf
+        job, directory = self._job, self._output.directory
         layouts = [bundle.layout for bundle in job.chain.bundles if bundle.layout.trainable or job.config.lora.merge]
         with self._world.together():
             if self._world.rank == 0:
                 require_within_size_limit(max(each.count * each.dtype.itemsize for each in layouts))
                 try_export_disk(job.contents, self._output.path)
-            if self._config.keep and shelf.keeper == self._world.rank:
-                try_checkpoint_disk(shelf.folder)
+            if self._config.keep and directory.first_rank == self._world.rank:
+                try_checkpoint_disk(directory.folder)
 
     def check_room(self, saves: bool) -> None:
         """The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept."""
-        job, world, run, shelf = self._job, self._world, self._output.path, self._output.shelf
+        job, world, run, directory = self._job, self._world, self._output.path, self._output.directory
         exported = sum(weight.nbytes for weight in job.origin.base.parameters()) if job.config.lora.merge else 0
         form = job.config.optimizer.form
         saved = [bundle.layout for bundle in job.chain.bundles if bundle.layout.trainable or self._frozen]
         total = sum(form.bytes_of(each.count, each.dtype, each.trainable, gradient=False) for each in saved)
-        keepers, rooms = zip(*world.gather((shelf.keeper, shelf.room())), strict=True)
+        first_ranks, rooms = zip(*world.gather((directory.first_rank, directory.room())), strict=True)
         rooms = (rooms[0] - exported, *rooms[1:])
-        disks = [(total * keepers.count(rank) // world.size + 1, rooms[rank]) for rank in keepers]
+        disks = [(total * first_ranks.count(rank) // world.size + 1, rooms[rank]) for rank in first_ranks]
         size, room = min(disks, key=lambda disk: disk[1] / disk[0])  # of the disk that holds the fewest
         if saves and self._keep and room < size * (self._keep + 1):
             problem = (
@@ -140,7 +140,7 @@ class Keeper:
             for path, fault in sorted(faults.items()):
                 if self._world.gather(is_checkpoint(path))[0]:
                     log.warning("%s is damaged, and is set aside: %s", path, fault)
-                    self._output.shelf.set_aside(path)
+                    self._output.directory.set_aside(path)
                 else:
                     log.warning("%s is not a checkpoint, and stays as it is.", path)
             log.info("Resumed from %s%s", checkpoint.folder, _rate(checkpoint.manifest, start))
@@ -162,9 +162,9 @@ class Keeper:
         describe = functools.partial(Manifest, progress, self._identity, self._source(), self._layout(engine), counts)
         files = functools.partial(write_model_files, self._job.contents)
 
-        def add(shelf: Shelf) -> Checkpoint:
+        def add(directory: CheckpointDirectory) -> Checkpoint:
             start = time.perf_counter()
-            checkpoint = shelf.add(progress.step, pieces, files, describe)
+            checkpoint = directory.add(progress.step, pieces, files, describe)
             log.info("Saved %s%s", checkpoint.folder, _rate(checkpoint.manifest, start))
             return checkpoint
 
@@ -173,7 +173,7 @@ class Keeper:
             require(not diverged, f"{diverged} is not finite")
             folder = self._add_somewhere(add, must).folder
         except HeadraceError as error:
-            newest = self._output.shelf.newest_step()
+            newest = self._output.directory.newest_step()
             held = f"The last checkpoint is of step {newest}" if newest else "There is no checkpoint yet"
             require(not must, f"Step {progress.step} is not saved. {error}. {held}.")
             log.warning("Step %d is not saved, and the run goes on. %s. %s.", progress.step, error, held)
@@ -184,23 +184,23 @@ class Keeper:
         self._note_save()
         return folder.parent.parent
 
-    def _add_somewhere(self, add: Callable[[Shelf], Checkpoint], must: bool) -> Checkpoint:
+    def _add_somewhere(self, add: Callable[[CheckpointDirectory], Checkpoint], must: bool) -> Checkpoint:
         """In the run's folder. A run that is stopping has no later chance, so it tries other places too."""
         try:
-            return add(self._output.shelf)
+            return add(self._output.directory)
         except HeadraceError as error:
             if self._output.move_if_lost():
                 return self._add_somewhere(add, must)
             for folder in self._output.spare_folders() if must else ():
                 with contextlib.suppress(HeadraceError):
-                    checkpoint = add(Shelf(self._world, folder))
+                    checkpoint = add(CheckpointDirectory(self._world, folder))
                     log.warning("%s. The checkpoint is in %s instead.", error, folder)
                     return checkpoint
             raise
 
     def _prune(self, newest: Path) -> None:
         try:
-            self._output.shelf.keep_only(max(self._keep, 1), newest)
+            self._output.directory.keep_only(max(self._keep, 1), newest)
         except HeadraceError as error:
             log.warning("Older checkpoints are not deleted. %s.", error)
 

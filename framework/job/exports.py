@@ -11,7 +11,7 @@ from framework.checkpoint.export import Incomplete, NameTaken, NotFinite
 from framework.distributed.causes import Refusal
 from framework.distributed.world import World
 from framework.errors import HeadraceError
-from framework.job.folder import ADAPTER, MODEL, Record, writing_to
+from framework.job.folder import ADAPTER, MODEL, RunRecord, writing_to
 from framework.job.output import OutputFolder
 from framework.model.hf.fingerprint import fingerprint_of
 
@@ -40,7 +40,7 @@ def has_lost_exports(world: World, output: OutputFolder, names: Sequence[str]) -
 
 
 def set_exports_aside(
-    world: World, output: OutputFolder, earlier: Record | None, current: bool
+    world: World, output: OutputFolder, earlier: RunRecord | None, current: bool
 ) -> dict[str, dict[str, str]]:
     """Frees the exports' names for a run that goes on, and keeps what had them. Every rank calls this.
 
@@ -63,7 +63,7 @@ def set_exports_aside(
     return world.gather(staying)[0]
 
 
-def report_exports(run: Path, record: Record, names: Sequence[str]) -> None:
+def report_exports(run: Path, record: RunRecord, names: Sequence[str]) -> None:
     """Says where a finished run's exports are, or that they are not there."""
     for name in names:
         if folder := _own_export(run, record, name):
@@ -116,7 +116,7 @@ def _delete(world: World, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _own_export(run: Path, record: Record, name: str) -> Path | None:
+def _own_export(run: Path, record: RunRecord, name: str) -> Path | None:
     """The folder that the run exported to, if that still has the same weights."""
     if record.exports is None:  # such a record names only the step
         return run / name if record.exported and (run / name).exists() else None

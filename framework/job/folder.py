@@ -27,7 +27,7 @@ _LOCK_SECONDS = 5.0  # the ranks of a job that was just killed may take that lon
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     """What the folder is a run of, also where it has no checkpoint. docs/checkpoints.md describes the fields."""
 
     job: dict[str, Any]
@@ -39,9 +39,9 @@ class Record:
     exports: dict[str, dict[str, str]] | None = None  # for the model and the adapter, a `folder` and its `weights`
 
     @staticmethod
-    def read(folder: Path) -> "Record | None":
+    def read(folder: Path) -> "RunRecord | None":
         try:
-            record = Record(**json.loads((folder / RECORD).read_bytes()))
+            record = RunRecord(**json.loads((folder / RECORD).read_bytes()))
             if not isinstance(record.job, dict):
                 raise TypeError("it is another program's")
         except FileNotFoundError:
@@ -89,7 +89,7 @@ def require_unused(folder: Path, names: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def begun(folder: Path, record: Record, config: str) -> Iterator[None]:
+def begun(folder: Path, record: RunRecord, config: str) -> Iterator[None]:
     """Writes the record and the config, and takes them back if the job ends with nothing to show."""
     with writing_to(folder):
         _keep_edited_config(folder, config)
@@ -133,14 +133,14 @@ def _of_this_launcher(parent: Path) -> Path | None:
         return None
     for path in sorted(parent.glob(f"*/{RECORD}"), reverse=True):
         with contextlib.suppress(HeadraceError):
-            if (record := Record.read(path.parent)) and record.launcher == own:
+            if (record := RunRecord.read(path.parent)) and record.launcher == own:
                 return path.parent
     return None
 
 
 def _keep_edited_config(folder: Path, config: str) -> None:
     """config.yaml is a recipe, so a user may have edited it. Only the text that a job wrote is overwritten."""
-    path, earlier = folder / CONFIG, Record.read(folder)
+    path, earlier = folder / CONFIG, RunRecord.read(folder)
     if not path.exists():
         return
     found = path.read_bytes()

@@ -15,7 +15,7 @@ from framework.distributed import signals
 from framework.distributed.machine import used_host_memory
 from framework.engine.engine import Engine
 from framework.errors import require
-from framework.job.checkpoint_manager import Keeper
+from framework.job.checkpoint_manager import CheckpointManager
 from framework.job.folder import STOP
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared
@@ -55,7 +55,7 @@ class Loop:
     job: Prepared
     trainer: Trainer
     engine: Engine  # the trainer's, for what is not public
-    keeper: Keeper
+    manager: CheckpointManager
     reporters: Sequence[Reporter]
     output: OutputFolder
     evaluated: int  # the last step that an earlier launch has evaluated
@@ -77,12 +77,14 @@ class Loop:
             self._report(metrics, non_finite)
             ends = progress.step == last.step
             # Each rank has its own clock and signals.
-            reasons, due = zip(*world.gather((self._reason_to_stop(), self.keeper.is_due(progress, ends))), strict=True)
+            reasons, due = zip(
+                *world.gather((self._reason_to_stop(), self.manager.is_due(progress, ends))), strict=True
+            )
             reason = None if ends else next(filter(None, reasons), None)
             if reason or any(due):
                 for reporter in self.reporters:
                     reporter.before_checkpoint()
-                folder = self.keeper.save(self.engine, progress, must=bool(reason))
+                folder = self.manager.save(self.engine, progress, must=bool(reason))
                 if reason:
                     stopped = f"Stopped after step {progress.step} of {last.step}, {reason}"
                     log.info("%s. To go on, repeat the command with output_dir=%s", stopped, folder)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.claim import Claim
-from framework.checkpoint.directory import CHECKPOINTS, Shelf
+from framework.checkpoint.directory import CHECKPOINTS, CheckpointDirectory
 from framework.checkpoint.disk import new_folder
 from framework.checkpoint.staging import remove_abandoned
 from framework.distributed.world import World
@@ -21,7 +21,7 @@ from framework.job.folder import (
     MODEL,
     RECORD,
     STOP,
-    Record,
+    RunRecord,
     begun,
     held_folder,
     remove_if_empty,
@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 class OutputFolder:
     """Every rank makes the same calls, except to `is_held`. Rank 0 has the lock, the record and the metrics."""
 
-    shelf: Shelf  # from `take_over` on
-    record: Record  # from `begin` on
+    directory: CheckpointDirectory  # from `take_over` on
+    record: RunRecord  # from `begin` on
 
     def __init__(self, world: World, chosen: str | None, stack: contextlib.ExitStack) -> None:
         """Holds the folder until `stack` closes."""
@@ -50,15 +50,15 @@ class OutputFolder:
 
     def take_over(self) -> None:
         """Opens the checkpoints, and clears away what killed launches have left."""
-        self.shelf = Shelf(self._world, self.path, self.is_held)
+        self.directory = CheckpointDirectory(self._world, self.path, self.is_held)
         with self._world.together(), writing_to(self.path):
-            if self.shelf.keeper == self._world.rank:
+            if self.directory.first_rank == self._world.rank:
                 (self._claim or self._new_claim(self.path)).take_over()
             if self._world.rank == 0:
                 for name in (MODEL, ADAPTER):
                     remove_abandoned(self.path / name)
 
-    def begin(self, record: Record, config_for: Callable[[Path], str], step: int) -> None:
+    def begin(self, record: RunRecord, config_for: Callable[[Path], str], step: int) -> None:
         """Writes the record and the config, and opens the metrics to go on after `step`."""
         self._config_for = config_for
         self._begin(record)
@@ -147,7 +147,7 @@ class OutputFolder:
         self._stack.callback(self._claim.release)
         return self._claim
 
-    def _begin(self, record: Record) -> None:
+    def _begin(self, record: RunRecord) -> None:
         self.require_held()
         config = self._config_for(self.path)
         self.record = replace(record, config=zlib.crc32(config.encode()))

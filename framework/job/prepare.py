@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from framework.checkpoint.model_files import Contents, rehearse_export
+from framework.checkpoint.model_files import Contents, try_model_files
 from framework.data.batching.packing import pack
 from framework.data.batching.steps import Batching, Dealt
 from framework.data.corpus import Corpus, open_corpus, row_limit
@@ -107,7 +107,7 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
     _add_stop_tokens(origin, exported_tokenizer, corpus.stop_tokens)
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
-    rehearse_export(contents)
+    try_model_files(contents)
     return Prepared(config, chain, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
 
 

@@ -17,11 +17,11 @@ from framework.distributed.world import World
 from framework.engine.engine import Engine
 from framework.errors import require
 from framework.job.agreement import require_same_job
-from framework.job.checkpoint_manager import Keeper, require_one_whole
+from framework.job.checkpoint_manager import CheckpointManager, require_one_whole
 from framework.job.compose import to_yaml
 from framework.job.config import Config
 from framework.job.exports import export_somewhere, has_lost_exports, report_exports, set_exports_aside
-from framework.job.folder import ADAPTER, MODEL, Record, launcher
+from framework.job.folder import ADAPTER, MODEL, RunRecord, launcher
 from framework.job.identity import changed_keys, identity_of, require_same_run
 from framework.job.loop import DIVERGED, Loop, last_of
 from framework.job.output import OutputFolder
@@ -43,7 +43,7 @@ class _Past:
     """What rank 0 finds in the output folder."""
 
     folder: Path
-    record: Record | None = None
+    record: RunRecord | None = None
     checkpoints: list[Checkpoint] = field(default_factory=list)  # newest first
     faults: dict[Path, str] = field(default_factory=dict)
 
@@ -87,7 +87,7 @@ def run(config: Config, world: World) -> Path:
 
 
 def _read_past(folder: Path) -> _Past:
-    record = Record.read(folder)
+    record = RunRecord.read(folder)
     checkpoints, faults = readable(folder / CHECKPOINTS)
     require_one_whole({} if checkpoints else faults)
     own = [each for each in checkpoints if record and each.manifest.source.get("run") == record.run]
@@ -120,19 +120,21 @@ def _train(
     stack: contextlib.ExitStack,
 ) -> None:
     output.take_over()
-    keeper = Keeper(job, identity, world, output, past.newest, lambda then: not changed_keys(then, identity, True))
-    keeper.check_room(saves=past.progress.step < last_of(job, past.progress).step)
-    keeper.try_disk()
-    engine = Engine(job.chain, keeper.first_weights, world, job.settings)
+    manager = CheckpointManager(
+        job, identity, world, output, past.newest, lambda then: not changed_keys(then, identity, True)
+    )
+    manager.check_room(saves=past.progress.step < last_of(job, past.progress).step)
+    manager.try_disk()
+    engine = Engine(job.chain, manager.first_weights, world, job.settings)
     closing = contextlib.ExitStack()
     closing.callback(engine.close)
-    trainer = trainer_of(Setup(engine, list, keeper.contents, closing))
-    keeper.settle_digests()
+    trainer = trainer_of(Setup(engine, list, manager.contents, closing))
+    manager.settle_digests()
     _describe(job, engine)
-    start = keeper.resume(engine, past.checkpoints, past.faults)
+    start = manager.resume(engine, past.checkpoints, past.faults)
     gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
     steps = last_of(job, start).step
-    record = Record(identity, launcher(), run=keeper.run, exports={})
+    record = RunRecord(identity, launcher(), run=manager.run, exports={})
     if past.record or past.checkpoints:
         # An attempt may have exported the last step, and ended before its evaluation did.
         current = bool(past.record and past.record.exported == start.step == steps)
@@ -145,7 +147,7 @@ def _train(
         for reporter in reporters:
             stack.callback(reporter.close)
     evaluated = world.gather(output.metrics.evaluated if output.metrics else 0)[0]
-    loop = Loop(job, trainer, engine, keeper, reporters, output, evaluated)
+    loop = Loop(job, trainer, engine, manager, reporters, output, evaluated)
     with signals.deferred():
         if (end := loop.run(start)).step == steps:
             # Before the last evaluation, whose failure must not cost the weights.

@@ -30,7 +30,7 @@ _ONLY_THE_LAST = (
 
 
 @dataclass(frozen=True)
-class Rows:
+class ModuleBatch:
     """A batch or a part of one. Every tensor's first dimension counts its rows."""
 
     args: tuple[Any, ...]
@@ -42,14 +42,14 @@ class Rows:
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs, self.labels)) if isinstance(leaf, Tensor)]
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "ModuleBatch":
         args, kwargs, labels = tree_map_only(Tensor, change, (self.args, self.kwargs, self.labels))
-        return Rows(args, kwargs, labels, self.targets)
+        return ModuleBatch(args, kwargs, labels, self.targets)
 
 
 @dataclass
 class ModuleFeed(Feed):
-    rows: Rows
+    rows: ModuleBatch
     seed: int | None = None
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of each layer's input
 
@@ -62,9 +62,9 @@ class Task:
     loss: LossFunction
     dtype: torch.dtype | None = None  # of floating inputs, if they are to be converted
     counts: bool = False  # whether the loss's own cross-entropy overrules a micro-batch's `targets`
-    observer: Callable[[Any, Rows], None] | None = None  # is shown the output, and then there is no loss
+    observer: Callable[[Any, ModuleBatch], None] | None = None  # is shown the output, and then there is no loss
 
-    def output(self, rows: Rows) -> Any:
+    def output(self, rows: ModuleBatch) -> Any:
         """On copies, since the stem runs several times, and may write to its inputs."""
 
         def copy(tensor: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class Task:
         args, kwargs = tree_map_only(Tensor, copy, (rows.args, rows.kwargs))
         return self.model(*args, **kwargs)
 
-    def mean(self, rows: Rows) -> Tensor:
+    def mean(self, rows: ModuleBatch) -> Tensor:
         output = self.output(rows)
         if self.dtype == torch.bfloat16:
             output = tree_map_only(Tensor, lambda t: t.float() if t.dtype == self.dtype else t, output)
@@ -84,7 +84,7 @@ class Task:
         require(isinstance(loss, Tensor) and loss.numel() == 1, "the loss must be a tensor of one number")
         return loss.reshape(())
 
-    def counted(self, rows: Rows) -> tuple[Tensor, Tensor | float]:
+    def counted(self, rows: ModuleBatch) -> tuple[Tensor, Tensor | float]:
         """The mean, and how many terms it is over. A loss may leave out more than the labels show."""
         if not self.counts or self.observer:
             return self.mean(rows), rows.targets
@@ -92,13 +92,13 @@ class Task:
             mean = self.mean(rows)
         return mean, calls.only.terms() if calls.only and calls.only.is_mean else rows.targets
 
-    def trial(self, rows: Rows, device: torch.device) -> Trial:
+    def trial(self, rows: ModuleBatch, device: torch.device) -> Trial:
         there = rows.mapped(lambda tensor: tensor.to(device))
         return Trial(lambda: self.mean(there), device)
 
 
-class ModuleChain(Chain[Rows, ModuleFeed]):
-    def __init__(self, task: Task, trial: Trial, blocks: Sequence[str], largest: Rows, compiled: bool) -> None:
+class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
+    def __init__(self, task: Task, trial: Trial, blocks: Sequence[str], largest: ModuleBatch, compiled: bool) -> None:
         super().__init__(task.model, trial.device, compiled, trial, blocks)
         self.move_buffers([0])  # shapes come from running the stem
         self.task = task
@@ -123,18 +123,18 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
         return repr(self.model), [tensor.shape for tensor in self._largest.tensors]
 
     @contextlib.contextmanager
-    def observed_by(self, observer: Callable[[Any, Rows], None]) -> Iterator[None]:
+    def observed_by(self, observer: Callable[[Any, ModuleBatch], None]) -> Iterator[None]:
         own, self.task = self.task, replace(self.task, observer=observer)
         try:
             yield
         finally:
             self.task = own
 
-    def plan_for(self, largest: Rows) -> None:
+    def plan_for(self, largest: ModuleBatch) -> None:
         """Sets the largest micro-batch."""
         self._largest = largest
 
-    def graphs_of(self, rows: Rows) -> set[str]:
+    def graphs_of(self, rows: ModuleBatch) -> set[str]:
         """The summary of the graph that the loss has now, from a call with zeros for the head's weights and input."""
         feed, weights = self.feed(replace(rows, targets=1)), dict[str, Tensor]()
         for name, first in self._first_name.items():
@@ -153,13 +153,13 @@ class ModuleChain(Chain[Rows, ModuleFeed]):
         with self._without_blocks.applied(), self._unused(self._elsewhere | self._head_only):
             return super().sides(feed)
 
-    def feed(self, batch: Rows) -> ModuleFeed:
+    def feed(self, batch: ModuleBatch) -> ModuleFeed:
         return ModuleFeed(batch.mapped(lambda tensor: tensor.to(self.device)))
 
     def largest(self, limits: Limits) -> ModuleFeed:
         return self.feed(replace(self._largest, targets=1))
 
-    def require_within(self, batches: Sequence[Rows], limits: Limits) -> None:
+    def require_within(self, batches: Sequence[ModuleBatch], limits: Limits) -> None:
         most = [list(tensor.shape) for tensor in self._largest.tensors]
         for shapes in ([list(tensor.shape) for tensor in batch.tensors] for batch in batches):
             alike = list(map(len, shapes)) == list(map(len, most))

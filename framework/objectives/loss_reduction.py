@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from framework.errors import HeadraceError, require
 from framework.model.batch import IGNORE
-from framework.model.module import Rows, Task
+from framework.model.module import ModuleBatch, Task
 from framework.model.tracing.probe import dry_run
 from framework.model.tracing.terms import CrossEntropies
 from framework.trainer.batches import ModuleDealer, taken
@@ -41,7 +41,7 @@ class LabelCount:
         return len(labels) if self.weight is None else float(self.weight[labels].sum())
 
 
-def observed_count(task: Task, rows: Rows, device: torch.device) -> LabelCount | None:
+def observed_count(task: Task, rows: ModuleBatch, device: torch.device) -> LabelCount | None:
     """For a loss with one cross-entropy over the labels, whatever it ignores and weighs, and if it shifts them."""
     labels = rows.labels
     if not isinstance(labels, Tensor) or labels.is_floating_point() or not (seen := _watched(task, rows, device)):
@@ -58,7 +58,7 @@ def observed_count(task: Task, rows: Rows, device: torch.device) -> LabelCount |
     return next((rule for rule in rules if math.isclose(rule(rows.labels.cpu()), count(target), rel_tol=1e-6)), None)
 
 
-def _watched(task: Task, rows: Rows, device: torch.device) -> tuple[LabelCount, Tensor] | None:
+def _watched(task: Task, rows: ModuleBatch, device: torch.device) -> tuple[LabelCount, Tensor] | None:
     with CrossEntropies() as watching:
         dry_run(task.model, task.trial(rows, device))
     if (call := watching.only) is None:
@@ -67,7 +67,9 @@ def _watched(task: Task, rows: Rows, device: torch.device) -> tuple[LabelCount, 
     return LabelCount(call.ignored, weight), call.targets.cpu()
 
 
-def require_mean(task: Task, pair: Rows, dealer: ModuleDealer, device: torch.device, reset: Callable[[], None]) -> None:
+def require_mean(
+    task: Task, pair: ModuleBatch, dealer: ModuleDealer, device: torch.device, reset: Callable[[], None]
+) -> None:
     """A mean stays as it is when its rows come twice, and is the weighted mean of its parts.
 
     `reset` undoes what a call has done to the model's state.
@@ -100,14 +102,14 @@ def _noting(outputs: list[Any], task: Task) -> Callable[[Any, Any], Tensor]:
 
 @torch.no_grad()
 def _on_noise(
-    task: Task, output: Any, pair: Rows, dealer: ModuleDealer, device: torch.device, reset: Callable[[], None]
+    task: Task, output: Any, pair: ModuleBatch, dealer: ModuleDealer, device: torch.device, reset: Callable[[], None]
 ) -> tuple[float, float]:
     source = torch.Generator().manual_seed(0)
 
     def like(tensor: Tensor) -> Tensor:
         return torch.rand(tensor.shape, generator=source) if tensor.is_floating_point() else tensor
 
-    def loss(rows: Rows) -> float:
+    def loss(rows: ModuleBatch) -> float:
         reset()
         there = rows.mapped(lambda tensor: tensor.to(device))
         return float(task.loss(there.args[0], there.labels))

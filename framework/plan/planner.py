@@ -64,7 +64,7 @@ def slot_offsets(program: Program) -> list[int]:
     return [0, *itertools.accumulate(round_up(size, SLOT_ALIGNMENT) for size in program.slots)]
 
 
-def lodgers(program: Program) -> dict[Buffer, int]:
+def aliased_inputs(program: Program) -> dict[Buffer, int]:
     """The saved inputs that lie in a stored gradient, in the order of their micro-batches, each with its bundle."""
     offloads = (action for action in program.actions if action.kind is Kind.OFFLOAD)
     return {buffer: action.index for action in offloads for buffer in action.writes[1:]}
@@ -72,8 +72,8 @@ def lodgers(program: Program) -> dict[Buffer, int]:
 
 def host_buffers(program: Program) -> list[Buffer]:
     """Those that the program needs beside the store."""
-    lodged = lodgers(program)
-    written = (buffer for action in program.actions for buffer in action.writes if buffer not in lodged)
+    aliased = aliased_inputs(program)
+    written = (buffer for action in program.actions for buffer in action.writes if buffer not in aliased)
     return list(dict.fromkeys(b for b in written if b.role in _BESIDE_THE_STORE))
 
 

@@ -28,7 +28,7 @@ _Work = list[tuple[_Resource, float]]  # stages, each with the seconds that it w
 
 
 @dataclass(eq=False)
-class _Task:
+class _Running:
     members: list[tuple[int, int]]  # a rank, and where an action is in its program
     start: float
     resource: _Resource
@@ -47,7 +47,7 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
     spans: dict[tuple[int, int], Span] = {}
     idle = {rank: dict.fromkeys(lanes) for rank, lanes in queues.items()}
     talking: set[int] = set()
-    running: list[_Task] = []
+    running: list[_Running] = []
     now, woken = 0.0, list(program_of)
 
     def ready(rank: int, lane: Lane) -> bool:
@@ -62,9 +62,9 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
         talking.update(party if isinstance(lane, Channel) else ())
         program = program_of[party[0]]
         first, *later = _work(program, program.actions[members[0][1]], profile, rates_of[party[0]])
-        running.append(_Task(members, now, *first, later))
+        running.append(_Running(members, now, *first, later))
 
-    def end(task: _Task) -> None:
+    def end(task: _Running) -> None:
         for rank, at in task.members:
             spans[rank, at] = Span(task.start, now)
             woken.append(rank)
@@ -90,19 +90,19 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
             if task.left < 1e-12:
                 running.remove(task)
                 if task.later:
-                    running.append(_Task(task.members, task.start, *task.later[0], task.later[1:]))
+                    running.append(_Running(task.members, task.start, *task.later[0], task.later[1:]))
                 else:
                     end(task)
     return [Timeline(p, tuple(spans[p.rank, at] for at in range(len(p.actions)))) for p in programs]
 
 
-def _speeds(running: list[_Task], rates: Mapping[int, Rates]) -> list[float]:
-    served: dict[int, dict[_Resource, _Task]] = {}
+def _speeds(running: list[_Running], rates: Mapping[int, Rates]) -> list[float]:
+    served: dict[int, dict[_Resource, _Running]] = {}
     for task in running:
         if task.resource is not _Resource.OWN:
             served.setdefault(task.members[0][0], {}).setdefault(task.resource, task)
 
-    def speed(task: _Task) -> float:
+    def speed(task: _Running) -> float:
         if task.resource is _Resource.OWN:
             return 1.0
         index = task.members[0][0]

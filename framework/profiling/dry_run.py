@@ -16,7 +16,7 @@ from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
-from framework.profiling.layer_profiler import Rehearsal, Workspace, rehearsing
+from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
 from framework.profiling.planning import Planned, first_that_fits, planners_for
 from framework.profiling.settings import Settings
 from framework.profiling.stopwatch import Remembered
@@ -42,10 +42,10 @@ class Basis:
     def measured(self, chain: TokenChain, settings: Settings, threads: int) -> "Basis":
         """With the layers' times and memory as they are on the chain's device."""
         on_gpu, layers = chain.device.type == "cuda", list(range(chain.head + 1))
-        with rehearsing(chain, threads, self.room.budget):
-            rehearsal = Rehearsal(chain, settings.limits, timed=True)
-            profile = rehearsal.run(rehearsal.run(self.profile, layers), self.profile.blocks_of(layers), keep=True)
-        temporaries = rehearsal.workspace(layers, min(settings.limits.micro_batches, MOST_IN_A_ROUND)).total
+        with profiling(chain, threads, self.room.budget):
+            profiler = LayerProfiler(chain, settings.limits, timed=True)
+            profile = profiler.run(profiler.run(self.profile, layers), self.profile.blocks_of(layers), keep=True)
+        temporaries = profiler.workspace(layers, min(settings.limits.micro_batches, MOST_IN_A_ROUND)).total
         workspace = held_memory(chain.device) + temporaries if on_gpu else self.room.workspace
         return Basis(profile, replace(self.room, workspace=workspace))
 

@@ -44,14 +44,14 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def rehearsing(chain: Chain, threads: int, device_budget: int | None) -> Iterator[None]:
+def profiling(chain: Chain, threads: int, device_budget: int | None) -> Iterator[None]:
     """Sets up for rehearsals, which compile, and must compute as the steps will."""
     workers = threads if chain.compiled and chain.device.type == "cuda" else 1
     with with_workers(workers), without_tf32(), explaining_out_of_memory(device_budget):
         yield
 
 
-class Rehearsal:
+class LayerProfiler:
     """At the largest shape. On the CPU, temporaries are ordinary host memory, and are not planned."""
 
     def __init__(self, chain: Chain, limits: Limits, timed: bool, rank: int = 0) -> None:

@@ -28,7 +28,7 @@ from framework.plan.simulator import simulate
 from framework.plan.timeline import Timeline
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile
-from framework.profiling.layer_profiler import Rehearsal, Workspace, rehearsing
+from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
 from framework.profiling.rates import measure_rates
 from framework.profiling.settings import Settings
 
@@ -119,15 +119,15 @@ def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack
     """
     device_budget = _held_to_budget(world, settings)
     with (
-        rehearsing(chain, world.threads, device_budget),
+        profiling(chain, world.threads, device_budget),
         blaming_programs(swap=settings.swap, schedule=settings.schedule),
     ):
         timed = timed or settings.swap.searches
-        planners, rehearsal, rates = _dealt(chain, world, settings, device_budget, timed)
+        planners, profiler, rates = _dealt(chain, world, settings, device_budget, timed)
         links = stack.enter_context(closing(Links(world, planners[0].channels() if world.size > 1 else ())))
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
             device_budget = _held_to_budget(world, settings)
-        planned = _placed(planners, rehearsal, world, settings, device_budget, rates)
+        planned = _placed(planners, profiler, world, settings, device_budget, rates)
     need = planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint)
     budget.check_host_budget(world, need, settings.swap.host_bytes, budget.savings(planned.planner.profile, settings))
     _warn_of_waste(planned.planner, settings)
@@ -141,7 +141,7 @@ def _held_to_budget(world: World, settings: Settings) -> int | None:
 
 def _dealt(
     chain: Chain, world: World, settings: Settings, device_budget: int | None, timed: bool
-) -> tuple[list[Planner], Rehearsal, Rates | None]:
+) -> tuple[list[Planner], LayerProfiler, Rates | None]:
     """Measures the layers and the machine, and settles who owns what."""
     device, limits = world.device, settings.limits.shared_by(world.replicas)
     profile = _without_unreadable_tables(estimated_profile(chain, limits, Hardware(), settings.optimizer.form), world)
@@ -154,19 +154,19 @@ def _dealt(
 
     log.info("Measuring the layers, and placing them")
     dealing = world.depth > 1 and settings.schedule.owners is None
-    rehearsal = Rehearsal(chain, limits, timed or dealing, world.rank)
+    profiler = LayerProfiler(chain, limits, timed or dealing, world.rank)
     with world.together(), budget.explaining_out_of_memory(device_budget):
         layers = list(range(chain.head + 1)) if dealing else planner.owners.layers_of(world.rank)
-        profile = rehearsal.run(profile, layers)
+        profile = profiler.run(profile, layers)
     held_memory(device)
     rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form) if timed or dealing else None
     profile = _agreed(world, profile, layers)
-    return planners_for(profile, settings, world.depth, world.replicas, world.gather(rates)[0]), rehearsal, rates
+    return planners_for(profile, settings, world.depth, world.replicas, world.gather(rates)[0]), profiler, rates
 
 
 def _placed(
     planners: Sequence[Planner],
-    rehearsal: Rehearsal,
+    profiler: LayerProfiler,
     world: World,
     settings: Settings,
     device_budget: int | None,
@@ -179,7 +179,7 @@ def _placed(
 
     def choose(planner: Planner, *preferred: Placement) -> tuple[Room, Placement]:
         """Replicas choose alike, since they are given the same."""
-        temporaries = rehearsal.workspace(layers, planner.micro_batches).total
+        temporaries = profiler.workspace(layers, planner.micro_batches).total
         workspace = held_memory(device) + temporaries if device.type == "cuda" else 0
         room = tightest(world.gather_replicas(Room(device_budget, workspace, host, rates, device.type == "cpu")))
         policy = settings.swap.policy
@@ -197,7 +197,7 @@ def _placed(
         # Keeping compiles graphs of its own, so it is estimated until it turns out to be of use.
         guessed = profile
         with world.together(), budget.explaining_out_of_memory(device_budget):
-            profile = rehearsal.run(profile, profile.blocks_of(layers), keep=True)
+            profile = profiler.run(profile, profile.blocks_of(layers), keep=True)
         profile = _agreed(world, profile, layers)
         unchanged = [placement] if _keeps_alike(guessed, profile) else []
         planner = replace(planner, profile=profile)
@@ -205,7 +205,7 @@ def _placed(
 
     rooms, placements = zip(*world.gather((room, placement)), strict=True)
     plans = planner.plans(placements[:: world.replicas])
-    planned = Planned(planner, list(rooms), plans, rehearsal.workspace(layers, planner.micro_batches))
+    planned = Planned(planner, list(rooms), plans, profiler.workspace(layers, planner.micro_batches))
     if settings.earlier and settings.earlier != planned.arrangement:
         log.warning("The checkpoint's placement no longer fits, so results may differ by rounding.")
     return planned

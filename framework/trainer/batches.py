@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from framework.errors import require
 from framework.model.batch import IGNORE, MicroBatch
-from framework.model.module import Rows
+from framework.model.module import ModuleBatch
 from framework.sizes import round_up
 
 LABELS = "labels"
@@ -22,10 +22,10 @@ TOKEN_KEYS = {"input_ids", "attention_mask", LABELS}
 Count = Callable[[Any], float]  # of the labels
 
 
-def rows_of(batch: Any) -> Rows:
+def rows_of(batch: Any) -> ModuleBatch:
     """From a dict of keyword inputs with the labels among them, or from inputs followed by the labels."""
     if isinstance(batch, Mapping):
-        rows = Rows((), {key: value for key, value in batch.items() if key != LABELS}, batch.get(LABELS))
+        rows = ModuleBatch((), {key: value for key, value in batch.items() if key != LABELS}, batch.get(LABELS))
     else:
         require(
             isinstance(batch, tuple | list) and len(batch) > 1,
@@ -33,7 +33,7 @@ def rows_of(batch: Any) -> Rows:
         )
         *args, labels = batch
         named = len(args) == 1 and isinstance(args[0], Mapping)
-        rows = Rows((), dict(args[0]), labels) if named else Rows(tuple(args), {}, labels)
+        rows = ModuleBatch((), dict(args[0]), labels) if named else ModuleBatch(tuple(args), {}, labels)
     # Sorted, so that tensors compare with the example's whatever the order of the keys.
     rows = replace(rows, kwargs=dict(sorted(rows.kwargs.items()))).mapped(Tensor.detach)
     sizes = {len(tensor) for tensor in rows.tensors if tensor.ndim}
@@ -42,11 +42,11 @@ def rows_of(batch: Any) -> Rows:
     return rows
 
 
-def size_of(rows: Rows) -> int:
+def size_of(rows: ModuleBatch) -> int:
     return next(len(tensor) for tensor in rows.tensors if tensor.ndim)
 
 
-def taken(rows: Rows, which: slice | list[int]) -> Rows:
+def taken(rows: ModuleBatch, which: slice | list[int]) -> ModuleBatch:
     return rows.mapped(lambda tensor: tensor[which] if tensor.ndim else tensor)
 
 
@@ -64,7 +64,7 @@ class ModuleDealer:
     extra: Mapping[str, Any]  # keyword inputs that every call gets
     own_loss: bool  # whether the model takes the labels itself
 
-    def __call__(self, rows: Rows) -> list[Rows]:
+    def __call__(self, rows: ModuleBatch) -> list[ModuleBatch]:
         parts = tree_leaves((rows.args, rows.kwargs, rows.labels), is_leaf=_is_list_of_values)
         uncut = [type(part).__name__ for part in parts if isinstance(part, list | np.ndarray)]
         require(
@@ -73,11 +73,11 @@ class ModuleDealer:
         )
         return [self.ready(taken(rows, slice(at, at + self.size))) for at in range(0, size_of(rows), self.size)]
 
-    def ready(self, rows: Rows) -> Rows:
+    def ready(self, rows: ModuleBatch) -> ModuleBatch:
         labels = {LABELS: rows.labels} if self.own_loss and rows.labels is not None else {}
         return replace(rows, kwargs={**self.extra, **rows.kwargs, **labels}, targets=self._targets(rows))
 
-    def _targets(self, rows: Rows) -> float:
+    def _targets(self, rows: ModuleBatch) -> float:
         labels = rows.labels
         if self.count:
             return float(self.count(tree_map_only(Tensor, Tensor.cpu, labels)))
@@ -93,7 +93,7 @@ class TokenDealer:
     multiple: int  # lengths are padded to one, so that compiled kernels see few shapes
     vocabulary: int
 
-    def __call__(self, rows: Rows) -> list[MicroBatch]:
+    def __call__(self, rows: ModuleBatch) -> list[MicroBatch]:
         require(is_tokens(rows), f"As the example, a batch must be a dict of {', '.join(sorted(TOKEN_KEYS))}")
         ids, labels = rows.kwargs["input_ids"].cpu(), rows.labels.cpu()
         mask = rows.kwargs.get("attention_mask", torch.ones_like(ids)).cpu()
@@ -110,7 +110,7 @@ class TokenDealer:
         return [_micro_batch(*parts) for parts in zip(*(tensor.split(self.size) for tensor in padded), strict=True)]
 
 
-def is_tokens(rows: Rows) -> bool:
+def is_tokens(rows: ModuleBatch) -> bool:
     ids = rows.kwargs.get("input_ids")
     known = not rows.args and rows.kwargs.keys() <= TOKEN_KEYS
     return known and isinstance(ids, Tensor) and ids.ndim == 2 and isinstance(rows.labels, Tensor)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from framework.errors import HeadraceError, first_line
-from framework.model.module import LossFunction, Rows
+from framework.model.module import LossFunction, ModuleBatch
 from framework.model.tracing.terms import CrossEntropies
 
 
@@ -26,7 +26,7 @@ class Measure:
         self._count = count
         self._fault: Exception | None = None
 
-    def add(self, output: Any, rows: Rows) -> None:
+    def add(self, output: Any, rows: ModuleBatch) -> None:
         """`rows.targets` is from `terms_of`."""
         try:
             with CrossEntropies() as calls:
@@ -46,5 +46,5 @@ class Measure:
                 f"The function to evaluate must give a number: {first_line(self._fault)}"
             ) from self._fault
 
-    def terms_of(self, rows: Rows) -> float:
+    def terms_of(self, rows: ModuleBatch) -> float:
         return float(self._count(tree_map_only(Tensor, Tensor.cpu, rows.labels))) if self._count else rows.targets

@@ -14,7 +14,7 @@ from framework.errors import HeadraceError, require, require_choice, warn_once
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, Limits, usual_micro_batch_size
 from framework.model.chain import Chain
 from framework.model.hf.source import DTYPES
-from framework.model.module import LossFunction, ModuleChain, Rows, Task
+from framework.model.module import LossFunction, ModuleBatch, ModuleChain, Task
 from framework.model.router import configured_coefficient
 from framework.model.tensors import in_mode
 from framework.model.tokens import TokenChain
@@ -44,7 +44,7 @@ Dealer = ModuleDealer | TokenDealer
 
 
 @dataclass(frozen=True)
-class Wishes:
+class TrainerOptions:
     """The Trainer's options."""
 
     loss: LossFunction | None
@@ -83,21 +83,21 @@ class Opened:
     metric_count: Callable[[Any], float] | None = None  # the terms of a metric's mean, if they are not the loss's
 
 
-def open_chain(model: Any, example: Rows, wishes: Wishes, world: World) -> Opened:
+def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world: World) -> Opened:
     """The model's parameters are on the meta device. It is tried in training mode, where it draws most."""
-    rows, plain = size_of(example), wishes.loss is None and wishes.count is None and wishes.blocks is None
+    rows, plain = size_of(example), options.loss is None and options.count is None and options.blocks is None
     tokens = plain and _is_causal(model) and is_tokens(example)
     length = example.kwargs["input_ids"].shape[1] if tokens else 1
-    size = min(wishes.micro_batch_size or usual_micro_batch_size(rows, length, world.depth, world.replicas), rows)
+    size = min(options.micro_batch_size or usual_micro_batch_size(rows, length, world.depth, world.replicas), rows)
     limits = Limits(math.ceil(rows / size), size, length)
     modes = {module: module.training for module in model.modules()}
     with in_mode(model, training=True):
-        with _state_restored(model, wishes.loss):
-            opened = _of_tokens(model, wishes, limits, world) if tokens else None
-            opened = opened or _of_module(model, example, wishes, limits, world)
+        with _state_restored(model, options.loss):
+            opened = _of_tokens(model, options, limits, world) if tokens else None
+            opened = opened or _of_module(model, example, options, limits, world)
         splitting = opened.splitting
         require_usable_hooks(model, opened.chain.structure.blocks)
-        splitting.asked = wishes.micro_batch_size is not None
+        splitting.asked = options.micro_batch_size is not None
         splitting.study(example)
         if size < rows and not _may_split(splitting, example, modes):
             opened = _unsplit(opened, example)
@@ -107,8 +107,8 @@ def open_chain(model: Any, example: Rows, wishes: Wishes, world: World) -> Opene
         return replace(opened, known=splitting.state.written | _first_graph(opened, example))
 
 
-def _of_tokens(model: Any, wishes: Wishes, limits: Limits, world: World) -> Opened | None:
-    compiled = world.device.type == "cuda" if wishes.compile is None else wishes.compile
+def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World) -> Opened | None:
+    compiled = world.device.type == "cuda" if options.compile is None else options.compile
     consequence = "a micro-batch's logits are made at once, and blocks are compiled only with compile=True"
     if reason := why_not_usual(model, blocks_in(model, blocks_path(model, _trial_with_labels(model)))):
         warn_once(f"The model's own loss is used, since {reason}. So {consequence}.")
@@ -120,7 +120,7 @@ def _of_tokens(model: Any, wishes: Wishes, limits: Limits, world: World) -> Open
         return None
     require_causal(chain)
     whole = ModuleDealer(limits.rows, LabelCount(first=1), {"use_cache": False, **_without_router(model)}, True)
-    noisy = NoisyModel(Task(model, _own_loss, wishes.dtype), whole, chain.structure.blocks, world.device)
+    noisy = NoisyModel(Task(model, _own_loss, options.dtype), whole, chain.structure.blocks, world.device)
     if noisy.scopes():
         require_self_contained(chain, Trial.on_tokens(model))
         chain.overwritten = overwritten_weights(chain, Trial.on_tokens(model))
@@ -129,26 +129,26 @@ def _of_tokens(model: Any, wishes: Wishes, limits: Limits, world: World) -> Open
     return Opened(chain, dealer, limits, Splitting(chain, noisy, limits.rows, world.size), set())
 
 
-def _of_module(model: Any, example: Rows, wishes: Wishes, limits: Limits, world: World) -> Opened:
+def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits: Limits, world: World) -> Opened:
     device = world.device
     uncached = {"use_cache": False} if getattr(getattr(model, "config", None), "use_cache", False) else {}
-    dealer = ModuleDealer(limits.rows, wishes.count, uncached, own_loss=wishes.loss is None)
-    task, pair = Task(model, wishes.loss or _own_loss, wishes.dtype, counts=wishes.count is None), _pair(example)
+    dealer = ModuleDealer(limits.rows, options.count, uncached, own_loss=options.loss is None)
+    task, pair = Task(model, options.loss or _own_loss, options.dtype, counts=options.count is None), _pair(example)
     trial = task.trial(dealer.ready(pair), device)
-    path = "" if wishes.blocks is None and isinstance(model, nn.Sequential) else wishes.blocks
+    path = "" if options.blocks is None and isinstance(model, nn.Sequential) else options.blocks
     blocks = listed_blocks(model, blocks_path(model, trial) if path is None else path)
-    chain = ModuleChain(task, trial, blocks, dealer(example)[0], bool(wishes.compile))
+    chain = ModuleChain(task, trial, blocks, dealer(example)[0], bool(options.compile))
     require_independent(chain, trial)
     require_self_contained(chain, trial)
     chain.overwritten = overwritten_weights(chain, trial)
     observed = observed_count(task, dealer.ready(pair), device)
-    dealer = replace(dealer, count=wishes.count or observed)
+    dealer = replace(dealer, count=options.count or observed)
     unweighted = replace(observed, weight=None) if observed and observed.weight is not None else None
     splitting = Splitting(chain, NoisyModel(task, dealer, blocks, device), limits.rows, world.size)
     return Opened(chain, dealer, limits, splitting, set(), unweighted)
 
 
-def _may_split(splitting: Splitting, example: Rows, modes: dict[nn.Module, bool]) -> bool:
+def _may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module, bool]) -> bool:
     """A split that would change the result is refused if the user asked for it, and otherwise not made."""
     asked, noisy = splitting.asked, splitting.model
     try:
@@ -173,7 +173,7 @@ def _may_split(splitting: Splitting, example: Rows, modes: dict[nn.Module, bool]
     return asked or not statistics
 
 
-def _unsplit(opened: Opened, example: Rows) -> Opened:
+def _unsplit(opened: Opened, example: ModuleBatch) -> Opened:
     rows = opened.splitting.size = size_of(example)
     dealer = replace(opened.dealer, size=rows)
     if isinstance(opened.chain, ModuleChain) and isinstance(dealer, ModuleDealer):
@@ -181,7 +181,7 @@ def _unsplit(opened: Opened, example: Rows) -> Opened:
     return replace(opened, dealer=dealer, limits=replace(opened.limits, micro_batches=1, rows=rows))
 
 
-def _first_graph(opened: Opened, example: Rows) -> set[str]:
+def _first_graph(opened: Opened, example: ModuleBatch) -> set[str]:
     """The graph of the loss that the trials have covered. On rows that are all alike they showed nothing."""
     chain, dealer = opened.chain, opened.dealer
     if not isinstance(chain, ModuleChain) or not isinstance(dealer, ModuleDealer):
@@ -208,7 +208,7 @@ def _state_restored(model: nn.Module, loss: LossFunction | None) -> Iterator[Cal
         restore_state()
 
 
-def _pair(example: Rows) -> Rows:
+def _pair(example: ModuleBatch) -> ModuleBatch:
     return taken(example, [0, size_of(example) - 1])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, Shelf, is_checkpoint, readable
+from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, CheckpointDirectory, is_checkpoint, readable
 from framework.checkpoint.finite import diverged_parameter
 from framework.checkpoint.manifest import MANIFEST, Manifest, Progress
 from framework.checkpoint.parts import Damaged, Piece
@@ -36,7 +36,9 @@ def save(engine: Engine, folder: Path) -> Path:
     diverged = diverged_parameter(world, engine.chain, pieces)
     progress = Progress(engine.steps, non_finite=1 if diverged else 0)
     describe = functools.partial(Manifest, progress, _identity(engine), source, {}, counts)
-    path = Shelf(world, folder).add(engine.steps, pieces | _pieces(states), lambda _: None, describe).folder
+    path = (
+        CheckpointDirectory(world, folder).add(engine.steps, pieces | _pieces(states), lambda _: None, describe).folder
+    )
     if diverged and world.rank == 0:
         warn_once(f"{diverged} is not finite, so load({str(folder)!r}) will prefer an earlier save that is.")
     return path

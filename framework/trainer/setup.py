@@ -21,14 +21,14 @@ from framework.engine.interrupts import uninterrupted
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.model.hf.conversion import as_stored
-from framework.model.module import Rows
+from framework.model.module import ModuleBatch
 from framework.ops.device import own_random_state
 from framework.optim.given import Given
 from framework.profiling.settings import Settings
 from framework.trainer.batches import digest, rows_of
 from framework.trainer.borrowing.access import Access
-from framework.trainer.borrowing.borrowed_model import Loan, without_shortcuts
-from framework.trainer.opening import Dealer, Opened, Wishes, open_chain
+from framework.trainer.borrowing.borrowed_model import BorrowedModel, without_shortcuts
+from framework.trainer.opening import Dealer, Opened, TrainerOptions, open_chain
 from framework.trainer.process import entered
 from framework.trainer.supervisor import Supervisor
 
@@ -50,27 +50,27 @@ class Setup:
 class Borrowed:
     """What there is for a user's module."""
 
-    loan: Loan
+    loan: BorrowedModel
     opened: Opened
     access: Access
     supervisor: Supervisor
 
 
-def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: Rows, wishes: Wishes) -> Setup:
+def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBatch, options: TrainerOptions) -> Setup:
     """If this fails, the module is as it was."""
-    loan = Loan(model)
+    loan = BorrowedModel(model)
     given = Given(optimizers, loan.parameters)
     loan.require_trainable(given.names)
     with ExitStack() as stack:
         stack.callback(given.unpin_state)
-        world = stack.enter_context(entered(wishes.device, wishes.parallel))
+        world = stack.enter_context(entered(options.device, options.parallel))
         last = stack.enter_context(ExitStack())  # it ends after the module has its own tensors again
         with without_shortcuts(model):
             with world.together():
-                stack.enter_context(loan.as_skeleton(given.names, wishes.dtype))
-                opened = open_chain(model, example, wishes, world)
+                stack.enter_context(loan.as_skeleton(given.names, options.dtype))
+                opened = open_chain(model, example, options, world)
                 _settle_parameters(chain := opened.chain, given, world)
-            settings = _settings(opened, wishes, world)
+            settings = _settings(opened, options, world)
             with own_random_state(world.device):
                 engine = stack.enter_context(closing(Engine(chain, loan.first_weights, world, settings, given)))
         chain.replay.lasting = True
@@ -84,12 +84,12 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: Rows, wis
         return Setup(engine, functools.partial(_dealt, opened.dealer, world), contents, stack.pop_all(), borrowed)
 
 
-def _settings(opened: Opened, wishes: Wishes, world: World) -> Settings:
-    same = _shapes(opened.chain), opened.limits, wishes.clip_norm, wishes.swap.name, wishes.schedule.name
+def _settings(opened: Opened, options: TrainerOptions, world: World) -> Settings:
+    same = _shapes(opened.chain), opened.limits, options.clip_norm, options.swap.name, options.schedule.name
     world.require_same(repr(same), "The ranks differ in their models, examples or arguments")
     # It follows torch's seed, and draws nothing from it.
     seed = world.gather(zlib.crc32(torch.get_rng_state().numpy().data))[0]
-    return Settings(opened.limits, swap=wishes.swap, schedule=wishes.schedule, clip_norm=wishes.clip_norm, seed=seed)
+    return Settings(opened.limits, swap=options.swap, schedule=options.schedule, clip_norm=options.clip_norm, seed=seed)
 
 
 def _warn_of_moments(optimizer: Optimizer) -> None:
@@ -121,7 +121,12 @@ def _dealt(dealer: Dealer, world: World, batch: Any) -> Sequence[Any]:
 
 
 def _give_back(
-    engine: Engine, loan: Loan, access: Access, last: ExitStack, failure: type[BaseException] | None, *_: object
+    engine: Engine,
+    loan: BorrowedModel,
+    access: Access,
+    last: ExitStack,
+    failure: type[BaseException] | None,
+    *_: object,
 ) -> None:
     """After a failure that is not every rank's, the others may be anywhere."""
     fetched = access.close(last)
@@ -142,6 +147,6 @@ def _give_back(
                 loan.give_back(name, buffer.to("cpu", copy=True))
 
 
-def _unreached(chain: Chain, loan: Loan) -> Iterator[tuple[str, Tensor]]:
+def _unreached(chain: Chain, loan: BorrowedModel) -> Iterator[tuple[str, Tensor]]:
     others = {name: weight.detach().cpu() for name, weight in loan.parameters.items() if name not in chain.parameters}
     yield from as_stored(chain.model, others).items() if others else ()

@@ -13,14 +13,14 @@ import torch
 from framework.distributed.causes import Refusal
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError, require, warn_once
-from framework.model.module import Rows
+from framework.model.module import ModuleBatch
 from framework.model.tokens import TokenChain
 from framework.model.tracing.custom import custom_code
 from framework.model.tracing.replay import Effects
 from framework.optim.hooks import StepHooks
 from framework.trainer.batches import size_of
 from framework.trainer.borrowing.access import Access, StepGradients
-from framework.trainer.borrowing.borrowed_model import Loan, require_no_gradient_hooks
+from framework.trainer.borrowing.borrowed_model import BorrowedModel, require_no_gradient_hooks
 from framework.trainer.checks.own_loss import Onlookers, changed_since_opening, loss_functions, why_not_usual
 from framework.trainer.checks.trials import require_usable_hooks
 from framework.trainer.opening import Opened
@@ -29,7 +29,7 @@ _MOST_TRIALS = 16  # after opening. A loss whose graph follows its data must not
 
 
 class Supervisor:
-    def __init__(self, engine: Engine, loan: Loan, access: Access, opened: Opened) -> None:
+    def __init__(self, engine: Engine, loan: BorrowedModel, access: Access, opened: Opened) -> None:
         assert engine.given is not None
         self._engine, self._given, self._loan, self._access = engine, engine.given, loan, access
         self._chain, self._splitting = engine.chain, opened.splitting
@@ -37,7 +37,7 @@ class Supervisor:
         self._split = engine.settings.limits.micro_batches > 1
         self._known = set(opened.known)  # the graphs of the loss and the changed state that trials have covered
         self._trials = 0
-        self._rows: Rows | None = None  # of the step that is running
+        self._rows: ModuleBatch | None = None  # of the step that is running
         self._gradients = StepGradients(set(), 1.0)
         self._block_code = self._code_in_blocks()
         self._loss_functions = loss_functions(loan.model)
@@ -57,7 +57,7 @@ class Supervisor:
             self._code_is_new = False
         self._chain.replay.take_effects()
 
-    def before_step(self, rows: Rows, batches: Sequence[Any]) -> None:
+    def before_step(self, rows: ModuleBatch, batches: Sequence[Any]) -> None:
         engine, self._rows = self._engine, rows
         with engine.world.together():
             engine.require_planned(batches)

@@ -22,7 +22,7 @@ from framework.plan.schedules import Schedule, ScheduleConfig
 from framework.trainer import saving
 from framework.trainer.batches import Count, rows_of
 from framework.trainer.evaluation import evaluate
-from framework.trainer.opening import Wishes
+from framework.trainer.opening import TrainerOptions
 from framework.trainer.setup import Setup, set_up
 
 Folder = str | os.PathLike[str]
@@ -57,7 +57,7 @@ class Trainer:
         share_gpu: bool = False,
         numa_bind: bool | None = None,
     ) -> None:
-        wishes = Wishes(
+        options = TrainerOptions(
             loss=loss,
             count=count,
             blocks=blocks,
@@ -71,7 +71,7 @@ class Trainer:
             device=device,
         )
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        self._setup = set_up(model, optimizers, rows_of(example), wishes)
+        self._setup = set_up(model, optimizers, rows_of(example), options)
         if self._setup.engine.world.size == 1:  # a notebook may drop the trainer, and must not lose the weights
             weakref.finalize(self, self._setup.closing.close).atexit = False
 

@@ -179,13 +179,13 @@ def test_all_ranks_move_together(on_ranks, words, undisturbed, tmp_path):
 
 def test_only_the_runs_own_checkpoints_are_replaced_or_deleted(words, undisturbed, assert_trained):
     """The other run has the same settings."""
-    shelf = RUN / "checkpoints"
+    directory = RUN / "checkpoints"
 
     def appear():
-        write(shelf / "step-00000001/notes.txt")
-        write(shelf / "step-00000002")
+        write(directory / "step-00000001/notes.txt")
+        write(directory / "step-00000002")
         for step in (0, 3, 9):
-            shutil.copytree(undisturbed[1] / "checkpoints/step-00000003", shelf / f"step-0000000{step}")
+            shutil.copytree(undisturbed[1] / "checkpoints/step-00000003", directory / f"step-0000000{step}")
 
     words += ["checkpoint.every=1", "checkpoint.keep=1"]
     run_here([*words, STOP_AT_ONCE])
@@ -194,7 +194,7 @@ def test_only_the_runs_own_checkpoints_are_replaced_or_deleted(words, undisturbe
     assert steps_saved() == ["", "1.kept", "2", "2_2", "3", "9"]
     run_here(words)
     assert steps_saved() == ["", "1.kept", "2", "3", "3_2", "9"]
-    assert [path.name for path in (shelf / "step-00000001.kept").rglob("*.*")] == ["notes.txt"]
+    assert [path.name for path in (directory / "step-00000001.kept").rglob("*.*")] == ["notes.txt"]
     assert_trained(RUN / "model")
 
 

@@ -12,7 +12,7 @@ from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
 from framework.profiling.estimates import Hardware
 from framework.profiling.flops import Flops
-from framework.profiling.layer_profiler import Rehearsal
+from framework.profiling.layer_profiler import LayerProfiler
 from tests.support.jobs import tiny_model
 from tests.support.launching import run_launch
 
@@ -120,7 +120,7 @@ def test_remedies_that_are_in_use_are_not_offered():
 
 
 def test_a_model_that_the_host_cannot_hold_is_refused_before_it_is_measured(monkeypatch):
-    monkeypatch.delattr(Rehearsal, "run")
+    monkeypatch.delattr(LayerProfiler, "run")
     with pytest.raises(HeadraceError, match=r"59\.9 GiB for the store"):
         preview_here(World(torch.device("cpu")), compose([*QWEN, "swap.host_memory=8GiB"]))
 

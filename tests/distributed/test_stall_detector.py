@@ -1,5 +1,5 @@
 from framework.distributed.activity import For, Status, Wait
-from framework.distributed.stall_detector import Judge
+from framework.distributed.stall_detector import StallDetector
 
 HOSTS = [f"node{rank // 8}" for rank in range(64)]
 IDLE = Status(working=False, waits=[Wait(For.ALL, "for the other ranks")])
@@ -7,12 +7,12 @@ IDLE = Status(working=False, waits=[Wait(For.ALL, "for the other ranks")])
 
 def verdict(status_of):
     """The first cause among 64 ranks with a limit of 10 s, and its second. A status of None is a missed beat."""
-    judge = Judge(range(64), HOSTS, 10)
+    detector = StallDetector(range(64), HOSTS, 10)
     for second in range(100):
         for rank in range(64):
             if status := status_of(rank, second):
-                judge.hear(rank, status)
-        if cause := judge.tick(1):
+                detector.hear(rank, status)
+        if cause := detector.tick(1):
             return second + 1, cause.text
     return None
 
@@ -45,4 +45,4 @@ def test_work_does_not_excuse_a_transfer_that_hangs():
 
 
 def test_a_pause_of_the_judge_is_not_silence_of_the_others():
-    assert Judge(range(64), HOSTS, 10).tick(3600) is None
+    assert StallDetector(range(64), HOSTS, 10).tick(3600) is None

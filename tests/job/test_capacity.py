@@ -9,7 +9,7 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
-from framework.plan.planner import host_buffers, lodgers
+from framework.plan.planner import aliased_inputs, host_buffers
 from tests.engine.test_placements import SIX, train_mixed
 from tests.support.faults import offloading
 from tests.support.jobs import Job, assert_matches, finish, merged, same_bits, train, train_plainly
@@ -40,7 +40,7 @@ def test_the_bytes_of_a_parameter_are_as_planned(changes, size):
 def train_sharing(world, job):
     with offloading(), job.engine(world) as engine:
         program = engine.plan.training
-        return finish(engine, job), len(lodgers(program)), len(host_buffers(program))
+        return finish(engine, job), len(aliased_inputs(program)), len(host_buffers(program))
 
 
 def test_saved_inputs_wait_where_their_layers_gradient_will_be(device):

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework.errors import HeadraceError
-from framework.job.folder import Record, begun, held_folder
+from framework.job.folder import RunRecord, begun, held_folder
 from framework.plan.timeline import Delay
 from framework.report.metrics import MetricsWriter, StepMetrics
 from framework.report.progress import ProgressDisplay
@@ -79,7 +79,7 @@ def test_a_closed_pipe_does_not_end_the_run(monkeypatch):
 
 def test_each_job_gets_a_new_folder_and_leaves_nothing_if_it_takes_no_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with held_folder(None) as first, held_folder(None) as second, begun(first, Record({}), "config"):
+    with held_folder(None) as first, held_folder(None) as second, begun(first, RunRecord({}), "config"):
         MetricsWriter(first).close()
         assert first != second
         assert first.parent == Path("runs") and "=" not in first.name

@@ -28,7 +28,7 @@ _MOST_PROBES = 64  # that are kept
 _LONGEST_SWITCH = 64  # characters
 
 
-class Span(NamedTuple):
+class ReplySpan(NamedTuple):
     """The characters to learn."""
 
     start: int
@@ -39,7 +39,7 @@ class Span(NamedTuple):
 
 class Rendered(NamedTuple):
     text: str
-    spans: Iterator[Span]  # in order, and found only when asked for
+    spans: Iterator[ReplySpan]  # in order, and found only when asked for
     endings: TurnEndings  # under this chat's options
     notes: list[str]
     losses: list[str]  # notes on what the text lacks
@@ -119,7 +119,7 @@ class _ReplyFinder:
             self._runs.setdefault(author, []).append(range(done, done + count))
             done += count
 
-    def spans(self) -> Iterator[Span]:
+    def spans(self) -> Iterator[ReplySpan]:
         previous = 0  # the index of `located` after the messages so far
         for at, message in enumerate(self._chat.messages):
             runs = self._runs.get(at, [range(previous, previous)])
@@ -127,7 +127,7 @@ class _ReplyFinder:
             if _is_learned(message):
                 yield from (self._span(at, run, runs[0]) for run in runs)
 
-    def _span(self, at: int, run: range, first_run: range) -> Span:
+    def _span(self, at: int, run: range, first_run: range) -> ReplySpan:
         own = self._located[run.start : run.stop]
         floor = self._located[run.start - 1].stop if run.start else 0
         ceiling = self._located[run.stop].start if run.stop < len(self._located) else len(self._text)
@@ -138,14 +138,14 @@ class _ReplyFinder:
         stop = max([start, *(each.stop for each in own)])
         if end := self._endings.search(self._text, stop, ceiling):
             if end[1] not in self._endings.tokens:
-                return Span(start, end.end(), unclosed=True)
-            return Span(start, end.end(), self._endings.generated.get(end[1], end[1]))
+                return ReplySpan(start, end.end(), unclosed=True)
+            return ReplySpan(start, end.end(), self._endings.generated.get(end[1], end[1]))
         if own and own[-1].passage.kind in (PassageKind.CALL, PassageKind.ARGUMENT):
             place, rest = self._marked.ending(at, stop)  # has the brackets that close the call
             stop = max(stop, place + shared_tags(self._text[place:ceiling], rest))
         following = self._located[run.stop].passage.message if run.stop < len(self._located) else None
         goes_on = following is not None and following > at and self._chat.messages[following]["role"] == "assistant"
-        return Span(start, stop, unclosed=not goes_on)
+        return ReplySpan(start, stop, unclosed=not goes_on)
 
     def _start(self, at: int, floor: int, first: Located | None, ceiling: int) -> int:
         """Where the generation prompt ends. What follows is the model's to write, even an empty reasoning block."""

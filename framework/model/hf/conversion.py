@@ -23,7 +23,7 @@ from framework.model.tensors import aliases
 _ROWS_AT_ONCE = 4096
 
 
-class _Stored(NamedTuple):
+class _StoredName(NamedTuple):
     key: str
     pattern: str | None  # of the converter that takes it, if it needs more than a new name
 
@@ -80,8 +80,8 @@ class StoredWeights:
         """What the checkpoint holds for other programs, such as heads that draft tokens."""
         return ((key, self._tensor(key)) for key in self._unused)
 
-    def _match(self, renamings: list[Any], converters: list[Any]) -> dict[str, list[_Stored]]:
-        sources: dict[str, list[_Stored]] = defaultdict(list)
+    def _match(self, renamings: list[Any], converters: list[Any]) -> dict[str, list[_StoredName]]:
+        sources: dict[str, list[_StoredName]] = defaultdict(list)
         unexpected: list[str] = []
         prefix = self._model.base_model_prefix
         for key in sorted(self._file_of, key=loading.dot_natural_key):
@@ -89,7 +89,7 @@ class StoredWeights:
             if name not in self._shapes and key in self._shapes:
                 name, pattern = key, None
             if name in self._shapes:
-                sources[name].append(_Stored(key, pattern))
+                sources[name].append(_StoredName(key, pattern))
             elif not name.endswith("inv_freq"):
                 self._unused.append(key)
                 if not _any_match(self._model._keys_to_ignore_on_load_unexpected or (), name):

@@ -156,7 +156,7 @@ class Expansion:
         if forward and self._offloads(layer):
             stored = Buffer(Role.STORED_INPUT, layer, micro)
             # In a gradient's place, it must follow the update that reads that gradient and writes these weights.
-            updated = [b for bundle in bundles if stored in self._lodgers[bundle] for b in self._stored(bundle)]
+            updated = [b for bundle in bundles if stored in self._aliased_inputs[bundle] for b in self._stored(bundle)]
             yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, (*own_input, *updated), (stored,))
 
     def _departure(self, bundle: int, at: int, parts: list[Buffer], summed: set[int]) -> Iterator[Action]:
@@ -188,16 +188,18 @@ class Expansion:
             waiting = (Buffer(Role.STORED_ACCUMULATOR, bundle),)
             yield Action(Kind.OFFLOAD, DOWNLOAD if self._overlaps_rounds else lane, bundle, reads=terms, writes=waiting)
         if self._on_host(bundle):
-            yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored, *self._lodgers[bundle]))
+            yield Action(
+                Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored, *self._aliased_inputs[bundle])
+            )
         if bundle in self.placement.early:
             weights = self._stored(bundle)
             yield Action(Kind.EARLY_UPDATE, OPTIMIZER, bundle, reads=(stored, *weights), writes=weights)
 
     @cached_property
-    def _lodgers(self) -> dict[int, list[Buffer]]:
-        return {bundle: self._lodged_in(bundle) for bundle in self._uses}
+    def _aliased_inputs(self) -> dict[int, list[Buffer]]:
+        return {bundle: self._aliased_in(bundle) for bundle in self._uses}
 
-    def _lodged_in(self, bundle: int) -> list[Buffer]:
+    def _aliased_in(self, bundle: int) -> list[Buffer]:
         """The saved inputs that wait in the host memory of their layer's gradient, which is empty meanwhile."""
         profile = self.profile.bundles[bundle]
         layer = profile.layers[0]

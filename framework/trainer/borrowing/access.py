@@ -24,7 +24,7 @@ from framework.errors import HeadraceError, require, warn_once
 from framework.model.tensors import Substitution
 from framework.model.tracing.standins import Absent
 from framework.trainer.batches import digest
-from framework.trainer.borrowing.borrowed_model import Loan, without_shortcuts
+from framework.trainer.borrowing.borrowed_model import BorrowedModel, without_shortcuts
 from framework.trainer.borrowing.guarded import guard, tensors_in_memory, unguard
 from framework.trainer.borrowing.tree import ModuleTree
 
@@ -40,7 +40,7 @@ class StepGradients:
 
 
 class Access:
-    def __init__(self, engine: Engine, loan: Loan, changing_buffers: Collection[str]) -> None:
+    def __init__(self, engine: Engine, loan: BorrowedModel, changing_buffers: Collection[str]) -> None:
         """Leaves the model resting. On several ranks, only one has the values of a buffer that training changes."""
         self._engine, self._loan, self._model = engine, loan, loan.model
         self._weights = {name: loan.parameters[name] for name in engine.chain.parameters}

@@ -37,7 +37,7 @@ class _Home:
         return _Home(storage, int(tensor.storage_offset()), tensor.stride(), tensor.dtype, _span(tensor))
 
 
-class Loan:
+class BorrowedModel:
     def __init__(self, model: nn.Module) -> None:
         require(isinstance(model, nn.Module), f"The model is a {type(model).__name__}, and not a torch.nn.Module")
         self.model = model

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from framework.errors import require
-from framework.model.module import Rows
+from framework.model.module import ModuleBatch
 from framework.model.tracing.snapshot import GENERATORS, Saved, Snapshot, restore
 from framework.model.tracing.standins import Side, hidden_state, in_person, standing_in
 from framework.trainer.batches import size_of, taken
@@ -45,7 +45,7 @@ class _Call:
     layers: Counter[Place]  # how many layers can reach each changed place
 
 
-def carried_state(model: NoisyModel, rows: Rows) -> CarriedState:
+def carried_state(model: NoisyModel, rows: ModuleBatch) -> CarriedState:
     pair, found = taken(rows, [0, size_of(rows) - 1]), CarriedState()
     with model.running():
         with model.undone():
@@ -73,7 +73,7 @@ def carried_state(model: NoisyModel, rows: Rows) -> CarriedState:
     return found
 
 
-def blocks_read_what_the_stem_leaves(model: NoisyModel, rows: Rows) -> bool:
+def blocks_read_what_the_stem_leaves(model: NoisyModel, rows: ModuleBatch) -> bool:
     """Or whether they only share a holder with it, such as the dict that some hooks write to."""
     pair = taken(rows, [0, size_of(rows) - 1])
     with model.running():
@@ -85,7 +85,12 @@ def blocks_read_what_the_stem_leaves(model: NoisyModel, rows: Rows) -> bool:
 
 
 def _call(
-    model: NoisyModel, rows: Rows, found: CarriedState, seed: int = 0, alone: bool = False, stemless: bool = False
+    model: NoisyModel,
+    rows: ModuleBatch,
+    found: CarriedState,
+    seed: int = 0,
+    alone: bool = False,
+    stemless: bool = False,
 ) -> _Call:
     """With `alone`, no block sees what an earlier one has changed, and with `stemless`, what the stem has."""
     scopes, outputs = model.scopes(), list[Tensor]()
@@ -188,7 +193,7 @@ def _obstacle(first: _Call, second: _Call, other: _Call, found: CarriedState) ->
     return None
 
 
-def _between_blocks(model: NoisyModel, pair: Rows, first: _Call) -> str | None:
+def _between_blocks(model: NoisyModel, pair: ModuleBatch, first: _Call) -> str | None:
     shared = [saved.name for place, saved in first.after.items() if first.layers[place] > 1]
     if not shared:
         return None

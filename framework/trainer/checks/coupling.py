@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from framework.model.module import Rows
+from framework.model.module import ModuleBatch
 from framework.trainer.batches import size_of, taken
 from framework.trainer.checks.noisy import NoisyModel
 
@@ -16,7 +16,7 @@ _ROUNDING = {True: 5e-5, False: 2e-2}  # of a loss, by whether it is computed in
 _FLOOR = 1e-6  # for a loss whose terms cancel
 
 
-def coupling(model: NoisyModel, rows: Rows, size: int, training: bool = True) -> str | None:
+def coupling(model: NoisyModel, rows: ModuleBatch, size: int, training: bool = True) -> str | None:
     """The evidence, if there is any. It raises if the trial itself cannot run."""
     first, second = list(range(size)), list(range(size, min(2 * size, size_of(rows))))
     with model.running(training):
@@ -28,7 +28,7 @@ def coupling(model: NoisyModel, rows: Rows, size: int, training: bool = True) ->
     return evidence or (coupling(model, rows, size, training=False) if training else None)
 
 
-def _apart(model: NoisyModel, rows: Rows, first: list[int], second: list[int], whole: float) -> str | None:
+def _apart(model: NoisyModel, rows: ModuleBatch, first: list[int], second: list[int], whole: float) -> str | None:
     try:
         apart = _mean(model, rows, [first, second])
     except torch.OutOfMemoryError:
@@ -40,7 +40,7 @@ def _apart(model: NoisyModel, rows: Rows, first: list[int], second: list[int], w
     return f"on random weights, the loss of {len(first + second)} rows is {whole:.6g}, but {apart:.6g} in two parts"
 
 
-def _exchanged(model: NoisyModel, rows: Rows, a: list[int], b: list[int]) -> str | None:
+def _exchanged(model: NoisyModel, rows: ModuleBatch, a: list[int], b: list[int]) -> str | None:
     """For a loss with noise in it. Batches of one shape get the same draws, and if rows do not meet, then
 
     L(a, b) + L(b, a) = L(a, a) + L(b, b).
@@ -51,7 +51,7 @@ def _exchanged(model: NoisyModel, rows: Rows, a: list[int], b: list[int]) -> str
     return f"on random weights, the loss goes from {mixed:.6g} to {unmixed:.6g} when the same rows get other neighbours"
 
 
-def _mean(model: NoisyModel, rows: Rows, parts: list[list[int]], seed: int = 0) -> float:
+def _mean(model: NoisyModel, rows: ModuleBatch, parts: list[list[int]], seed: int = 0) -> float:
     """Over these micro-batches, weighed as in a step. It is NaN if they have no targets."""
     total = count = 0.0
     for part in (taken(rows, which) for which in parts):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.model.module import Rows, Task
+from framework.model.module import ModuleBatch, Task
 from framework.model.tensors import aliases, caches_restored, in_mode, substituted
 from framework.model.tracing.noise import Noise
 from framework.model.tracing.replay import scopes_of
@@ -60,7 +60,7 @@ class NoisyModel:
             for snapshot in before.values():
                 restore(snapshot.changes(differs))
 
-    def loss(self, rows: Rows, seed: int = 0) -> tuple[float, float]:
+    def loss(self, rows: ModuleBatch, seed: int = 0) -> tuple[float, float]:
         """The mean, and how many terms it is over."""
         seed_all(self.device, seed)
         there = self.dealer.ready(rows).mapped(lambda tensor: tensor.to(self.device))

@@ -9,7 +9,7 @@ from torch import nn
 
 from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.model.chain import Chain
-from framework.model.module import ModuleChain, Rows
+from framework.model.module import ModuleBatch, ModuleChain
 from framework.model.tracing.replay import scopes_of
 from framework.model.tracing.snapshot import Saved, restore
 from framework.trainer.batches import size_of, taken
@@ -34,7 +34,7 @@ class Splitting:
     state: CarriedState = field(default_factory=CarriedState)
     _evaluation_is_tried: bool = False
 
-    def study(self, rows: Rows) -> None:
+    def study(self, rows: ModuleBatch) -> None:
         """Finds the state that the model carries, and refuses what no layout could train."""
         if not self.model.scopes() and not self._has_other_buffers():
             return
@@ -49,7 +49,7 @@ class Splitting:
         if self.ranks > 1 and self.state.tallies:
             warn_once(f"{self.state.tallies[0]} follows only the rows that its module runs on each rank.")
 
-    def obstacle(self, rows: Rows) -> str | None:
+    def obstacle(self, rows: ModuleBatch) -> str | None:
         """Why micro-batches would not give the whole batch's result, with the way out."""
         if self.state.obstacle:
             return f"{self.state.obstacle}. {_WHOLE}. Or: {_ONE_RANK.lower()}"
@@ -102,7 +102,7 @@ class Splitting:
     def count_once_a_step(self) -> None:
         self.chain.replay.counters = self.state.counters
 
-    def require_still_possible(self, rows: Rows) -> None:
+    def require_still_possible(self, rows: ModuleBatch) -> None:
         """After a step in which the loss had a new graph, or the model changed other state than before."""
         self.study(rows)
         if size_of(rows) > self.size:
@@ -111,7 +111,7 @@ class Splitting:
         self.watch()
         self.count_once_a_step()
 
-    def require_evaluable(self, rows: Rows) -> None:
+    def require_evaluable(self, rows: ModuleBatch) -> None:
         """For the first batch that evaluation splits, where training splits none."""
         if not self._evaluation_is_tried:
             evidence = self._coupling(rows, training=False)
@@ -129,14 +129,14 @@ class Splitting:
             for module in self.chain.model.modules()
         )
 
-    def _coupling(self, rows: Rows, training: bool) -> str | None:
+    def _coupling(self, rows: ModuleBatch, training: bool) -> str | None:
         if not isinstance(self.chain, ModuleChain) and not self.model.scopes():
             return None  # it is all transformers' code, and the loss is a sum over tokens
         return self._tried(
             "Whether rows depend on each other", lambda model: coupling(model, self._cut(rows), self.size, training)
         )
 
-    def _study_stem(self, chain: ModuleChain, rows: Rows) -> None:
+    def _study_stem(self, chain: ModuleChain, rows: ModuleBatch) -> None:
         """The side arguments of all micro-batches are made first, by running the stem with zeros for its weights."""
         snapshots = snapshots_of(self.model.scopes())
         lasting, chain.replay.lasting = chain.replay.lasting, True
@@ -151,7 +151,7 @@ class Splitting:
         if left and not self.state.obstacle and self._is_handed_over(left, rows):
             self.state.obstacle = f"the model hands {left[0].name} to a block as an attribute, and not as an argument"
 
-    def _is_handed_over(self, left: list[Saved], rows: Rows) -> bool:
+    def _is_handed_over(self, left: list[Saved], rows: ModuleBatch) -> bool:
         """A block's own attribute may be read in any later step. Any other holder may be only a log."""
         attributes = {id(vars(module)) for block in self.chain.blocks for module in block.modules()}
         if any(id(saved.holder) in attributes for saved in left):
@@ -159,7 +159,7 @@ class Splitting:
         read = self._tried("What the blocks read", lambda model: blocks_read_what_the_stem_leaves(model, rows))
         return read is not False
 
-    def _cut(self, rows: Rows) -> Rows:
+    def _cut(self, rows: ModuleBatch) -> ModuleBatch:
         return rows if isinstance(self.chain, ModuleChain) else rows.mapped(lambda tensor: tensor[:, -_TOKENS:])
 
     def _tried(self, question: str, trial: Callable[[NoisyModel], Found]) -> Found | None:
