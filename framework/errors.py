@@ -1,10 +1,12 @@
-"""How the user hears of trouble."""
+"""Errors and warnings for the user, and the checks that raise them."""
 
 import functools
+import importlib.util
 import logging
 import re
 import threading
 
+EXTRAS = {"hub": "datasets", "lora": "peft", "parquet": "pyarrow"}  # each extra, and the package that it installs
 _warning = threading.Lock()
 
 
@@ -29,6 +31,15 @@ def require(condition: object, message: str) -> None:
 
 def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
     require(value in choices, f"{key} is {value!r}, but must be one of: {', '.join(choices)}")
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Refuses to go on without an optional package. It imports nothing, since these take seconds to import."""
+    package = EXTRAS[extra]
+    spec = importlib.util.find_spec(package)
+    # A plain folder of that name in the working directory has a spec too, but no origin.
+    # The advice names the package: from a bare clone, pip would look for `headrace[...]` in the index.
+    require(spec and spec.origin, f"{purpose} needs the `{package}` package: pip install {package}")
 
 
 def first_line(error: BaseException) -> str:

@@ -10,8 +10,7 @@ import zipfile
 import pytest
 
 from framework.data.reading.sources import find_source
-from framework.errors import HeadraceError
-from framework.extras import EXTRAS
+from framework.errors import EXTRAS, HeadraceError
 from framework.version import VERSION
 from tests.support.launching import LAUNCH, ROOT, metrics, run_here
 

@@ -19,8 +19,7 @@ from framework.data.reading.sources import (
 )
 from framework.data.reading.tables import find_header, no_header, read_table
 from framework.data.tally import Tally
-from framework.errors import HeadraceError, require
-from framework.extras import require_extra
+from framework.errors import HeadraceError, require, require_extra
 
 Item = Record | Example | Aside | UnreadColumns
 

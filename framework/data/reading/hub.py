@@ -4,8 +4,7 @@ import logging
 import re
 from typing import Any
 
-from framework.errors import HeadraceError, first_line
-from framework.extras import require_extra
+from framework.errors import HeadraceError, first_line, require_extra
 
 log = logging.getLogger(__name__)
 

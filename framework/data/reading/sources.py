@@ -12,8 +12,7 @@ from typing import Any
 
 from framework.data.reading.files import opened
 from framework.data.reading.hub import HUB_NAME, identity_of, open_split
-from framework.errors import HeadraceError, require
-from framework.extras import require_extra
+from framework.errors import HeadraceError, require, require_extra
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from framework.errors import HeadraceError, first_line, require
-from framework.extras import require_extra
+from framework.errors import HeadraceError, first_line, require, require_extra
 from framework.model.config import LoraConfig
 from framework.model.hf.initialize import seed_from
 from framework.model.tensors import substituted
