@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.model import router
 from framework.model.compiler import Compiled
 from framework.model.router import Routing
 from framework.model.tracing.probe import Traits
@@ -98,8 +97,8 @@ def _fits_one_graph(block: nn.Module, traits: Traits) -> bool:
 def _call(block: Callable[..., Any], hidden: Tensor, side: Side, routing: Routing | None) -> list[Tensor]:
     if routing is None:
         return [hidden_state(block(hidden, *side.args, **side.kwargs))]
-    router.listen()
-    return [hidden_state(block(hidden, *side.args, **side.kwargs)), router.heard(routing)]
+    routing.logits.clear()
+    return [hidden_state(block(hidden, *side.args, **side.kwargs)), routing.take_load()]
 
 
 def _in_one_graph(

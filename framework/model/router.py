@@ -6,7 +6,7 @@ Only the second factor has a gradient. So once the step's counts are known, each
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +14,19 @@ from torch import Tensor, nn
 
 from framework.errors import require
 
-_logits: list[Tensor] = []  # of the routers in the block that is running
-
 
 class Routing(NamedTuple):
+    """What a block needs to find its experts' load in one micro-batch."""
+
     real: Tensor  # 1 for each token of the micro-batch that is not padding
     chosen: int  # experts for each token
+    logits: list[Tensor]  # the model's routers append theirs while a block runs
+
+    def take_load(self) -> Tensor:
+        """For each expert of the block that has just run: how often it was chosen, and its summed probability."""
+        loads = [_load(logits, self) for logits in self.logits]
+        self.logits.clear()
+        return torch.stack(loads).sum(0)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Router:
     experts: int
     chosen: int
     modules: frozenset[nn.Module]
+    logits: list[Tensor] = field(default_factory=list, compare=False)  # of the block that is running
 
     @staticmethod
     def of(model: Any, coefficient: float) -> "Router":
@@ -40,8 +48,11 @@ class Router:
         router = Router(coefficient, experts, chosen, frozenset(routers))
         require(router._agrees_with(own), f"{name} has a router loss of another form. Set model.router_loss=0.")
         for module, index in routers.items():
-            module.register_forward_hook(_Listener(index))
+            module.register_forward_hook(_Listener(index, router.logits))
         return router
+
+    def routing(self, real: Tensor) -> Routing:
+        return Routing(real, self.chosen, self.logits)
 
     def loss(self, load: Tensor) -> Tensor:
         """Without the coefficient."""
@@ -57,7 +68,7 @@ class Router:
 
     def _agrees_with(self, own: Any) -> bool:
         logits = torch.randn(2, 7, self.experts, generator=torch.Generator().manual_seed(0))
-        ours = self.loss(_load(logits, Routing(torch.ones(14), self.chosen)))
+        ours = self.loss(_load(logits, self.routing(torch.ones(14))))
         try:
             return torch.allclose(own(tuple(logits), self.experts, self.chosen), ours)
         except Exception:  # it takes other arguments
@@ -70,17 +81,6 @@ def configured_coefficient(model: Any) -> float:
     return next(filter(None, (getattr(owner, key, None) for owner in owners for key in keys)), 0.0)
 
 
-def listen() -> None:
-    _logits.clear()
-
-
-def heard(routing: Routing) -> Tensor:
-    """The block's load: for each expert, how often it was chosen, and its summed probability."""
-    loads = [_load(logits, routing) for logits in _logits]
-    _logits.clear()
-    return torch.stack(loads).sum(0)
-
-
 def _load(logits: Tensor, routing: Routing) -> Tensor:
     probabilities = logits.flatten(0, -2).float().softmax(-1)
     experts = torch.arange(logits.shape[-1], device=logits.device)
@@ -88,12 +88,13 @@ def _load(logits: Tensor, routing: Routing) -> Tensor:
     return (torch.stack([picked.float(), probabilities]) * routing.real[:, None]).sum(1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Listener:
-    index: int
+    index: int  # of the logits in a router's output
+    logits: list[Tensor]
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        _logits.append(output[self.index] if isinstance(output, tuple) else output)
+        self.logits.append(output[self.index] if isinstance(output, tuple) else output)
 
 
 def _routers(model: Any) -> dict[nn.Module, int]:

@@ -99,7 +99,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
             yield
 
     def _routing(self, index: int, feed: TokenFeed) -> Routing | None:
-        return Routing(feed.real, self.router.chosen) if self.router and self._routed[index] else None
+        return self.router.routing(feed.real) if self.router and self._routed[index] else None
 
     def _chunks(self, feed: TokenFeed) -> list[tuple[Tensor, Tensor]]:
         starts = range(0, len(feed.targets), self._loss.chunk(feed.input_ids.numel()))
