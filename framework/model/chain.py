@@ -16,10 +16,11 @@ from framework.model.blocks import BlockRunner, Gradients, differentiate, traina
 from framework.model.router import Router, Routing
 from framework.model.tensors import aliases, caches_restored, install, substituted
 from framework.model.tracing.custom import backward_hook_tables
+from framework.model.tracing.masks import configs_around, without_masks
 from framework.model.tracing.probe import Traits, Trial, layer_holding, probe
 from framework.model.tracing.replay import Replay, graph_without_activations
 from framework.model.tracing.snapshot import Scope
-from framework.model.tracing.standins import Absent, Reached, Side, StandIn, masks_unread, standing_in
+from framework.model.tracing.standins import Absent, Reached, Side, StandIn, standing_in
 from framework.store.layout import Layout
 
 Batch = TypeVar("Batch")
@@ -54,6 +55,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         self.paused: frozenset[str] = frozenset()  # trainable parameters that get no gradient for now
         self.overwritten: frozenset[str] = frozenset()  # trained parameters that `forward` writes to
         self._with_autograd: set[int] = set()  # blocks that `torch.func` cannot differentiate
+        self._masking_configs = configs_around(model, blocks[0])
         self._aliases = aliases(model)
         self._first_name = {alias: name for name, group in self._aliases.items() for alias in group}
         self._runner = BlockRunner(compiled)
@@ -283,7 +285,7 @@ class Chain(ABC, Generic[Batch, Fed]):
             found.append(hidden)
             raise Reached
 
-        with masks_unread():
+        with without_masks(self._masking_configs):
             self._call_until_reached(feed, stop)
         return found.pop()
 

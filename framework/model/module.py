@@ -16,8 +16,9 @@ from framework.model.blocks import differentiate
 from framework.model.chain import Accumulate, Chain
 from framework.model.tensors import Substitution, substituted
 from framework.model.tracing.graph import leaves_and_summary
+from framework.model.tracing.masks import attends_outside, without_masks
 from framework.model.tracing.probe import Trial
-from framework.model.tracing.standins import Absent, Side, hidden_state, in_person, masks_unread
+from framework.model.tracing.standins import Absent, Side, hidden_state, in_person
 from framework.model.tracing.terms import CrossEntropies
 from framework.ops.device import generator, own_random_state, seed_all
 
@@ -102,6 +103,8 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
         super().__init__(task.model, trial.device, compiled, trial, blocks)
         self.move_buffers([0])  # shapes come from running the stem
         self.task = task
+        if attends_outside(self.model, self.blocks):
+            self._masking_configs = []
         self._largest = largest
         self._keeps_shape = len({boundary.features for boundary in self.structure.inputs.values()}) == 1
         self._shapes: dict[tuple[int, torch.Size], torch.Size] = {}
@@ -210,6 +213,7 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
         passed_on: list[Tensor] = []
 
         def skip(index: int, given: Tensor, side: Side) -> Any:
+            before_blocks.close()  # the loss may call another model that shares the config
             if passed_on and (given is not passed_on[-1] or given._backward_hooks):
                 raise HeadraceError(f"The model has begun to compute between blocks {index - 1} and {index}.")
             if modes[0] and modes != (torch.is_grad_enabled(), torch.is_autocast_enabled(self.device.type)):
@@ -228,9 +232,10 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
             self._without_blocks.applied(),
             self.replay.resuming(feed.recordings.get(0)) as catch_up,
             contextlib.ExitStack() as checks,
-            masks_unread(),
+            contextlib.ExitStack() as before_blocks,
             self._standing_in(skip),
         ):
+            before_blocks.enter_context(without_masks(self._masking_configs))
             checks.enter_context(self._unused(self._elsewhere))
             self._seed(feed)
             return self.task.counted(feed.rows)

@@ -15,8 +15,9 @@ from framework.model.chain import Accumulate, Chain
 from framework.model.hf.source import config_values
 from framework.model.router import Router, Routing
 from framework.model.tensors import substituted
+from framework.model.tracing.masks import without_masks
 from framework.model.tracing.probe import Trial, blocks_in, blocks_path, device_markers
-from framework.model.tracing.standins import Side, StandIn, call_model, masks_unread
+from framework.model.tracing.standins import Side, StandIn, call_model
 from framework.model.transforms.attention import is_variable_length
 from framework.objectives.cross_entropy import Loss
 
@@ -90,7 +91,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
         def skip(index: int, hidden: Tensor, side: Side) -> Any:
             return self.as_result(index, states[:, None].clone() if index == len(self.blocks) - 1 else hidden)
 
-        with substituted(self.model, absent | copies), masks_unread(), self._standing_in(skip):
+        with substituted(self.model, absent | copies), without_masks(self._masking_configs), self._standing_in(skip):
             return call_model(self.model, input_ids).logits.flatten(0, 1)
 
     @contextlib.contextmanager

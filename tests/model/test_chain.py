@@ -203,3 +203,15 @@ def test_only_the_side_arguments_read_a_value_from_the_device():
         reads.clear()
         engine.chain.loss(feed, engine.chain.forward(1, feed, engine.chain.forward(0, feed, None)))
     assert not reads
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
+def test_running_the_stem_leaves_other_models_masks_alone(architecture):
+    model, other, ids = tiny_model(architecture), tiny_model(architecture), torch.arange(3, 9)[None]
+    packed = {"input_ids": ids, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}
+    wanted, meanwhile = other(**packed).logits, []
+    chain, implementation = TokenChain(model, CPU, compiled=False), model.config._attn_implementation
+    feed = chain.feed(MicroBatch(ids, ids))
+    model.get_input_embeddings().register_forward_hook(lambda *_: meanwhile.append(other(**packed).logits))
+    chain.forward(0, feed, None)
+    assert torch.equal(meanwhile[0], wanted) and model.config._attn_implementation == implementation

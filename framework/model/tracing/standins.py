@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import masking_utils
 
 
 class Side(NamedTuple):
@@ -101,17 +100,6 @@ class _Double:
 
 def _passed(value: Any) -> Any:
     return _UNREAD if isinstance(value, MutableMapping) and not value else value
-
-
-@contextlib.contextmanager
-def masks_unread() -> Iterator[None]:
-    """transformers looks for packed rows by reading a value from the device, which waits for all queued transfers."""
-    original = masking_utils.find_packed_sequence_indices
-    masking_utils.find_packed_sequence_indices = lambda position_ids: None
-    try:
-        yield
-    finally:
-        masking_utils.find_packed_sequence_indices = original
 
 
 class Absent(Tensor):
