@@ -22,7 +22,6 @@ from workload import LR, Workload
 sys.path.insert(0, str(LAUNCH.parent))
 
 from framework.distributed.world import join
-from framework.engine.engine import Engine
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
 from framework.model.batch import MicroBatch
@@ -63,7 +62,9 @@ def headrace(work: Workload, overrides: list[str]) -> dict[str, float]:
     config = compose([*words.split(), *overrides])
     world = join("cuda", config.parallel)
     job = prepare(config, Target.of(world, config))
-    with contextlib.closing(Engine(job.chain, job.origin.weights(), world, job.settings)) as engine:
+    with contextlib.closing(
+        build_engine(job.chain, job.objective, job.origin.weights(), world, job.settings)
+    ) as engine:
         gc.freeze()
         rows = job.batching.micro_batch_size
         return milliseconds(lambda ids: engine.step([MicroBatch(part, part) for part in ids.split(rows)], LR), work)

@@ -25,7 +25,7 @@ def preview_here(world: World, config: Config) -> Iterable[str]:
     with world.together():
         job = prepare(config, target)
     with contextlib.ExitStack() as stack:
-        planned, _ = plan_here(job.chain, world, job.settings, timed=True, stack=stack)
+        planned, _ = plan_here(job.chain, job.objective, world, job.settings, timed=True, stack=stack)
     lines = [f"Measured on this machine, with {world.size} rank(s) on {world.device.type}", *_lines(job, planned)]
     return itertools.chain(lines, _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), planned))
 
@@ -41,7 +41,7 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     rest = f"on {hardware.link}, {hardware.rates.peer / 1e9:g} GB/s apart, and {hardware.cores} cores"
     title = f"Estimated, not measured, for {hardware.gpus} GPU(s) of {hardware.tflops:g} TFLOP/s {rest}"
     if world:
-        basis = basis.measured(job.chain, job.settings, world.threads)
+        basis = basis.measured(job.chain, job.objective, job.settings, world.threads)
         title = f"Simulated from layers timed on this {world.device.type} device, for {hardware.gpus} such {rest}"
     try:
         planned = basis.plan(job.settings, hardware.gpus // replicas, replicas)

@@ -1,4 +1,4 @@
-"""What a `Trainer` drives: one rank's part of a model, and the steps that all ranks take together."""
+"""One rank's part of a model, and the steps that all ranks take together. `builder.py` makes it."""
 
 import contextlib
 import math
@@ -12,37 +12,32 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from framework import ops
 from framework.checkpoint.directory import Checkpoint
 from framework.checkpoint.export import export, export_adapter
 from framework.checkpoint.model_files import Contents
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import pieces_of
 from framework.distributed import activity
-from framework.distributed.world import World
 from framework.engine.executor import Executor, Run
 from framework.engine.interrupts import uninterrupted
-from framework.engine.memory import Memory
 from framework.engine.recorder import Recorder
-from framework.engine.shards import Shards
 from framework.engine.unfused import Unfused
 from framework.errors import HeadraceError, require
 from framework.model.chain import Chain
 from framework.model.hf.initialize import seed_from
-from framework.model.hf.origin import Weights
 from framework.model.tensors import in_mode
 from framework.model.transforms.lora import Adapter
-from framework.ops.device import held_memory, limit_memory, set_aside, without_tf32
+from framework.objectives.objective import Score
+from framework.ops.device import held_memory, limit_memory, without_tf32
 from framework.ops.streams import Stream
-from framework.optim.adamw import AdamW, clip_factor
+from framework.optim.adamw import clip_factor
 from framework.optim.given import Given
 from framework.plan.arrangement import Arrangement
 from framework.plan.program import Program
 from framework.plan.timeline import Timeline
 from framework.profiling import budget
-from framework.profiling.planning import plan_here
+from framework.profiling.planning import Planned
 from framework.profiling.settings import Settings
-from framework.store.state import State
 
 _ROUNDING = 1e-6  # of a sum of class weights
 
@@ -69,63 +64,60 @@ class StepObserver(Protocol):
 
 
 class Engine:
-    """Every rank makes the same calls with the same batches. The chain's parameters are on the meta device."""
+    """Trains, evaluates, saves and exports a chain. Every rank makes the same calls with the same batches."""
 
     def __init__(
-        self, chain: Chain, weights: Weights, world: World, settings: Settings, given: Given | None = None
+        self,
+        executor: Executor,
+        planned: Planned,
+        settings: Settings,
+        given: Given | None,
+        unfused: Unfused | None,
+        open_links: contextlib.ExitStack,
     ) -> None:
-        self.world = world
+        self.world = executor.world
+        self.chain = executor.chain
+        self.objective = executor.objective
+        self.states = executor.shards.states
+        self.planned = planned
+        self.plan = planned.plans[self.world.rank]
         self.settings = settings
-        self.chain = chain
-        self.states: dict[int, State] = {}
         self.given = given
+        self.unfused = unfused
         self.steps = 0
-        self.lineage = world.gather(uuid.uuid4().hex)[0]  # tells this run's checkpoints from another's
+        self.lineage = self.world.gather(uuid.uuid4().hex)[0]  # tells this run's checkpoints from another's
         self.timed = False  # whether a step leaves its `timeline`
         self.timeline: Timeline | None = None
-        self._executor: Executor | None = None
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._release)
-            self.planned, links = plan_here(chain, world, settings, timed=False, stack=stack)
-            self._budget = self.planned.rooms[world.rank].budget
-            self.plan, planner = self.planned.plans[world.rank], self.planned.planner
-            self._shards = Shards(chain, world, planner.owners)
-            self.states = self._shards.states
-            self._optimizer = AdamW(settings.optimizer, self.states, world.threads)
-            ops.load()
-            with world.together(), budget.explaining_out_of_memory(self._budget):
-                held_memory(world.device)
-                self._shards.load(weights, self.plan.training.placement, settings.optimizer.form)
-                held_memory(world.device)
-                memory = Memory(self.chain, planner.profile, self.plan, self.states)
-                workspace = self.planned.workspace
-                set_aside(world.device, workspace.large + self.plan.footprint.kept, workspace.small)
-            self.unfused = Unfused(given, chain, self._shards, world, workspace.large) if given else None
-            self._executor = Executor(world, self.chain, memory, links, self._optimizer, self._shards)
-            self._closing = stack.pop_all()
+        self.figures: dict[str, float] = {}  # the objective's, of the last step
+        self._executor: Executor | None = executor
+        self._shards = executor.shards
+        self._optimizer = executor.optimizer
+        self._budget = planned.rooms[self.world.rank].budget
+        self._open_links = open_links
 
     def step(self, batches: Sequence[Any], lr: float, observer: StepObserver | None = None) -> StepResult:
         """Finds the gradient of the mean loss over all targets. A late, fused update is at the next call."""
         self._open_executor()
         self.require_planned(batches)
-        targets = sum(batch.targets for batch in batches)
-        self.steps, self.timeline = self.steps + 1, None
-        if targets == 0:
+        foreseen = sum(map(self.objective.terms, batches))
+        self.steps, self.timeline, self.figures = self.steps + 1, None, {}
+        if foreseen == 0:
             return StepResult(math.nan, 0.0, 0, skipped=True)
         recorder = Recorder(self.plan.training) if self.timed else None
         with self._uncounted_on_failure(), self._shards.watching_buffers():
-            run = self._run(self.plan.training, batches, 1 / targets, lr, recorder)
+            run = self._run(self.plan.training, batches, 1 / foreseen, lr, recorder)
             if observer:
                 observer.review()
 
         router_loss = run.pool.loss() if run.pool else None
         squares = [run.squares[bundle] for bundle in sorted(run.squares)]
-        loss, square, updated_early, uncounted = self.world.sum(
-            [_total(run.losses), _total(squares), len(run.updated_early), _total(self.chain.uncounted)]
+        square, updated_early, loss, more_terms, *figures = self.world.sum(
+            [_total(squares), len(run.updated_early), *self._totals(run.scores)]
         )
-        foreseen, targets = targets, targets + uncounted if abs(uncounted) > _ROUNDING * targets else targets
+        targets = foreseen + more_terms if abs(more_terms) > _ROUNDING * foreseen else foreseen
         if targets <= _ROUNDING * foreseen:
             return StepResult(math.nan, 0.0, 0, skipped=True)
+        self.figures = {name: total / targets for name, total in zip(self.objective.figures, figures, strict=True)}
         rescale = foreseen / targets  # the gradient was divided by the number that the labels foretold
         norm = math.sqrt(square) * rescale
         finite = math.isfinite(norm) and math.isfinite(loss)
@@ -153,8 +145,8 @@ class Engine:
         self.require_planned(batches)
         with in_mode(self.chain.model, training=False):
             run = self._run(self.plan.evaluation, batches)
-        loss, uncounted = self.world.sum([_total(run.losses), _total(self.chain.uncounted)])
-        return loss, sum(batch.targets for batch in batches) + uncounted
+        loss, more_terms, *_ = self.world.sum(self._totals(run.scores))
+        return loss, sum(map(self.objective.terms, batches)) + more_terms
 
     def require_planned(self, batches: Sequence[Any]) -> None:
         limits = self.settings.limits
@@ -164,6 +156,11 @@ class Engine:
             "Give the largest batch as the example.",
         )
         self.chain.require_within(batches, limits)
+        group, sizes = self.objective.group_size, [batch.size for batch in batches]
+        require(
+            all(size % group == 0 for size in sizes),
+            f"The objective scores {group} rows together, but the micro-batches have {sizes} rows.",
+        )
 
     def flush(self) -> None:
         """Applies the pending update, if there is one, so that the store can be read."""
@@ -258,10 +255,20 @@ class Engine:
 
     def close(self) -> None:
         """Returns the memory and the process groups."""
-        if self._executor is None:  # after a failed step, lanes may still be inside the groups
-            self._release()
-        else:
-            self._closing.close()
+        try:
+            if self.sound:  # after a failed step, lanes may still be inside the groups
+                self._open_links.close()
+        finally:
+            self._executor = None
+            self.states.clear()
+            release_memory(self.chain)
+
+    def _totals(self, scores: Sequence[Score]) -> list[float]:
+        """This rank's sums of the loss, of the terms that were not foreseen, and of each of the objective's figures."""
+        losses = [score.loss for score in scores]
+        more_terms = [score.more_terms for score in scores if score.more_terms is not None]
+        figures = [[score.figures[name] for score in scores] for name in self.objective.figures]
+        return [_total(parts) for parts in (losses, more_terms, *figures)]
 
     def _observed_update(self, names: set[str], lr: float, clip: float, observer: StepObserver | None) -> None:
         if observer is None:
@@ -300,7 +307,6 @@ class Engine:
         recorder: Recorder | None = None,
     ) -> Run:
         seed = seed_from(self.settings.seed, self.steps)
-        self.chain.uncounted.clear()
         with self._at_stake() as executor:
             return executor.run(program, batches, seed, scale, lr, recorder)
 
@@ -318,12 +324,12 @@ class Engine:
         assert self._executor is not None
         return self._executor
 
-    def _release(self) -> None:
-        self._executor = None
-        self.chain.unbind(list(self.chain.parameters))
-        self.states.clear()
-        limit_memory(self.world.device, None)
-        held_memory(self.world.device)
+
+def release_memory(chain: Chain) -> None:
+    """Takes the chain's parameters off the store and the slots, and lifts the GPU's budget."""
+    chain.unbind(list(chain.parameters))
+    limit_memory(chain.device, None)
+    held_memory(chain.device)  # which empties the allocator's cache
 
 
 def _total(parts: list[Tensor]) -> float:

@@ -23,6 +23,7 @@ from framework.errors import HeadraceError
 from framework.model.batch import Feed
 from framework.model.chain import Chain
 from framework.model.hf.initialize import seed_from
+from framework.objectives.objective import Objective, Score
 from framework.ops.device import own_random_state, seed_all
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, Update
@@ -41,7 +42,7 @@ class Run:
     feeds: list[Feed] = field(default_factory=list)  # of this round
     start: int = 0  # how many of this replica's micro-batches earlier rounds took
     is_last_round: bool = True
-    losses: list[Tensor] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
     squares: dict[int, Tensor] = field(default_factory=dict)  # the squared gradient norm of each shard
     sums: Sums = field(default_factory=Sums)
     not_finite: set[int] = field(default_factory=set)  # bundles of which some rank's shard is not
@@ -63,6 +64,7 @@ class Run:
 class Executor:
     world: World
     chain: Chain
+    objective: Objective
     memory: Memory
     links: Links
     optimizer: AdamW
@@ -173,7 +175,7 @@ class Executor:
     def _loss(self, run: Run, action: Action) -> None:
         feed, hidden = self._seeded_feed(run, action), self._tensor(run, action.reads[0])
         if run.scale is None:
-            run.losses.append(self.chain.loss(feed, hidden))
+            run.scores.append(self.objective.score(self.chain, feed, hidden))
             return
 
         def accumulate(gradients: Mapping[str, Tensor]) -> None:
@@ -181,7 +183,8 @@ class Executor:
             self._sum(run, action)
 
         gradient = self._tensor(run, action.writes[0])
-        run.losses.append(self.chain.loss_and_gradient(feed, hidden, run.scale, gradient, accumulate))
+        score = self.objective.score_and_differentiate(self.chain, feed, hidden, run.scale, gradient, accumulate)
+        run.scores.append(score)
 
     def _backward(self, run: Run, action: Action) -> None:
         hidden, gradient = (self._read(run, action, role) for role in (Role.INPUT, Role.INPUT_GRADIENT))

@@ -28,7 +28,6 @@ from framework.report.metrics import Reporter, StepMetrics
 from framework.report.plans import lost_shares
 from framework.report.trace import write_trace
 from framework.sizes import parse_duration
-from framework.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +52,7 @@ def last_of(job: Prepared, start: Progress) -> Progress:
 @dataclass(frozen=True)
 class Loop:
     job: Prepared
-    trainer: Trainer
-    engine: Engine  # the trainer's, for what is not public
+    engine: Engine
     manager: CheckpointManager
     reporters: Sequence[Reporter]
     output: OutputFolder
@@ -96,7 +94,7 @@ class Loop:
 
     def evaluate(self, number: int) -> None:
         if (rows := self.job.held_out) and number != self.evaluated:
-            loss = self.trainer.evaluate(step.batches for step in self.job.batching.steps(rows, len(rows)))
+            loss = self.engine.evaluate(step.batches for step in self.job.batching.steps(rows, len(rows)))
             self.output.move_if_lost()
             for reporter in self.reporters:
                 reporter.evaluation(number, loss)
@@ -110,7 +108,7 @@ class Loop:
         lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, steps)
         traced = number == config.train.trace_step
         self.engine.timed = traced or number % _TIMED_EVERY == 2
-        result = self.trainer.step(step.batches, lr)
+        result = self.engine.step(step.batches, lr)
         seconds = time.perf_counter() - start
         timeline = self.engine.timeline
         own = reserved_memory(world.device), used_host_memory(), timeline and timeline.spans, self.output.is_held()
@@ -136,6 +134,7 @@ class Loop:
             lost=lost_shares(timelines) if timelines else {},
             router_loss=result.router_loss,
             graphs=graphs_compiled(),
+            figures=self.engine.figures,
         )
 
     def _report(self, metrics: StepMetrics, non_finite: int) -> None:

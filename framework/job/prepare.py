@@ -28,6 +28,8 @@ from framework.model.transforms.freezing import freeze
 from framework.model.transforms.isolation import avoid_window_masks, isolate_documents, require_causal
 from framework.model.transforms.lora import Adapter
 from framework.model.transforms.tiling import tile_mlps, tiles_for
+from framework.objectives.objective import Objective
+from framework.objectives.supervised import Supervised
 from framework.plan.arrangement import Arrangement
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.profiling.budget import device_budget
@@ -59,6 +61,7 @@ class Target:
 class Prepared:
     config: Config  # with its open values filled in
     chain: TokenChain
+    objective: Objective
     origin: Origin
     contents: Contents  # of the export
     corpus: Corpus
@@ -108,7 +111,8 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
     try_model_files(contents)
-    return Prepared(config, chain, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
+    objective = Supervised(chain.compiled)
+    return Prepared(config, chain, objective, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
 
 
 def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Origin, TokenChain]:

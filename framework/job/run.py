@@ -11,9 +11,11 @@ from framework import ops
 from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, readable
 from framework.checkpoint.export import NotFinite
 from framework.checkpoint.manifest import Manifest, Progress
+from framework.checkpoint.model_files import Contents
 from framework.distributed import signals
 from framework.distributed.causes import Refusal
 from framework.distributed.world import World
+from framework.engine.builder import build_engine
 from framework.engine.engine import Engine
 from framework.errors import require
 from framework.job.agreement import require_same_job
@@ -31,9 +33,6 @@ from framework.report.metrics import Reporter
 from framework.report.plans import describe_forecast, describe_rank
 from framework.report.progress import ProgressDisplay
 from framework.report.summary import Summary
-from framework.trainer import Trainer
-from framework.trainer.setup import Setup
-from framework.trainer.trainer import trainer_of
 
 log = logging.getLogger(__name__)
 
@@ -125,10 +124,7 @@ def _train(
     )
     manager.check_room(saves=past.progress.step < last_of(job, past.progress).step)
     manager.try_disk()
-    engine = Engine(job.chain, manager.first_weights, world, job.settings)
-    closing = contextlib.ExitStack()
-    closing.callback(engine.close)
-    trainer = trainer_of(Setup(engine, list, manager.contents, closing))
+    engine = build_engine(job.chain, job.objective, manager.first_weights, world, job.settings)
     manager.settle_digests()
     _describe(job, engine)
     start = manager.resume(engine, past.checkpoints, past.faults)
@@ -147,16 +143,16 @@ def _train(
         for reporter in reporters:
             stack.callback(reporter.close)
     evaluated = world.gather(output.metrics.evaluated if output.metrics else 0)[0]
-    loop = Loop(job, trainer, engine, manager, reporters, output, evaluated)
+    loop = Loop(job, engine, manager, reporters, output, evaluated)
     with signals.deferred():
         if (end := loop.run(start)).step == steps:
             # Before the last evaluation, whose failure must not cost the weights.
-            _export(job, trainer, engine, output, steps)
+            _export(job, manager.contents, engine, output, steps)
             loop.evaluate(steps)
             if has_lost_exports(world, output, _export_names(job)):
-                _export(job, trainer, engine, output, steps)
+                _export(job, manager.contents, engine, output, steps)
             output.update(finished=not end.non_finite)
-        trainer.close()
+        engine.close()
     diverged = end.step == steps and end.non_finite
     require(not diverged, f"The last step was not finite, so the model may have diverged. {DIVERGED}")
 
@@ -179,13 +175,16 @@ def _export_names(job: Prepared) -> list[str]:
     return [name for name in wanted if wanted[name]]
 
 
-def _export(job: Prepared, trainer: Trainer, engine: Engine, output: OutputFolder, step: int) -> None:
+def _export(job: Prepared, contents: Contents, engine: Engine, output: OutputFolder, step: int) -> None:
+    def write_model(folder: Path) -> None:
+        engine.export(folder, contents)
+
     def write_adapter(folder: Path) -> None:
         assert job.origin.adapter is not None
         engine.export_adapter(folder, job.origin.adapter, job.contents.tokenizer)
 
     try:
         for name in _export_names(job):
-            export_somewhere(engine.world, output, name, step, write_adapter if name == ADAPTER else trainer.export)
+            export_somewhere(engine.world, output, name, step, write_adapter if name == ADAPTER else write_model)
     except NotFinite as error:
         raise Refusal(f"{error} The run has diverged. {DIVERGED}", 0) from error

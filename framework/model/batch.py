@@ -36,6 +36,11 @@ class MicroBatch:
     mask: Tensor | None = None  # for attention, where there is other padding than that
 
     @property
+    def size(self) -> int:
+        """The number of rows."""
+        return len(self.input_ids)
+
+    @property
     def targets(self) -> int:
         return int((self.labels[:, 1:] != IGNORE).sum())
 

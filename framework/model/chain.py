@@ -3,14 +3,14 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from framework.errors import HeadraceError, require
+from framework.errors import require
 from framework.model.batch import Feed, Limits
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
 from framework.model.router import Router, Routing
@@ -25,7 +25,6 @@ from framework.store.layout import Layout
 
 Batch = TypeVar("Batch")
 Fed = TypeVar("Fed", bound=Feed)
-Accumulate = Callable[[Gradients], None]
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Bundle:
 
 
 class Chain(ABC, Generic[Batch, Fed]):
-    """`tokens.py` and `module.py` add how a model is called, and how its loss is taken."""
+    """A model as a stem, blocks and a head. `tokens.py` and `module.py` add how it is called and what its head gives."""
 
     router: Router | None = None
 
@@ -51,7 +50,6 @@ class Chain(ABC, Generic[Batch, Fed]):
         self.parameters: dict[str, Tensor] = {name: model.get_parameter(name) for name in self.structure.users}
         self.bundle(unfused=())
         self.replay = Replay()
-        self.uncounted: list[Tensor] = []  # for each micro-batch, how many more terms its loss had than was foreseen
         self.paused: frozenset[str] = frozenset()  # trainable parameters that get no gradient for now
         self.overwritten: frozenset[str] = frozenset()  # trained parameters that `forward` writes to
         self._with_autograd: set[int] = set()  # blocks that `torch.func` cannot differentiate
@@ -100,22 +98,8 @@ class Chain(ABC, Generic[Batch, Fed]):
         """Of the layer's input."""
 
     @abstractmethod
-    def loss(self, feed: Fed, hidden: Tensor) -> Tensor:
-        """Summed over the targets."""
-
-    @abstractmethod
-    def loss_and_gradient(
-        self, feed: Fed, hidden: Tensor, scale: Tensor, gradient: Tensor, accumulate: Accumulate
-    ) -> Tensor:
-        """The same, while differentiating `scale` times it. The input's gradient goes into `gradient`."""
-
-    @abstractmethod
     def _call(self, feed: Fed) -> Any:
         """The model's own `forward`."""
-
-    def observed_by(self, observer: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[None]:
-        """For a while, shows it the model's output and the micro-batch, in place of taking the loss."""
-        raise HeadraceError("The model's own loss is taken in chunks. Give the Trainer a `loss` to evaluate any other.")
 
     def watch(self, scopes: dict[int, Scope]) -> None:
         """Replays the Python state in these scopes, by layer, and heeds the hooks that the blocks have now."""

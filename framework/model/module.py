@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from framework.errors import HeadraceError, require
 from framework.model.batch import Feed, Limits
-from framework.model.blocks import differentiate
-from framework.model.chain import Accumulate, Chain
+from framework.model.chain import Chain
 from framework.model.tensors import Substitution, substituted
 from framework.model.tracing.graph import leaves_and_summary
 from framework.model.tracing.masks import attends_outside, without_masks
@@ -42,6 +41,15 @@ class ModuleBatch:
     @property
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs, self.labels)) if isinstance(leaf, Tensor)]
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return next(len(tensor) for tensor in self.tensors if tensor.ndim)
+
+    def taken(self, which: slice | list[int]) -> "ModuleBatch":
+        """Selects some of the rows."""
+        return self.mapped(lambda tensor: tensor[which] if tensor.ndim else tensor)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "ModuleBatch":
         args, kwargs, labels = tree_map_only(Tensor, change, (self.args, self.kwargs, self.labels))
@@ -127,6 +135,7 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
 
     @contextlib.contextmanager
     def observed_by(self, observer: Callable[[Any, ModuleBatch], None]) -> Iterator[None]:
+        """Shows `observer` the model's output and the micro-batch for a while, in place of taking the loss."""
         own, self.task = self.task, replace(self.task, observer=observer)
         try:
             yield
@@ -146,8 +155,12 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
                 zeros = torch.zeros((), dtype=weight.dtype, device=self.device).expand(weight.shape)
                 weights[name] = weights.setdefault(first, zeros.requires_grad_(weight.requires_grad))
         self.sides(feed)
-        with torch.enable_grad(), substituted(self.model, weights | self._buffer_copies(self.head)):
-            self.loss(feed, self._zeros(feed, self.head).clone().requires_grad_())
+        with (
+            torch.enable_grad(),
+            substituted(self.model, weights | self._buffer_copies(self.head)),
+            contextlib.suppress(HeadraceError),  # the first step refuses it
+        ):
+            self.mean_loss(feed, self._zeros(feed, self.head).clone().requires_grad_())
         return self.replay.take_effects().graphs
 
     def sides(self, feed: ModuleFeed) -> list[Side]:
@@ -176,36 +189,13 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
         self.sides(feed)
         return feed.shapes[layer]
 
-    def loss(self, feed: ModuleFeed, hidden: Tensor) -> Tensor:
-        if not feed.rows.targets:  # and so no mean
-            return hidden.new_zeros((), dtype=torch.float64)
-        try:
-            with self._unchanged(self.head):
-                mean, terms = self._mean_loss(feed, hidden)
-            if torch.is_grad_enabled():
-                self._require_own_graph(mean, hidden)
-        except HeadraceError as error:
-            self.refuse(str(error))
-            return hidden.new_zeros((), dtype=torch.float64)
-        mean = mean.to(self.device, torch.float64)
-        if not isinstance(terms, Tensor):
-            return mean * terms
-        terms = terms.to(self.device)
-        self.uncounted.append(terms - feed.rows.targets)
-        return torch.where(terms > 0, mean * terms, 0)
-
-    @torch.enable_grad()
-    def loss_and_gradient(
-        self, feed: ModuleFeed, hidden: Tensor, scale: Tensor, gradient: Tensor, accumulate: Accumulate
-    ) -> Tensor:
-        loss = self.loss(feed, leaf := hidden.detach().requires_grad_())
-        if loss.requires_grad:
-            result, gradients = differentiate([loss], [scale.double()], leaf, self.trained_by(self.head))
-            gradient.copy_(result)
-            accumulate(gradients)
-        else:
-            gradient.zero_()
-        return loss.detach()
+    def mean_loss(self, feed: ModuleFeed, hidden: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Runs the head and the task's loss on the last block's output. Returns the mean, and its number of terms."""
+        with self._unchanged(self.head):
+            mean, terms = self._mean_loss(feed, hidden)
+        if torch.is_grad_enabled():
+            self._require_own_graph(mean, hidden)
+        return mean, terms
 
     def _mean_loss(self, feed: ModuleFeed, hidden: Tensor) -> tuple[Tensor, Tensor | float]:
         """Runs the whole `forward`, with `hidden` as the last block's output."""

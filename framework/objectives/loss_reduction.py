@@ -7,7 +7,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,13 +18,23 @@ from framework.model.batch import IGNORE
 from framework.model.module import ModuleBatch, Task
 from framework.model.tracing.probe import dry_run
 from framework.model.tracing.terms import CrossEntropies
-from framework.trainer.batches import ModuleDealer, taken
 
 _ROUNDING = 1e-3
 _GROWTH = 0.05  # far above rounding in bf16
 _REMEDY = (
     "Make it a mean, and give `count` if that is not over rows or labels. Or set micro_batch_size to the batch's size."
 )
+
+
+class Counting(Protocol):
+    """What cuts a user's batches, and so knows how their loss's terms are counted."""
+
+    @property
+    def own_loss(self) -> bool:
+        """Whether the model takes the labels itself."""
+
+    def ready(self, rows: ModuleBatch) -> ModuleBatch:
+        """Gives a micro-batch its keyword inputs and its number of terms."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,7 @@ def _watched(task: Task, rows: ModuleBatch, device: torch.device) -> tuple[Label
 
 
 def require_mean(
-    task: Task, pair: ModuleBatch, dealer: ModuleDealer, device: torch.device, reset: Callable[[], None]
+    task: Task, pair: ModuleBatch, dealer: Counting, device: torch.device, reset: Callable[[], None]
 ) -> None:
     """A mean stays as it is when its rows come twice, and is the weighted mean of its parts.
 
@@ -77,7 +87,7 @@ def require_mean(
 
     def loss(times: int, seed: int) -> float:
         reset()
-        return float(dry_run(task.model, task.trial(dealer.ready(taken(pair, [0, 1] * times)), device), seed=seed))
+        return float(dry_run(task.model, task.trial(dealer.ready(pair.taken([0, 1] * times)), device), seed=seed))
 
     once, again, twice = loss(1, seed=0), loss(1, seed=1), loss(2, seed=2)
     steady = math.isclose(once, again, rel_tol=_ROUNDING)  # a loss with noise in it says nothing here
@@ -102,7 +112,7 @@ def _noting(outputs: list[Any], task: Task) -> Callable[[Any, Any], Tensor]:
 
 @torch.no_grad()
 def _on_noise(
-    task: Task, output: Any, pair: ModuleBatch, dealer: ModuleDealer, device: torch.device, reset: Callable[[], None]
+    task: Task, output: Any, pair: ModuleBatch, dealer: Counting, device: torch.device, reset: Callable[[], None]
 ) -> tuple[float, float]:
     source = torch.Generator().manual_seed(0)
 
@@ -117,6 +127,6 @@ def _on_noise(
     # The output may not be by rows, nor noise fit for this loss. The trial before this one then has to do.
     with contextlib.suppress(Exception):
         scored = replace(pair, args=(tree_map_only(Tensor, like, output),), kwargs={})
-        halves = [half for at in range(2) if (half := dealer.ready(taken(scored, [at]))).targets]
+        halves = [half for at in range(2) if (half := dealer.ready(scored.taken([at]))).targets]
         return loss(scored), sum(loss(half) * half.targets for half in halves) / sum(half.targets for half in halves)
     return 0.0, 0.0

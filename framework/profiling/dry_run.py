@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from framework.errors import HeadraceError
 from framework.model.tokens import TokenChain
+from framework.objectives.objective import Objective
 from framework.ops.device import held_memory
 from framework.plan.fixed import direct, most_frugal
 from framework.plan.placement import Placement
@@ -39,11 +40,11 @@ class Basis:
         host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
         return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates))
 
-    def measured(self, chain: TokenChain, settings: Settings, threads: int) -> "Basis":
+    def measured(self, chain: TokenChain, objective: Objective, settings: Settings, threads: int) -> "Basis":
         """With the layers' times and memory as they are on the chain's device."""
         on_gpu, layers = chain.device.type == "cuda", list(range(chain.head + 1))
         with profiling(chain, threads, self.room.budget):
-            profiler = LayerProfiler(chain, settings.limits, timed=True)
+            profiler = LayerProfiler(chain, objective, settings.limits, timed=True)
             profile = profiler.run(profiler.run(self.profile, layers), self.profile.blocks_of(layers), keep=True)
         temporaries = profiler.workspace(layers, min(settings.limits.micro_batches, MOST_IN_A_ROUND)).total
         workspace = held_memory(chain.device) + temporaries if on_gpu else self.room.workspace

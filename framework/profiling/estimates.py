@@ -81,7 +81,7 @@ def _of_tokens(chain: TokenChain, limits: Limits, speed: float) -> list[LayerPro
         count = sum(bundle.layout.count for bundle in chain.bundles if layer in bundle.layers)
         forward = flops.forward(layer, 1, limits.length) * (tokens + _RAMP_TOKENS) / speed
         # The head adds each chunk's gradient to its accumulator. Other sums are actions of their own.
-        chunks = math.ceil(tokens / chain.loss_chunk(tokens)) if layer == chain.head else 0
+        chunks = math.ceil(tokens / chain.logits_chunk(tokens, chain.compiled)) if layer == chain.head else 0
         backward = forward * _BACKWARD + chunks * 10 * count / (speed * _BYTES_PER_FLOP)
         layers.append(
             LayerProfile(
@@ -110,7 +110,7 @@ def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -
 
     itemsize = chain.structure.inputs[chain.head].dtype.itemsize
     tokens = limits.rows * limits.length
-    logits = min(chain.loss_chunk(tokens), tokens) * chain.vocabulary
+    logits = min(chain.logits_chunk(tokens, chain.compiled), tokens) * chain.vocabulary
     head = logits * itemsize + max(logits * (itemsize + (0 if chain.compiled else 12)), gradients(chain.head))
     blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
     hidden = 4 * profile.layers[1].input_bytes

@@ -14,6 +14,7 @@ from framework.model.batch import Feed, Limits
 from framework.model.chain import Chain
 from framework.model.compiler import with_workers
 from framework.model.tensors import substituted
+from framework.objectives.objective import Objective
 from framework.ops.device import own_random_state, peak_of, retained_by, without_tf32
 from framework.ops.fused import accumulate_
 from framework.plan.profile import Passes, Profile
@@ -54,10 +55,11 @@ def profiling(chain: Chain, threads: int, device_budget: int | None) -> Iterator
 class LayerProfiler:
     """At the largest shape. On the CPU, temporaries are ordinary host memory, and are not planned."""
 
-    def __init__(self, chain: Chain, limits: Limits, timed: bool, rank: int = 0) -> None:
+    def __init__(self, chain: Chain, objective: Objective, limits: Limits, timed: bool, rank: int = 0) -> None:
         """Each rank remembers its own timings, so that a second launch works from the same as the first."""
         self._rank = rank
         self._chain = chain
+        self._objective = objective
         self._limits = limits
         self._timed = timed
         self._kinds: dict[int, object] = {}
@@ -128,7 +130,15 @@ class LayerProfiler:
             if not self._timed:
                 return None, kept_bytes
             shape = replace(self._limits, micro_batches=1)
-            facts = chain.facts, kind, shape, chain.compiled, chain.router is not None, keep
+            facts = (
+                chain.facts,
+                type(self._objective).__name__,
+                kind,
+                shape,
+                chain.compiled,
+                chain.router is not None,
+                keep,
+            )
             remembered = Remembered(device, 2, self._rank, transformers.__version__, *facts)
             if (seconds := remembered.get()) is None:
                 ops.load()  # or their build, in the background, would slow the timing
@@ -167,7 +177,7 @@ class LayerProfiler:
 
         def backward() -> None:
             if hidden is not None and layer == chain.head:
-                chain.loss_and_gradient(feed, hidden, scale, gradient, accumulate)
+                self._objective.score_and_differentiate(chain, feed, hidden, scale, gradient, accumulate)
             else:
                 chain.backward(layer, feed, hidden, gradient, by_load)
 

@@ -15,6 +15,7 @@ from framework.distributed.links import Links
 from framework.distributed.world import World
 from framework.errors import HeadraceError, require, warn_once
 from framework.model.chain import Chain
+from framework.objectives.objective import Objective
 from framework.ops.device import held_memory, limit_memory
 from framework.plan.arrangement import Arrangement
 from framework.plan.ownership import Owners
@@ -112,7 +113,9 @@ def first_that_fits(
     return fitting_device[0]
 
 
-def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack: ExitStack) -> tuple[Planned, Links]:
+def plan_here(
+    chain: Chain, objective: Objective, world: World, settings: Settings, timed: bool, stack: ExitStack
+) -> tuple[Planned, Links]:
     """Every rank calls this, and is then held to its budget. With `timed`, speeds are measured under any policy.
 
     The links stay open until `stack` closes.
@@ -123,7 +126,7 @@ def plan_here(chain: Chain, world: World, settings: Settings, timed: bool, stack
         blaming_programs(swap=settings.swap, schedule=settings.schedule),
     ):
         timed = timed or settings.swap.searches
-        planners, profiler, rates = _dealt(chain, world, settings, device_budget, timed)
+        planners, profiler, rates = _dealt(chain, objective, world, settings, device_budget, timed)
         links = stack.enter_context(closing(Links(world, planners[0].channels() if world.size > 1 else ())))
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
             device_budget = _held_to_budget(world, settings)
@@ -140,7 +143,7 @@ def _held_to_budget(world: World, settings: Settings) -> int | None:
 
 
 def _dealt(
-    chain: Chain, world: World, settings: Settings, device_budget: int | None, timed: bool
+    chain: Chain, objective: Objective, world: World, settings: Settings, device_budget: int | None, timed: bool
 ) -> tuple[list[Planner], LayerProfiler, Rates | None]:
     """Measures the layers and the machine, and settles who owns what."""
     device, limits = world.device, settings.limits.shared_by(world.replicas)
@@ -154,7 +157,7 @@ def _dealt(
 
     log.info("Measuring the layers, and placing them")
     dealing = world.depth > 1 and settings.schedule.owners is None
-    profiler = LayerProfiler(chain, limits, timed or dealing, world.rank)
+    profiler = LayerProfiler(chain, objective, limits, timed or dealing, world.rank)
     with world.together(), budget.explaining_out_of_memory(device_budget):
         layers = list(range(chain.head + 1)) if dealing else planner.owners.layers_of(world.rank)
         profile = profiler.run(profile, layers)

@@ -45,6 +45,7 @@ class StepMetrics:
     lost: Mapping[Delay, float] = field(default_factory=dict)  # shares of the step, if it was timed
     router_loss: float | None = None
     graphs: int = 0  # that the first rank has compiled so far
+    figures: Mapping[str, float] = field(default_factory=dict)  # that the objective reports
 
 
 class Reporter:
@@ -82,8 +83,9 @@ class MetricsWriter(Reporter):
             _append(self._events, _records(map(_event, kept)))
 
     def step(self, metrics: StepMetrics) -> None:
-        figures = {name: value for name, value in vars(metrics).items() if name != "lost" and value is not None}
-        self._write(figures | {f"lost_to_{delay}": share for delay, share in metrics.lost.items()})
+        own = {name: value for name, value in vars(metrics).items() if not isinstance(value, Mapping | None)}
+        lost = {f"lost_to_{delay}": share for delay, share in metrics.lost.items()}
+        self._write(own | lost | dict(metrics.figures))
 
     def evaluation(self, step: int, loss: float) -> None:
         self._write({"step": step, "eval_loss": loss})

@@ -42,14 +42,6 @@ def rows_of(batch: Any) -> ModuleBatch:
     return rows
 
 
-def size_of(rows: ModuleBatch) -> int:
-    return next(len(tensor) for tensor in rows.tensors if tensor.ndim)
-
-
-def taken(rows: ModuleBatch, which: slice | list[int]) -> ModuleBatch:
-    return rows.mapped(lambda tensor: tensor[which] if tensor.ndim else tensor)
-
-
 def digest(tensors: Iterable[Tensor]) -> int:
     value = 0
     for tensor in tensors:
@@ -68,10 +60,10 @@ class ModuleDealer:
         parts = tree_leaves((rows.args, rows.kwargs, rows.labels), is_leaf=_is_list_of_values)
         uncut = [type(part).__name__ for part in parts if isinstance(part, list | np.ndarray)]
         require(
-            not uncut or size_of(rows) <= self.size,
+            not uncut or rows.size <= self.size,
             f"A batch's {''.join(uncut[:1])} must be a tensor, to be cut by rows",
         )
-        return [self.ready(taken(rows, slice(at, at + self.size))) for at in range(0, size_of(rows), self.size)]
+        return [self.ready(rows.taken(slice(at, at + self.size))) for at in range(0, rows.size, self.size)]
 
     def ready(self, rows: ModuleBatch) -> ModuleBatch:
         labels = {LABELS: rows.labels} if self.own_loss and rows.labels is not None else {}
@@ -83,7 +75,7 @@ class ModuleDealer:
             return float(self.count(tree_map_only(Tensor, Tensor.cpu, labels)))
         if isinstance(labels, Tensor) and labels.dtype in (torch.int32, torch.int64):
             return int((labels != IGNORE).sum())
-        return size_of(rows)
+        return rows.size
 
 
 @dataclass(frozen=True)

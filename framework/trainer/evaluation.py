@@ -1,30 +1,29 @@
 """`Trainer.evaluate`: the mean of the loss, or of a user's function, over any number of batches of any size."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from framework.errors import require
-from framework.model.module import LossFunction
+from framework.errors import HeadraceError, require
+from framework.model.chain import Chain
+from framework.model.module import LossFunction, ModuleChain
 from framework.trainer.batches import rows_of
 from framework.trainer.metric import Measure
-from framework.trainer.setup import Borrowed, Setup
+from framework.trainer.setup import Setup
 
 
 def evaluate(setup: Setup, batches: Iterable[Any], function: LossFunction | None) -> float:
-    engine, borrowed = setup.engine, setup.borrowed
-    if borrowed is None:
-        return engine.evaluate(run for batch in batches for run in _runs(setup, setup.deal(batch)))
-    measure = Measure(function, borrowed.opened.metric_count) if function else None
+    engine = setup.engine
+    measure = Measure(function, setup.opened.metric_count) if function else None
     total = terms = 0.0
     # Between batches the model rests, since the user's own code makes them, and may fork workers.
-    with borrowed.access.resting(), engine.chain.observed_by(measure.add) if measure else nullcontext():
+    with setup.access.resting(), _observed(engine.chain, measure):
         for batch in batches:
             dealt = setup.deal(batch)
             if measure:
                 dealt = [replace(rows, targets=measure.terms_of(rows)) for rows in dealt]
-            for part, count in _summed_losses(setup, borrowed, batch, dealt, with_loss=measure is None):
+            for part, count in _summed_losses(setup, batch, dealt, with_loss=measure is None):
                 total, terms = total + part, terms + count
     if measure:
         with engine.world.together():
@@ -34,18 +33,25 @@ def evaluate(setup: Setup, batches: Iterable[Any], function: LossFunction | None
     return total / terms
 
 
-def _summed_losses(
-    setup: Setup, borrowed: Borrowed, batch: Any, dealt: Sequence[Any], with_loss: bool
-) -> list[tuple[float, float]]:
+def _observed(chain: Chain, measure: Measure | None) -> AbstractContextManager[None]:
+    """Has the chain show its output to the user's function, if there is one, in place of taking the loss."""
+    if measure is None:
+        return nullcontext()
+    if not isinstance(chain, ModuleChain):
+        raise HeadraceError("The model's own loss is taken in chunks. Give the Trainer a `loss` to evaluate any other.")
+    return chain.observed_by(measure.add)
+
+
+def _summed_losses(setup: Setup, batch: Any, dealt: Sequence[Any], with_loss: bool) -> list[tuple[float, float]]:
     engine, split = setup.engine, len(dealt) > 1
-    with borrowed.access.driving():
+    with setup.access.driving():
         with engine.world.together():
-            borrowed.supervisor.before_run()
+            setup.supervisor.before_run()
             if with_loss and split and engine.settings.limits.micro_batches == 1:
-                borrowed.opened.splitting.require_evaluable(rows_of(batch))
-        with borrowed.supervisor.watching():
+                setup.opened.splitting.require_evaluable(rows_of(batch))
+        with setup.supervisor.watching():
             sums = [engine.summed_loss(run) for run in _runs(setup, dealt)]
-        borrowed.supervisor.after_evaluation(split)
+        setup.supervisor.after_evaluation(split)
     return sums
 
 

@@ -24,10 +24,13 @@ from framework.model.tracing.snapshot import restore
 from framework.model.tracing.standins import asks_for_router_logits
 from framework.model.transforms.isolation import require_causal
 from framework.objectives.loss_reduction import LabelCount, observed_count, require_mean
+from framework.objectives.objective import Objective
+from framework.objectives.supervised import Supervised
+from framework.objectives.user_loss import UserLoss
 from framework.ops.device import own_random_state
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
-from framework.trainer.batches import Count, ModuleDealer, TokenDealer, is_tokens, size_of, taken
+from framework.trainer.batches import Count, ModuleDealer, TokenDealer, is_tokens
 from framework.trainer.borrowing.borrowed_model import listed_blocks
 from framework.trainer.checks.noisy import NoisyModel, differs, snapshots_of
 from framework.trainer.checks.own_loss import why_not_usual
@@ -76,6 +79,7 @@ class TrainerOptions:
 @dataclass(frozen=True)
 class Opened:
     chain: Chain
+    objective: Objective
     dealer: Dealer
     limits: Limits
     splitting: Splitting
@@ -85,7 +89,7 @@ class Opened:
 
 def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world: World) -> Opened:
     """The model's parameters are on the meta device. It is tried in training mode, where it draws most."""
-    rows, plain = size_of(example), options.loss is None and options.count is None and options.blocks is None
+    rows, plain = example.size, options.loss is None and options.count is None and options.blocks is None
     tokens = plain and _is_causal(model) and is_tokens(example)
     length = example.kwargs["input_ids"].shape[1] if tokens else 1
     size = min(options.micro_batch_size or usual_micro_batch_size(rows, length, world.depth, world.replicas), rows)
@@ -126,7 +130,7 @@ def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World
         chain.overwritten = overwritten_weights(chain, Trial.on_tokens(model))
     vocabulary = min(chain.vocabulary, model.get_input_embeddings().weight.shape[0])
     dealer = TokenDealer(limits.rows, limits.length, COMPILED_LENGTH_MULTIPLE if compiled else 1, vocabulary)
-    return Opened(chain, dealer, limits, Splitting(chain, noisy, limits.rows, world.size), set())
+    return Opened(chain, Supervised(compiled), dealer, limits, Splitting(chain, noisy, limits.rows, world.size), set())
 
 
 def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits: Limits, world: World) -> Opened:
@@ -145,7 +149,7 @@ def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits
     dealer = replace(dealer, count=options.count or observed)
     unweighted = replace(observed, weight=None) if observed and observed.weight is not None else None
     splitting = Splitting(chain, NoisyModel(task, dealer, blocks, device), limits.rows, world.size)
-    return Opened(chain, dealer, limits, splitting, set(), unweighted)
+    return Opened(chain, UserLoss(), dealer, limits, splitting, set(), unweighted)
 
 
 def _may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module, bool]) -> bool:
@@ -164,7 +168,7 @@ def _may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module
         return False
     statistics = splitting.statistics(modes)
     if statistics and asked:
-        splitting.warn_of_split(statistics, size_of(example))
+        splitting.warn_of_split(statistics, example.size)
     elif statistics:
         warn_once(
             f"{statistics} must see the whole batch, which takes more memory and keeps one rank busy at a time. "
@@ -174,7 +178,7 @@ def _may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module
 
 
 def _unsplit(opened: Opened, example: ModuleBatch) -> Opened:
-    rows = opened.splitting.size = size_of(example)
+    rows = opened.splitting.size = example.size
     dealer = replace(opened.dealer, size=rows)
     if isinstance(opened.chain, ModuleChain) and isinstance(dealer, ModuleDealer):
         opened.chain.plan_for(dealer.ready(example))
@@ -209,7 +213,7 @@ def _state_restored(model: nn.Module, loss: LossFunction | None) -> Iterator[Cal
 
 
 def _pair(example: ModuleBatch) -> ModuleBatch:
-    return taken(example, [0, size_of(example) - 1])
+    return example.taken([0, example.size - 1])
 
 
 def _trial_with_labels(model: Any) -> Trial:

@@ -3,8 +3,8 @@
 import functools
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from framework.checkpoint.model_files import Contents
 from framework.distributed.causes import Refusal
 from framework.distributed.world import World
+from framework.engine.builder import build_engine
 from framework.engine.engine import Engine
 from framework.engine.interrupts import uninterrupted
 from framework.errors import require, warn_once
@@ -28,7 +29,7 @@ from framework.profiling.settings import Settings
 from framework.trainer.batches import digest, rows_of
 from framework.trainer.borrowing.access import Access
 from framework.trainer.borrowing.borrowed_model import BorrowedModel, without_shortcuts
-from framework.trainer.opening import Dealer, Opened, TrainerOptions, open_chain
+from framework.trainer.opening import Opened, TrainerOptions, open_chain
 from framework.trainer.process import entered
 from framework.trainer.supervisor import Supervisor
 
@@ -40,20 +41,25 @@ class Setup:
     """What a `Trainer` works with."""
 
     engine: Engine
-    deal: Callable[[Any], Sequence[Any]]  # from a batch to its micro-batches
-    contents: Contents | None  # of an export
-    closing: ExitStack
-    borrowed: "Borrowed | None" = None  # the command line's model is its own
-
-
-@dataclass(frozen=True)
-class Borrowed:
-    """What there is for a user's module."""
-
     loan: BorrowedModel
     opened: Opened
     access: Access
     supervisor: Supervisor
+    contents: Contents | None  # of an export, if the model is one of transformers'
+    closing: ExitStack
+
+    def deal(self, batch: Any) -> Sequence[Any]:
+        """Cuts a batch into micro-batches, and refuses it unless every rank has the same."""
+        world = self.engine.world
+        with world.together():
+            rows = rows_of(batch)
+            micro_batches = self.opened.dealer(rows)
+        world.require_same(
+            digest(rows.tensors) if world.size > 1 else 0,
+            "The ranks were given different batches, but each needs the whole of the same one. Seed them alike, and "
+            "use no DistributedSampler.",
+        )
+        return micro_batches
 
 
 def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBatch, options: TrainerOptions) -> Setup:
@@ -72,7 +78,8 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
                 _settle_parameters(chain := opened.chain, given, world)
             settings = _settings(opened, options, world)
             with own_random_state(world.device):
-                engine = stack.enter_context(closing(Engine(chain, loan.first_weights, world, settings, given)))
+                engine = build_engine(chain, opened.objective, loan.first_weights, world, settings, given)
+                stack.callback(engine.close)
         chain.replay.lasting = True
         access = Access(engine, loan, opened.splitting.changing_buffers())
         stack.push(functools.partial(_give_back, engine, loan, access, last))
@@ -80,8 +87,8 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
             stack.enter_context(optimizer.register_state_dict_pre_hook(_warn_of_moments))
         exports = isinstance(model, transformers.PreTrainedModel)
         contents = Contents(model, untrained=functools.partial(_unreached, chain, loan)) if exports else None
-        borrowed = Borrowed(loan, opened, access, Supervisor(engine, loan, access, opened))
-        return Setup(engine, functools.partial(_dealt, opened.dealer, world), contents, stack.pop_all(), borrowed)
+        supervisor = Supervisor(engine, loan, access, opened)
+        return Setup(engine, loan, opened, access, supervisor, contents, stack.pop_all())
 
 
 def _settings(opened: Opened, options: TrainerOptions, world: World) -> Settings:
@@ -107,17 +114,6 @@ def _settle_parameters(chain: Chain, given: Given, world: World) -> None:
 
 def _shapes(chain: Chain) -> list[Any]:
     return [(bundle.fused, bundle.layout) for bundle in chain.bundles]
-
-
-def _dealt(dealer: Dealer, world: World, batch: Any) -> Sequence[Any]:
-    with world.together():
-        dealt = dealer(rows := rows_of(batch))
-    world.require_same(
-        digest(rows.tensors) if world.size > 1 else 0,
-        "The ranks were given different batches, but each needs the whole of the same one. Seed them alike, and use no "
-        "DistributedSampler.",
-    )
-    return dealt
 
 
 def _give_back(

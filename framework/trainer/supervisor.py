@@ -18,7 +18,6 @@ from framework.model.tokens import TokenChain
 from framework.model.tracing.custom import custom_code
 from framework.model.tracing.replay import Effects
 from framework.optim.hooks import StepHooks
-from framework.trainer.batches import size_of
 from framework.trainer.borrowing.access import Access, StepGradients
 from framework.trainer.borrowing.borrowed_model import BorrowedModel, require_no_gradient_hooks
 from framework.trainer.checks.own_loss import Onlookers, changed_since_opening, loss_functions, why_not_usual
@@ -64,7 +63,7 @@ class Supervisor:
             self._given.require_unchanged()
             self.before_run()
             if len(batches) > 1:
-                self._splitting.require_statistics_as_planned(size_of(rows))
+                self._splitting.require_statistics_as_planned(rows.size)
             with torch._C.DisableTorchFunctionSubclass():  # the guards would only slow these loops
                 require_no_gradient_hooks(self._loan.parameters)
                 self._chain.paused = self._paused()

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -23,7 +23,7 @@ from framework.trainer import saving
 from framework.trainer.batches import Count, rows_of
 from framework.trainer.evaluation import evaluate
 from framework.trainer.opening import TrainerOptions
-from framework.trainer.setup import Setup, set_up
+from framework.trainer.setup import set_up
 
 Folder = str | os.PathLike[str]
 
@@ -86,17 +86,15 @@ class Trainer:
 
     def step(self, batch: Any, lr: float | None = None) -> StepResult:
         """One update, with the optimizer's settings as they are now. `lr` first sets the rate of all its groups."""
-        engine, borrowed = self._engine(), self._setup.borrowed
+        engine, setup = self._engine(), self._setup
         if engine.given and lr is not None:
             engine.given.set_lr(lr)
         with uninterrupted():
-            batches = self._setup.deal(batch)
-            if borrowed is None:
-                return engine.step(batches, lr or 0.0)
-            with borrowed.access.driving():
-                borrowed.supervisor.before_step(rows_of(batch), batches)
-                with borrowed.supervisor.watching():
-                    return engine.step(batches, lr or 0.0, borrowed.supervisor)
+            batches = setup.deal(batch)
+            with setup.access.driving():
+                setup.supervisor.before_step(rows_of(batch), batches)
+                with setup.supervisor.watching():
+                    return engine.step(batches, lr or 0.0, setup.supervisor)
 
     def evaluate(self, batches: Iterable[Any], loss: LossFunction | None = None) -> float:
         """The mean over all targets, in evaluation mode, of the loss or of another function such as accuracy."""
@@ -109,14 +107,12 @@ class Trainer:
         Every rank enters it, and makes the same edits. The model takes its own size in host memory until the next step.
         """
         self._engine()
-        assert self._setup.borrowed is not None
-        return self._setup.borrowed.access.opened()
+        return self._setup.access.opened()
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the model's, on every rank's CPU. Trained weights are in fp32."""
-        assert self._setup.borrowed is not None
         with self._driving() as engine:
-            return self._setup.borrowed.loan.state_dict(dict(engine.whole_tensors()))
+            return self._setup.loan.state_dict(dict(engine.whole_tensors()))
 
     def save(self, folder: Folder) -> Path:
         """Adds a checkpoint of the weights and the optimizer's state, and returns its path."""
@@ -150,17 +146,10 @@ class Trainer:
 
     @contextmanager
     def _driving(self) -> Iterator[Engine]:
-        engine, borrowed = self._engine(), self._setup.borrowed
-        with borrowed.access.driving() if borrowed else nullcontext():
+        engine = self._engine()
+        with self._setup.access.driving():
             yield engine
 
     def _engine(self) -> Engine:
         require(self._setup.engine.sound, "The trainer is closed, or a step has failed")
         return self._setup.engine
-
-
-def trainer_of(setup: Setup) -> Trainer:
-    """For the command line, which opens its model lazily and cuts its own micro-batches."""
-    trainer = Trainer.__new__(Trainer)
-    trainer._setup = setup
-    return trainer

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from framework.checkpoint.directory import readable
 from framework.checkpoint.manifest import Manifest
 from framework.distributed.world import World
-from framework.engine.engine import Engine
+from framework.engine.builder import build_engine
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
@@ -79,7 +79,9 @@ def test_smaller_state_is_cut_anew_for_other_ranks(on_ranks, words, tmp_path):
     with pytest.raises(HeadraceError, match=r'optimizer\.moments was "8bit"'):
         run_here([*words, "optimizer.moments=fp32"])
     job = prepare(compose(words), Target(False, 1, None))
-    with contextlib.closing(Engine(job.chain, job.origin.weights(), World(torch.device("cpu")), job.settings)) as one:
+    with contextlib.closing(
+        build_engine(job.chain, job.objective, job.origin.weights(), World(torch.device("cpu")), job.settings)
+    ) as one:
         one.load(readable(RUN / "checkpoints")[0][0], frozen=False)
         pieces = one.state_to_save(frozen=False)[0]
         assert {key.rpartition("/")[2] for key in pieces} == {"weights", "mean", "square", "scales"}

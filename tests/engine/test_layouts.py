@@ -11,12 +11,13 @@ import transformers
 
 from framework.distributed.world import World
 from framework.engine import shards
-from framework.engine.engine import Engine
+from framework.engine.builder import build_engine
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.run import run
 from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
+from framework.objectives.supervised import Supervised
 from framework.plan.program import Kind
 from tests.engine.test_engine import train_and_export
 from tests.engine.test_placements import SIX, train_mixed
@@ -139,7 +140,7 @@ def warnings_of_a_step(world, counting):
 
     with (
         mock.patch.object(shards, "warn_once") as warn,
-        closing(Engine(chain, weights, world.on_mesh(2), job.settings())) as engine,
+        closing(build_engine(chain, Supervised(chain.compiled), weights, world.on_mesh(2), job.settings())) as engine,
     ):
         engine.step(job.steps()[0], job.lr)
     return [call.args[0].partition(". With")[0] for call in warn.call_args_list]

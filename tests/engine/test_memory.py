@@ -12,13 +12,14 @@ import torch
 
 from framework.distributed.machine import used_host_memory
 from framework.distributed.world import World
-from framework.engine.engine import Engine
+from framework.engine.builder import build_engine
 from framework.model.batch import Limits, MicroBatch
 from framework.model.config import ModelConfig
 from framework.model.hf.conversion import StoredWeights
 from framework.model.hf.initialize import random_weights
 from framework.model.hf.source import open_model, skeleton, weight_files
 from framework.model.tokens import TokenChain
+from framework.objectives.supervised import Supervised
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
@@ -59,7 +60,7 @@ def with_a_large_head(width, device, compiled):
 def test_the_heads_gradient_has_room_beside_the_logits_and_their_gradient(width):
     chain = with_a_large_head(width, torch.device("cpu"), compiled=True)
     profile = estimated_profile(chain, SHORT_LAST_CHUNK, Hardware())
-    elements = (2 * chain.loss_chunk(4096) + width) * WORDS
+    elements = (2 * chain.logits_chunk(4096, chain.compiled) + width) * WORDS
     assert estimated_temporaries(chain, SHORT_LAST_CHUNK, profile) >= 2 * elements
 
 
@@ -69,7 +70,7 @@ def test_a_head_whose_gradient_fits_no_gap_stays_within_the_plan(width, compiled
     chain, tokens = with_a_large_head(width, GPU, compiled), torch.arange(4096).view(2, -1)
     weights = functools.partial(random_weights, chain.model, 0, GPU)
     settings = Settings(SHORT_LAST_CHUNK, swap=SwapConfig("prefetch", "20GiB"))
-    with contextlib.closing(Engine(chain, weights, World(GPU), settings)) as engine:
+    with contextlib.closing(build_engine(chain, Supervised(chain.compiled), weights, World(GPU), settings)) as engine:
         assert not engine.step([MicroBatch(tokens, tokens)], 1e-3).skipped
         assert torch.cuda.memory_reserved() <= engine.planned.device_bytes(0)
 
@@ -104,7 +105,7 @@ def load_and_export(world, folder):
     split = ScheduleConfig(owners=[layer % 2 for layer in range(10)])
     settings = Settings(Limits(1, 1, 8), swap=SwapConfig("prefetch"), schedule=split)
     with peak_over_the_start() as loading:
-        engine = Engine(TokenChain(model, world.device, False), stored, world, settings)
+        engine = build_engine(TokenChain(model, world.device, False), Supervised(False), stored, world, settings)
     with contextlib.closing(engine):
         with peak_over_the_start() as saving:
             engine.export(folder / "export")
@@ -133,7 +134,9 @@ def host_growth(world, replicas, schedule):
         model = skeleton(tiny_config(num_hidden_layers=8, tie_word_embeddings=True, **shape), torch.float32)
         settings = Settings(Limits(8, 1, 8), swap=SwapConfig("prefetch"), schedule=split)
         weights, tokens = functools.partial(random_weights, model, 0, world.device), torch.ones(1, 8, dtype=torch.int64)
-        with contextlib.closing(Engine(TokenChain(model, world.device, False), weights, mesh, settings)) as engine:
+        with contextlib.closing(
+            build_engine(TokenChain(model, world.device, False), Supervised(False), weights, mesh, settings)
+        ) as engine:
             for _ in range(2):
                 engine.step([MicroBatch(tokens, tokens)] * 4, 1e-3)
             # On the CPU, what stands for the GPU's memory is in the same process.

@@ -11,12 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from framework.distributed.world import World
-from framework.engine.engine import Engine
+from framework.engine.builder import build_engine
 from framework.errors import HeadraceError
 from framework.model.batch import MicroBatch, TokenFeed
 from framework.model.compiler import Compiled
 from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
+from framework.objectives.supervised import Supervised
 from tests.support.faults import placing
 from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, tiny_config, tiny_model, train, train_plainly
 
@@ -63,7 +64,13 @@ def test_running_statistics_are_updated_once_for_each_micro_batch(device):
         each.model.layers[1].mlp = Normalized(each.model.layers[1].mlp)
     values, batches = copy.deepcopy(plain.state_dict()), job.steps()[0]
     chain = TokenChain(model, device, compiled=False)
-    engine = Engine(chain, lambda names: [(name, values[name]) for name in names], World(device), job.settings())
+    engine = build_engine(
+        chain,
+        Supervised(chain.compiled),
+        lambda names: [(name, values[name]) for name in names],
+        World(device),
+        job.settings(),
+    )
     with contextlib.closing(engine):
         engine.step(batches, job.lr)
     for batch in batches:
@@ -201,7 +208,7 @@ def test_only_the_side_arguments_read_a_value_from_the_device():
         engine.chain.sides(feed)
         assert reads
         reads.clear()
-        engine.chain.loss(feed, engine.chain.forward(1, feed, engine.chain.forward(0, feed, None)))
+        engine.objective.score(engine.chain, feed, engine.chain.forward(1, feed, engine.chain.forward(0, feed, None)))
     assert not reads
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from framework.distributed.world import World
-from framework.engine.engine import Engine
+from framework.engine.builder import build_engine
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
@@ -76,7 +76,7 @@ def test_compiled_in_bf16(tmp_path, warnings_logged):
 def test_the_frozen_base_takes_two_bytes_a_parameter(tmp_path):
     config = compose(saved(tmp_path, Job(), "lora.rank=4", "train.precision=bf16", "swap=prefetch"))
     job = prepare(config, Target(False, 1, None))
-    engine = Engine(job.chain, job.origin.weights(), World(CPU), job.settings)
+    engine = build_engine(job.chain, job.objective, job.origin.weights(), World(CPU), job.settings)
     sizes = {True: [], False: []}
     for state in engine.states.values():
         held = sum(tensor.nbytes for tensor in vars(state).values() if torch.is_tensor(tensor))

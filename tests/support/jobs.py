@@ -13,11 +13,12 @@ from torch.nn.utils.rnn import pad_sequence
 from framework.data.batching.packing import Packed
 from framework.data.batching.steps import Batching
 from framework.data.rows import Row
-from framework.engine.engine import Engine
+from framework.engine.builder import build_engine
 from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
 from framework.model.transforms.isolation import isolate_documents
 from framework.model.transforms.tiling import tile_mlps
+from framework.objectives.supervised import Supervised
 from framework.optim.adamw import AdamWConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
@@ -140,7 +141,13 @@ class Job:
         chain = TokenChain(model, world.device, self.compiled, self.router_loss)
         assert not self.packed or isolate_documents(chain)
         assert self.tiles == 1 or tile_mlps(chain.blocks, chain.structure.inputs[1].features, self.tiles)
-        engine = Engine(chain, lambda names: [(name, values[name]) for name in names], world, self.settings())
+        engine = build_engine(
+            chain,
+            Supervised(chain.compiled),
+            lambda names: [(name, values[name]) for name in names],
+            world,
+            self.settings(),
+        )
         return contextlib.closing(engine)
 
 

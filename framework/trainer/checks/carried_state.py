@@ -17,7 +17,6 @@ from framework.errors import require
 from framework.model.module import ModuleBatch
 from framework.model.tracing.snapshot import GENERATORS, Saved, Snapshot, restore
 from framework.model.tracing.standins import Side, hidden_state, in_person, standing_in
-from framework.trainer.batches import size_of, taken
 from framework.trainer.checks.noisy import NoisyModel, differs, snapshots_of
 
 Place = tuple[int, Any]
@@ -46,7 +45,7 @@ class _Call:
 
 
 def carried_state(model: NoisyModel, rows: ModuleBatch) -> CarriedState:
-    pair, found = taken(rows, [0, size_of(rows) - 1]), CarriedState()
+    pair, found = rows.taken([0, rows.size - 1]), CarriedState()
     with model.running():
         with model.undone():
             buffers = {name: buffer.clone() for name, buffer in model.task.model.named_buffers()}
@@ -58,7 +57,7 @@ def carried_state(model: NoisyModel, rows: ModuleBatch) -> CarriedState:
         if not first.after:
             return found
         with model.undone():
-            other = _call(model, taken(rows, [size_of(rows) // 2] * 4), found, seed=1)
+            other = _call(model, rows.taken([rows.size // 2] * 4), found, seed=1)
         found.counters = _counters(first, second, other)
         with model.undone():
             first = _call(model, pair, found)
@@ -75,7 +74,7 @@ def carried_state(model: NoisyModel, rows: ModuleBatch) -> CarriedState:
 
 def blocks_read_what_the_stem_leaves(model: NoisyModel, rows: ModuleBatch) -> bool:
     """Or whether they only share a holder with it, such as the dict that some hooks write to."""
-    pair = taken(rows, [0, size_of(rows) - 1])
+    pair = rows.taken([0, rows.size - 1])
     with model.running():
         with model.undone():
             first = _call(model, pair, CarriedState())

@@ -9,7 +9,6 @@ import math
 import torch
 
 from framework.model.module import ModuleBatch
-from framework.trainer.batches import size_of, taken
 from framework.trainer.checks.noisy import NoisyModel
 
 _ROUNDING = {True: 5e-5, False: 2e-2}  # of a loss, by whether it is computed in fp32
@@ -18,13 +17,13 @@ _FLOOR = 1e-6  # for a loss whose terms cancel
 
 def coupling(model: NoisyModel, rows: ModuleBatch, size: int, training: bool = True) -> str | None:
     """The evidence, if there is any. It raises if the trial itself cannot run."""
-    first, second = list(range(size)), list(range(size, min(2 * size, size_of(rows))))
+    first, second = list(range(size)), list(range(size, min(2 * size, rows.size)))
     with model.running(training):
         if math.isnan(whole := _mean(model, rows, [first + second])):
             return None  # these rows have no targets
         if _close(model, whole, _mean(model, rows, [first + second], seed=1)):
             return _apart(model, rows, first, second, whole)
-        evidence = _exchanged(model, rows, first, [(size + at) % size_of(rows) for at in range(size)])
+        evidence = _exchanged(model, rows, first, [(size + at) % rows.size for at in range(size)])
     return evidence or (coupling(model, rows, size, training=False) if training else None)
 
 
@@ -54,7 +53,7 @@ def _exchanged(model: NoisyModel, rows: ModuleBatch, a: list[int], b: list[int])
 def _mean(model: NoisyModel, rows: ModuleBatch, parts: list[list[int]], seed: int = 0) -> float:
     """Over these micro-batches, weighed as in a step. It is NaN if they have no targets."""
     total = count = 0.0
-    for part in (taken(rows, which) for which in parts):
+    for part in (rows.taken(which) for which in parts):
         with model.undone():
             mean, terms = model.loss(part, seed) if model.dealer.ready(part).targets else (0.0, 0.0)
         if terms and not math.isfinite(mean):

@@ -12,7 +12,6 @@ from framework.model.chain import Chain
 from framework.model.module import ModuleBatch, ModuleChain
 from framework.model.tracing.replay import scopes_of
 from framework.model.tracing.snapshot import Saved, restore
-from framework.trainer.batches import size_of, taken
 from framework.trainer.checks.carried_state import CarriedState, blocks_read_what_the_stem_leaves, carried_state
 from framework.trainer.checks.coupling import coupling
 from framework.trainer.checks.noisy import NORMS, NoisyModel, differs, snapshots_of
@@ -105,7 +104,7 @@ class Splitting:
     def require_still_possible(self, rows: ModuleBatch) -> None:
         """After a step in which the loss had a new graph, or the model changed other state than before."""
         self.study(rows)
-        if size_of(rows) > self.size:
+        if rows.size > self.size:
             obstacle = self.obstacle(rows)
             require(not obstacle, f"The batch cannot be split into micro-batches, since {obstacle}.")
         self.watch()
@@ -117,7 +116,7 @@ class Splitting:
             evidence = self._coupling(rows, training=False)
             require(
                 not evidence,
-                f"A batch of {size_of(rows)} rows cannot be evaluated in parts, since its rows depend on each other: "
+                f"A batch of {rows.size} rows cannot be evaluated in parts, since its rows depend on each other: "
                 f"{evidence}. Give batches of at most {self.size} rows.",
             )
             self._evaluation_is_tried = True
@@ -141,7 +140,7 @@ class Splitting:
         snapshots = snapshots_of(self.model.scopes())
         lasting, chain.replay.lasting = chain.replay.lasting, True
         try:
-            chain.sides(chain.feed(self.model.dealer.ready(taken(rows, [0, size_of(rows) - 1]))))
+            chain.sides(chain.feed(self.model.dealer.ready(rows.taken([0, rows.size - 1]))))
         finally:
             changes = {layer: snapshot.changes(differs) for layer, snapshot in snapshots.items()}
             left = [saved for layer, own in changes.items() for saved in own if layer and saved.current().tensors]

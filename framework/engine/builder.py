@@ -1,0 +1,61 @@
+"""Makes an engine. The command line and the `Trainer` both start here."""
+
+import contextlib
+
+from framework import ops
+from framework.distributed.world import World
+from framework.engine.engine import Engine, release_memory
+from framework.engine.executor import Executor
+from framework.engine.memory import Memory
+from framework.engine.shards import Shards
+from framework.engine.unfused import Unfused
+from framework.model.chain import Chain
+from framework.model.hf.origin import Weights
+from framework.objectives.objective import Objective
+from framework.ops.device import held_memory, set_aside
+from framework.optim.adamw import AdamW
+from framework.optim.given import Given
+from framework.profiling.budget import explaining_out_of_memory
+from framework.profiling.planning import Planned, plan_here
+from framework.profiling.settings import Settings
+
+
+def build_engine(
+    chain: Chain, objective: Objective, weights: Weights, world: World, settings: Settings, given: Given | None = None
+) -> Engine:
+    """Plans the step, loads this rank's weights into the store, and allocates all memory. Every rank calls it.
+
+    The chain's parameters are on the meta device, and `weights` gives their values. `given` holds the user's own
+    optimizers; without it, `settings.optimizer` applies. If anything fails, all memory and links are returned.
+    """
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(release_memory, chain)
+        open_links = on_failure.enter_context(contextlib.ExitStack())
+        planned, links = plan_here(chain, objective, world, settings, timed=False, stack=open_links)
+
+        shards = Shards(chain, world, planned.planner.owners)
+        on_failure.callback(shards.states.clear)
+        optimizer = AdamW(settings.optimizer, shards.states, world.threads)
+        ops.load()
+        with world.together(), explaining_out_of_memory(planned.rooms[world.rank].budget):
+            memory = _load_and_allocate(shards, weights, chain, planned, world, settings)
+
+        unfused = Unfused(given, chain, shards, world, planned.workspace.large) if given else None
+        executor = Executor(world, chain, objective, memory, links, optimizer, shards)
+        engine = Engine(executor, planned, settings, given, unfused, open_links.pop_all())
+        on_failure.pop_all()
+    return engine
+
+
+def _load_and_allocate(
+    shards: Shards, weights: Weights, chain: Chain, planned: Planned, world: World, settings: Settings
+) -> Memory:
+    """Fills the store, and then makes the slots and the workspace."""
+    plan, device = planned.plans[world.rank], world.device
+    # `held_memory` empties the allocator's cache, so that no lasting tensor is cut from a block that is left over.
+    held_memory(device)
+    shards.load(weights, plan.training.placement, settings.optimizer.form)
+    held_memory(device)
+    memory = Memory(chain, planned.planner.profile, plan, shards.states)
+    set_aside(device, planned.workspace.large + plan.footprint.kept, planned.workspace.small)
+    return memory
