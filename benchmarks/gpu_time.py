@@ -22,6 +22,7 @@ from workload import LR, Workload
 sys.path.insert(0, str(LAUNCH.parent))
 
 from framework.distributed.world import join
+from framework.engine.builder import build_engine
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
 from framework.model.batch import MicroBatch
@@ -62,9 +63,8 @@ def headrace(work: Workload, overrides: list[str]) -> dict[str, float]:
     config = compose([*words.split(), *overrides])
     world = join("cuda", config.parallel)
     job = prepare(config, Target.of(world, config))
-    with contextlib.closing(
-        build_engine(job.chain, job.objective, job.origin.weights(), world, job.settings)
-    ) as engine:
+    engine = build_engine(job.chain, job.objective, job.origin.weights(), world, job.settings)
+    with contextlib.closing(engine):
         gc.freeze()
         rows = job.batching.micro_batch_size
         return milliseconds(lambda ids: engine.step([MicroBatch(part, part) for part in ids.split(rows)], LR), work)

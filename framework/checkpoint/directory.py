@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +58,28 @@ def readable(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
         except Damaged as error:
             faults[path] = str(error)
     return intact, faults
+
+
+def number_of(checkpoint: Checkpoint) -> int:
+    """Its place among the folder's saves. After a roll-back, the last save is not the one with the most steps."""
+    return checkpoint.manifest.source.get("save", 0)
+
+
+def last_saved_first(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Those without a number stay in the order of their steps."""
+    return sorted(checkpoints, key=number_of, reverse=True)
+
+
+def in_order_of_loading(folder: Path) -> list[Path]:
+    """A `Trainer`'s checkpoints, from the last save that is finite."""
+    intact, faults = readable(folder)
+    saves = last_saved_first(intact)
+    finite = [each for each in saves if not each.manifest.progress.non_finite]
+    if finite and finite[0] is not saves[0]:
+        log.warning("%s has weights that are not finite, and is passed over.", saves[0].folder)
+    # One whose manifest is unreadable may have been the last, so it is tried first, and reported.
+    unreadable = [path for path in faults if is_checkpoint(path)]
+    return [*unreadable, *(each.folder for each in finite or saves)]
 
 
 class CheckpointDirectory:

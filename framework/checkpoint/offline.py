@@ -1,8 +1,9 @@
 """`headrace export`: a Hugging Face folder from a checkpoint, on the CPU and a layer at a time."""
 
+import contextlib
 import functools
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, is_checkpoint, listed
+from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, in_order_of_loading, is_checkpoint, listed
 from framework.checkpoint.export import export, export_adapter
 from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
 from framework.checkpoint.model_files import Contents
@@ -20,9 +21,10 @@ from framework.checkpoint.staging import require_free
 from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.model.config import LoraConfig, ModelConfig
+from framework.model.hf.conversion import stored_together
 from framework.model.hf.fingerprint import WeightDigests
 from framework.model.hf.origin import Origin
-from framework.model.hf.source import DTYPES, open_model
+from framework.model.hf.source import DTYPES, open_as, open_model
 from framework.model.hf.tokenizer import pretrained_tokenizer
 from framework.model.tensors import named_tensors
 from framework.model.tracing.probe import blocks_in, blocks_path, layer_holding
@@ -34,23 +36,67 @@ _CPU = torch.device("cpu")
 
 
 def export_checkpoint(path: Path, folder: Path | None, trust_remote_code: bool = False) -> Path:
-    """`path` may also be a run's folder, which stands for its newest checkpoint."""
-    found = [path] if (path / MANIFEST).exists() else listed(path) or listed(path / CHECKPOINTS)
-    found = [each for each in found if is_checkpoint(each)]
-    require(found, f"{path} is neither a checkpoint nor a run that has one")
+    """Exports a checkpoint, or a run's newest, and returns the folder that it wrote."""
+    chosen = path if (path / MANIFEST).exists() else _newest_in(path)
     try:
-        manifest = Manifest.read(found[0])
-        manifest.verify_files(found[0])
-        require(manifest.layout, f"{found[0]} is from a Python script. Load it into a Trainer, and export it there.")
-        run = found[0].absolute().parent
+        manifest = Manifest.read(chosen)
+        manifest.verify_files(chosen)
+        run = chosen.absolute().parent
         folder = folder or (run.parent if run.name == CHECKPOINTS else run) / f"model-step-{manifest.progress.step}"
-        _export(Checkpoint(found[0], manifest), folder, trust_remote_code)
+        write = _export_of_job if manifest.layout else _export_of_trainer
+        write(Checkpoint(chosen, manifest), folder, trust_remote_code)
     except Damaged as error:
-        raise HeadraceError(f"{found[0]} is damaged: {error}. Name an earlier checkpoint.") from error
+        raise HeadraceError(f"{chosen} is damaged: {error}. Name an earlier checkpoint.") from error
     return folder
 
 
-def _export(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
+def _newest_in(run: Path) -> Path:
+    """The checkpoint of the latest step, or of a `Trainer` the one that `load` would take."""
+    folder = run if listed(run) else run / CHECKPOINTS
+    found = list(filter(is_checkpoint, listed(folder)))
+    require(found, f"{run} is neither a checkpoint nor a run that has one")
+    with contextlib.suppress(Damaged):  # the caller reads it again, and reports that
+        if not Manifest.read(found[0]).layout:
+            return in_order_of_loading(folder)[0]
+    return found[0]
+
+
+def _export_of_trainer(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
+    """A `Trainer`'s checkpoint holds every weight, so nothing else is read."""
+    manifest, small = checkpoint.manifest, (checkpoint.folder / MODEL_FILES).absolute()
+    remedy = "Load it into a Trainer, and export it there."
+    require(manifest.files, f"{checkpoint.folder} is from a Python script, and has no transformers config. {remedy}")
+    require_free(folder)
+    if class_name := manifest.source["model_class"]:
+        model = open_as(class_name, small)
+    else:
+        model = open_model(ModelConfig(str(small), "random", trust_remote_code=trusted), torch.float32)
+
+    keys, sizes, dtypes = dict[str, str](), Counter[str](), dict[str, torch.dtype]()
+    for key, stored in (entry for part in manifest.parts.values() for entry in part.tensors.items()):
+        name, _, field = key.rpartition("/")
+        if field in (WEIGHTS, BUFFER):
+            keys[name], dtypes[name] = key, stored.torch_dtype
+            sizes[name] += stored.elements
+    persistent = model.state_dict().keys()
+    built = {name: tensor for name, tensor in named_tensors(model).items() if name in persistent}
+    for name in sorted(built.keys() | keys.keys()):
+        same = name in built and sizes[name] == built[name].numel()
+        require(same, f"The saved model differs in {name} from the one that its config describes. {remedy}")
+
+    groups = stored_together(built)
+
+    def read_group(number: int) -> dict[str, Tensor]:
+        values = {name: torch.empty(built[name].shape, dtype=dtypes[name]) for name in groups[number]}
+        manifest.fill(checkpoint.folder, {keys[name]: Piece(0, value) for name, value in values.items()})
+        return values
+
+    log.info("Exporting %s", checkpoint.folder)
+    export(World(_CPU), Contents(model), range(len(groups)), read_group, folder)
+    log.info("The model is in %s", folder)
+
+
+def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     source, small = checkpoint.manifest.source, (checkpoint.folder / MODEL_FILES).absolute()
     own = ModelConfig(str(small), "random", trust_remote_code=trusted)
     base, lora = open_model(own, DTYPES[source["precision"]]), LoraConfig(**source["lora"])

@@ -59,6 +59,10 @@ class Stored(NamedTuple):
     elements: int
     offset: int  # in the file
 
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return next(dtype for dtype, name in _DTYPES.items() if name == self.dtype)
+
 
 @dataclass(frozen=True)
 class Part:

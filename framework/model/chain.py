@@ -36,7 +36,7 @@ class Bundle:
 
 
 class Chain(ABC, Generic[Batch, Fed]):
-    """A model as a stem, blocks and a head. `tokens.py` and `module.py` add how it is called and what its head gives."""
+    """A model as a stem, blocks and a head. `tokens.py` and `module.py` add how it is called, and its head."""
 
     router: Router | None = None
 

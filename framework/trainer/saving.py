@@ -2,43 +2,64 @@
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, CheckpointDirectory, is_checkpoint, readable
+from framework.checkpoint.directory import (
+    CHECKPOINTS,
+    Checkpoint,
+    CheckpointDirectory,
+    in_order_of_loading,
+    last_saved_first,
+    number_of,
+    readable,
+)
 from framework.checkpoint.finite import diverged_parameter
 from framework.checkpoint.manifest import MANIFEST, Manifest, Progress
+from framework.checkpoint.model_files import Contents, try_model_files, write_model_files
 from framework.checkpoint.parts import Damaged, Piece
-from framework.checkpoint.pieces import key_of
+from framework.checkpoint.pieces import WEIGHTS, key_of
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError, require, warn_once
+from framework.model.hf.source import library_class
 
 log = logging.getLogger(__name__)
 
 _Described = dict[str, dict[str, Any]]  # for each parameter and key of its state, a plain value or a tensor's form
 
 
-def save(engine: Engine, folder: Path) -> Path:
+def save(engine: Engine, folder: Path, model: nn.Module, unreached: Mapping[str, Tensor]) -> Path:
+    """Adds a checkpoint to the folder. `unreached` are the model's parameters that are not in its chain."""
     world, (pieces, counts) = engine.world, engine.state_to_save(frozen=True)
     with world.together():
-        earlier = _last_saved_first(readable(folder / CHECKPOINTS)[0])
+        earlier = last_saved_first(readable(folder / CHECKPOINTS)[0])
         same_run = not earlier or earlier[0].manifest.source.get("run") == engine.lineage
         require(same_run, f"{folder} holds another run's checkpoints. Load them first, or give another folder.")
         states = _unfused_states(engine)
         own = {name: {key: _described(key, value) for key, value in state.items()} for name, state in states.items()}
     described = {name: state for theirs in world.gather(own) for name, state in theirs.items()}
-    number = world.gather(_number_of(earlier[0]) + 1 if earlier else 1)[0]
+    number = world.gather(number_of(earlier[0]) + 1 if earlier else 1)[0]
     source = {"run": engine.lineage, "save": number, "seed": engine.settings.seed, "optimizer": described}
     diverged = diverged_parameter(world, engine.chain, pieces)
+    pieces |= _pieces(states)
+    contents = _exportable(model)
+    if contents:
+        source["model_class"] = library_class(model)
+    if contents and world.rank == 0:
+        pieces |= {key_of(name, WEIGHTS): Piece(0, weight.contiguous()) for name, weight in unreached.items()}
+
+    def write_files(path: Path) -> None:
+        if contents:
+            write_model_files(contents, path)
+
     progress = Progress(engine.steps, non_finite=1 if diverged else 0)
     describe = functools.partial(Manifest, progress, _identity(engine), source, {}, counts)
-    path = (
-        CheckpointDirectory(world, folder).add(engine.steps, pieces | _pieces(states), lambda _: None, describe).folder
-    )
+    path = CheckpointDirectory(world, folder).add(engine.steps, pieces, write_files, describe).folder
     if diverged and world.rank == 0:
         warn_once(f"{diverged} is not finite, so load({str(folder)!r}) will prefer an earlier save that is.")
     return path
@@ -48,7 +69,7 @@ def load(engine: Engine, folder: Path) -> None:
     world, paths = engine.world, [folder]
     with world.together():
         if world.rank == 0 and not (folder / MANIFEST).exists():
-            paths = _in_order_of_loading(folder / CHECKPOINTS)
+            paths = in_order_of_loading(folder / CHECKPOINTS)
     paths = world.gather(paths)[0]
     require(paths, f"{folder} holds no checkpoint")
     faults = []
@@ -64,25 +85,16 @@ def load(engine: Engine, folder: Path) -> None:
     raise HeadraceError(f"{'; '.join(faults)}. The Trainer may now hold a part of that, so load another or start anew.")
 
 
-def _number_of(checkpoint: Checkpoint) -> int:
-    """Its place among the folder's saves. After a roll-back, the last save is not the one with the most steps."""
-    return checkpoint.manifest.source.get("save", 0)
-
-
-def _last_saved_first(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Those without a number stay in the order of their steps."""
-    return sorted(checkpoints, key=_number_of, reverse=True)
-
-
-def _in_order_of_loading(folder: Path) -> list[Path]:
-    intact, faults = readable(folder)
-    saves = _last_saved_first(intact)
-    finite = [each for each in saves if not each.manifest.progress.non_finite]
-    if finite and finite[0] is not saves[0]:
-        log.warning("%s has weights that are not finite, and is passed over.", saves[0].folder)
-    # One whose manifest is unreadable may have been the last, so it is tried first, and reported.
-    unreadable = [path for path in faults if is_checkpoint(path)]
-    return [*unreadable, *(each.folder for each in finite or saves)]
+def _exportable(model: nn.Module) -> Contents | None:
+    """What `headrace export` needs of a transformers model. A config that cannot be written must not cost the save."""
+    if not isinstance(model, PreTrainedModel):
+        return None
+    try:
+        try_model_files(contents := Contents(model))
+    except HeadraceError as error:
+        warn_once(f"Checkpoints lack the model's config, so `headrace export` will refuse them. {error}")
+        return None
+    return contents
 
 
 def _load(engine: Engine, path: Path) -> None:

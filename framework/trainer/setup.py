@@ -144,5 +144,5 @@ def _give_back(
 
 
 def _unreached(chain: Chain, loan: BorrowedModel) -> Iterator[tuple[str, Tensor]]:
-    others = {name: weight.detach().cpu() for name, weight in loan.parameters.items() if name not in chain.parameters}
+    others = loan.outside(chain.parameters)
     yield from as_stored(chain.model, others).items() if others else ()

@@ -117,7 +117,8 @@ class Trainer:
     def save(self, folder: Folder) -> Path:
         """Adds a checkpoint of the weights and the optimizer's state, and returns its path."""
         with self._driving() as engine:
-            return saving.save(engine, Path(folder).expanduser())
+            loan = self._setup.loan
+            return saving.save(engine, Path(folder).expanduser(), loan.model, loan.outside(engine.chain.parameters))
 
     def load(self, folder: Folder) -> None:
         """Goes on from that checkpoint, or from the newest whole one in the folder. Any layout may have saved it."""

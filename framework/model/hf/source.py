@@ -87,6 +87,28 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
         raise HeadraceError(f"Cannot build a causal language model from {source}: {first_line(error)}") from error
 
 
+def library_class(model: Any) -> str | None:
+    """Names the model class of transformers that this model is, or derives from. Remote code has none."""
+    own = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    return next((kind.__name__ for kind in own if not kind.__name__.endswith("PreTrainedModel")), None)
+
+
+def open_as(class_name: str, folder: Path) -> Any:
+    """Builds any model class of transformers on the meta device, from a folder's config."""
+    kind = getattr(transformers, class_name, None)
+    known = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    require(known, f"This version of transformers has no model class {class_name}")
+    assert kind is not None
+    try:
+        with torch.device("meta"):
+            model = kind(kind.config_class.from_pretrained(folder))
+        if (folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    except Exception as error:  # configs and constructors refuse with errors of many types
+        raise HeadraceError(f"Cannot build a {class_name} from {folder}: {first_line(error)}") from error
+    return model
+
+
 def refuse_adapter(path: str) -> None:
     """Refuses a folder with a peft adapter, which `from_pretrained` would apply and Headrace does not."""
     if not find_file(path, "adapter_config.json"):

@@ -81,6 +81,10 @@ class BorrowedModel:
         finally:
             _on_loan.remove(self.model)
 
+    def outside(self, names: Collection[str]) -> dict[str, Tensor]:
+        """The other parameters than these, on the CPU."""
+        return {name: weight.detach().cpu() for name, weight in self.parameters.items() if name not in names}
+
     def first_weights(self, names: Sequence[str]) -> Iterable[tuple[str, Tensor]]:
         return [(name, self.tensors[name].detach()) for name in names]
 
