@@ -151,4 +151,6 @@ def _device_seconds(program: Program, action: Action, profile: Profile, rates: R
         ranks = len(action.lane.ranks)
         share = 1 if kind in (Kind.SEND, Kind.RECEIVE) else 1 - 1 / ranks
         return rates.latency * ranks / 2 + share * size_of((action.reads + action.writes)[0], profile) / rates.peer
-    return 0.0
+    if kind in (Kind.ACQUIRE, Kind.RELEASE):  # these only change where parameters point
+        return 0.0
+    raise NotImplementedError(f"The simulator has no price for the action {kind}")

@@ -1,6 +1,6 @@
 """What a release has written opens in every later one. Never change the stored folders.
 
-All but the roll-back hold a run after step 2 of 4. The `unbroken` files are what the release that wrote
+All but the roll-back and the Trainer's model hold a run after step 2 of 4. The `unbroken` files are what the release that wrote
 them gave without a stop.
 """
 
@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from framework import Trainer
+from framework.checkpoint.directory import readable
 from framework.checkpoint.offline import export_checkpoint
 from framework.errors import HeadraceError
 from framework.job import run as jobs
@@ -146,3 +147,20 @@ def test_a_run_of_the_first_rules_goes_on_with_other_targets_if_asked(enter, mon
     monkeypatch.setattr(jobs, "identity_of", identity_of)
     with pytest.raises(HeadraceError, match=r"other tokens\. Give another output_dir\.$"):
         run_here(["checkpoint.retune=true"], RECIPE)
+
+
+def test_every_stored_setting_and_placement_field_is_still_known(enter):
+    """A resume passes over names that only one side has, so a renamed one would no longer be checked or repeated."""
+    enter("format_1_lora")
+    then = readable(RUN / "checkpoints")[0][0].manifest
+    run_here([], RECIPE)
+    now = readable(RUN / "checkpoints")[0][0].manifest
+    own = {key for key in then.job if not key.startswith("the model's")}  # transformers may drop a key of its own
+    assert len(own) > 20 and own <= now.job.keys()
+    assert then.layout.keys() <= now.layout.keys()
+    assert then.layout["placements"][0].keys() <= now.layout["placements"][0].keys()
+
+
+def test_a_trainers_checkpoint_of_a_transformers_model_is_exported(enter):
+    enter("format_1_trainer_model")
+    assert_ends_unbroken(stored(export_checkpoint(RUN, None)), 0)

@@ -53,3 +53,11 @@ def test_a_pipeline_with_one_micro_batch_takes_turns():
     first, _ = step(resident, INSTANT, planner)
     assert first.seconds == pytest.approx(COMPUTE / 2, abs=0.01)
     assert_lost(first, pipeline=2 * (1 + 3) + 4)
+
+
+def test_an_action_of_an_unknown_kind_is_not_free():
+    planner = planner_of(profile_of(4))
+    (program,) = (plan.training for plan in plans_of(planner, prefetch))
+    unknown = replace(program, actions=(replace(program.actions[0], kind="new"),))
+    with pytest.raises(NotImplementedError, match="no price for the action new"):
+        simulate([unknown], planner.profile, [INSTANT])
