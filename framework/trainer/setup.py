@@ -41,7 +41,7 @@ class Setup:
     """What a `Trainer` works with."""
 
     engine: Engine
-    loan: BorrowedModel
+    borrowed: BorrowedModel
     opened: Opened
     access: Access
     supervisor: Supervisor
@@ -64,31 +64,31 @@ class Setup:
 
 def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBatch, options: TrainerOptions) -> Setup:
     """If this fails, the module is as it was."""
-    loan = BorrowedModel(model)
-    given = Given(optimizers, loan.parameters)
-    loan.require_trainable(given.names)
+    borrowed = BorrowedModel(model)
+    given = Given(optimizers, borrowed.parameters)
+    borrowed.require_trainable(given.names)
     with ExitStack() as stack:
         stack.callback(given.unpin_state)
         world = stack.enter_context(entered(options.device, options.parallel))
         last = stack.enter_context(ExitStack())  # it ends after the module has its own tensors again
         with without_shortcuts(model):
             with world.together():
-                stack.enter_context(loan.as_skeleton(given.names, options.dtype))
+                stack.enter_context(borrowed.as_skeleton(given.names, options.dtype))
                 opened = open_chain(model, example, options, world)
                 _settle_parameters(chain := opened.chain, given, world)
             settings = _settings(opened, options, world)
             with own_random_state(world.device):
-                engine = build_engine(chain, opened.objective, loan.first_weights, world, settings, given)
+                engine = build_engine(chain, opened.objective, borrowed.first_weights, world, settings, given)
                 stack.callback(engine.close)
         chain.replay.lasting = True
-        access = Access(engine, loan, opened.splitting.changing_buffers())
-        stack.push(functools.partial(_give_back, engine, loan, access, last))
+        access = Access(engine, borrowed, opened.splitting.changing_buffers())
+        stack.push(functools.partial(_give_back, engine, borrowed, access, last))
         for optimizer in given.fused:
             stack.enter_context(optimizer.register_state_dict_pre_hook(_warn_of_moments))
         exports = isinstance(model, transformers.PreTrainedModel)
-        contents = Contents(model, untrained=functools.partial(_unreached, chain, loan)) if exports else None
-        supervisor = Supervisor(engine, loan, access, opened)
-        return Setup(engine, loan, opened, access, supervisor, contents, stack.pop_all())
+        contents = Contents(model, untrained=functools.partial(_unreached, chain, borrowed)) if exports else None
+        supervisor = Supervisor(engine, borrowed, access, opened)
+        return Setup(engine, borrowed, opened, access, supervisor, contents, stack.pop_all())
 
 
 def _settings(opened: Opened, options: TrainerOptions, world: World) -> Settings:
@@ -118,7 +118,7 @@ def _shapes(chain: Chain) -> list[Any]:
 
 def _give_back(
     engine: Engine,
-    loan: BorrowedModel,
+    borrowed: BorrowedModel,
     access: Access,
     last: ExitStack,
     failure: type[BaseException] | None,
@@ -136,13 +136,13 @@ def _give_back(
     with uninterrupted():
         for name, value in engine.whole_tensors(emptying=True):
             if name not in fetched:
-                loan.give_back(name, value)
-        for name, buffer in loan.model.named_buffers():
+                borrowed.give_back(name, value)
+        for name, buffer in borrowed.model.named_buffers():
             # Of those that a checkpoint leaves out, only the user's own code changes any for good.
-            if name in loan.tensors and name in engine.chain.replay.changed:
-                loan.give_back(name, buffer.to("cpu", copy=True))
+            if name in borrowed.tensors and name in engine.chain.replay.changed:
+                borrowed.give_back(name, buffer.to("cpu", copy=True))
 
 
-def _unreached(chain: Chain, loan: BorrowedModel) -> Iterator[tuple[str, Tensor]]:
-    others = loan.outside(chain.parameters)
+def _unreached(chain: Chain, borrowed: BorrowedModel) -> Iterator[tuple[str, Tensor]]:
+    others = borrowed.outside(chain.parameters)
     yield from as_stored(chain.model, others).items() if others else ()

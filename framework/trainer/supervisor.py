@@ -28,9 +28,9 @@ _MOST_TRIALS = 16  # after opening. A loss whose graph follows its data must not
 
 
 class Supervisor:
-    def __init__(self, engine: Engine, loan: BorrowedModel, access: Access, opened: Opened) -> None:
+    def __init__(self, engine: Engine, borrowed: BorrowedModel, access: Access, opened: Opened) -> None:
         assert engine.given is not None
-        self._engine, self._given, self._loan, self._access = engine, engine.given, loan, access
+        self._engine, self._given, self._borrowed, self._access = engine, engine.given, borrowed, access
         self._chain, self._splitting = engine.chain, opened.splitting
         self._hooks = StepHooks(engine.given.optimizers)
         self._split = engine.settings.limits.micro_batches > 1
@@ -39,7 +39,7 @@ class Supervisor:
         self._rows: ModuleBatch | None = None  # of the step that is running
         self._gradients = StepGradients(set(), 1.0)
         self._block_code = self._code_in_blocks()
-        self._loss_functions = loss_functions(loan.model)
+        self._loss_functions = loss_functions(borrowed.model)
         self._code_is_new = False
         self._onlookers: Onlookers | None = None
 
@@ -65,7 +65,7 @@ class Supervisor:
             if len(batches) > 1:
                 self._splitting.require_statistics_as_planned(rows.size)
             with torch._C.DisableTorchFunctionSubclass():  # the guards would only slow these loops
-                require_no_gradient_hooks(self._loan.parameters)
+                require_no_gradient_hooks(self._borrowed.parameters)
                 self._chain.paused = self._paused()
         engine.world.require_same(
             (self._given.rates(), sorted(self._chain.paused)),
@@ -136,7 +136,7 @@ class Supervisor:
         """The parameters that were trainable when the Trainer opened, and are frozen now."""
         paused = set()
         for name, planned in self._chain.parameters.items():
-            wanted = self._loan.parameters[name].requires_grad and name in self._given.names
+            wanted = self._borrowed.parameters[name].requires_grad and name in self._given.names
             if wanted and not planned.requires_grad:
                 raise HeadraceError(
                     f"requires_grad has changed: {name} was frozen when the Trainer was made, and has no optimizer "

@@ -112,13 +112,15 @@ class Trainer:
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the model's, on every rank's CPU. Trained weights are in fp32."""
         with self._driving() as engine:
-            return self._setup.loan.state_dict(dict(engine.whole_tensors()))
+            return self._setup.borrowed.state_dict(dict(engine.whole_tensors()))
 
     def save(self, folder: Folder) -> Path:
         """Adds a checkpoint of the weights and the optimizer's state, and returns its path."""
         with self._driving() as engine:
-            loan = self._setup.loan
-            return saving.save(engine, Path(folder).expanduser(), loan.model, loan.outside(engine.chain.parameters))
+            borrowed = self._setup.borrowed
+            return saving.save(
+                engine, Path(folder).expanduser(), borrowed.model, borrowed.outside(engine.chain.parameters)
+            )
 
     def load(self, folder: Folder) -> None:
         """Goes on from that checkpoint, or from the newest whole one in the folder. Any layout may have saved it."""

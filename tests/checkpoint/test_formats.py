@@ -1,7 +1,7 @@
 """What a release has written opens in every later one. Never change the stored folders.
 
-All but the roll-back and the Trainer's model hold a run after step 2 of 4. The `unbroken` files are what the release that wrote
-them gave without a stop.
+All but the roll-back and the Trainer's model hold a run after step 2 of 4. The `unbroken` files are what the
+release that wrote them gave without a stop.
 """
 
 import contextlib

@@ -40,12 +40,12 @@ class StepGradients:
 
 
 class Access:
-    def __init__(self, engine: Engine, loan: BorrowedModel, changing_buffers: Collection[str]) -> None:
+    def __init__(self, engine: Engine, borrowed: BorrowedModel, changing_buffers: Collection[str]) -> None:
         """Leaves the model resting. On several ranks, only one has the values of a buffer that training changes."""
-        self._engine, self._loan, self._model = engine, loan, loan.model
-        self._weights = {name: loan.parameters[name] for name in engine.chain.parameters}
+        self._engine, self._borrowed, self._model = engine, borrowed, borrowed.model
+        self._weights = {name: borrowed.parameters[name] for name in engine.chain.parameters}
         self._trained = {name for name, weight in engine.chain.parameters.items() if weight.requires_grad}
-        self._buffers = {name: tensor for name, tensor in loan.tensors.items() if name not in loan.parameters}
+        self._buffers = {name: tensor for name, tensor in borrowed.tensors.items() if name not in borrowed.parameters}
         self._distant = set(changing_buffers) if engine.world.size > 1 else set()
         self._handlers = {name: functools.partial(self._use_weight, name) for name in self._weights}
         self._fetched = dict(self._weights)
@@ -54,7 +54,7 @@ class Access:
         self._driven = False
         self._open: Substitution | None = None  # of the user's own buffers
         self._refusals = contextlib.ExitStack()
-        self._own = Substitution(self._model, loan.by_alias([*loan.parameters, *self._distant]))
+        self._own = Substitution(self._model, borrowed.by_alias([*borrowed.parameters, *self._distant]))
         self._own.swap()
         self._release()
         self._guard_model()
@@ -133,7 +133,7 @@ class Access:
         if self._open is not None:
             self._shut()
         self._refusals.close()
-        for tensor in self._loan.tensors.values():
+        for tensor in self._borrowed.tensors.values():
             unguard(tensor)
         self._unguard_views()
         self._own.swap()
@@ -166,9 +166,9 @@ class Access:
             values = dict(self._engine.whole_buffers())
         for name, buffer in self._buffers.items():
             unguard(buffer)
-            self._loan.give_back(name, values[name])
+            self._borrowed.give_back(name, values[name])
         self._refusals.close()
-        self._open = Substitution(self._model, self._loan.by_alias(self._buffers))
+        self._open = Substitution(self._model, self._borrowed.by_alias(self._buffers))
         self._open.swap()
 
     @torch.no_grad()
@@ -190,7 +190,7 @@ class Access:
             return
         value, weight = self._engine.whole_weight(name), self._weights[name]
         unguard(weight)
-        self._loan.give_back(name, value)
+        self._borrowed.give_back(name, value)
         self._fetched[name] = weight
         if self._gradients and name in self._gradients.names:
             weight.grad = self._gradient(name, self._gradients)
@@ -222,10 +222,10 @@ class Access:
     def _release(self) -> None:
         """Frees the fetched values. Where the user still has a view of them, that is guarded too."""
         names, self._fetched = list(self._fetched), {}
-        self._loan.empty({name: self._engine.chain.parameters[name] for name in names})
+        self._borrowed.empty({name: self._engine.chain.parameters[name] for name in names})
         for name in names:
             guard(self._weights[name], self._handlers[name])
-        for view, shared in self._loan.views_of(tensors_in_memory):
+        for view, shared in self._borrowed.views_of(tensors_in_memory):
             self._views[id(view)] = view
             guard(view, functools.partial(self._use_view, id(view), shared))
 

@@ -18,7 +18,7 @@ from framework.model.tracing.probe import blocks_in
 
 _NORMS = nn.modules.batchnorm._NormBase  # their kernels want fp32 weights beside fp32 statistics
 _TABLES = nn.Embedding, nn.EmbeddingBag
-_on_loan = weakref.WeakSet[nn.Module]()
+_borrowed_models = weakref.WeakSet[nn.Module]()
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class BorrowedModel:
         self.tensors = named_tensors(model)
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.aliases = aliases(model)
-        require(model not in _on_loan, "Another Trainer has this model's weights. Close that one first.")
+        require(model not in _borrowed_models, "Another Trainer has this model's weights. Close that one first.")
         self._stored = list(model.state_dict())
         for name, tensor in self.tensors.items():
             empty = tensor.is_meta or nn.parameter.is_lazy(tensor)
@@ -74,12 +74,12 @@ class BorrowedModel:
         """Puts parameters on the meta device, and copies of the buffers, in the module for a while."""
         stand_ins = {name: self._stand_in(name, name in trained, dtype) for name in self.tensors}
         everything = {alias: stand_ins[name] for name, group in self.aliases.items() for alias in group}
-        _on_loan.add(self.model)
+        _borrowed_models.add(self.model)
         try:
             with substituted(self.model, everything):
                 yield
         finally:
-            _on_loan.remove(self.model)
+            _borrowed_models.remove(self.model)
 
     def outside(self, names: Collection[str]) -> dict[str, Tensor]:
         """The other parameters than these, on the CPU."""
