@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.errors import HeadraceError, first_line, require
+from framework.ops.torch_private import is_compiled
 from framework.sizes import parse_size
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -15,7 +16,7 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 def check_module(module: nn.Module) -> None:
     require(isinstance(module, nn.Module), f"stream takes a torch.nn.Module, not a {type(module).__name__}")
     for name, part in module.named_modules():
-        compiled = isinstance(part, torch.jit.ScriptModule) or part._compiled_call_impl or hasattr(part, "_orig_mod")
+        compiled = isinstance(part, torch.jit.ScriptModule) or is_compiled(part)
         require(not compiled, f"{name or 'The module'} is scripted or compiled, which hides its use of the weights")
 
 

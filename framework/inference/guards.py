@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from framework.errors import require
+from framework.ops.torch_private import NO_TORCH_FUNCTION, VERSION, is_torch_function_enabled, subclasses_disabled
 
 Use = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-unguarded = torch._C.DisableTorchFunctionSubclass
-_OFF = torch._C._disabled_torch_function_impl
+unguarded = subclasses_disabled
 
 # What the host copy can answer as well as the device's.
 _METADATA = frozenset(
     {"shape", "dtype", "ndim", "layout", "itemsize", "nbytes", "size", "dim", "stride", "numel", "nelement", "__len__"}
     | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_meta", "is_sparse", "is_nested"}
-    | {"is_quantized", "is_leaf", "requires_grad", "requires_grad_", "grad", "grad_fn", "_version"}
+    | {"is_quantized", "is_leaf", "requires_grad", "requires_grad_", "grad", "grad_fn", VERSION}
 )
 
 
@@ -37,7 +37,7 @@ class Guard:
         self._switch(self._intercept)
 
     def disarm(self) -> None:
-        self._switch(_OFF)
+        self._switch(NO_TORCH_FUNCTION)
 
     def retire(self) -> None:
         """Classes live until the garbage collector runs, and would keep pinned memory alive through `use`."""
@@ -81,11 +81,11 @@ def replaced(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def _subclass(kind: type, use: Use) -> type:
     def get_data(tensor: Tensor) -> Tensor:
-        return use(data_of, (tensor,), {}) if torch._C._is_torch_function_enabled() else data_of(tensor)
+        return use(data_of, (tensor,), {}) if is_torch_function_enabled() else data_of(tensor)
 
     def set_data(tensor: Tensor, value: Tensor) -> None:
         require(
-            not torch._C._is_torch_function_enabled(),
+            not is_torch_function_enabled(),
             "A streamed weight's .data cannot be replaced. Change it in place, or call close() first",
         )
         Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]

@@ -22,6 +22,7 @@ from framework.inference.guards import Guard, data_of, tensors_in, unguarded
 from framework.inference.plan import Chunk, LoadPlan
 from framework.inference.slots import CopyLane, Slot
 from framework.inference.weights import Arena, Weight
+from framework.ops.torch_private import version_of
 
 # How far the queue runs ahead of the layer in use. More delays the first kernel, and any upload of the module's own.
 AHEAD = 96 << 20
@@ -214,7 +215,7 @@ class Loader:
         if load.passing or not load.bound:
             self._unbind(load)
         with unguarded():
-            load.versions = [weight.tensor._version for weight in load.offsets]
+            load.versions = [version_of(weight.tensor) for weight in load.offsets]
         if load.passing and load.slot:
             self._ring[load.slot], load.slot = None, None
         load.queued = load.arrived = load.exposed = False
@@ -227,7 +228,7 @@ class Loader:
 
     def _write_back(self, load: Load) -> None:
         for weight, version in zip(load.offsets, load.versions, strict=True):
-            if load.exposed or weight.tensor._version != version:
+            if load.exposed or version_of(weight.tensor) != version:
                 if load.passing:
                     warn_once(
                         "A weight that passes through the ring was changed, or reached through .data. "

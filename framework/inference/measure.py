@@ -16,6 +16,7 @@ from framework.inference.plan import Chunk, Layer, LoadPlan
 from framework.inference.slots import CopyLane
 from framework.inference.weights import Arena
 from framework.ops.streams import Stream
+from framework.ops.torch_private import sleep_on_gpu
 
 SECONDS = 2.5  # after which the candidates get no further round
 ROUNDS = 12
@@ -155,7 +156,7 @@ class _Stopwatch:
         if self._stream.queue is not None:
             # Otherwise the GPU's lap would include its wait for the launches.
             with self._stream.current():
-                torch.cuda._sleep(_PAUSE)
+                sleep_on_gpu(_PAUSE)
         moment = self._stream.moment()
         self._starts.append((index, time.perf_counter(), moment))
 

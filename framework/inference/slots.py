@@ -10,6 +10,7 @@ from framework import ops
 from framework.inference.weights import Weight
 from framework.ops import handoff
 from framework.ops.streams import Stream
+from framework.ops.torch_private import storage_users
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,7 @@ class Slot:
         self._own = self._users()
 
     def _users(self) -> int:
-        return torch._C._storage_Use_Count(self._storage._cdata)
+        return storage_users(self._storage)
 
     def place(self, handle: Tensor, offsets: dict[Weight, int], start: int) -> Place:
         """Of a chunk's bytes at `start`, with the weights at `offsets` from there."""

@@ -19,6 +19,7 @@ from framework.inference.slots import CopyLane
 from framework.inference.trace import Trace, layer_of
 from framework.inference.weights import Arena, Weight, declared_layers, needed_at_once, weights_of
 from framework.ops.device import own_random_state
+from framework.ops.torch_private import APPLY, own_buffers
 
 
 def stream(
@@ -130,7 +131,7 @@ class Streamed:
                 self._override(part, "flatten_parameters", lambda original: None)
         self._override(self._module, "forward", self._forward)
         self._override(self._module, "state_dict", self._state_dict)
-        for name in ("_apply", "__getstate__"):
+        for name in (APPLY, "__getstate__"):
             self._override(self._module, name, _refuse)
 
     def _override(self, part: nn.Module, name: str, method: Callable[..., Any]) -> None:
@@ -206,9 +207,9 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 @contextlib.contextmanager
 def _same_buffers(module: nn.Module) -> Iterator[None]:
     """Undoes assignments to buffers."""
-    before = [(part, dict(part._buffers)) for part in module.modules()]
+    before = [(part, dict(own_buffers(part))) for part in module.modules()]
     try:
         yield
     finally:
         for part, buffers in before:
-            part._buffers.update(buffers)
+            own_buffers(part).update(buffers)

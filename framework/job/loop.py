@@ -19,8 +19,8 @@ from framework.job.checkpoint_manager import CheckpointManager
 from framework.job.folder import STOP
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared
-from framework.model.compiler import graphs_compiled
 from framework.ops.device import reserved_memory
+from framework.ops.torch_private import graphs_compiled
 from framework.optim.lr_schedule import lr_factor
 from framework.plan.timeline import Timeline
 from framework.profiling.flops import Flops

@@ -14,6 +14,7 @@ from framework.model.router import Routing
 from framework.model.tracing.probe import Traits
 from framework.model.tracing.standins import Side, hidden_state
 from framework.model.transforms.tiling import has_tiles
+from framework.ops.torch_private import own_buffers, unsaved_buffers
 
 Gradients = dict[str, Tensor]
 
@@ -88,7 +89,7 @@ def differentiate(
 
 def _fits_one_graph(block: nn.Module, traits: Traits) -> bool:
     """One graph would give zeros for an unused parameter, cannot write to its inputs, and cannot recompute a tile."""
-    has_state = any(module._buffers.keys() - module._non_persistent_buffers_set for module in block.modules())
+    has_state = any(own_buffers(module).keys() - unsaved_buffers(module) for module in block.modules())
     return traits.uses_all_parameters and not (
         traits.random or traits.overwrites_input or has_state or has_tiles(block)
     )

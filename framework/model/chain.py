@@ -15,12 +15,12 @@ from framework.model.batch import Feed, Limits
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
 from framework.model.router import Router, Routing
 from framework.model.tensors import aliases, caches_restored, install, substituted
-from framework.model.tracing.custom import backward_hook_tables
 from framework.model.tracing.masks import configs_around, without_masks
 from framework.model.tracing.probe import Traits, Trial, layer_holding, probe
 from framework.model.tracing.replay import Replay, graph_without_activations
 from framework.model.tracing.snapshot import Scope
 from framework.model.tracing.standins import Absent, Reached, Side, StandIn, standing_in
+from framework.ops.torch_private import backward_hook_tables, unsaved_buffers
 from framework.store.layout import Layout
 
 Batch = TypeVar("Batch")
@@ -76,7 +76,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         # A rotary table may grow with the longest row so far. Then a rank, or a pass, would see its own history.
         self._caches: dict[int, list[nn.Module]] = defaultdict(list)
         for name, module in model.named_modules():
-            if module._non_persistent_buffers_set:
+            if unsaved_buffers(module):
                 self._caches[self._layer_holding(name)].append(module)
 
     @property

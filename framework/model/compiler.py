@@ -8,6 +8,12 @@ from typing import Any
 import torch
 
 from framework.errors import first_line, warn_once
+from framework.ops.torch_private import (
+    compile_errors,
+    compile_with_backward,
+    recompile_limit,
+    shut_down_compile_workers,
+)
 
 _OPTIONS: dict[str, Any] = {
     # Eager's own random ops, so that no two graphs of a block draw different dropout masks.
@@ -31,24 +37,13 @@ def with_workers(cores: int) -> Iterator[None]:
     finally:
         _OPTIONS["compile_threads"] = 1
         if cores > 1:
-            from torch._inductor.async_compile import shutdown_compile_workers  # a slow import
-
-            _exits.append(threading.Thread(target=shutdown_compile_workers))
+            _exits.append(threading.Thread(target=shut_down_compile_workers))
             _exits[-1].start()
-
-
-def graphs_compiled() -> int:
-    """So far, in this process."""
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     """Reads the options at each compilation, where `torch.compile(options=...)` would fix them."""
-    from torch import _inductor
-
-    # A backward graph is otherwise compiled at its first use, inside autograd, where no eager path can take over.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        return _inductor.compile(graph, inputs, dict(_OPTIONS))
+    return compile_with_backward(graph, inputs, dict(_OPTIONS))
 
 
 class Compiled:
@@ -65,11 +60,10 @@ class Compiled:
 
     def __call__(self, *args: Any) -> Any:
         if self._compiled is not None:
-            errors = torch._dynamo.exc
             try:
-                with torch._dynamo.config.patch(recompile_limit=_GRAPH_LIMIT):
+                with recompile_limit(_GRAPH_LIMIT):
                     return self._compiled(*args)
-            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+            except compile_errors() as error:
                 warn_once(f"torch.compile gave up on {self._what}, which runs eagerly and slower: {first_line(error)}")
                 self._compiled = None
         return self._eager(*args)

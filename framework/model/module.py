@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from framework.errors import HeadraceError, require
 from framework.model.batch import Feed, Limits
@@ -20,6 +19,7 @@ from framework.model.tracing.probe import Trial
 from framework.model.tracing.standins import Absent, Side, hidden_state, in_person
 from framework.model.tracing.terms import CrossEntropies
 from framework.ops.device import generator, own_random_state, seed_all
+from framework.ops.torch_private import gradient_hooks, tree_leaves, tree_map_only
 
 LossFunction = Callable[[Any, Any], Tensor]  # of the model's output and the labels; a mean over the targets
 
@@ -204,7 +204,7 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
 
         def skip(index: int, given: Tensor, side: Side) -> Any:
             before_blocks.close()  # the loss may call another model that shares the config
-            if passed_on and (given is not passed_on[-1] or given._backward_hooks):
+            if passed_on and (given is not passed_on[-1] or gradient_hooks(given)):
                 raise HeadraceError(f"The model has begun to compute between blocks {index - 1} and {index}.")
             if modes[0] and modes != (torch.is_grad_enabled(), torch.is_autocast_enabled(self.device.type)):
                 raise HeadraceError(f"The model has begun to call block {index} under no_grad or autocast.")

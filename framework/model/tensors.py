@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from framework.ops.torch_private import own_buffers, own_parameters, unsaved_buffers
+
 
 def named_tensors(module: nn.Module, tied_too: bool = False) -> dict[str, Tensor]:
     parameters = module.named_parameters(remove_duplicate=not tied_too)
@@ -64,13 +66,13 @@ def substituted(module: nn.Module, tensors: Mapping[str, Tensor]) -> contextlib.
 @contextlib.contextmanager
 def caches_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Puts back the attributes and unsaved buffers that a call replaces."""
-    saved = [(m, dict(vars(m)), {key: m._buffers[key] for key in m._non_persistent_buffers_set}) for m in modules]
+    saved = [(m, dict(vars(m)), {key: own_buffers(m)[key] for key in unsaved_buffers(m)}) for m in modules]
     try:
         yield
     finally:
         for module, attributes, buffers in saved:
             vars(module).update(attributes)
-            module._buffers.update(buffers)
+            own_buffers(module).update(buffers)
 
 
 @contextlib.contextmanager
@@ -88,4 +90,4 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 def _entry(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
     path, _, key = name.rpartition(".")
     owner = module.get_submodule(path)
-    return owner._parameters if key in owner._parameters else owner._buffers, key
+    return own_parameters(owner) if key in own_parameters(owner) else own_buffers(owner), key

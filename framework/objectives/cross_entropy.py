@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from framework.model.compiler import Compiled
+from framework.ops.torch_private import mark_dynamic
 
 
 class CrossEntropy:
@@ -25,7 +26,7 @@ class CrossEntropy:
             return (_alone(logits, targets), None) if scale is None else _with_gradient(logits, targets, scale)
         if self.is_compiled:
             for tensor in (logits, targets):
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+                mark_dynamic(tensor, 0)
         return (self._alone(logits, targets), None) if scale is None else self._with_gradient(logits, targets, scale)
 
 

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from framework.errors import HeadraceError, require
 from framework.model.batch import IGNORE
 from framework.model.module import ModuleBatch, Task
 from framework.model.tracing.probe import dry_run
 from framework.model.tracing.terms import CrossEntropies
+from framework.ops.torch_private import tree_map_only
 
 _ROUNDING = 1e-3
 _GROWTH = 0.05  # far above rounding in bf16

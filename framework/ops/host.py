@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from framework.errors import warn_once
+from framework.ops.torch_private import has_cuda_context
 
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
 _not_inherited: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
@@ -85,7 +86,7 @@ def _unregister(pages: mmap.mmap, address: int, device: int, process: int) -> No
         return
     # A copy on any stream of any GPU in use may still be touching the pages.
     for index in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined, unused-ignore]
+        if has_cuda_context(index):
             torch.cuda.synchronize(index)
     with torch.cuda.device(device):
         torch.cuda.synchronize()

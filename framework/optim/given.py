@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from framework import ops
 from framework.errors import require
+from framework.ops.torch_private import mark_as_stepped
 from framework.optim.adamw import Group
 
 _LEAST_EPS = 1e-30  # the kernel flushes denormals
@@ -23,7 +24,7 @@ class Given:
     def __init__(self, optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor]) -> None:
         for optimizer in optimizers:
             _require_usable(optimizer)
-            vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it was stepped first
+            mark_as_stepped(optimizer)
         self.optimizers = optimizers
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in parameters.items()}

@@ -5,12 +5,11 @@ The fused update never calls `step`, and any other calls it once for each parame
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from framework.errors import require
+from framework.ops.torch_private import hooks_after_step, hooks_before_step
 
 
 class StepHooks:
@@ -19,15 +18,15 @@ class StepHooks:
 
     @property
     def any_before(self) -> bool:
-        return bool(_global_optimizer_pre_hooks) or any(each._optimizer_step_pre_hooks for each in self._optimizers)
+        return any(table for optimizer in self._optimizers for table in hooks_before_step(optimizer))
 
     @property
     def any_after(self) -> bool:
-        return bool(_global_optimizer_post_hooks) or any(each._optimizer_step_post_hooks for each in self._optimizers)
+        return any(table for optimizer in self._optimizers for table in hooks_after_step(optimizer))
 
     def run_before(self) -> None:
         for optimizer in self._optimizers:
-            for hook in [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()]:
+            for hook in [hook for table in hooks_before_step(optimizer) for hook in table.values()]:
                 arguments = hook(optimizer, (optimizer,), {})
                 require(
                     arguments in (None, ((optimizer,), {})),
@@ -36,14 +35,14 @@ class StepHooks:
 
     def run_after(self) -> None:
         for optimizer in self._optimizers:
-            for hook in [*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()]:
+            for hook in [hook for table in hooks_after_step(optimizer) for hook in table.values()]:
                 hook(optimizer, (optimizer,), {})
 
     @contextlib.contextmanager
     def silenced(self) -> Iterator[None]:
-        tables: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+        tables = []
         for optimizer in self._optimizers:
-            tables += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+            tables += hooks_before_step(optimizer) + hooks_after_step(optimizer)
         saved = [dict(table) for table in tables]
         for table in tables:
             table.clear()

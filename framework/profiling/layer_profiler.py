@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 import transformers
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from framework import ops
 from framework.model.batch import Feed, Limits
@@ -17,6 +16,7 @@ from framework.model.tensors import substituted
 from framework.objectives.objective import Objective
 from framework.ops.device import own_random_state, peak_of, retained_by, without_tf32
 from framework.ops.fused import accumulate_
+from framework.ops.torch_private import tree_leaves
 from framework.plan.profile import Passes, Profile
 from framework.profiling.budget import explaining_out_of_memory
 from framework.profiling.estimates import MIB, with_gaps

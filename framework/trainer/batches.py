@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from framework.errors import require
 from framework.model.batch import IGNORE, MicroBatch
 from framework.model.module import ModuleBatch
+from framework.ops.torch_private import tree_leaves, tree_map_only
 from framework.sizes import round_up
 
 LABELS = "labels"

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from framework.errors import HeadraceError, first_line
 from framework.model.module import LossFunction, ModuleBatch
 from framework.model.tracing.terms import CrossEntropies
+from framework.ops.torch_private import tree_map_only
 
 
 class Measure:

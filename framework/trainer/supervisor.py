@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from framework.distributed.causes import Refusal
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError, require, warn_once
@@ -17,6 +15,7 @@ from framework.model.module import ModuleBatch
 from framework.model.tokens import TokenChain
 from framework.model.tracing.custom import custom_code
 from framework.model.tracing.replay import Effects
+from framework.ops.torch_private import subclasses_disabled
 from framework.optim.hooks import StepHooks
 from framework.trainer.borrowing.access import Access, StepGradients
 from framework.trainer.borrowing.borrowed_model import BorrowedModel, require_no_gradient_hooks
@@ -64,7 +63,7 @@ class Supervisor:
             self.before_run()
             if len(batches) > 1:
                 self._splitting.require_statistics_as_planned(rows.size)
-            with torch._C.DisableTorchFunctionSubclass():  # the guards would only slow these loops
+            with subclasses_disabled():  # the guards would only slow these loops
                 require_no_gradient_hooks(self._borrowed.parameters)
                 self._chain.paused = self._paused()
         engine.world.require_same(

@@ -14,11 +14,11 @@ from framework.data.rows import Row
 from framework.distributed.world import World
 from framework.errors import HeadraceError
 from framework.model.batch import MicroBatch
-from framework.model.compiler import graphs_compiled
 from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
 from framework.model.transforms.attention import is_variable_length
 from framework.model.transforms.isolation import avoid_window_masks, isolate_documents, require_causal
+from framework.ops.torch_private import graphs_compiled
 from tests.support.jobs import Job, assert_matches, merged, tiny_config, tiny_model, train, train_plainly
 from tests.support.launching import base_job, metrics, run_here
 

@@ -5,9 +5,9 @@ from torch import nn
 from framework.distributed.world import World
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
-from framework.model.compiler import graphs_compiled
 from framework.model.transforms.tiling import has_tiles, tile_mlps
 from framework.ops.device import retained_by
+from framework.ops.torch_private import graphs_compiled
 from tests.support.jobs import Job, assert_matches, tiny_model, train, train_plainly
 
 

@@ -6,7 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
+
+from framework.ops.torch_private import (
+    Hooks,
+    backward_hook_tables,
+    forward_hook_tables,
+    global_backward_hook_tables,
+    global_forward_hook_tables,
+)
 
 _KNOWN = frozenset({"torch", "transformers", "peft", "framework", "builtins"})
 
@@ -26,21 +33,13 @@ def is_custom(code: Any) -> bool:
     return kind.__module__.partition(".")[0] not in _KNOWN
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
-    return [module._forward_pre_hooks, module._forward_hooks, *backward_hook_tables(module)]
+def hook_tables(module: nn.Module) -> list[Hooks]:
+    return forward_hook_tables(module) + backward_hook_tables(module)
 
 
-def backward_hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
-    return [module._backward_pre_hooks, module._backward_hooks]
-
-
-def global_hook_tables() -> list[dict[int, Callable[..., Any]]]:
+def global_hook_tables() -> list[Hooks]:
     """Of the hooks that run around every module."""
-    return [*global_forward_hook_tables(), torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks]
-
-
-def global_forward_hook_tables() -> list[dict[int, Callable[..., Any]]]:
-    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+    return global_forward_hook_tables() + global_backward_hook_tables()
 
 
 def custom_hooks(module: nn.Module) -> list[Callable[..., Any]]:

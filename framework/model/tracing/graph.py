@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.ops.torch_private import saved_factors
+
 
 def leaves_and_summary(loss: Tensor) -> tuple[set[int], str]:
     """The identities of the tensors that would get a gradient, and a text that changes if the loss gains a term."""
@@ -26,7 +28,7 @@ def _kind(node: Any) -> str:
     if kind != "MulBackward0":
         return kind
     try:
-        factors = [node._saved_self, node._saved_other]
+        factors = saved_factors(node)
     except (RuntimeError, IndexError):  # the graph is a block's, and its activations are gone
         return kind
     zero = any(factor is not None and factor.is_cpu and factor.ndim == 0 and factor == 0 for factor in factors)

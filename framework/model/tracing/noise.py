@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.ops.torch_private import grouped_mm, subclasses_disabled
+
 _FEATURES = 16  # that a projection reads, which spares it a pass over its whole matrix
 
 
@@ -22,12 +24,12 @@ class Noise(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclasses_disabled():
             if func is nn.functional.embedding and len(args) >= 2:
                 return args[1][args[0]]
             if func is nn.functional.linear and len(args) >= 2:
                 return func(_front(args[0]), args[1][..., :_FEATURES], *args[2:], **kwargs)
-            if func is torch._grouped_mm and args[0].ndim == 2:
+            if func is grouped_mm and args[0].ndim == 2:
                 return _front(args[0]) @ args[1][0, :_FEATURES]
             result = func(*args, **kwargs)
             if isinstance(result, Tensor) and func is Tensor.transpose:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from framework.errors import HeadraceError, first_line
 from framework.model.tensors import aliases, substituted
 from framework.model.tracing.standins import Absent, Reached, Side, Unread, call_model, in_person, standing_in
 from framework.ops.device import generator, own_random_state, seed_all
+from framework.ops.torch_private import VERSION, own_buffers, own_children, tree_leaves, version_of
 
 _ROWS, _LENGTH = 2, 5
 _PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None), Unread)
@@ -114,7 +114,7 @@ class _Probe:
         calls: dict[str, set[int]] = {}
         with contextlib.ExitStack() as hooks:
             for name, module in self.model.named_modules():
-                if module._buffers and not self.home(name):
+                if own_buffers(module) and not self.home(name):
                     stages = calls[name] = set()
                     hooks.enter_context(
                         module.register_forward_pre_hook(lambda *_, to=stages: to.add(len(self.traits)))
@@ -127,7 +127,7 @@ class _Probe:
         if index == 0:
             self.note_users(0)
             self.inputs[1] = self.boundary(hidden)
-        elif hidden is not self.passed_on or hidden._version or any(weight.used for weight in self.absent.values()):
+        elif hidden is not self.passed_on or version_of(hidden) or any(weight.used for weight in self.absent.values()):
             raise NotAChain(f"it computes between blocks {index - 1} and {index}")
         if not torch.is_grad_enabled() or torch.is_autocast_enabled(self.trial.device.type) != self.autocast:
             raise NotAChain(f"it calls block {index} under no_grad or autocast. Freeze it, or choose a precision")
@@ -144,7 +144,7 @@ class _Probe:
         self.inputs[index + 2] = self.boundary(output)
         random = not torch.equal(random_state, generator(self.trial.device).get_state())
         uses_all = {id(weight) for weight in block.parameters()} <= _sources(output)
-        self.traits.append(Traits(None if extras is None else len(extras), random, own._version > 0, uses_all))
+        self.traits.append(Traits(None if extras is None else len(extras), random, version_of(own) > 0, uses_all))
 
         self.cuts.append(output.detach().requires_grad_())
         self.passed_on = self.cuts[-1].clone()
@@ -194,7 +194,7 @@ def device_markers(model: nn.Module, structure: Structure, device: torch.device)
 
 
 def blocks_in(model: nn.Module, path: str) -> list[str]:
-    return [f"{path}.{key}".removeprefix(".") for key in model.get_submodule(path)._modules]
+    return [f"{path}.{key}".removeprefix(".") for key in own_children(model.get_submodule(path))]
 
 
 def blocks_path(model: Any, trial: Trial | None = None) -> str:
@@ -261,7 +261,7 @@ def layer_holding(blocks: Sequence[str], name: str) -> int:
 
 
 def _snapshot(side: Side) -> list[tuple[int, int]]:
-    return [(id(leaf), getattr(leaf, "_version", 0)) for leaf in tree_leaves(side)]
+    return [(id(leaf), getattr(leaf, VERSION, 0)) for leaf in tree_leaves(side)]
 
 
 def _sources(tensor: Tensor) -> set[int]:

@@ -24,6 +24,7 @@ from framework.model.tracing.custom import custom_code, custom_hooks, is_custom
 from framework.model.tracing.probe import layer_holding
 from framework.model.tracing.snapshot import Saved, Scope, Snapshot, restore, scope_of
 from framework.model.tracing.standins import Side, StandIn
+from framework.ops.torch_private import own_buffers, unsaved_buffers
 
 
 @dataclass
@@ -219,7 +220,7 @@ class Replay:
             try:
                 return lookup(module, key)
             except AttributeError:
-                if name not in self.by_blocks or key in module._buffers:
+                if name not in self.by_blocks or key in own_buffers(module):
                     raise
                 return torch.zeros(())  # the block has not run yet, or runs on another rank
 
@@ -295,4 +296,4 @@ def _appended(before: Saved, after: Saved) -> list[Any] | None:
 
 def _keeps_caches(module: nn.Module) -> bool:
     """Such a module of a library changes its own attributes, and the chain or the module itself sees to that."""
-    return isinstance(module, nn.RNNBase) or bool(module._non_persistent_buffers_set)
+    return isinstance(module, nn.RNNBase) or bool(unsaved_buffers(module))

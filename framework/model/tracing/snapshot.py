@@ -22,15 +22,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from framework.model.tracing.custom import is_custom
+from framework.ops.torch_private import CALL, own_buffers, tree_leaves, unsaved_buffers, version_of
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 MISSING = object()  # the value of a key that a dict lacks
 
 _ATOMS = (bool, int, float, str, bytes, type(None))
-_MODULE_KEYS = frozenset(vars(nn.Module())) | {"forward", "_call_impl", "__reduce_ex__"}
+_MODULE_KEYS = frozenset(vars(nn.Module())) | {"forward", CALL, "__reduce_ex__"}
 _DEPTH = 4  # of containers, objects and calls within each other
 _MOST_VISITED = 256  # items of a container. Of a larger one, only the membership is saved
 _MOST_SAVED = 1 << 16  # items of a container or an array. A larger one is taken for data, and is not saved
@@ -134,9 +134,9 @@ class Snapshot:
         self._tensors: list[tuple[Saved, int]] = []
         for name, module in scope.modules.items():
             self._visit_module_table(name, vars(module), _MODULE_KEYS)
-            if buffers and module._non_persistent_buffers_set:
-                stored = module._buffers.keys() - module._non_persistent_buffers_set
-                self._visit_module_table(name, module._buffers, stored)
+            if buffers and unsaved_buffers(module):
+                stored = own_buffers(module).keys() - unsaved_buffers(module)
+                self._visit_module_table(name, own_buffers(module), stored)
         for name, namespace in scope.variables:
             self._others.append(Saved(name, namespace, name, namespace.get(name, MISSING)))
             self._visit(name, namespace.get(name), _DEPTH)
@@ -150,7 +150,7 @@ class Snapshot:
     def changes(self, written: Callable[[Saved], bool] = lambda saved: False) -> list[Saved]:
         """The earlier values of what has changed. `written` names more tensors, since a version misses some writes."""
         found = [saved for saved in self._others if not _same(saved.value, saved.current().value, saved.holder)]
-        found += [saved for saved, version in self._tensors if saved.holder._version != version or written(saved)]
+        found += [saved for saved, version in self._tensors if version_of(saved.holder) != version or written(saved)]
         for name, table, then, ignored in self._tables:
             if len(table) == len(then) and all(map(operator.is_, table.values(), then.values())):
                 continue
@@ -175,7 +175,7 @@ class Snapshot:
         if type(value) is Tensor:
             if not (value.is_inference() or value.is_meta) and value.layout == torch.strided:
                 copy = _contents(value) if self._copied(name, value) else None
-                self._tensors.append((Saved(name, value, None, copy), value._version))
+                self._tensors.append((Saved(name, value, None, copy), version_of(value)))
         elif isinstance(value, dict):
             if len(value) <= _MOST_SAVED:
                 self._tables.append((name, value, dict(value), None))

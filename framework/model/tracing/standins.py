@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from framework.ops.torch_private import CALL, grouped_mm, make_subclass, subclasses_disabled, tree_leaves
+
 
 class Side(NamedTuple):
     """What a block is called with, beside the hidden state: masks, rotary tables, positions."""
@@ -31,7 +33,7 @@ class Unread:
 
 
 _UNREAD = Unread()
-_ENTRIES = ("forward", "_call_impl")  # a model may call a block either way
+_ENTRIES = ("forward", CALL)  # a model may call a block either way
 
 
 class Reached(Exception):
@@ -113,12 +115,12 @@ class Absent(Tensor):
         zeros = torch.full((), value if weight.is_floating_point() else 0, dtype=weight.dtype, device=device).expand(
             weight.shape
         )
-        return Tensor._make_subclass(Absent, zeros, requires_grad and weight.is_floating_point())
+        return make_subclass(Absent, zeros, requires_grad and weight.is_floating_point())
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclasses_disabled():
             if func is functional.embedding and len(args) >= 2:
                 result = args[1][0].repeat(*args[0].shape, 1)
             elif func is functional.linear and len(args) >= 2 and not kwargs:
@@ -126,13 +128,13 @@ class Absent(Tensor):
                 result = args[0][..., :1] * args[1][:, 0] + bias
             elif func is Tensor.transpose:
                 result = func(*args, **kwargs).as_subclass(Absent)
-            elif func is torch._grouped_mm and args[0].ndim == 2 and kwargs.get("bias") is None:
+            elif func is grouped_mm and args[0].ndim == 2 and kwargs.get("bias") is None:
                 result = args[0][:, :1] * args[1][0, 0]
             else:
                 result = func(*args, **kwargs)
         # Asking for a weight's dtype or shape is no use of it.
-        if any(isinstance(leaf, Tensor) for leaf in torch.utils._pytree.tree_leaves(result)):
-            for leaf in torch.utils._pytree.tree_leaves((args, kwargs)):
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            for leaf in tree_leaves((args, kwargs)):
                 if isinstance(leaf, Absent):
                     leaf.used = True
                     leaf.only_gathered &= func is functional.embedding and kwargs.get("max_norm") is None

@@ -7,6 +7,7 @@ import transformers
 from torch import Tensor, nn
 
 from framework.errors import warn_once
+from framework.ops.torch_private import flash_attention, mark_dynamic
 
 NAME, ON_TRIAL = "headrace_packed", "headrace_packed_on_trial"
 _WIDEST_HEAD = 256  # that the flash kernel takes
@@ -24,7 +25,7 @@ def arguments(position_ids: Tensor, longest: int, device: torch.device) -> dict[
     """For the model's `forward`, under the names that transformers passes down to attention functions."""
     starts = (position_ids.flatten() == 0).nonzero().flatten()
     bounds = nn.functional.pad(starts, (0, 1), value=position_ids.numel()).to(device, torch.int32)
-    torch._dynamo.maybe_mark_dynamic(bounds, 0)
+    mark_dynamic(bounds, 0)
     return {"cu_seq_lens_q": bounds, "max_length_q": longest}
 
 
@@ -66,7 +67,7 @@ def _attend(
     flat = [part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, wide)]
     window = {"window_size_left": sliding_window - 1, "window_size_right": 0} if sliding_window else {}
     # torch.nn.attention.varlen wraps this op, but without dropout, and in a form that torch.func cannot differentiate.
-    output = torch.ops.aten._flash_attention_forward(
+    output = flash_attention(
         *flat, cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q, dropout, True, False, scale=scaling, **window
     )[0]
     return output.unflatten(0, (rows, length))[..., : value.shape[-1]], None

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from framework.errors import HeadraceError, require
 from framework.model.tensors import aliases, named_tensors, substituted
 from framework.model.tracing.probe import blocks_in
+from framework.ops.torch_private import accumulation_hooks, gradient_hooks, is_compiled, own_children
 
 _NORMS = nn.modules.batchnorm._NormBase  # their kernels want fp32 weights beside fp32 statistics
 _TABLES = nn.Embedding, nn.EmbeddingBag
@@ -50,7 +51,7 @@ class BorrowedModel:
             empty = tensor.is_meta or nn.parameter.is_lazy(tensor)
             require(not empty, f"{name} has no values yet. Give a model that is in host memory.")
         require_no_gradient_hooks(self.tensors)
-        compiled = any(part._compiled_call_impl or hasattr(part, "_orig_mod") for part in model.modules())
+        compiled = any(is_compiled(part) for part in model.modules())
         require(not compiled, "The model is compiled. Give the plain one, and compile=True.")
         self._emptied: set[str] = set()
         self._homes: dict[str, _Home] = {}  # of the trained parameters
@@ -143,7 +144,7 @@ class BorrowedModel:
 
 def require_no_gradient_hooks(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        if gradient_hooks(tensor) or accumulation_hooks(tensor):
             raise HeadraceError(
                 f"{name} has a gradient hook, which would never run. Remove it, and read or edit `.grad` in a hook "
                 "from the optimizer's register_step_pre_hook."
@@ -164,7 +165,7 @@ def listed_blocks(model: nn.Module, path: str) -> list[str]:
     lists = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
     found = {name: module for name, module in model.named_modules() if isinstance(module, lists)}
     require(path in found, f"blocks is {path!r}, but the model's lists are: {', '.join(filter(None, list(found)[:8]))}")
-    members, seen = found[path]._modules, set[int]()
+    members, seen = own_children(found[path]), set[int]()
     for key, member in members.items():
         assert member is not None
         if id(member) in seen:

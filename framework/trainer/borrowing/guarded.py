@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from framework.ops.torch_private import has_storage, subclasses_disabled, tree_map_only
 
 # Gives the tensor to use in place of the guarded one. Its argument says whether only `.grad` is wanted.
 Handler = Callable[[bool], Tensor]
@@ -38,7 +39,7 @@ class Guarded(Tensor):
             name = getattr(func.__self__, "__name__", "")
         if name not in _WITHOUT_VALUES:
             args, kwargs = tree_map_only(Guarded, lambda tensor: _in_use(tensor, name == "grad"), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclasses_disabled():
             return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -63,7 +64,7 @@ def unguard(tensor: Tensor) -> None:
 def tensors_in_memory() -> Iterator[Tensor]:
     """All plain, unguarded ones in this process that have a storage."""
     for value in gc.get_objects():
-        if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and torch._C._has_storage(value):
+        if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and has_storage(value):
             yield value
 
 

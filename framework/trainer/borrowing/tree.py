@@ -11,26 +11,27 @@ from torch.utils.hooks import RemovableHandle
 
 from framework.errors import HeadraceError
 from framework.model.tracing.custom import global_hook_tables, hook_tables
+from framework.ops.torch_private import own_buffers, own_children, own_parameters
 
 
 class _Form:
     """Pruning and parametrizations put an attribute or a property in a parameter's place, and add buffers."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self._kind, self._buffers = module, type(module), set(module._buffers)
+        self.module, self._kind, self._buffers = module, type(module), set(own_buffers(module))
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         module, kind = self.module, type(self.module)
-        attributes = {key: vars(module).pop(key) for key in module._parameters if key in vars(module)}
-        buffers = {key: module._buffers.pop(key) for key in list(module._buffers) if key not in self._buffers}
+        attributes = {key: vars(module).pop(key) for key in own_parameters(module) if key in vars(module)}
+        buffers = {key: own_buffers(module).pop(key) for key in list(own_buffers(module)) if key not in self._buffers}
         module.__class__ = self._kind
         try:
             yield
         finally:
             module.__class__ = kind
             vars(module).update(attributes)
-            module._buffers.update(buffers)
+            own_buffers(module).update(buffers)
 
 
 class ModuleTree:
@@ -38,7 +39,7 @@ class ModuleTree:
         modules = dict(model.named_modules())
         self._names = [name for name in modules for _ in range(2)]
         self._tables: list[dict[str, Any]] = [
-            table for module in modules.values() for table in (module._modules, module._parameters)
+            table for module in modules.values() for table in (own_children(module), own_parameters(module))
         ]
         self._as_opened = [dict(table) for table in self._tables]
         self._forms = [_Form(module) for module in modules.values()]
@@ -79,7 +80,7 @@ class ModuleTree:
         try:
             with contextlib.ExitStack() as stack:
                 for form in self._forms:
-                    if id(form.module._parameters) in altered:
+                    if id(own_parameters(form.module)) in altered:
                         stack.enter_context(form.restored())
                 yield
         finally:

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from framework.errors import require
 from framework.model.module import ModuleBatch
 from framework.model.tracing.snapshot import GENERATORS, Saved, Snapshot, restore
 from framework.model.tracing.standins import Side, hidden_state, in_person, standing_in
+from framework.ops.torch_private import tree_leaves, unsaved_buffers
 from framework.trainer.checks.noisy import NoisyModel, differs, snapshots_of
 
 Place = tuple[int, Any]
@@ -125,7 +125,7 @@ def _changed_buffers(model: NoisyModel, before: dict[str, Tensor]) -> list[str]:
     names = []
     for name, buffer in model.task.model.named_buffers():
         path, _, key = name.rpartition(".")
-        stored = key not in model.task.model.get_submodule(path)._non_persistent_buffers_set
+        stored = key not in unsaved_buffers(model.task.model.get_submodule(path))
         if stored and name in before and not _alike(before[name], buffer, tolerance=0):
             names.append(name)
     return names

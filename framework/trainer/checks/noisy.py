@@ -15,6 +15,7 @@ from framework.model.tracing.noise import Noise
 from framework.model.tracing.replay import scopes_of
 from framework.model.tracing.snapshot import Scope, Snapshot, restore
 from framework.ops.device import own_random_state, seed_all, without_tf32
+from framework.ops.torch_private import unsaved_buffers
 from framework.trainer.batches import ModuleDealer
 
 NORMS = nn.modules.batchnorm._NormBase
@@ -51,7 +52,7 @@ class NoisyModel:
         """Restores all state afterwards. It gives that state, by layer."""
         model, before = self.task.model, snapshots_of(self.scopes())
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers(remove_duplicate=False)}
-        unsaved = [module for module in model.modules() if module._non_persistent_buffers_set]
+        unsaved = [module for module in model.modules() if unsaved_buffers(module)]
         stored = {name: copy for name, copy in buffers.items() if not _is_unsaved(model, name)}
         try:
             with substituted(model, stored), caches_restored(unsaved):
@@ -99,4 +100,4 @@ def differs(saved: Any) -> bool:
 
 def _is_unsaved(model: nn.Module, name: str) -> bool:
     path, _, key = name.rpartition(".")
-    return key in model.get_submodule(path)._non_persistent_buffers_set
+    return key in unsaved_buffers(model.get_submodule(path))

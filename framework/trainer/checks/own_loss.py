@@ -6,12 +6,18 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from framework.model.tracing.custom import custom_code, global_forward_hook_tables, is_custom
+from framework.model.tracing.custom import custom_code, is_custom
 from framework.model.tracing.probe import layer_holding
+from framework.ops.torch_private import (
+    forward_hook_tables,
+    global_forward_hook_tables,
+    gradient_hooks,
+    tree_leaves,
+    version_of,
+)
 
 
 def why_not_usual(model: Any, blocks: Sequence[str], harmless: Collection[object] = ()) -> str | None:
@@ -40,7 +46,7 @@ class Onlookers:
     def __init__(self, model: Any, blocks: Sequence[str]) -> None:
         tables = [("every module", table) for table in global_forward_hook_tables()]
         for name, module in _given_chunks(model, blocks).items():
-            tables += [(name, module._forward_pre_hooks), (name, module._forward_hooks)]
+            tables += [(name, table) for table in forward_hook_tables(module)]
         self._places = [
             (name, table, key, hook) for name, table in tables for key, hook in table.items() if is_custom(hook)
         ]
@@ -63,7 +69,7 @@ def _look(hook: Callable[..., Any], refuse: Callable[[], None], module: nn.Modul
     def marks() -> list[object]:
         leaves = tree_leaves(given)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        return [*map(id, leaves), *((tensor._version, len(tensor._backward_hooks or ())) for tensor in tensors)]
+        return [*map(id, leaves), *((version_of(tensor), len(gradient_hooks(tensor))) for tensor in tensors)]
 
     before = marks()
     result = hook(module, *given)

@@ -12,6 +12,7 @@ from framework.model.chain import Chain
 from framework.model.module import ModuleBatch, ModuleChain
 from framework.model.tracing.replay import scopes_of
 from framework.model.tracing.snapshot import Saved, restore
+from framework.ops.torch_private import own_buffers, unsaved_buffers
 from framework.trainer.checks.carried_state import CarriedState, blocks_read_what_the_stem_leaves, carried_state
 from framework.trainer.checks.coupling import coupling
 from framework.trainer.checks.noisy import NORMS, NoisyModel, differs, snapshots_of
@@ -124,7 +125,7 @@ class Splitting:
     def _has_other_buffers(self) -> bool:
         """Than batch norm's. Some of torch's own modules change theirs in every call, as spectral norm does."""
         return isinstance(self.chain, ModuleChain) and any(
-            module._buffers.keys() - module._non_persistent_buffers_set and not isinstance(module, NORMS)
+            own_buffers(module).keys() - unsaved_buffers(module) and not isinstance(module, NORMS)
             for module in self.chain.model.modules()
         )
 

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from framework.errors import require
 from framework.model.chain import Chain
-from framework.model.tracing.custom import backward_hook_tables
 from framework.model.tracing.graph import leaves_and_summary
 from framework.model.tracing.probe import Trial, dry_run
 from framework.model.tracing.replay import graph_without_activations
 from framework.model.tracing.standins import Side, call_model, hidden_state, in_person
+from framework.ops.torch_private import backward_hook_tables, has_storage, tree_leaves, version_of
 
 _WRITING = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
 
@@ -40,7 +39,7 @@ def _nans(chain: Chain, trial: Trial, between: float, weights: dict[str, float])
 
     def marks() -> dict[str, object]:
         """Batch norm's kernels write without counting a version, but its counter does."""
-        return {name: (id(buffer), buffer._version) for name, buffer in chain.stored_buffers(0).items()}
+        return {name: (id(buffer), version_of(buffer)) for name, buffer in chain.stored_buffers(0).items()}
 
     def stand_in(index: int, hidden: Tensor, side: Side) -> Any:
         if any(leaf.isnan().any() for leaf in tree_leaves(side) if isinstance(leaf, Tensor)):
@@ -129,7 +128,7 @@ class _NotingWrites(TorchFunctionMode):
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else 0
+    return tensor.untyped_storage().data_ptr() if has_storage(tensor) else 0
 
 
 def require_usable_hooks(model: nn.Module, blocks: Sequence[str]) -> None:

@@ -1,0 +1,176 @@
+"""Every private name of torch that Headrace uses, so that a new release of torch has one file to break.
+
+Each has no public equivalent in the oldest supported release. `tests/ops/test_torch_private.py` refuses such a name
+anywhere else. The compiler's modules are imported late, since they take seconds.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
+
+Hooks = dict[int, Callable[..., Any]]  # torch's own table, so a change to it takes effect
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+# Nested containers
+
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+# Tensors and their subclasses
+
+VERSION = "_version"  # the attribute that counts a tensor's changes in place
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+subclasses_disabled = torch._C.DisableTorchFunctionSubclass
+is_torch_function_enabled = torch._C._is_torch_function_enabled
+
+
+def make_subclass(kind: type[Subclass], tensor: Tensor, requires_grad: bool) -> Subclass:
+    """Views a tensor as a subclass. Unlike with `as_subclass`, the result is a leaf."""
+    return Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors and storage objects share this memory."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def gradient_hooks(tensor: Tensor) -> Hooks:
+    return tensor._backward_hooks or {}
+
+
+def accumulation_hooks(tensor: Tensor) -> Hooks:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def saved_factors(node: Any) -> list[Tensor | None]:
+    """The two operands that a product's node in the autograd graph has kept."""
+    return [node._saved_self, node._saved_other]
+
+
+# Modules. The tables are a module's own, without those of its submodules, and may be changed.
+
+CALL = "_call_impl"  # the method that runs the hooks around `forward`
+APPLY = "_apply"  # the method behind `to`, `cuda` and `float`
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, it lists a module as often as it occurs."""
+    return module._modules
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of the buffers that `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or hasattr(module, "_orig_mod")
+
+
+def forward_hook_tables(module: nn.Module) -> list[Hooks]:
+    """The hooks before `forward`, and those after it."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def backward_hook_tables(module: nn.Module) -> list[Hooks]:
+    return [module._backward_pre_hooks, module._backward_hooks]
+
+
+def global_forward_hook_tables() -> list[Hooks]:
+    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+
+
+def global_backward_hook_tables() -> list[Hooks]:
+    return [torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks]
+
+
+# Optimizers
+
+
+def hooks_before_step(optimizer: Optimizer) -> list[Hooks]:
+    """The global ones and the optimizer's own, in the order in which torch runs them."""
+    return [_global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks]
+
+
+def hooks_after_step(optimizer: Optimizer) -> list[Hooks]:
+    return [optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks]
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Keeps a scheduler from warning that it was stepped before its optimizer."""
+    vars(optimizer)["_opt_called"] = True
+
+
+# Kernels and CUDA
+
+grouped_mm = torch._grouped_mm
+flash_attention = torch.ops.aten._flash_attention_forward
+
+
+def has_cuda_context(index: int) -> bool:
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined, unused-ignore]
+
+
+def sleep_on_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+# The compiler
+
+
+def mark_dynamic(tensor: Tensor, dimension: int) -> None:
+    """Asks for one graph for every size of this dimension, where the compiler can make one."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+def graphs_compiled() -> int:
+    """How many graphs this process has compiled so far."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def recompile_limit(graphs: int) -> contextlib.AbstractContextManager[None]:
+    return torch._dynamo.config.patch(recompile_limit=graphs)
+
+
+def compile_with_backward(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    """Compiles a graph with Inductor, and its backward graph too.
+
+    That one is otherwise compiled at its first use, inside autograd, where no eager path can take over.
+    """
+    from torch import _inductor
+
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        return _inductor.compile(graph, inputs, options)
+
+
+def shut_down_compile_workers() -> None:
+    from torch._inductor.async_compile import shutdown_compile_workers
+
+    shutdown_compile_workers()
