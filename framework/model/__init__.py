@@ -1,1 +1,1 @@
-"""A transformers model as a chain of layers, whose weights load one bundle at a time."""
+"""Runs a model as a chain of layers, so that only a few layers' weights need be on the device at once."""

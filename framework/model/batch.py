@@ -1,4 +1,4 @@
-"""What a chain is fed."""
+"""Micro-batches of tokens, the limits on their size, and the feed that carries one through a chain."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -17,16 +17,24 @@ _MICRO_BATCH_TOKENS = 8192
 
 
 def usual_micro_batch_size(batch_size: int, length: int, depth: int, replicas: int) -> int:
+    """Returns a default number of rows for a micro-batch, from the batch's shape and the layout of ranks."""
     rows = math.ceil(batch_size / replicas)
     # A pipeline is kept busy by having more micro-batches than positions.
-    most = max(min(_MICRO_BATCH_TOKENS // length, rows if depth == 1 else rows // (2 * depth)), 1)
-    # As many micro-batches for each replica, where that can be.
-    return math.ceil(rows / math.ceil(rows / most)) if replicas > 1 else most
+    most_for_pipeline = rows if depth == 1 else rows // (2 * depth)
+    most = max(min(_MICRO_BATCH_TOKENS // length, most_for_pipeline), 1)
+    if replicas <= 1:
+        return most
+    # Even sizes give each replica as many micro-batches as the others, where that can be.
+    micro_batches = math.ceil(rows / most)
+    return math.ceil(rows / micro_batches)
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Rows padded on the right, where causal attention needs no mask. Labels are unshifted."""
+    """Rows of tokens that cross a layer together.
+
+    They are padded on the right, where causal attention needs no mask. Labels are unshifted.
+    """
 
     input_ids: Tensor
     labels: Tensor
@@ -42,6 +50,7 @@ class MicroBatch:
 
     @property
     def targets(self) -> int:
+        """The number of tokens that the model is to predict."""
         return int((self.labels[:, 1:] != IGNORE).sum())
 
 
@@ -56,15 +65,18 @@ class Limits:
     longest: int | None = None  # of those
 
     def shared_by(self, replicas: int) -> "Limits":
-        """Those of one replica."""
+        """Returns the limits of one replica, when the micro-batches are divided among `replicas`."""
         return replace(self, micro_batches=-(-self.micro_batches // replicas))
 
     def largest(self, vocabulary: int) -> MicroBatch:
-        """With varied tokens, since one row of an embedding that is hit by all makes its gradient slow."""
+        """Makes up a micro-batch of the largest shape, for profiling."""
+        # The tokens vary, since one row of an embedding that is hit by all makes its gradient slow.
         tokens = torch.arange(self.rows * self.length).view(self.rows, -1) % vocabulary
         if self.documents is None:
             return MicroBatch(tokens, tokens)
-        positions = torch.arange(self.length) % min(-(-self.length // self.documents), self.longest or self.length)
+        even_length = -(-self.length // self.documents)
+        document_length = min(even_length, self.longest or self.length)
+        positions = torch.arange(self.length) % document_length
         return MicroBatch(tokens, tokens, None, positions.repeat(self.rows, 1), self.longest)
 
 
@@ -81,6 +93,8 @@ class Feed:
 
 @dataclass
 class TokenFeed(Feed):
+    """The feed of a causal language model, with its labels shifted and reduced to the targets."""
+
     input_ids: Tensor
     positions: Tensor  # of the tokens that predict a target, counted over all rows
     targets: Tensor
@@ -89,14 +103,22 @@ class TokenFeed(Feed):
 
     @staticmethod
     def of(batch: MicroBatch, device: torch.device, variable_length: bool = False) -> "TokenFeed":
+        """Moves a micro-batch to the device. `variable_length` adds the arguments of attention over packed rows."""
         following = torch.nn.functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORE).flatten()
         positions = (following != IGNORE).nonzero().flatten()
-        input_ids, targets = (tensor.to(device, torch.int64) for tensor in (batch.input_ids, following[positions]))
+        input_ids = batch.input_ids.to(device, torch.int64)
+        targets = following[positions].to(device, torch.int64)
         real = torch.ones(input_ids.shape) if batch.real is None else batch.real.float()
-        position_ids, (rows, length) = batch.position_ids, input_ids.shape
-        inputs = {} if position_ids is None else {"position_ids": position_ids.to(device)}
-        inputs |= {} if batch.mask is None else {"attention_mask": batch.mask.to(device)}
+
+        inputs: dict[str, Any] = {}
+        position_ids = batch.position_ids
+        if position_ids is not None:
+            inputs["position_ids"] = position_ids.to(device)
+        if batch.mask is not None:
+            inputs["attention_mask"] = batch.mask.to(device)
         if variable_length:
-            position_ids = torch.arange(length).expand(rows, -1) if position_ids is None else position_ids
+            rows, length = input_ids.shape
+            if position_ids is None:
+                position_ids = torch.arange(length).expand(rows, -1)
             inputs |= attention.arguments(position_ids, batch.longest or length, device)
         return TokenFeed(input_ids, positions.to(device), targets, real.flatten().to(device), inputs)

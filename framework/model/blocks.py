@@ -20,7 +20,10 @@ Gradients = dict[str, Tensor]
 
 
 class BlockRunner:
-    """A block's outputs are its hidden state and, given a `Routing`, its experts' load."""
+    """Runs any block forward or backward, compiled where that is possible.
+
+    A block's outputs are its hidden state and, given a `Routing`, its experts' load.
+    """
 
     def __init__(self, compiled: bool) -> None:
         self._call = Compiled("the blocks", _call, _call, compiled)
@@ -29,6 +32,7 @@ class BlockRunner:
     def forward(
         self, block: nn.Module, traits: Traits, hidden: Tensor, side: Side, routing: Routing | None
     ) -> list[Tensor]:
+        """Runs a block and keeps no graph, so its backward pass will have to recompute it."""
         # A random block takes the very path of its recomputation, since kernels differ in how they draw.
         with torch.set_grad_enabled(traits.random):
             hidden = hidden.detach().requires_grad_(traits.random)
@@ -39,7 +43,10 @@ class BlockRunner:
     def keep(
         self, block: nn.Module, hidden: Tensor, side: Side, routing: Routing | None, copy: bool
     ) -> tuple[list[Tensor], Tensor]:
-        """The outputs with their graph, and the input as that graph's leaf."""
+        """Runs a block with autograd. Returns the outputs with their graph, and the input as that graph's leaf.
+
+        `copy` gives the block a copy of its input, for a block that overwrites it.
+        """
         hidden = hidden.detach().requires_grad_()
         return self._call(block, hidden.clone() if copy else hidden, side, routing), hidden
 
@@ -52,7 +59,10 @@ class BlockRunner:
         routing: Routing | None,
         gradients: list[Tensor],
     ) -> tuple[Tensor, Gradients]:
-        """The gradients of the input, and of each parameter that has one, by its name within the block."""
+        """Recomputes a block from its input, and differentiates it.
+
+        Returns the gradient of the input, and that of each parameter that has one, by its name within the block.
+        """
         weights = trainable(block)
         if routing or not _fits_one_graph(block, traits):
             return self._with_autograd(block, weights, hidden, side, gradients, routing, traits.overwrites_input)
@@ -74,13 +84,17 @@ class BlockRunner:
 
 
 def trainable(block: nn.Module) -> dict[str, Tensor]:
+    """Returns the block's parameters that need a gradient, by name."""
     return {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
 
 
 def differentiate(
     outputs: Sequence[Any], gradients: Sequence[Tensor], hidden: Tensor | None, weights: Mapping[str, Tensor]
 ) -> tuple[Any, Gradients]:
-    """The outputs are tensors, or their edges in the graph."""
+    """Returns the gradient of `hidden`, if it is given, and those of the weights that the outputs depend on.
+
+    The outputs are tensors, or their edges in the graph. `gradients` has one for each.
+    """
     inputs = [*weights.values(), *([] if hidden is None else [hidden])]
     results = torch.autograd.grad(outputs, inputs, gradients, allow_unused=True)
     named = {name: result for name, result in zip(weights, results, strict=False) if result is not None}
@@ -88,11 +102,14 @@ def differentiate(
 
 
 def _fits_one_graph(block: nn.Module, traits: Traits) -> bool:
-    """One graph would give zeros for an unused parameter, cannot write to its inputs, and cannot recompute a tile."""
+    """Whether the block's recomputation and backward pass can be compiled as one graph.
+
+    One graph would give zeros for an unused parameter, cannot write to its inputs, and cannot recompute a tile.
+    """
     has_state = any(own_buffers(module).keys() - unsaved_buffers(module) for module in block.modules())
-    return traits.uses_all_parameters and not (
-        traits.random or traits.overwrites_input or has_state or has_tiles(block)
-    )
+    if not traits.uses_all_parameters:
+        return False
+    return not (traits.random or traits.overwrites_input or has_state or has_tiles(block))
 
 
 def _call(block: Callable[..., Any], hidden: Tensor, side: Side, routing: Routing | None) -> list[Tensor]:
@@ -105,7 +122,10 @@ def _call(block: Callable[..., Any], hidden: Tensor, side: Side, routing: Routin
 def _in_one_graph(
     block: nn.Module, weights: Gradients, hidden: Tensor, side: Side, gradients: list[Tensor]
 ) -> tuple[Tensor, Gradients]:
-    """Seeing both passes at once, the compiler drops the recomputation's last matmul, whose result nothing reads."""
+    """Recomputes and differentiates a block in one function.
+
+    Seeing both passes at once, the compiler drops the recomputation's last matmul, whose result nothing reads.
+    """
 
     def call(hidden: Tensor, weights: Gradients) -> Tensor:
         return hidden_state(torch.func.functional_call(block, weights, (hidden, *side.args), side.kwargs))

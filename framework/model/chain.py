@@ -29,14 +29,20 @@ Fed = TypeVar("Fed", bound=Feed)
 
 @dataclass(frozen=True)
 class Bundle:
-    layers: tuple[int, ...]
+    """Parameters that share flat buffers: those of the same layers, dtype and trainability."""
+
+    layers: tuple[int, ...]  # that use them
     layout: Layout
-    gathered: bool
+    gathered: bool  # whether they are tables that the stem only looks rows up in
     fused: bool  # whether the fused AdamW updates it, or the user's optimizer
 
 
 class Chain(ABC, Generic[Batch, Fed]):
-    """A model as a stem, blocks and a head. `tokens.py` and `module.py` add how it is called, and its head."""
+    """A model as a stem, blocks and a head, each of which can run alone.
+
+    `tokens.py` and `module.py` add how the model is called, and its head. `tracing/standins.py` explains how the
+    model's own `forward` runs in parts.
+    """
 
     router: Router | None = None
 
@@ -57,6 +63,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         self._aliases = aliases(model)
         self._first_name = {alias: name for name, group in self._aliases.items() for alias in group}
         self._runner = BlockRunner(compiled)
+        # Zeros for the weights outside the blocks, and for those of them that the head does not use.
         self._absent = {
             alias: Absent.like(self.parameters[name], device)
             for alias, name in self._first_name.items()
@@ -82,27 +89,33 @@ class Chain(ABC, Generic[Batch, Fed]):
     @property
     @abstractmethod
     def facts(self) -> object:
-        """What the layers' speed depends on."""
+        """What the layers' speed depends on. Cached timings are keyed by it."""
 
     @abstractmethod
-    def feed(self, batch: Batch) -> Fed: ...
+    def feed(self, batch: Batch) -> Fed:
+        """Moves a micro-batch to the device."""
 
     @abstractmethod
-    def largest(self, limits: Limits) -> Fed: ...
+    def largest(self, limits: Limits) -> Fed:
+        """Returns a feed of the largest shape that a step may have, for profiling."""
 
     @abstractmethod
-    def require_within(self, batches: Sequence[Batch], limits: Limits) -> None: ...
+    def require_within(self, batches: Sequence[Batch], limits: Limits) -> None:
+        """Refuses micro-batches that are larger than memory was planned for."""
 
     @abstractmethod
     def shape(self, feed: Fed, layer: int) -> tuple[int, ...]:
-        """Of the layer's input."""
+        """Returns the shape of the layer's input for this micro-batch."""
 
     @abstractmethod
     def _call(self, feed: Fed) -> Any:
-        """The model's own `forward`."""
+        """Calls the model's own `forward` on the micro-batch."""
 
     def watch(self, scopes: dict[int, Scope]) -> None:
-        """Replays the Python state in these scopes, by layer, and heeds the hooks that the blocks have now."""
+        """Starts to record and replay the Python state in these scopes, which are given by layer.
+
+        It also notes which blocks have backward hooks now, since only autograd runs those.
+        """
         self.replay.watch(scopes)
         for layer, modules in self._caches.items():
             self._caches[layer] = [module for module in modules if not self.replay.watches(module)]
@@ -111,75 +124,101 @@ class Chain(ABC, Generic[Batch, Fed]):
                 self._with_autograd.add(layer)
 
     def refuse(self, message: str) -> None:
-        """An error within a step would end the engine. So the step runs on, and is refused before its update."""
+        """Has the current step refused with this message, just before its update.
+
+        The step runs on until then, since an error within it would end the engine.
+        """
         self.replay.effects.refusals.append(message)
 
     def bundle(self, unfused: Collection[str]) -> None:
-        """Groups the parameters. Those that another optimizer updates have no moments, and so lie apart."""
+        """Groups the parameters into `self.bundles`.
+
+        `unfused` names those that the user's optimizer updates. They have no moments, and so get bundles of their own.
+        """
         groups: dict[tuple[Any, ...], dict[str, Tensor]] = defaultdict(dict)
         for name, parameter in self.parameters.items():
             supported = parameter.dtype in (torch.float32, torch.bfloat16) or not parameter.requires_grad
             require(supported, f"{name} is {parameter.dtype}, but only fp32 and bf16 parameters can be trained")
-            use = self.structure.users[name], name in self.structure.gathered, name not in unfused
-            groups[*use, parameter.dtype, parameter.requires_grad][name] = parameter
-        bundles = [Bundle(layers, Layout.of(members), *rest[:2]) for (layers, *rest), members in groups.items()]
+            layers = self.structure.users[name]
+            gathered = name in self.structure.gathered
+            fused = name not in unfused
+            groups[layers, gathered, fused, parameter.dtype, parameter.requires_grad][name] = parameter
+        bundles = [
+            Bundle(layers, Layout.of(members), gathered, fused)
+            for (layers, gathered, fused, *_), members in groups.items()
+        ]
         self.bundles = sorted(bundles, key=lambda bundle: bundle.layers)
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
-        """Gives parameters or buffers their memory."""
+        """Puts these tensors into the model, as the parameters or buffers of those names."""
         install(self.model, tensors, self._aliases)
         self.parameters |= {name: self.model.get_parameter(name) for name in tensors if name in self.parameters}
 
     def unbind(self, names: Iterable[str]) -> None:
+        """Puts the named parameters back on the meta device, so that the model holds none of their memory."""
         self.bind({name: torch.empty_like(self.parameters[name], device="meta") for name in names})
 
     def move_buffers(self, layers: Iterable[int]) -> None:
-        """Those outside the blocks move on every rank, since the side arguments come from them."""
+        """Moves these layers' buffers to the device.
+
+        Those outside the blocks move on every rank, since the side arguments come from them.
+        """
         wanted = {0, *layers}
         buffers = self.model.named_buffers()
         self.bind({name: buffer.to(self.device) for name, buffer in buffers if self._layer_holding(name) in wanted})
 
     def trained_by(self, layer: int) -> dict[str, Tensor]:
+        """Returns the parameters that get a gradient from this layer, by name."""
         layouts = [bundle.layout for bundle in self.bundles if layer in bundle.layers and bundle.layout.trainable]
         return {name: self.parameters[name] for layout in layouts for name in layout.names if name not in self.paused}
 
     def stored_buffers(self, layer: int) -> dict[str, Tensor]:
-        """Those that belong in a checkpoint, and that training may change."""
+        """Returns the layer's buffers that belong in a checkpoint. Training may change them."""
         return {name: self.model.get_buffer(name) for name in self._stored_buffers.get(layer, ())}
 
     def sides(self, feed: Fed) -> list[Side]:
-        """Each block's side arguments. They come from the inputs alone, so every rank makes its own."""
-        if feed.sides is None:
-            sides: list[Side] = []
+        """Returns each block's side arguments, such as masks and rotary tables, and keeps them in the feed.
 
-            def note(index: int, hidden: Tensor, side: Side) -> Any:
-                require(index == len(sides), "The model skipped a block. Turn layer dropout off in its config.")
-                sides.append(side)
-                output = self._in_place_of(feed, index, hidden, side)
-                if len(sides) == len(self.blocks):
-                    raise Reached
-                return self.as_result(index, output)
+        They come from the inputs alone, so every rank makes its own.
+        """
+        if feed.sides is not None:
+            return feed.sides
+        sides: list[Side] = []
 
-            absent = self._absent | self._buffer_copies(0)
-            with torch.no_grad(), substituted(self.model, absent), self.replay.recording(0) as feed.recordings[0]:
-                self._call_until_reached(feed, note)
-            require(len(sides) == len(self.blocks), "The model skipped a block. Turn layer dropout off in its config.")
-            feed.sides = sides
-        return feed.sides
+        def note(index: int, hidden: Tensor, side: Side) -> Any:
+            require(index == len(sides), "The model skipped a block. Turn layer dropout off in its config.")
+            sides.append(side)
+            output = self._in_place_of(feed, index, hidden, side)
+            if len(sides) == len(self.blocks):
+                raise Reached
+            return self.as_result(index, output)
+
+        absent = self._absent | self._buffer_copies(0)
+        with torch.no_grad(), substituted(self.model, absent), self.replay.recording(0) as feed.recordings[0]:
+            self._call_until_reached(feed, note)
+        require(len(sides) == len(self.blocks), "The model skipped a block. Turn layer dropout off in its config.")
+        feed.sides = sides
+        return sides
 
     def as_result(self, index: int, hidden: Tensor) -> Any:
-        """In the form that the block returns it."""
+        """Wraps a hidden state in the form that this block returns: bare, or first in a tuple."""
         extras = self.structure.traits[index].extras
         return hidden if extras is None else (hidden, *[None] * extras)
 
     def forward(self, layer: int, feed: Fed, hidden: Tensor | None, keep: bool = False) -> Tensor:
-        """With `keep`, a block's input and weights must stay where they are until its backward pass."""
+        """Runs the stem, for which `hidden` is None, or a block. Returns its output, detached.
+
+        With `keep`, a block keeps its activations. Its input and weights must then stay where they are until its
+        backward pass.
+        """
         feed.buffers[layer] = self._buffer_copies(layer)
         if hidden is None:
             with self._unchanged(0), self.replay.correcting(feed.recordings.get(0)):
                 return self._stem(feed).detach()
         index = layer - 1
-        block, traits, side = self.blocks[index], self.structure.traits[index], self.sides(feed)[index]
+        block = self.blocks[index]
+        traits = self.structure.traits[index]
+        side = self.sides(feed)[index]
         routing = self._routing(index, feed)
         with (
             self._unchanged(layer),
@@ -201,9 +240,10 @@ class Chain(ABC, Generic[Batch, Fed]):
     def backward(
         self, layer: int, feed: Fed, hidden: Tensor | None, gradient: Tensor, by_load: Tensor | None = None
     ) -> tuple[Tensor | None, Gradients]:
-        """The gradients of the input and of the parameters. The latter outlast `gradient`'s memory.
+        """Runs the backward pass of the stem or a block. Returns the gradients of its input and its parameters.
 
-        With a router loss, `by_load` is that loss's gradient for the experts' load.
+        `hidden` is the layer's input, and `gradient` is that of its output. The parameters' gradients outlast
+        `gradient`'s memory. With a router loss, `by_load` is that loss's gradient for the experts' load.
         """
         routed = by_load is not None and layer > 0 and self._routing(layer - 1, feed) is not None
         result, gradients = self._backward(layer, feed, hidden, [gradient, by_load] if routed else [gradient])
@@ -218,7 +258,7 @@ class Chain(ABC, Generic[Batch, Fed]):
     def _backward(
         self, layer: int, feed: Fed, hidden: Tensor | None, incoming: list[Any]
     ) -> tuple[Tensor | None, Gradients]:
-        """A layer that was not kept is recomputed, on copies of its buffers as they were."""
+        """Differentiates a layer. One that was not kept is recomputed first, on copies of its buffers as they were."""
         recording = None if layer in feed.graphs else feed.recordings.get(layer)
         with (
             substituted(self.model, feed.buffers.pop(layer)),
@@ -232,7 +272,9 @@ class Chain(ABC, Generic[Batch, Fed]):
                     return None, {}
                 return differentiate([output], incoming, None, weights)
             index = layer - 1
-            block, traits, side = self.blocks[index], self._backward_traits(layer), self.sides(feed)[index]
+            block = self.blocks[index]
+            traits = self._backward_traits(layer)
+            side = self.sides(feed)[index]
             if layer in feed.graphs:
                 outputs, leaf = feed.graphs.pop(layer)
                 result, gradients = differentiate(outputs, incoming, leaf, trainable(block))
@@ -257,12 +299,16 @@ class Chain(ABC, Generic[Batch, Fed]):
                 )
 
     def _backward_traits(self, layer: int) -> Traits:
-        """A block that changes state, or has a backward hook, is recomputed with autograd, as a random one is."""
+        """Returns the traits by which a block's backward pass is chosen.
+
+        A block that changes state, or has a backward hook, is recomputed with autograd, as a random one is.
+        """
         traits = self.structure.traits[layer - 1]
         return replace(traits, random=True) if layer in self._with_autograd or layer in self.replay.stateful else traits
 
     @torch.enable_grad()
     def _stem(self, feed: Fed) -> Tensor:
+        """Runs the model's `forward` up to the first block, and returns that block's input."""
         found: list[Tensor] = []
 
         def stop(index: int, hidden: Tensor, side: Side) -> None:
@@ -289,7 +335,7 @@ class Chain(ABC, Generic[Batch, Fed]):
             yield
 
     def _in_place_of(self, feed: Fed, index: int, hidden: Tensor, side: Side) -> Tensor:
-        """Any tensor of the shape of the block's output."""
+        """Returns what stands in for a block's output while side arguments are made: any tensor of its shape."""
         return hidden
 
     def _routing(self, index: int, feed: Fed) -> Routing | None:

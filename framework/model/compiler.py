@@ -1,4 +1,4 @@
-"""torch.compile, with no silent fallback."""
+"""Wraps torch.compile, so that code which cannot be compiled runs eagerly with a warning, and never silently."""
 
 import contextlib
 import threading
@@ -42,7 +42,7 @@ def with_workers(cores: int) -> Iterator[None]:
 
 
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    """Reads the options at each compilation, where `torch.compile(options=...)` would fix them."""
+    """Compiles a graph. It reads the options each time, where `torch.compile(options=...)` would fix them."""
     return compile_with_backward(graph, inputs, dict(_OPTIONS))
 
 

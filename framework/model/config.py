@@ -11,6 +11,8 @@ BYTES = "bytes"
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The `model` section of a job's config: a folder or hub name, or a shape to build with random weights."""
+
     path: str | None = None
     init: str | None = None
     tokenizer: str | None = None
@@ -31,15 +33,19 @@ class ModelConfig:
 
     @property
     def pretrained(self) -> bool:
+        """Whether the weights are read from `path`, and not drawn at random."""
         return self.path is not None and self.init != "random"
 
     @property
     def uses_shape(self) -> bool:
+        """Whether the model is built from `shape`, and not from a config.json."""
         return bool(self.shape) and not self.pretrained and self.path == self.shape_of
 
 
 @dataclass(frozen=True)
 class LoraConfig:
+    """The `lora` section of a job's config. Without a `rank` there are no adapters."""
+
     rank: int | None = None
     alpha: float | None = None
     dropout: float = 0.0
@@ -47,9 +53,10 @@ class LoraConfig:
     merge: bool = True
 
     def __post_init__(self) -> None:
-        others = self.alpha is not None or self.dropout or self.targets or not self.merge
+        has_other_keys = self.alpha is not None or self.dropout or self.targets or not self.merge
         require(
-            self.rank is not None or not others, "The lora keys have no effect without lora.rank. Give one, such as 16."
+            self.rank is not None or not has_other_keys,
+            "The lora keys have no effect without lora.rank. Give one, such as 16.",
         )
         for key, value in (("rank", self.rank), ("alpha", self.alpha)):
             require(value is None or 0 < value < math.inf, f"lora.{key} is {value}, but must be above 0")
@@ -57,6 +64,6 @@ class LoraConfig:
 
     @property
     def scaled_alpha(self) -> float:
-        """Whole where it can be, as peft declares it."""
+        """LoRA's alpha, by default twice the rank. It is an int where it can be, as peft declares it."""
         alpha = self.alpha or 2 * (self.rank or 0)
         return int(alpha) if alpha == int(alpha) else alpha

@@ -16,7 +16,7 @@ from framework.model.tensors import Substitution, substituted
 from framework.model.tracing.graph import leaves_and_summary
 from framework.model.tracing.masks import attends_outside, without_masks
 from framework.model.tracing.probe import Trial
-from framework.model.tracing.standins import Absent, Side, hidden_state, in_person
+from framework.model.tracing.standins import Absent, Side, call_real_block, hidden_state
 from framework.model.tracing.terms import CrossEntropies
 from framework.ops.device import generator, own_random_state, seed_all
 from framework.ops.torch_private import gradient_hooks, tree_leaves, tree_map_only
@@ -31,7 +31,7 @@ _ONLY_THE_LAST = (
 
 @dataclass(frozen=True)
 class ModuleBatch:
-    """A batch or a part of one. Every tensor's first dimension counts its rows."""
+    """A batch for any module, or a part of one. Every tensor's first dimension counts its rows."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -52,12 +52,15 @@ class ModuleBatch:
         return self.mapped(lambda tensor: tensor[which] if tensor.ndim else tensor)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "ModuleBatch":
+        """Returns a batch with `change` applied to every tensor."""
         args, kwargs, labels = tree_map_only(Tensor, change, (self.args, self.kwargs, self.labels))
         return ModuleBatch(args, kwargs, labels, self.targets)
 
 
 @dataclass
 class ModuleFeed(Feed):
+    """The feed of any module: its rows on the device, and the seed and shapes that its calls share."""
+
     rows: ModuleBatch
     seed: int | None = None
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of each layer's input
@@ -74,15 +77,17 @@ class Task:
     observer: Callable[[Any, ModuleBatch], None] | None = None  # is shown the output, and then there is no loss
 
     def output(self, rows: ModuleBatch) -> Any:
-        """On copies, since the stem runs several times, and may write to its inputs."""
+        """Calls the model on copies of the inputs, since the stem runs several times and may write to them."""
 
         def copy(tensor: Tensor) -> Tensor:
-            return tensor.to(self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype, copy=True)
+            dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
+            return tensor.to(dtype, copy=True)
 
         args, kwargs = tree_map_only(Tensor, copy, (rows.args, rows.kwargs))
         return self.model(*args, **kwargs)
 
     def mean(self, rows: ModuleBatch) -> Tensor:
+        """Calls the model and returns its loss. With an observer, it shows that the output and returns zero."""
         output = self.output(rows)
         if self.dtype == torch.bfloat16:
             output = tree_map_only(Tensor, lambda t: t.float() if t.dtype == self.dtype else t, output)
@@ -94,19 +99,24 @@ class Task:
         return loss.reshape(())
 
     def counted(self, rows: ModuleBatch) -> tuple[Tensor, Tensor | float]:
-        """The mean, and how many terms it is over. A loss may leave out more than the labels show."""
+        """Returns the loss, and how many terms it is the mean of. A loss may leave out more than the labels show."""
         if not self.counts or self.observer:
             return self.mean(rows), rows.targets
         with CrossEntropies() as calls:
             mean = self.mean(rows)
-        return mean, calls.only.terms() if calls.only and calls.only.is_mean else rows.targets
+        if calls.only and calls.only.is_mean:
+            return mean, calls.only.terms()
+        return mean, rows.targets
 
     def trial(self, rows: ModuleBatch, device: torch.device) -> Trial:
-        there = rows.mapped(lambda tensor: tensor.to(device))
-        return Trial(lambda: self.mean(there), device)
+        """Returns a call of the model and its loss on these rows, for the probe."""
+        on_device = rows.mapped(lambda tensor: tensor.to(device))
+        return Trial(lambda: self.mean(on_device), device)
 
 
 class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
+    """The chain that the `Trainer` runs. Its head is the module's whole `forward` and the loss, past stand-ins."""
+
     def __init__(self, task: Task, trial: Trial, blocks: Sequence[str], largest: ModuleBatch, compiled: bool) -> None:
         super().__init__(task.model, trial.device, compiled, trial, blocks)
         self.move_buffers([0])  # shapes come from running the stem
@@ -136,19 +146,21 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
     @contextlib.contextmanager
     def observed_by(self, observer: Callable[[Any, ModuleBatch], None]) -> Iterator[None]:
         """Shows `observer` the model's output and the micro-batch for a while, in place of taking the loss."""
-        own, self.task = self.task, replace(self.task, observer=observer)
+        original = self.task
+        self.task = replace(original, observer=observer)
         try:
             yield
         finally:
-            self.task = own
+            self.task = original
 
     def plan_for(self, largest: ModuleBatch) -> None:
-        """Sets the largest micro-batch."""
+        """Sets the largest micro-batch, which memory is planned for."""
         self._largest = largest
 
     def graphs_of(self, rows: ModuleBatch) -> set[str]:
-        """The summary of the graph that the loss has now, from a call with zeros for the head's weights and input."""
-        feed, weights = self.feed(replace(rows, targets=1)), dict[str, Tensor]()
+        """Returns a summary of the loss's autograd graph, from a call with zeros for the head's weights and input."""
+        feed = self.feed(replace(rows, targets=1))
+        weights: dict[str, Tensor] = {}
         for name, first in self._first_name.items():
             if self.head in self.structure.users.get(first, ()):
                 weight = self.parameters[first]
@@ -164,6 +176,7 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
         return self.replay.take_effects().graphs
 
     def sides(self, feed: ModuleFeed) -> list[Side]:
+        """Returns each block's side arguments, and has the step refused if they use a block's or the head's weights."""
         if feed.sides is not None:
             return feed.sides
         with self._without_blocks.applied(), self._unused(self._elsewhere | self._head_only):
@@ -177,10 +190,10 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
 
     def require_within(self, batches: Sequence[ModuleBatch], limits: Limits) -> None:
         most = [list(tensor.shape) for tensor in self._largest.tensors]
-        for shapes in ([list(tensor.shape) for tensor in batch.tensors] for batch in batches):
-            alike = list(map(len, shapes)) == list(map(len, most))
+        for batch in batches:
+            shapes = [list(tensor.shape) for tensor in batch.tensors]
             require(
-                alike and all(a <= b for pair in zip(shapes, most, strict=True) for a, b in zip(*pair, strict=True)),
+                _fit_within(shapes, most),
                 f"A micro-batch has tensors of shapes {shapes}, but memory is planned for the example's {most}. "
                 "Give the largest batch as the example.",
             )
@@ -199,19 +212,21 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
 
     def _mean_loss(self, feed: ModuleFeed, hidden: Tensor) -> tuple[Tensor, Tensor | float]:
         """Runs the whole `forward`, with `hidden` as the last block's output."""
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self.device.type)
+        with_grad = torch.is_grad_enabled()
+        with_autocast = torch.is_autocast_enabled(self.device.type)
         passed_on: list[Tensor] = []
 
         def skip(index: int, given: Tensor, side: Side) -> Any:
             before_blocks.close()  # the loss may call another model that shares the config
             if passed_on and (given is not passed_on[-1] or gradient_hooks(given)):
                 raise HeadraceError(f"The model has begun to compute between blocks {index - 1} and {index}.")
-            if modes[0] and modes != (torch.is_grad_enabled(), torch.is_autocast_enabled(self.device.type)):
+            same_modes = torch.is_grad_enabled() and torch.is_autocast_enabled(self.device.type) == with_autocast
+            if with_grad and not same_modes:
                 raise HeadraceError(f"The model has begun to call block {index} under no_grad or autocast.")
             if _needs_gradient(side.args) or _needs_gradient(side.kwargs.values()):
                 raise HeadraceError(f"An argument of block {index} has begun to come from weights or another block.")
             if index < len(self.blocks) - 1:
-                passed_on.append(self._zeros(feed, index + 2).requires_grad_(modes[0]))
+                passed_on.append(self._zeros(feed, index + 2).requires_grad_(with_grad))
                 return self.as_result(index, passed_on[-1])
             catch_up()
             checks.enter_context(self._unused(self._stem_in_head))
@@ -232,23 +247,24 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
 
     @contextlib.contextmanager
     def _unused(self, weights: Mapping[str, Absent]) -> Iterator[None]:
-        """Has the step refused if this work uses any of these."""
+        """Has the step refused if the code inside the `with` uses any of these weights."""
         for zeros in weights.values():
             zeros.used = False
         yield
-        for name in (name for name, zeros in weights.items() if zeros.used):
+        used = [name for name, zeros in weights.items() if zeros.used]
+        for name in used:
             if self._first_name[name] in self.parameters:
                 self.refuse(f"{name} is used outside the layer that holds it. {_ONLY_THE_LAST}")
             else:
                 self.refuse(f"The model uses {name}, which the example did not reach. Give an example that does.")
 
     def _require_own_graph(self, loss: Tensor, hidden: Tensor) -> None:
-        """The gradient of anything but `hidden` and the head's weights would be dropped."""
+        """Refuses a loss that depends on more than `hidden` and the head's weights, since other gradients are lost."""
         leaves, summary = leaves_and_summary(loss)
         self.replay.effects.graphs.add(summary)
         names = [name for bundle in self.bundles if self.head in bundle.layers for name in bundle.layout.names]
-        own = {id(hidden), *(id(operator.attrgetter(name)(self.model)) for name in names)}
-        require(leaves <= own, f"The loss has a term from inside a block or from the stem. {_ONLY_THE_LAST}")
+        allowed = {id(hidden), *(id(operator.attrgetter(name)(self.model)) for name in names)}
+        require(leaves <= allowed, f"The loss has a term from inside a block or from the stem. {_ONLY_THE_LAST}")
         require(
             id(hidden) in leaves or not leaves,
             "The loss has stopped depending on the blocks. To freeze them, call requires_grad_(False) on them.",
@@ -259,30 +275,38 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
         return self.task.mean(feed.rows)
 
     def _seed(self, feed: ModuleFeed) -> None:
-        """Every call draws alike, since noise from before the blocks may reach their side arguments or the loss."""
+        """Seeds every call on a micro-batch alike, since the stem's noise may reach side arguments or the loss."""
         if feed.seed is None:
             feed.seed = generator(self.device).initial_seed()
         seed_all(self.device, feed.seed)
 
     def _in_place_of(self, feed: ModuleFeed, index: int, hidden: Tensor, side: Side) -> Tensor:
         if not self._keeps_shape and (index, hidden.shape) not in self._shapes:
-            self._shapes[index, hidden.shape] = self._tried(index, hidden, side).shape
+            self._shapes[index, hidden.shape] = self._run_on_zeros(index, hidden, side).shape
         feed.shapes[index + 1] = hidden.shape
         feed.shapes[index + 2] = self._shapes.get((index, hidden.shape), hidden.shape)
         return self._zeros(feed, index + 2)
 
-    def _tried(self, index: int, hidden: Tensor, side: Side) -> Tensor:
-        """A block's output with zeros for weights, which every rank can find."""
+    def _run_on_zeros(self, index: int, hidden: Tensor, side: Side) -> Tensor:
+        """Runs a block with zeros for weights, so that every rank can find the shape of its output."""
         block = self.blocks[index]
         weights = block.named_parameters(remove_duplicate=False)
         tensors: dict[str, Tensor] = {name: Absent.like(weight, self.device) for name, weight in weights}
-        tensors |= {name: kept.to(self.device, copy=True) for name, kept in block.named_buffers(remove_duplicate=False)}
+        buffers = block.named_buffers(remove_duplicate=False)
+        tensors |= {name: buffer.to(self.device, copy=True) for name, buffer in buffers}
         with substituted(block, tensors), own_random_state(self.device), self.replay.undoing(index + 1):
-            return hidden_state(in_person(block, hidden.contiguous().clone(), side))
+            return hidden_state(call_real_block(block, hidden.contiguous().clone(), side))
 
     def _zeros(self, feed: ModuleFeed, layer: int) -> Tensor:
         zero = torch.zeros((), dtype=self.structure.inputs[layer].dtype, device=self.device)
         return zero.expand(feed.shapes[layer])
+
+
+def _fit_within(shapes: list[list[int]], limits: list[list[int]]) -> bool:
+    """Whether each shape has as many dimensions as its limit, and none of them larger."""
+    if list(map(len, shapes)) != list(map(len, limits)):
+        return False
+    return all(all(map(operator.le, shape, limit)) for shape, limit in zip(shapes, limits, strict=True))
 
 
 def _needs_gradient(values: Iterable[Any]) -> bool:

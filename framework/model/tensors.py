@@ -12,12 +12,13 @@ from framework.ops.torch_private import own_buffers, own_parameters, unsaved_buf
 
 
 def named_tensors(module: nn.Module, tied_too: bool = False) -> dict[str, Tensor]:
+    """Returns the parameters and buffers by name. With `tied_too`, a tied one appears under each of its names."""
     parameters = module.named_parameters(remove_duplicate=not tied_too)
     return dict(itertools.chain(parameters, module.named_buffers(remove_duplicate=not tied_too)))
 
 
 def aliases(module: nn.Module) -> dict[str, list[str]]:
-    """All the names of each tensor, under its first."""
+    """Returns all the names of each parameter and buffer, under its first name."""
     names: dict[int, list[str]] = defaultdict(list)
     for name, tensor in named_tensors(module, tied_too=True).items():
         names[id(tensor)].append(name)
@@ -25,7 +26,7 @@ def aliases(module: nn.Module) -> dict[str, list[str]]:
 
 
 def install(module: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[str, list[str]] | None = None) -> None:
-    """Puts new tensors in for good. `names` is `aliases(module)`, for callers that have it."""
+    """Replaces tensors for good, under all their tied names. `names` is `aliases(module)`, if the caller has it."""
     names = names or aliases(module)
     for name, tensor in tensors.items():
         table, key = _entry(module, name)
@@ -37,20 +38,24 @@ def install(module: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[str
 
 
 class Substitution:
-    """Tensors that can be put in under exactly these names. The places are found once, so each use is quick."""
+    """Tensors that can be swapped into a module under exactly these names, and out again.
+
+    The places are found once, so each use is quick.
+    """
 
     def __init__(self, module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         self._entries = [_entry(module, name) for name in tensors]
         self._tensors = list(tensors.values())
 
     def swap(self) -> None:
-        """Exchanges them with those that the module has, so a second call undoes the first."""
+        """Exchanges the tensors with those that the module has, so a second call undoes the first."""
         tensors, self._tensors = self._tensors, [table[key] for table, key in self._entries]
         for (table, key), tensor in zip(self._entries, tensors, strict=True):
             table[key] = tensor
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Swaps the tensors in for the length of a `with` block."""
         self.swap()
         try:
             yield
@@ -59,14 +64,17 @@ class Substitution:
 
 
 def substituted(module: nn.Module, tensors: Mapping[str, Tensor]) -> contextlib.AbstractContextManager[None]:
-    """Puts tensors in for a while, under exactly these names."""
+    """Swaps tensors into a module for the length of a `with` block, under exactly these names."""
     return Substitution(module, tensors).applied()
 
 
 @contextlib.contextmanager
 def caches_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Puts back the attributes and unsaved buffers that a call replaces."""
-    saved = [(m, dict(vars(m)), {key: own_buffers(m)[key] for key in unsaved_buffers(m)}) for m in modules]
+    """Restores afterwards the attributes and unsaved buffers that the code inside the `with` replaces."""
+    saved = [
+        (module, dict(vars(module)), {key: own_buffers(module)[key] for key in unsaved_buffers(module)})
+        for module in modules
+    ]
     try:
         yield
     finally:
@@ -77,7 +85,7 @@ def caches_restored(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Afterwards each submodule has its own mode again."""
+    """Puts the model in training or evaluation mode for a while. Afterwards each submodule has its own mode again."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.train(training)
@@ -88,6 +96,8 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 def _entry(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    """Returns the dict that holds the named parameter or buffer, and its key there."""
     path, _, key = name.rpartition(".")
     owner = module.get_submodule(path)
-    return own_parameters(owner) if key in own_parameters(owner) else own_buffers(owner), key
+    table = own_parameters(owner) if key in own_parameters(owner) else own_buffers(owner)
+    return table, key

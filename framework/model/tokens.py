@@ -22,6 +22,8 @@ _MANY_TOKENS = 16384
 
 
 class TokenChain(Chain[MicroBatch, TokenFeed]):
+    """The chain of a transformers causal language model. An objective calls `logits` to run its head."""
+
     def __init__(self, model: Any, device: torch.device, compiled: bool, router_loss: float = 0.0) -> None:
         super().__init__(model, device, compiled, Trial.on_tokens(model), blocks_in(model, blocks_path(model)))
         self.vocabulary = self.structure.result[-1]
@@ -37,7 +39,8 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
         return TokenFeed.of(batch, self.device, is_variable_length(self.model))
 
     def largest(self, limits: Limits) -> TokenFeed:
-        return self.feed(limits.largest(min(self.vocabulary, self.model.get_input_embeddings().weight.shape[0])))
+        embedded = self.model.get_input_embeddings().weight.shape[0]
+        return self.feed(limits.largest(min(self.vocabulary, embedded)))
 
     def require_within(self, batches: Sequence[MicroBatch], limits: Limits) -> None:
         shapes = [tuple(batch.input_ids.shape) for batch in batches]
@@ -59,14 +62,15 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
 
     def logits(self, states: Tensor) -> Tensor:
         """Runs the model's own head on some tokens' outputs of the last block, as tokens x features."""
+        tensors = self._absent_in_head | self._buffer_copies(0) | self._buffer_copies(self.head)
         # The head treats each token alone, so tokens go in as rows of length one, and no mask grows with them.
-        absent, copies = self._absent_in_head, self._buffer_copies(0) | self._buffer_copies(self.head)
         input_ids = torch.zeros(len(states), 1, dtype=torch.int64, device=self.device)
 
         def skip(index: int, hidden: Tensor, side: Side) -> Any:
-            return self.as_result(index, states[:, None].clone() if index == len(self.blocks) - 1 else hidden)
+            is_last = index == len(self.blocks) - 1
+            return self.as_result(index, states[:, None].clone() if is_last else hidden)
 
-        with substituted(self.model, absent | copies), without_masks(self._masking_configs), self._standing_in(skip):
+        with substituted(self.model, tensors), without_masks(self._masking_configs), self._standing_in(skip):
             return call_model(self.model, input_ids).logits.flatten(0, 1)
 
     def _call(self, feed: TokenFeed) -> Any:

@@ -31,7 +31,7 @@ _TIED = "tie_word_embeddings"
 
 
 def write_config(model: Any, stop_tokens: Sequence[int], path: Path) -> None:
-    """The model's own config is not changed."""
+    """Writes the model's config to `path`, with these stop tokens added. The model's own config is not changed."""
     config = model.config
     # Not through save_pretrained, which refuses settings that loading accepts.
     values = config._decode_special_floats(json.loads(config.to_json_string()))  # version 4 reads a bare Infinity
@@ -51,7 +51,7 @@ def write_config(model: Any, stop_tokens: Sequence[int], path: Path) -> None:
 
 
 def _add_stop_tokens(kind: Any, values: dict[str, Any], learned: Sequence[int]) -> None:
-    """Adds them at the top, and in the text model's config where it has its own."""
+    """Adds the tokens to `eos_token_id`, at the top and in the text model's config where that has its own."""
     for part in (values, values.get("text_config") or {}):
         if part is not values and "eos_token_id" not in part:
             continue
@@ -88,10 +88,12 @@ def _as_read(kind: Any, values: dict[str, Any]) -> dict[str, Any] | None:
 
 def _spelled_for_version_4(part: dict[str, Any]) -> dict[str, Any]:
     """The keys that version 4 needs, for one config without those nested in it."""
-    kind, keys = part.get("model_type", ""), dict[str, Any]()
+    kind = part.get("model_type", "")
+    keys: dict[str, Any] = {}
     if part.get("dtype"):
         keys["torch_dtype"] = part["dtype"]
-    if (listing := _LAYER_LISTS.get(kind)) and part.get(listing):
+    listing = _LAYER_LISTS.get(kind)
+    if listing and part.get(listing):
         keys[listing] = [_LAYER_NAMES.get(name, name) for name in part[listing]]
     rope = part.get("rope_parameters") or {}
     if kind in _BASES and rope.get("full_attention"):

@@ -29,7 +29,10 @@ class _StoredName(NamedTuple):
 
 
 class StoredWeights:
-    """Opening reads only the headers, and refuses files that do not match the model."""
+    """Reads a model's tensors from safetensors files, one at a time, by their names in the model.
+
+    Opening reads only the headers, and refuses files that do not match the model.
+    """
 
     def __init__(self, model: Any, files: Sequence[Path]) -> None:
         self._model = model
@@ -42,7 +45,8 @@ class StoredWeights:
         converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
         self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         self._unused: list[str] = []
-        self._sources = self._match([t for t in transforms if isinstance(t, loading.WeightRenaming)], converters)
+        renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
+        self._sources = self._match(renamings, converters)
         # The export then undoes only what this checkpoint needed.
         model._weight_conversions = [transform for transform in transforms if transform.was_used()]
         # One stored tensor may split into several parameters. It is filed under the first.
@@ -50,6 +54,7 @@ class StoredWeights:
         self._refuse_mismatch()
 
     def __call__(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the named tensors that are stored. Refuses tied ones whose stored copies differ."""
         for name in names:
             stored = [alias for alias in self._aliases[name] if alias in self._filed_under]
             if not stored:
@@ -77,10 +82,11 @@ class StoredWeights:
         return columns
 
     def unused(self) -> Iterator[tuple[str, Tensor]]:
-        """What the checkpoint holds for other programs, such as heads that draft tokens."""
+        """Yields the stored tensors that the model does not load, such as heads that draft tokens for a server."""
         return ((key, self._tensor(key)) for key in self._unused)
 
     def _match(self, renamings: list[Any], converters: list[Any]) -> dict[str, list[_StoredName]]:
+        """Maps each of the model's names to the stored tensors that it is made from, and notes those left over."""
         sources: dict[str, list[_StoredName]] = defaultdict(list)
         unexpected: list[str] = []
         prefix = self._model.base_model_prefix
@@ -100,7 +106,7 @@ class StoredWeights:
         return sources
 
     def _refuse_other_head(self, unexpected: list[str]) -> None:
-        """Finds a head by its weights, where the config does not say that the checkpoint is a language model's."""
+        """Refuses a checkpoint with another head's weights, unless its config says that it is a language model's."""
         model = self._model
         if names_language_model(model):
             return
@@ -110,6 +116,7 @@ class StoredWeights:
         require(not heads, other_head(model, f"has a head of its own, {_some(heads)}"))
 
     def _targets(self, first: str) -> list[str]:
+        """Returns the names of all parameters that are made from the same stored tensors as `first`."""
         pattern = self._sources[first][0].pattern
         targets = self._converters[pattern].target_patterns if pattern else [first]
         return [first, *(first.replace(targets[0], target) for target in targets[1:])]
@@ -152,7 +159,7 @@ class StoredWeights:
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Some of the model's tensors, with the names and shapes that `save_pretrained` would write."""
+    """Converts some of the model's tensors to the names and shapes that `save_pretrained` would write."""
     return loading.revert_weight_conversion(model, tensors)
 
 

@@ -29,11 +29,11 @@ class WeightDigests:
         self._refusal = refusal
 
     def of_chain(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Passes on tensors that have the loaded model's names."""
+        """Passes on and checks tensors that have the loaded model's names."""
         return self._checked(tensors, "")
 
     def of_untrained(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Passes on those that an export only copies, which have their stored names."""
+        """Passes on and checks tensors that an export only copies, which have their stored names."""
         return self._checked(tensors, "untrained/")
 
     def _checked(self, tensors: Iterable[tuple[str, Tensor]], prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -59,7 +59,7 @@ def _blocks(tensor: Tensor) -> list[memoryview]:
 
 
 def fingerprint_of(files: Sequence[Path]) -> str:
-    """A digest of samples. It tells models apart before they load, but may miss a small change."""
+    """Returns a digest of samples of the files. It tells models apart before they load, but may miss a small change."""
     digest = hashlib.sha256()
     for path in files:
         try:

@@ -17,17 +17,21 @@ def names_language_model(model: Any) -> bool:
 
 
 def refuse_other_head(model: Any) -> None:
-    """Goes by the class that the config names. With tied embeddings, such a checkpoint would load without a fault."""
+    """Refuses a checkpoint whose config names a class with another head.
+
+    With tied embeddings, such a checkpoint would load without a fault.
+    """
     others = [name for name in model.config.architectures or () if _OTHER_HEAD.search(name)]
     require(not others or names_language_model(model), other_head(model, f"was saved from a {', '.join(others)}"))
 
 
 def other_head(model: Any, sign: str) -> str:
-    """Words the refusal. Only with tied embeddings does such a checkpoint have an output layer to train."""
+    """Returns the message that refuses such a checkpoint. `sign` says how it was recognised."""
     refusal = (
         f"The checkpoint {sign}, so it is a classifier, a reward model or the like. Training it on next tokens would "
         "lose that head. Give model.path the language model that it was made from."
     )
+    # Only with tied embeddings does such a checkpoint have an output layer to train.
     if not getattr(model.config, "tie_word_embeddings", False):
         return refusal
     return f'{refusal} Or, to train it as one, set "architectures" to ["{type(model).__name__}"] in its config.json.'

@@ -15,11 +15,15 @@ from framework.ops.device import generator, own_random_state
 
 
 def seed_from(*parts: object) -> int:
+    """Hashes its arguments into a seed that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 def initialize_buffers(model: Any) -> None:
-    """Buffers that a checkpoint holds are overwritten later. The others, such as rotary tables, are made only here."""
+    """Gives the model's buffers on the meta device their first values, on the CPU.
+
+    Buffers that a checkpoint holds are overwritten later. The others, such as rotary tables, are made only here.
+    """
     buffers = {name: torch.zeros_like(buffer, device="cpu") for name, buffer in model.named_buffers() if buffer.is_meta}
     with own_random_state(torch.device("cpu")):
         torch.default_generator.manual_seed(0)  # every rank must come to the same values
@@ -27,7 +31,10 @@ def initialize_buffers(model: Any) -> None:
 
 
 def random_weights(model: Any, seed: int, device: torch.device, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-    """Seeded by name, so a layer starts the same on whichever rank owns it."""
+    """Yields the named parameters as the model's own initialisers draw them.
+
+    They are seeded by name, so a layer starts the same on whichever rank owns it.
+    """
     shapes = {name: parameter.shape for name, parameter in model.named_parameters() if name in names}
     blank = {name: torch.nn.Parameter(torch.full(shape, math.nan, device=device)) for name, shape in shapes.items()}
     with own_random_state(device):
@@ -40,7 +47,10 @@ def random_weights(model: Any, seed: int, device: torch.device, names: Sequence[
 
 @torch.no_grad()
 def _initialized(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Children go before their parents, which may rescale what they hold, as in `initialize_weights`."""
+    """Runs the initialisers of the modules that hold these tensors, and returns the tensors' values.
+
+    Children go before their parents, which may rescale what they hold, as in `initialize_weights`.
+    """
     paths = {name.rsplit(".", cut)[0] for name in tensors for cut in range(1, name.count(".") + 1)}
 
     def visit(module: Any, path: str, owner: Any) -> None:

@@ -30,6 +30,8 @@ _PROCESSORS = ("processor", "preprocessor", "video_preprocessor")
 
 @dataclass(frozen=True)
 class Origin:
+    """A job's model on the meta device, with its adapters and the source of its first weights."""
+
     config: ModelConfig
     base: Any  # the skeleton, with no adapters
     adapter: Adapter | None
@@ -42,22 +44,26 @@ class Origin:
         return self.adapter.model if self.adapter else self.base
 
     def weights(self) -> Weights:
+        """Returns the function that yields the first weights of `model`: read or drawn, with any new adapters."""
         base = self._base_weights
         return functools.partial(self.adapter.weights, base, self.seed) if self.adapter else base
 
     def first_columns(self, name: str, count: int) -> Tensor:
-        """The start of each row of a pretrained matrix, in fp32."""
+        """Reads the start of each row of a pretrained matrix, in fp32."""
         assert isinstance(self._base_weights, StoredWeights)
         return self._base_weights.first_columns(name, count)
 
     def fingerprint(self) -> str | None:
-        """Of pretrained weights. It samples the files, which tells models apart, and is no check for damage."""
+        """Returns a digest of the pretrained weights, or None for random ones.
+
+        It samples the files, which tells models apart, and is no check for damage.
+        """
         if not self.config.pretrained or self.config.path is None:
             return None
         return fingerprint_of(weight_files(self.config.path))
 
     def router_loss(self) -> float:
-        """Its coefficient."""
+        """Returns the router loss's coefficient: the job's if it gives one, or else that of the model's config."""
         if self.config.router_loss is not None:
             return self.config.router_loss
         coefficient = configured_coefficient(self.base)
@@ -73,7 +79,10 @@ class Origin:
         return coefficient
 
     def untrained(self, trained: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        """What is stored beside the chain: other towers, and what transformers does not load."""
+        """Yields the tensors that an export copies from outside the chain, under their stored names.
+
+        Those are other towers, and what transformers does not load.
+        """
         in_chain = {id(self.model.get_parameter(name)) for name in trained}
         others = [name for name, weight in self.model.named_parameters() if id(weight) not in in_chain]
         for group in stored_together(others):
@@ -85,10 +94,13 @@ class Origin:
 
     @cached_property
     def files(self) -> list[Path]:
-        """The settings for images, video and sound, without which a server refuses the model."""
-        if self.config.path is None or self.config.uses_shape or self.base.config.get_text_config() is self.base.config:
+        """The files of settings for images, video and sound. An export needs them, or a server refuses the model."""
+        if self.config.path is None or self.config.uses_shape:
             return []
-        return [file for name in _PROCESSORS if (file := find_file(self.config.path, f"{name}_config.json"))]
+        if self.base.config.get_text_config() is self.base.config:  # a model of text alone
+            return []
+        found = [find_file(self.config.path, f"{name}_config.json") for name in _PROCESSORS]
+        return [file for file in found if file]
 
     @cached_property
     def _base_weights(self) -> Weights:

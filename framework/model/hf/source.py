@@ -21,7 +21,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def find_file(path: str, name: str) -> Path | None:
-    """A file of a model folder or hub repository, downloaded if need be."""
+    """Returns a file of a model folder or hub repository, downloaded if need be, or None if there is none."""
     if Path(path).is_dir():
         file = Path(path) / name
         return file if file.is_file() else None
@@ -35,11 +35,12 @@ def find_file(path: str, name: str) -> Path | None:
 
 
 def lasting_name(path: str | None) -> str | None:
-    """A hub name, or a path that holds in any working directory."""
+    """Makes a folder's path absolute, so that it holds in any working directory. A hub name stays as it is."""
     return str(Path(path).absolute()) if path and Path(path).is_dir() else path
 
 
 def weight_files(path: str) -> list[Path]:
+    """Returns a model's safetensors files: the single one, or all that its index lists."""
     if single := find_file(path, WEIGHTS):
         return [single]
     index = find_file(path, INDEX)
@@ -59,7 +60,7 @@ def weight_files(path: str) -> list[Path]:
 
 
 def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
-    """The model with its parameters on the meta device."""
+    """Builds the causal language model that the config describes, with its parameters on the meta device."""
     try:
         if config.uses_shape:
             return skeleton(_config_of(config.shape), dtype)
@@ -75,8 +76,9 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
             config.path if trusted else file.parent, trust_remote_code=trusted
         )
         model = skeleton(values, dtype, trusted)
-        for weight in model.parameters() if config.pretrained else ():
-            weight.requires_grad_(weight.is_floating_point())  # as from_pretrained does, even to a fixed table
+        if config.pretrained:
+            for weight in model.parameters():
+                weight.requires_grad_(weight.is_floating_point())  # as from_pretrained does, even to a fixed table
         if generation := find_file(config.path, "generation_config.json"):
             model.generation_config = transformers.GenerationConfig.from_pretrained(generation.parent)
         return model
@@ -89,8 +91,8 @@ def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
 
 def library_class(model: Any) -> str | None:
     """Names the model class of transformers that this model is, or derives from. Remote code has none."""
-    own = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
-    return next((kind.__name__ for kind in own if not kind.__name__.endswith("PreTrainedModel")), None)
+    bases = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    return next((kind.__name__ for kind in bases if not kind.__name__.endswith("PreTrainedModel")), None)
 
 
 def open_as(class_name: str, folder: Path) -> Any:
@@ -126,6 +128,7 @@ def refuse_adapter(path: str) -> None:
 
 
 def _require_own_code(path: str, file: Path, trusted: bool) -> None:
+    """Refuses a model that needs code from its own repository, unless the user trusts that code."""
     values = transformers.PreTrainedConfig.get_config_dict(file.parent)[0]
     require(
         trusted or not values.get("auto_map") or values.get("model_type") in transformers.CONFIG_MAPPING,
@@ -134,17 +137,21 @@ def _require_own_code(path: str, file: Path, trusted: bool) -> None:
 
 
 def position_limit(model: Any) -> int | None:
+    """Returns the longest row that the model's config allows, or None if it gives no limit."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return positions if positions and positions > 0 else None
 
 
 def config_values(model: Any) -> dict[str, Any]:
-    """Without the private ones, such as the path that it came from."""
+    """Returns the model's config as a dict, without private keys such as the path that it came from."""
     return {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
 
 
 def _config_of(shape: dict[str, Any]) -> Any:
-    """A config class takes any key, and would keep a misspelt one without using it."""
+    """Builds a transformers config from `model.shape`, and checks its keys.
+
+    A config class takes any key, and would keep a misspelt one without using it.
+    """
     require("model_type" in shape, "model.shape needs a model_type, such as llama")
     defaults = transformers.AutoConfig.for_model(shape["model_type"])
     for key in shape:
@@ -156,15 +163,19 @@ def _config_of(shape: dict[str, Any]) -> Any:
 
 
 def _require_causal(model: Any) -> None:
-    """A token that sees later ones sees its target, and the padding."""
-    config, problem = model.config.get_text_config(), f"In this {type(model).__name__}, tokens attend to later ones"
+    """Refuses a config under which a token sees later ones, since it would see its target and the padding."""
+    config = model.config.get_text_config()
+    problem = f"In this {type(model).__name__}, tokens attend to later ones"
     require(getattr(config, "is_causal", None) is not False, f"{problem}, since its config sets is_causal to false")
     causal = any(getattr(module, "is_causal", False) for module in model.modules())
     require(causal or getattr(config, "is_decoder", True), f"{problem}. Set is_decoder to true in its config.")
 
 
 def _auto_class(config: Any) -> Any:
-    """For a checkpoint with a vision tower, the causal class may build the text model alone, under other names."""
+    """Chooses the auto class that builds the whole model.
+
+    For a checkpoint with a vision tower, the causal class may build the text model alone, under other names.
+    """
     composite = config.get_text_config() is not config
     if composite and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
@@ -179,7 +190,7 @@ def _keep_soft_cap(model: Any) -> None:
 
 
 def skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """Dtypes and buffers are those that `from_pretrained` would give."""
+    """Builds a model with its parameters on the meta device, and the dtypes and buffers of `from_pretrained`."""
     require(
         not any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())),
         "The model's weights are quantized, and cannot be trained. Use its bf16 or fp32 release.",
@@ -188,8 +199,8 @@ def skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -
         model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     _keep_soft_cap(model)
     _require_causal(model)
-    if kept := model._get_dtype_plan(dtype):
-        pattern = build_glob_alternation(list(kept))[0]
+    if in_fp32 := model._get_dtype_plan(dtype):
+        pattern = build_glob_alternation(list(in_fp32))[0]
         stored = model.state_dict().keys()
         tensors = named_tensors(model).items()
         install(model, {name: tensor.float() for name, tensor in tensors if name in stored and pattern.search(name)})

@@ -22,7 +22,10 @@ def token_ids(value: int | Sequence[int] | None) -> list[int]:
 
 
 def add_stop_tokens(model: Any, tokenizer: Any, learned: Sequence[int]) -> None:
-    """Notes the tokens for the export. The model's config stays as it is, since a resumed run is compared by it."""
+    """Notes the `learned` stop tokens in the generation config and the tokenizer, for the export.
+
+    The model's config stays as it is, since a resumed run is compared by it.
+    """
     # Without replies, it is the tokenizer's EOS that ends each text, and the model's settings may name another.
     ends = learned or token_ids(getattr(tokenizer, "eos_token_id", None))
     if model.can_generate():

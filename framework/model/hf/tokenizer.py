@@ -25,7 +25,10 @@ REPLACED_EOS = "replaced_eos"
 
 
 class Tokenizer:
-    """Loads on first use, since rows of token ids need no tokenizer and a preset's would need the network."""
+    """A function that returns the job's tokenizer, or refuses if there is none.
+
+    It loads on first use, since rows of token ids need no tokenizer and a preset's would need the network.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         self._config = config
@@ -38,7 +41,7 @@ class Tokenizer:
         return tokenizer
 
     def for_export(self) -> Any:
-        """None if the model has none, or if it is a preset's that the data did not need."""
+        """Returns the tokenizer to export: None if the model has none, or if it is a preset's that was not needed."""
         if self._config.tokenizer:
             return self()
         return self._loaded if self._config.uses_shape else self._load()
@@ -51,7 +54,7 @@ class Tokenizer:
 
 
 def pretrained_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    """None if the model has none."""
+    """Loads the tokenizer of a folder or hub repository. Returns None if it has none."""
     # For a folder with no tokenizer, transformers would make up an empty one.
     if not any(find_file(name, sign) for sign in _SIGNS):
         return None
@@ -59,8 +62,8 @@ def pretrained_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
         # Held in memory, so that an export does not depend on a folder that may be gone by then.
         names = {*_OTHER_FILES, *tokenizer.vocab_files_names.values()} - {"tokenizer.json", "tokenizer_config.json"}
-        files = {each: find_file(name, each) for each in sorted(names)}
-        tokenizer.source_files = {each: file.read_bytes() for each, file in files.items() if file}
+        files = {file_name: find_file(name, file_name) for file_name in sorted(names)}
+        tokenizer.source_files = {file_name: file.read_bytes() for file_name, file in files.items() if file}
         _restore_eos(tokenizer)
         return tokenizer
     except Exception as error:  # the tokenizers library raises bare exceptions
@@ -68,12 +71,12 @@ def pretrained_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
 
 
 def source_files(tokenizer: Any) -> dict[str, bytes]:
-    """The contents of the files that lay beside its tokenizer.json, by name."""
+    """Returns the contents of the files that lay beside the tokenizer's tokenizer.json, by name."""
     return getattr(tokenizer, "source_files", {})
 
 
 def replace_eos_on_export(tokenizer: Any, token: str) -> None:
-    """Names the `eos_token` of its exported files. The tokenizer itself keeps its own, by which the data is read."""
+    """Sets the `eos_token` that the exported files will have. The tokenizer keeps its own, for reading the data."""
     tokenizer.init_kwargs.pop(REPLACED_EOS, None)
     if token != tokenizer.eos_token:
         tokenizer.init_kwargs[REPLACED_EOS] = {token: tokenizer.eos_token}
@@ -81,14 +84,15 @@ def replace_eos_on_export(tokenizer: Any, token: str) -> None:
 
 def _restore_eos(tokenizer: Any) -> None:
     """Gives an export's tokenizer its first EOS back, so that texts end as they did for the model it came from."""
-    replaced, exported = tokenizer.init_kwargs.pop(REPLACED_EOS, {}), tokenizer.eos_token
+    replaced = tokenizer.init_kwargs.pop(REPLACED_EOS, {})
+    exported = tokenizer.eos_token
     if exported in replaced:  # unless the user has chosen another since
         tokenizer.eos_token = replaced[exported]
         replace_eos_on_export(tokenizer, exported)
 
 
 def byte_tokenizer() -> Any:
-    """A token for each byte of UTF-8, and one for the end of a text."""
+    """Builds a tokenizer with a token for each byte of UTF-8, and one for the end of a text."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

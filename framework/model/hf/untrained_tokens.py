@@ -29,7 +29,10 @@ _SHOWN = 5
 def warn_of_untrained_tokens(
     origin: Origin, labels: Iterable[np.ndarray], stop_tokens: Sequence[int], tokenizer: Any
 ) -> None:
-    """`labels` are those of the training rows. Nothing is read unless the output layer is pretrained and frozen."""
+    """Warns if a stop token or a target has a row in the output layer that is frozen and looks untrained.
+
+    `labels` are those of the training rows. Nothing is read unless the output layer is pretrained and frozen.
+    """
     head = origin.model.get_output_embeddings()
     weight = getattr(head, "weight", None)
     if not origin.config.pretrained or weight is None or weight.requires_grad:
@@ -47,28 +50,31 @@ def warn_of_untrained_tokens(
     tokens += [token for token in np.flatnonzero(untrained & is_target).tolist() if token not in stop_tokens]
     if not tokens:
         return
-    ways = ["Train without lora.rank" if origin.adapter else f"Take {name} out of train.freeze"]
-    ways.append("start from a model that knows these tokens, such as an instruct model")
+    remedies = ["Train without lora.rank" if origin.adapter else f"Take {name} out of train.freeze"]
+    remedies.append("start from a model that knows these tokens, such as an instruct model")
     eos = getattr(tokenizer, "eos_token_id", None)
     if stops and eos is not None and eos < len(untrained) and not untrained[eos]:
-        ways.append(f"give data.chat_template=plain, which ends replies with {tokenizer.eos_token}")
+        remedies.append(f"give data.chat_template=plain, which ends replies with {tokenizer.eos_token}")
     log.warning(
         "The model cannot learn to give %s: in the frozen %s, the row of each looks untrained.%s %s.",
         _named(tokens, tokenizer),
         name,
         " So its replies will not stop." if stops else "",
-        ", or ".join(ways),
+        ", or ".join(remedies),
     )
 
 
 def untrained_rows(table: Tensor, deviation: float) -> Tensor:
     """Marks the rows that are like another row or the mean, near zero, or as drawn with the standard `deviation`."""
-    width, mean, norms = table.shape[1], table.mean(0), table.norm(dim=1)
+    width = table.shape[1]
+    mean = table.mean(0)
+    norms = table.norm(dim=1)
     typical_norm = norms.median()
     faint = norms <= _FAINT * typical_norm
 
     # A drawn row has a known norm, and no part of what trained rows share. That shows only if those have grown.
-    drawn_norm, slack = deviation * math.sqrt(width), 4 / math.sqrt(width)
+    drawn_norm = deviation * math.sqrt(width)
+    slack = 4 / math.sqrt(width)
     has_drawn_norm = (norms - drawn_norm).abs() <= slack * drawn_norm / math.sqrt(2)
     is_unaligned = (table @ mean).abs() <= slack * norms * mean.norm()
     drawn = has_drawn_norm & is_unaligned & (norms < 0.6 * typical_norm) & (typical_norm > 1.5 * drawn_norm)
@@ -86,7 +92,8 @@ def _has_neighbour(table: Tensor, radius: float) -> Tensor:
     Comparing all pairs would take minutes. Close rows nearly always fall on the same side of a few random cuts, so
     sorting by those sides brings them together, and only rows that are then adjacent are compared.
     """
-    (count, width), generator = table.shape, torch.Generator().manual_seed(0)
+    count, width = table.shape
+    generator = torch.Generator().manual_seed(0)
     found = torch.zeros(count, dtype=torch.bool)
     for _ in range(_HASHES):
         columns = torch.randint(width, (_BITS,), generator=generator)
@@ -94,9 +101,9 @@ def _has_neighbour(table: Tensor, radius: float) -> Tensor:
         sides = table[:, columns] > cuts
         hashes, order = (sides * 2 ** torch.arange(_BITS)).sum(1).sort()
         pairs = order.unfold(0, 2, 1)[hashes[1:] == hashes[:-1]]
-        for some in pairs.split(8192):
-            distances = (table[some[:, 0]] - table[some[:, 1]]).norm(dim=1)
-            found[some[distances <= radius]] = True
+        for chunk in pairs.split(8192):
+            distances = (table[chunk[:, 0]] - table[chunk[:, 1]]).norm(dim=1)
+            found[chunk[distances <= radius]] = True
     return found
 
 

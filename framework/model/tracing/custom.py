@@ -34,20 +34,22 @@ def is_custom(code: Any) -> bool:
 
 
 def hook_tables(module: nn.Module) -> list[Hooks]:
+    """Returns the dicts that hold the module's forward and backward hooks."""
     return forward_hook_tables(module) + backward_hook_tables(module)
 
 
 def global_hook_tables() -> list[Hooks]:
-    """Of the hooks that run around every module."""
+    """Returns the dicts that hold the hooks that run around every module."""
     return global_forward_hook_tables() + global_backward_hook_tables()
 
 
 def custom_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns the user's hooks that run around this module, including global ones."""
     tables = hook_tables(module) + global_hook_tables()
     return [hook for table in tables for hook in table.values() if is_custom(hook)]
 
 
 def custom_code(module: nn.Module) -> list[Callable[..., Any]]:
-    """What a call of the module runs of the user's own, apart from its submodules: its `forward`, and hooks."""
+    """Returns the user's code that a call of the module runs, apart from submodules: its `forward`, and hooks."""
     entries = [type(module).__call__, module.forward]
     return [entry for entry in entries if is_custom(entry)] + custom_hooks(module)

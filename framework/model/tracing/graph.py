@@ -9,7 +9,7 @@ from framework.ops.torch_private import saved_factors
 
 
 def leaves_and_summary(loss: Tensor) -> tuple[set[int], str]:
-    """The identities of the tensors that would get a gradient, and a text that changes if the loss gains a term."""
+    """Returns the ids of the tensors that would get a gradient, and a text that changes if the loss gains a term."""
     nodes: set[Any] = set()
     stack = [loss.grad_fn]
     while stack:
@@ -23,7 +23,7 @@ def leaves_and_summary(loss: Tensor) -> tuple[set[int], str]:
 
 
 def _kind(node: Any) -> str:
-    """A term whose coefficient is zero is as good as absent, so such a product is a kind of its own."""
+    """Names a node's kind. A product with zero is a kind of its own, since such a term is as good as absent."""
     kind = type(node).__name__
     if kind != "MulBackward0":
         return kind

@@ -15,7 +15,7 @@ _NO_MASK = "headrace_no_mask"  # never registered, so attention that did run und
 
 
 def configs_around(model: nn.Module, block: str) -> list[Any]:
-    """The text configs of the transformers models that hold this block, and that can run without a mask."""
+    """Returns the text configs of the transformers models that hold this block and can run without a mask."""
     parts = block.split(".")
     holders = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
     able = [holder for holder in holders if isinstance(holder, PreTrainedModel) and holder.is_backend_compatible()]
@@ -31,11 +31,12 @@ def attends_outside(model: nn.Module, blocks: Sequence[nn.Module]) -> bool:
 
 @contextlib.contextmanager
 def without_masks(configs: Sequence[Any]) -> Iterator[None]:
-    own = [config._attn_implementation for config in configs]
+    """Keeps the models with these configs from building attention masks, for the length of a `with` block."""
+    originals = [config._attn_implementation for config in configs]
     try:
         for config in configs:
             config._attn_implementation = {"": _NO_MASK}  # this form leaves the configs of towers as they are
         yield
     finally:
-        for config, name in zip(configs, own, strict=True):
+        for config, name in zip(configs, originals, strict=True):
             config._attn_implementation = {"": name}

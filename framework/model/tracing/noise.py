@@ -12,13 +12,18 @@ _FEATURES = 16  # that a projection reads, which spares it a pass over its whole
 
 
 class Noise(Tensor):
-    """A weight whose rows are overlapping views of one short random vector."""
+    """A random weight that takes almost no memory: its rows are overlapping views of one short random vector."""
 
     @staticmethod
     def like(weight: Tensor, generator: torch.Generator) -> Tensor:
+        """Draws noise of the weight's shape, on the CPU. An integer weight gets zeros."""
         values = torch.randn(sum(weight.shape) + 1, generator=generator)
-        values = values / math.sqrt(weight.shape[-1]) if weight.ndim > 1 else 0.5 + values / 4
-        values = values if weight.is_floating_point() else torch.zeros_like(values, dtype=weight.dtype)
+        if weight.ndim > 1:
+            values /= math.sqrt(weight.shape[-1])
+        else:
+            values = 0.5 + values / 4
+        if not weight.is_floating_point():
+            values = torch.zeros_like(values, dtype=weight.dtype)
         return values.as_strided(weight.shape, [1] * weight.ndim).as_subclass(Noise)
 
     @classmethod
@@ -38,4 +43,5 @@ class Noise(Tensor):
 
 
 def _front(inputs: Tensor) -> Tensor:
+    """Returns the first few features, scaled up to the norm that all of them would have."""
     return inputs[..., :_FEATURES] * math.sqrt(max(inputs.shape[-1] / _FEATURES, 1))

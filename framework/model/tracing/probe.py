@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from framework.errors import HeadraceError, first_line
 from framework.model.tensors import aliases, substituted
-from framework.model.tracing.standins import Absent, Reached, Side, Unread, call_model, in_person, standing_in
+from framework.model.tracing.standins import Absent, Reached, Side, Unread, call_model, call_real_block, standing_in
 from framework.ops.device import generator, own_random_state, seed_all
 from framework.ops.torch_private import VERSION, own_buffers, own_children, tree_leaves, version_of
 
@@ -30,6 +30,7 @@ class Trial:
 
     @staticmethod
     def on_tokens(model: Any) -> "Trial":
+        """Returns a call of a language model on a few tokens, on the CPU."""
         tokens = torch.ones(_ROWS, _LENGTH, dtype=torch.int64)
         return Trial(lambda: call_model(model, tokens).logits, tokens.device, (_ROWS, _LENGTH))
 
@@ -54,27 +55,31 @@ class Traits:
 
 @dataclass(frozen=True)
 class Structure:
+    """What the probe found out about a model."""
+
     blocks: tuple[str, ...]  # their names
-    users: dict[
-        str, tuple[int, ...]
-    ]  # the layers that use each parameter. One that the trial never reaches is left out
+    # The layers that use each parameter. One outside the blocks that the trial never reaches is left out.
+    users: dict[str, tuple[int, ...]]
     inputs: dict[int, Boundary]  # of every layer but the stem
     traits: tuple[Traits, ...]
-    result: tuple[int, ...]  # the shape of the trial's
+    result: tuple[int, ...]  # the shape of the trial's result
     gathered: frozenset[str]  # tables of the stem that are only looked up
     in_head: frozenset[str]  # modules with buffers that only the head calls
 
 
 class NotAChain(Exception):
-    pass
+    """The model cannot be run one layer at a time. The message says why."""
 
 
 def probe(model: Any, trial: Trial, blocks: Sequence[str]) -> Structure:
+    """Runs the trial with the named blocks as the chain's, and returns its structure or refuses the model."""
     with _refusing(model, trial):
         return _Probe(model, trial, tuple(blocks)).run()
 
 
 class _Probe:
+    """One run of a trial, with `block` standing in for each block to observe it."""
+
     def __init__(self, model: Any, trial: Trial, names: tuple[str, ...]) -> None:
         self.model = model
         self.trial = trial
@@ -96,12 +101,17 @@ class _Probe:
             result = _trial_run(self.model, self.trial, self.absent, self.blocks, self.block)
         if len(self.traits) != len(self.blocks):
             raise NotAChain(f"it calls {len(self.traits)} of its {len(self.blocks)} blocks")
-        self.note_users(head := len(self.blocks) + 1)
-        own = {id(weight) for name, weight in self.absent.items() if head in self.users[name]}
-        if _sources(result) - own != {id(self.cuts[-1])}:
+        head = len(self.blocks) + 1
+        self.note_users(head)
+        head_weights = {id(weight) for name, weight in self.absent.items() if head in self.users[name]}
+        if _sources(result) - head_weights != {id(self.cuts[-1])}:
             raise NotAChain("its result depends on more than the last block's output")
-        # Other tokens may use the rest of a block, such as its other experts.
-        users = {name: tuple(at or [self.home(name)]) for name, at in self.users.items() if at or self.home(name)}
+        users = {}
+        for name, layers in self.users.items():
+            if layers:
+                users[name] = tuple(layers)
+            elif home := self.home(name):  # other tokens may use the rest of a block, such as its other experts
+                users[name] = (home,)
         gathered = frozenset(
             name for name, zeros in self.absent.items() if zeros.only_gathered and self.users[name] == [0]
         )
@@ -110,18 +120,18 @@ class _Probe:
 
     @contextlib.contextmanager
     def noting_calls(self) -> Iterator[dict[str, set[int]]]:
-        """For each module outside the blocks that has buffers, how many blocks had run when it was called."""
+        """Notes, for each module outside the blocks that has buffers, how many blocks had run at each of its calls."""
         calls: dict[str, set[int]] = {}
         with contextlib.ExitStack() as hooks:
             for name, module in self.model.named_modules():
                 if own_buffers(module) and not self.home(name):
                     stages = calls[name] = set()
-                    hooks.enter_context(
-                        module.register_forward_pre_hook(lambda *_, to=stages: to.add(len(self.traits)))
-                    )
+                    hook = module.register_forward_pre_hook(lambda *_, stages=stages: stages.add(len(self.traits)))
+                    hooks.enter_context(hook)
             yield calls
 
     def block(self, index: int, hidden: Tensor, side: Side) -> Any:
+        """Runs a block, checks that it is called as a link of a chain, and notes its traits."""
         if index != len(self.traits):
             raise NotAChain(f"it calls block {index} out of turn")
         if index == 0:
@@ -133,10 +143,12 @@ class _Probe:
             raise NotAChain(f"it calls block {index} under no_grad or autocast. Freeze it, or choose a precision")
         self.check_side(index, side)
 
-        block, own, before = self.blocks[index], hidden.detach().requires_grad_().clone(), _snapshot(side)
+        block = self.blocks[index]
+        block_input = hidden.detach().requires_grad_().clone()
+        side_before = _snapshot(side)
         random_state = generator(self.trial.device).get_state()
-        result = in_person(block, own, side)
-        if _snapshot(side) != before:
+        result = call_real_block(block, block_input, side)
+        if _snapshot(side) != side_before:
             raise NotAChain(f"block {index} changes its side arguments")
         output, extras = (result, None) if isinstance(result, Tensor) else (result[0], list(result[1:]))
         self.extras += [leaf for leaf in tree_leaves(extras) if isinstance(leaf, Tensor)]
@@ -144,13 +156,20 @@ class _Probe:
         self.inputs[index + 2] = self.boundary(output)
         random = not torch.equal(random_state, generator(self.trial.device).get_state())
         uses_all = {id(weight) for weight in block.parameters()} <= _sources(output)
-        self.traits.append(Traits(None if extras is None else len(extras), random, version_of(own) > 0, uses_all))
+        traits = Traits(
+            extras=None if extras is None else len(extras),
+            random=random,
+            overwrites_input=version_of(block_input) > 0,
+            uses_all_parameters=uses_all,
+        )
+        self.traits.append(traits)
 
         self.cuts.append(output.detach().requires_grad_())
         self.passed_on = self.cuts[-1].clone()
         return self.passed_on if extras is None else (self.passed_on, *extras)
 
     def check_side(self, index: int, side: Side) -> None:
+        """Refuses side arguments that a rank could not make from the inputs alone."""
         for name, value in [*enumerate(side.args, start=1), *side.kwargs.items()]:
             for leaf in tree_leaves(value):
                 if not isinstance(leaf, _PLAIN):
@@ -159,12 +178,14 @@ class _Probe:
                     raise NotAChain(f"argument {name} of block {index} comes from weights or from another block")
 
     def note_users(self, layer: int) -> None:
+        """Notes this layer as a user of each weight that was used since the last call."""
         for name, weight in self.absent.items():
             if weight.used:
                 weight.used = False
                 self.users[name].append(layer)
                 homes = {self.home(alias) for alias in self.aliases[name]}
-                if (layer if 0 < layer <= len(self.blocks) else 0) not in homes:
+                home = layer if 0 < layer <= len(self.blocks) else 0  # the stem and the head share theirs
+                if home not in homes:
                     raise NotAChain(f"{name} is used outside the layer that holds it")
 
     def boundary(self, hidden: Any) -> Boundary:
@@ -179,7 +200,7 @@ class _Probe:
 
 
 def device_markers(model: nn.Module, structure: Structure, device: torch.device) -> dict[str, Tensor]:
-    """Stand-ins for the parameters outside the chain by which a model tells which device it is on.
+    """Returns stand-ins for the parameters outside the chain by which a model tells which device it is on.
 
     transformers' `model.device` is that of the first parameter. That may be a vision tower's, which is never loaded.
     """
@@ -194,11 +215,15 @@ def device_markers(model: nn.Module, structure: Structure, device: torch.device)
 
 
 def blocks_in(model: nn.Module, path: str) -> list[str]:
+    """Returns the full names of the blocks in the container at `path`."""
     return [f"{path}.{key}".removeprefix(".") for key in own_children(model.get_submodule(path))]
 
 
 def blocks_path(model: Any, trial: Trial | None = None) -> str:
-    """Of the largest list of modules that the trial passes through. Another tower may have a larger one."""
+    """Finds the model's blocks, and returns the name of their list.
+
+    That is the largest `ModuleList` that the trial passes through. Another tower may have a larger one.
+    """
     trial = trial or Trial.on_tokens(model)
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
     outermost = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]
@@ -218,6 +243,7 @@ def blocks_path(model: Any, trial: Trial | None = None) -> str:
 
 @contextlib.contextmanager
 def _refusing(model: Any, trial: Trial) -> Iterator[None]:
+    """Runs a trial with gradients and a random state of its own, and turns any error into a refusal of the model."""
     try:
         with torch.enable_grad(), own_random_state(trial.device):
             yield
@@ -234,9 +260,11 @@ def dry_run(
     values: Mapping[str, float] | None = None,
     seed: int = 0,
 ) -> Tensor:
-    """The trial's result with zeros for weights, or the `values` that are given for them. It changes nothing."""
+    """Returns the trial's result with zeros for weights, or with the `values` given for them. It changes nothing."""
     filled = values or {}
-    weights = {name: Absent.like(w, trial.device, value=filled.get(name, 0)) for name, w in model.named_parameters()}
+    weights = {
+        name: Absent.like(weight, trial.device, value=filled.get(name, 0)) for name, weight in model.named_parameters()
+    }
     with _refusing(model, trial), torch.no_grad():
         seed_all(trial.device, seed)
         return _trial_run(model, trial, weights, blocks, stand_in)
@@ -249,14 +277,16 @@ def _absent(model: Any, trial: Trial) -> dict[str, Absent]:
 def _trial_run(
     model: Any, trial: Trial, weights: Mapping[str, Tensor], blocks: Sequence[nn.Module], stand_in: Any
 ) -> Tensor:
-    tensors = {**weights, **{name: buffer.to(trial.device, copy=True) for name, buffer in model.named_buffers()}}
+    """Runs the trial with these weights, copies of the buffers, and a stand-in for the blocks."""
+    buffers = {name: buffer.to(trial.device, copy=True) for name, buffer in model.named_buffers()}
+    tensors = {**weights, **buffers}
     everything = {alias: tensors[name] for name, group in aliases(model).items() for alias in group}
     with substituted(model, everything), standing_in(blocks, stand_in):
         return trial.run()
 
 
 def layer_holding(blocks: Sequence[str], name: str) -> int:
-    """The layer of the block that holds a tensor or a module. What is outside the blocks counts as the stem's."""
+    """Returns the layer of the block that holds a tensor or module. What is outside the blocks counts as layer 0."""
     return next((layer for layer, block in enumerate(blocks, start=1) if f"{name}.".startswith(f"{block}.")), 0)
 
 

@@ -41,6 +41,8 @@ class Effects:
 
 @dataclass
 class Recording:
+    """The Python state that one call found, and what the call changed in it."""
+
     before: Snapshot
     changes: list[Saved] = field(default_factory=list)
     corrected: list[Saved] = field(default_factory=list)  # the same places after the stem's own call
@@ -48,7 +50,7 @@ class Recording:
 
 
 def scopes_of(model: nn.Module, blocks: Sequence[str], loss: Any, stock: Callable[[str], bool]) -> dict[int, Scope]:
-    """Of each layer that has the user's code. Layer 0 stands for the head and the loss too.
+    """Returns the scope of each layer that has the user's code. Layer 0 stands for the head and the loss too.
 
     `stock` says which of such a layer's other modules belong in it, since that code may change their attributes.
     """
@@ -58,20 +60,24 @@ def scopes_of(model: nn.Module, blocks: Sequence[str], loss: Any, stock: Callabl
     scopes = {}
     for layer, modules in members.items():
         code = {name: custom_code(module) for name, module in modules.items()}
-        own = {name: module for name, module in modules.items() if code[name] or is_custom(type(module))}
+        custom = {name: module for name, module in modules.items() if code[name] or is_custom(type(module))}
         others = {name: module for name, module in modules.items() if stock(name) and not _keeps_caches(module)}
-        functions = [each for found in code.values() for each in found]
-        functions += [value for module in own.values() for value in vars(module).values() if inspect.isfunction(value)]
-        functions += [loss] if layer == 0 and is_custom(loss) else []
-        if own or functions:
-            scopes[layer] = scope_of(own | others, functions)
+        functions = [function for found in code.values() for function in found]
+        for module in custom.values():
+            functions += [value for value in vars(module).values() if inspect.isfunction(value)]
+        if layer == 0 and is_custom(loss):
+            functions.append(loss)
+        if custom or functions:
+            scopes[layer] = scope_of(custom | others, functions)
     return scopes
 
 
 class Replay:
+    """Records what each layer's call changes in Python state, so that repeated calls see and leave the same state."""
+
     def __init__(self) -> None:
         self.effects = Effects()
-        self.lasting = False  # whether recorded changes stay, as a rehearsal's must not
+        self.lasting = False  # whether recorded changes stay. Those made while profiling must not
         # Numbers that advance once a step, however it is split. Each has a label that is the same on all ranks.
         self.counters: dict[tuple[int, Any], tuple[str, Saved]] = {}
         self.overwritten: set[str] = set()  # tensors that are changed in place
@@ -87,6 +93,7 @@ class Replay:
         self._is_followed = False  # whether the running call is a recorded or a replayed one
 
     def watch(self, scopes: dict[int, Scope]) -> None:
+        """Sets the scopes to watch, by layer."""
         self._scopes = scopes
         in_blocks = [(layer, *named) for layer, scope in scopes.items() if layer for named in scope.modules.items()]
         self._block_modules = {id(module): name for _, name, module in in_blocks}
@@ -94,9 +101,11 @@ class Replay:
         self.leaking |= {layer for layer, _, module in in_blocks if custom_hooks(module)}
 
     def watches(self, module: nn.Module) -> bool:
+        """Whether the module's attributes are in a watched scope."""
         return id(module) in self._block_modules or module in self._scopes.get(0, Scope()).modules.values()
 
     def take_effects(self) -> Effects:
+        """Returns what the calls have done since this was last called, and starts afresh for the next step."""
         effects, self.effects = self.effects, Effects()
         for tensor in self._marked:
             tensor.requires_grad_(False)
@@ -106,6 +115,10 @@ class Replay:
 
     @contextlib.contextmanager
     def recording(self, layer: int) -> Iterator[Recording | None]:
+        """Records what the call inside the `with` changes, and undoes that if it fails.
+
+        It yields None for a layer that is not watched.
+        """
         if layer not in self._scopes:
             yield None
             return
@@ -120,6 +133,7 @@ class Replay:
 
     @contextlib.contextmanager
     def replaying(self, layer: int, recording: Recording | None) -> Iterator[None]:
+        """Runs a call again from the state that the recorded one found, and undoes its changes afterwards."""
         if recording is None or not self.stateful:
             with self._followed():
                 yield
@@ -130,14 +144,15 @@ class Replay:
 
     @contextlib.contextmanager
     def correcting(self, recording: Recording | None) -> Iterator[None]:
-        """Around the stem's own call. Its values take the place of those that the recorded call made from zeros."""
+        """Replays the stem on its real weights. Its values replace those that the recorded call made from zeros."""
         changes = recording.changes if recording else []
         with self.replaying(0, recording):
             yield
-            true = [saved.current() for saved in changes]
-        for before, after in zip(changes, true, strict=True):
+            real = [saved.current() for saved in changes]
+        for before, after in zip(changes, real, strict=True):
             assert recording is not None
-            if (added := _appended(before, after)) is not None:
+            added = _appended(before, after)
+            if added is not None:
                 after.holder[len(before.value) : len(after.value)] = added
                 recording.logs.append(before)
             elif after.place not in self._shared:
@@ -145,24 +160,32 @@ class Replay:
                 recording.corrected.append(after)
 
     def past_the_stem(self, stand_in: StandIn) -> StandIn:
-        """For a call of the whole model. If it is only a way to reach the head, what the stem changes is undone."""
+        """Wraps a stand-in to undo what the stem changes, in a call that runs the stem only to reach the head.
+
+        A recorded or replayed call gets the stand-in back as it is.
+        """
         if self._is_followed or 0 not in self._scopes:
             return stand_in
         before = self._snapshot(0)
 
         def undo_first(index: int, hidden: Tensor, side: Side) -> Any:
-            restore(self._changes(before) if index == 0 else ())
+            if index == 0:
+                restore(self._changes(before))
             return stand_in(index, hidden, side)
 
         return undo_first
 
     @contextlib.contextmanager
     def undoing(self, layer: int) -> Iterator[None]:
-        """Around a call that plain PyTorch would not have made."""
+        """Undoes afterwards what the call inside the `with` changes.
+
+        It is for one that plain PyTorch would not make.
+        """
         if layer not in self._scopes:
             yield
             return
-        now, read = self._snapshot(layer), set(self.effects.read)
+        now = self._snapshot(layer)
+        read = set(self.effects.read)
         try:
             yield
         finally:
@@ -171,7 +194,10 @@ class Replay:
 
     @contextlib.contextmanager
     def resuming(self, recording: Recording | None) -> Iterator[Callable[[], None]]:
-        """Around the head's call. It gives a function to call in place of the last block."""
+        """Records the head's call, which runs the stem again from the state that `recording` found.
+
+        It yields a function to call in place of the last block, which brings back what the blocks have changed.
+        """
         if recording is None:
             yield lambda: None
             return
@@ -186,9 +212,9 @@ class Replay:
             after_blocks = [saved.current() for saved in self._changes(recording.before) if saved.place in kept]
             restore(recording.changes)
             yield catch_up
-            for true, made in zip(recording.corrected, from_zeros, strict=False):
-                if true.place not in kept:
-                    true.restore_over(made)
+            for real, made in zip(recording.corrected, from_zeros, strict=False):
+                if real.place not in kept:
+                    real.restore_over(made)
 
     @contextlib.contextmanager
     def noting_reads(self) -> Iterator[None]:
@@ -263,7 +289,10 @@ class Replay:
         self._shared.add(saved.place)
 
     def _mark_leaks(self, layer: int, changes: list[Saved]) -> None:
-        """The call made no graph. So that the loss's graph still shows any use of what it left, those become leaves."""
+        """Makes the tensors that a block left behind require a gradient, so that the loss's graph shows any use.
+
+        The block's call made no graph that could show it.
+        """
         left = [tensor for saved in changes for tensor in saved.current().tensors if tensor.is_floating_point()]
         self._marked += [tensor.requires_grad_() for tensor in left if not tensor.requires_grad]
         if left:
@@ -272,7 +301,7 @@ class Replay:
 
 @contextlib.contextmanager
 def graph_without_activations() -> Iterator[None]:
-    """Afterwards, a graph that was made inside shows where its tensors came from, and holds no memory."""
+    """Drops afterwards the activations of graphs made inside. They then only show where their tensors came from."""
     boxes: list[list[Tensor]] = []
 
     def pack(tensor: Tensor) -> list[Tensor]:
@@ -291,9 +320,10 @@ def _appended(before: Saved, after: Saved) -> list[Any] | None:
     """The new items, if the holder is a list that has only grown."""
     if not isinstance(before.holder, list) or len(after.value) <= len(before.value):
         return None
-    return after.value[len(before.value) :] if all(map(operator.is_, before.value, after.value)) else None
+    same_start = all(map(operator.is_, before.value, after.value))
+    return after.value[len(before.value) :] if same_start else None
 
 
 def _keeps_caches(module: nn.Module) -> bool:
-    """Such a module of a library changes its own attributes, and the chain or the module itself sees to that."""
+    """Whether a library's module changes its own attributes. The chain or the module itself sees to those."""
     return isinstance(module, nn.RNNBase) or bool(unsaved_buffers(module))

@@ -48,20 +48,23 @@ class Saved:
 
     @property
     def place(self) -> tuple[int, Any]:
+        """What identifies the saved key or holder, whatever its value."""
         return id(self.holder), self.key
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The tensors in the saved value, unless that is a random generator's state."""
         if isinstance(self.holder, GENERATORS):
             return []
         return [leaf for leaf in tree_leaves(self.value) if isinstance(leaf, Tensor)]
 
     def current(self) -> "Saved":
-        """The same place, as it is now."""
+        """Saves the same place again, as it is now."""
         value = self.holder.get(self.key, MISSING) if isinstance(self.holder, dict) else _contents(self.holder)
         return replace(self, value=value)
 
     def restore(self) -> None:
+        """Puts the saved value back in its place."""
         if not isinstance(self.holder, dict):
             _fill(self.holder, self.value)
         elif self.value is MISSING:
@@ -70,7 +73,7 @@ class Saved:
             self.holder[self.key] = self.value
 
     def restore_over(self, other: "Saved") -> None:
-        """Restores it, unless the place has changed since `other` was taken. Nothing waits for the GPU."""
+        """Restores the value, unless the place has changed since `other` was saved. Nothing waits for the GPU."""
         if isinstance(self.holder, Tensor):
             self.holder.data.copy_(torch.where(self.holder == other.value, self.value, self.holder))
         elif _same(other.value, self.current().value, self.holder):
@@ -125,6 +128,8 @@ class Scope:
 
 
 class Snapshot:
+    """The state of a scope at one moment, from which later changes can be found and undone."""
+
     def __init__(self, scope: Scope, copied: Callable[[str, Tensor], bool], buffers: bool = True) -> None:
         """`copied` says which tensors to copy. A write to any other is noticed, but cannot be undone."""
         self._copied = copied
@@ -148,7 +153,10 @@ class Snapshot:
         return [saved.holder for saved, _ in self._tensors]
 
     def changes(self, written: Callable[[Saved], bool] = lambda saved: False) -> list[Saved]:
-        """The earlier values of what has changed. `written` names more tensors, since a version misses some writes."""
+        """Returns the earlier values of what has changed since the snapshot.
+
+        `written` says which other tensors count as changed, since a tensor's version misses some writes.
+        """
         found = [saved for saved in self._others if not _same(saved.value, saved.current().value, saved.holder)]
         found += [saved for saved, version in self._tensors if version_of(saved.holder) != version or written(saved)]
         for name, table, then, ignored in self._tables:
@@ -183,12 +191,14 @@ class Snapshot:
         elif isinstance(value, tuple):
             held = value
         elif _has_contents(value):
-            self._others.append(saved := Saved(name, value, None, _contents(value)))
+            saved = Saved(name, value, None, _contents(value))
+            self._others.append(saved)
             held = saved.value if isinstance(saved.value, list) else ()
         elif isinstance(value, SimpleNamespace) or (_is_own(type(value)) and not isinstance(value, nn.Module)):
             held = [getattr(value, "__dict__", None)]
-        for item in held if len(held) <= _MOST_VISITED else ():
-            self._visit(name, item, depth - 1)
+        if len(held) <= _MOST_VISITED:
+            for item in held:
+                self._visit(name, item, depth - 1)
 
 
 def restore(changes: Iterable[Saved]) -> None:
@@ -206,6 +216,7 @@ def _has_contents(value: Any) -> bool:
 
 
 def _contents(holder: Any) -> Any:
+    """Copies what a holder contains, in the form that `_fill` puts back."""
     match holder:
         case Tensor():
             return holder.detach().clone()
@@ -242,11 +253,14 @@ def _fill(holder: Any, contents: Any) -> None:
                 holder.cell_contents = value
         case _:
             holder.clear()
-            holder.update(contents) if isinstance(holder, set) else holder.extend(contents)
+            if isinstance(holder, set):
+                holder.update(contents)
+            else:
+                holder.extend(contents)
 
 
 def _same(then: Any, now: Any, holder: Any) -> bool:
-    """Without reading any tensor's values, which would wait for the GPU."""
+    """Compares two saved values without reading any tensor's elements, which would wait for the GPU."""
     if isinstance(holder, dict):
         return then is now or (type(then) is type(now) and isinstance(then, _ATOMS) and then == now)
     if isinstance(holder, random.Random):
@@ -267,15 +281,18 @@ def _names(code: CodeType) -> list[str]:
 def _methods(owner: type | None, name: str) -> list[Any]:
     """What that name may call in a class, also through `super()`, a property or a static method."""
     members = [vars(base)[name] for base in (owner.__mro__ if owner else ()) if name in vars(base)]
-    plain = [each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members]
-    return [each.fget if isinstance(each, property) else each for each in plain]
+    plain = [member.__func__ if isinstance(member, staticmethod | classmethod) else member for member in members]
+    return [member.fget if isinstance(member, property) else member for member in plain]
 
 
 def _reads(code: CodeType, attribute: str) -> bool:
-    uses = [each for each in dis.get_instructions(code) if isinstance(each.argval, str) and each.argval == attribute]
-    lines = {(each.opname == "STORE_ATTR", each.positions.lineno) for each in uses if each.positions}
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return any((True, line) not in lines for _, line in lines) or any(_reads(each, attribute) for each in inner)
+    """Whether the code, or any code within it, names the attribute on a line that does not also set it."""
+    uses = [op for op in dis.get_instructions(code) if isinstance(op.argval, str) and op.argval == attribute]
+    lines = {op.positions.lineno for op in uses if op.positions}
+    setting_lines = {op.positions.lineno for op in uses if op.positions and op.opname == "STORE_ATTR"}
+    if lines - setting_lines:
+        return True
+    return any(_reads(constant, attribute) for constant in code.co_consts if isinstance(constant, CodeType))
 
 
 def _is_own(code: Any) -> bool:
@@ -287,7 +304,8 @@ def _is_own(code: Any) -> bool:
 def _is_own_module(name: str | None) -> bool:
     if (name or "").partition(".")[0] in sys.stdlib_module_names:
         return False
-    return not (getattr(sys.modules.get(name or ""), "__file__", None) or "").startswith(_INSTALLED)
+    file = getattr(sys.modules.get(name or ""), "__file__", None) or ""
+    return not file.startswith(_INSTALLED)
 
 
 def _joined(module: str, key: str) -> str:
@@ -295,10 +313,10 @@ def _joined(module: str, key: str) -> str:
 
 
 def scope_of(modules: Mapping[str, nn.Module], code: Iterable[Any]) -> Scope:
-    """Of these modules' attributes, and of the variables of some callables."""
+    """Returns the scope of these modules' attributes, and of the variables that these callables name."""
     scope = Scope(dict(modules))
-    for each in code:
-        scope.add_code(each)
+    for function in code:
+        scope.add_code(function)
     # The blocks of a layer often share their code.
     scope.variables = list({(name, id(space)): (name, space) for name, space in scope.variables}.values())
     scope.objects = list({id(value): (name, value) for name, value in scope.objects}.values())

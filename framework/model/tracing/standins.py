@@ -1,4 +1,28 @@
-"""Stand-ins for the blocks and weights that are elsewhere, so that a model's own `forward` can run in parts."""
+"""Stand-ins for the blocks and weights that are elsewhere, so that a model's own `forward` can run in parts.
+
+A block is a module, and can be called alone. The stem and the head are not: they are whatever `forward` does before the
+first block and after the last. So the chain calls the whole `forward` in three ways, with a function
+standing in for each block (`standing_in`), and zeros for the weights that the call does not need (`Absent`):
+
+    time in forward -->   stem            block 1         ...   block N            head
+
+    side arguments        on zeros        notes its       ...   notes its own,     (not reached)
+                                          arguments             raises Reached
+
+    the stem              real weights    takes its input,                         (not reached)
+                                          raises Reached
+
+    the head              on zeros        passes a        ...   returns the real   real weights
+                                          dummy on              hidden state
+
+The first call gives the masks and rotary tables with which the real blocks then run, one by one, outside `forward`. It
+needs no weights, so every rank makes it, and only the hidden state travels between ranks. The second gives the first
+block's input, and is repeated for the stem's backward pass. The third gives the model's output, so a final norm, a
+scale or a soft cap is the model's own code. A language model repeats it for each chunk of tokens.
+
+This is right only if the model is a chain, which `probe.py` checks. `replay.py` hides the repeated calls from a
+`forward` that changes Python state.
+"""
 
 import contextlib
 import inspect
@@ -23,7 +47,10 @@ StandIn = Callable[[int, Tensor, Side], Any]  # given a block's index and its ar
 
 
 class Unread:
-    """In place of an empty table in which blocks may leave things for later ones. One that looks is no chain's."""
+    """Replaces an empty dict in which blocks may leave things for later ones.
+
+    It drops writes and refuses reads, since a model whose blocks read from it is not a chain.
+    """
 
     def __setitem__(self, key: Any, value: Any) -> None:
         pass
@@ -41,19 +68,19 @@ class Reached(Exception):
 
 
 def call_model(model: Any, input_ids: Tensor, **inputs: Any) -> Any:
-    """Stand-ins have no router logits to give, whatever the config asks for."""
+    """Calls a transformers language model with no cache, and with no router logits, which stand-ins cannot give."""
     unasked = {"output_router_logits": False} if asks_for_router_logits(model) else {}
     return model(input_ids=input_ids, use_cache=False, **unasked, **inputs)
 
 
 def asks_for_router_logits(model: Any) -> bool:
-    return any(
-        getattr(config, "output_router_logits", False) for config in (model.config, model.config.get_text_config())
-    )
+    """Whether the model's config sets `output_router_logits`."""
+    configs = (model.config, model.config.get_text_config())
+    return any(getattr(config, "output_router_logits", False) for config in configs)
 
 
 def hidden_state(result: Any) -> Tensor:
-    """Of what a block returns."""
+    """Takes the hidden state from what a block returns: a tensor, or a tuple that starts with one."""
     return result if isinstance(result, Tensor) else result[0]
 
 
@@ -62,27 +89,33 @@ def standing_in(blocks: Sequence[nn.Module], stand_in: StandIn) -> Iterator[None
     """Calls `stand_in` in place of each block and its hooks. The modules stay, since models read their attributes."""
     try:
         for index, block in enumerate(blocks):
-            _Double(block, index, stand_in).enter()
+            _CallOverride(block, index, stand_in).enter()
         yield
     finally:
         for block in blocks:
-            if isinstance(double := vars(block).get("forward"), _Double):
-                double.leave()
+            override = vars(block).get("forward")
+            if isinstance(override, _CallOverride):
+                override.leave()
 
 
-def in_person(block: nn.Module, hidden: Tensor, side: Side) -> Any:
-    """For a stand-in that calls the block itself."""
-    (double := vars(block)["forward"]).leave()
+def call_real_block(block: nn.Module, hidden: Tensor, side: Side) -> Any:
+    """Calls the real block, from within the stand-in that has replaced it."""
+    override = vars(block)["forward"]
+    override.leave()
     try:
         return block(hidden, *side.args, **side.kwargs)
     finally:
-        double.enter()
+        override.enter()
 
 
-class _Double:
+class _CallOverride:
+    """Takes over the calls of one block, by shadowing its methods with attributes of the instance."""
+
     def __init__(self, block: nn.Module, index: int, stand_in: StandIn) -> None:
-        self._block, self._index, self._stand_in = block, index, stand_in
-        self._own = {key: vars(block)[key] for key in _ENTRIES if key in vars(block)}
+        self._block = block
+        self._index = index
+        self._stand_in = stand_in
+        self._shadowed = {key: vars(block)[key] for key in _ENTRIES if key in vars(block)}
 
     def enter(self) -> None:
         vars(self._block).update(dict.fromkeys(_ENTRIES, self))
@@ -90,13 +123,16 @@ class _Double:
     def leave(self) -> None:
         for key in _ENTRIES:
             del vars(self._block)[key]
-        vars(self._block).update(self._own)
+        vars(self._block).update(self._shadowed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        hidden = args[0] if args else kwargs.pop("hidden_states" if "hidden_states" in kwargs else self._first_name())
-        return self._stand_in(self._index, hidden, Side(args[1:], {key: _passed(at) for key, at in kwargs.items()}))
+        hidden = args[0] if args else kwargs.pop(self._hidden_keyword(kwargs))
+        side = Side(args[1:], {key: _passed(value) for key, value in kwargs.items()})
+        return self._stand_in(self._index, hidden, side)
 
-    def _first_name(self) -> str:
+    def _hidden_keyword(self, kwargs: dict[str, Any]) -> str:
+        if "hidden_states" in kwargs:
+            return "hidden_states"
         return list(inspect.signature(type(self._block).forward).parameters)[1]
 
 
@@ -107,15 +143,15 @@ def _passed(value: Any) -> Any:
 class Absent(Tensor):
     """Zeros in place of a weight. They take no memory, and lookups and projections through them cost little."""
 
-    used = False
-    only_gathered = True
+    used = False  # whether an operation has made a tensor from it
+    only_gathered = True  # whether every such operation was an embedding's lookup
 
     @staticmethod
     def like(weight: Tensor, device: torch.device, requires_grad: bool = False, value: float = 0) -> "Absent":
-        zeros = torch.full((), value if weight.is_floating_point() else 0, dtype=weight.dtype, device=device).expand(
-            weight.shape
-        )
-        return make_subclass(Absent, zeros, requires_grad and weight.is_floating_point())
+        """Makes a stand-in of the weight's shape and dtype. A floating one is filled with `value`."""
+        floating = weight.is_floating_point()
+        element = torch.full((), value if floating else 0, dtype=weight.dtype, device=device)
+        return make_subclass(Absent, element.expand(weight.shape), requires_grad and floating)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,13 +11,15 @@ from torch.overrides import TorchFunctionMode
 
 @dataclass(frozen=True)
 class CrossEntropyCall:
+    """The arguments of one call of `cross_entropy` or `nll_loss` that decide how many terms it has."""
+
     targets: Tensor
     ignored: int
     weight: Tensor | None  # of each class
     is_mean: bool
 
     def terms(self) -> Tensor:
-        """What a mean divides by. It stays on the device, so nothing waits."""
+        """Returns what a mean divides by: the count or summed weight of the targets. It stays on the device."""
         counted = self.targets != self.ignored
         if self.weight is None:
             return counted.sum(dtype=torch.float64)
@@ -25,7 +27,7 @@ class CrossEntropyCall:
 
 
 class CrossEntropies(TorchFunctionMode):
-    """Notes the calls whose targets are classes."""
+    """A context that notes each call of `cross_entropy` or `nll_loss` whose targets are class indices."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -18,11 +18,15 @@ class Unsupported(Exception):
 
 
 def is_variable_length(model: Any) -> bool:
+    """Whether the model is set to use this module's attention."""
     return model.config.get_text_config()._attn_implementation in (NAME, ON_TRIAL)
 
 
 def arguments(position_ids: Tensor, longest: int, device: torch.device) -> dict[str, Any]:
-    """For the model's `forward`, under the names that transformers passes down to attention functions."""
+    """Returns the keyword arguments for the model's `forward` that tell attention where documents start.
+
+    They have the names that transformers passes down to attention functions.
+    """
     starts = (position_ids.flatten() == 0).nonzero().flatten()
     bounds = nn.functional.pad(starts, (0, 1), value=position_ids.numel()).to(device, torch.int32)
     mark_dynamic(bounds, 0)
@@ -30,6 +34,7 @@ def arguments(position_ids: Tensor, longest: int, device: torch.device) -> dict[
 
 
 def warn_if_masked(dtype: torch.dtype, device: torch.device) -> None:
+    """Warns if this GPU or dtype has no flash kernel, so that attention falls back on a mask."""
     if device.type == "cuda" and not _has_kernel(dtype, device):
         warn_once("Variable-length attention needs bf16 and an Ampere GPU or later, so a slower mask is used.")
 
@@ -48,7 +53,10 @@ def _attend(
     position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes rows x heads x tokens x features, and gives rows x tokens x heads x features."""
+    """Attends causally within each document.
+
+    Takes rows x heads x tokens x features, and gives rows x tokens x heads x features.
+    """
     rows, _, length, width = query.shape
     for name, other in {"attention_mask": attention_mask, **others}.items():
         if isinstance(other, Tensor | float):
@@ -89,7 +97,10 @@ def _window_as_mask(local_size: int | None = None, **others: Any) -> int | None:
 
 
 def _attend_on_trial(module: nn.Module, *inputs: Any, attention_mask: Any = None, **options: Any) -> Any:
-    """Some models have their window only in the mask, and no short trial would show that it is lost."""
+    """Attends as `_attend` does, but refuses a model whose sliding window is only in its mask.
+
+    No short trial would show that such a window is lost. Here the "mask" is the window's size, from `_window_as_mask`.
+    """
     if (inputs[3] if len(inputs) > 3 else attention_mask) != options.get("sliding_window"):
         raise Unsupported("its window is only in its mask")
     return _attend(module, inputs[0], inputs[1], inputs[2], None, *inputs[4:], **options)

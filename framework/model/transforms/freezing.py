@@ -9,7 +9,11 @@ from framework.errors import require
 
 
 def matching(key: str, patterns: Sequence[str], names: Collection[str], what: str) -> set[str]:
-    """A pattern matches whole parts of a dotted name, so `layers.1` is not found in `layers.10`."""
+    """Returns the names that match any of the glob patterns, and refuses a pattern that matches none.
+
+    A pattern matches whole parts of a dotted name, so `layers.1` is not found in `layers.10`. `key` and `what` are for
+    the message: the config key, and the kind of thing that is named.
+    """
     chosen = set()
     for pattern in patterns:
         found = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
@@ -21,7 +25,7 @@ def matching(key: str, patterns: Sequence[str], names: Collection[str], what: st
 
 
 def freeze(model: Any, patterns: Sequence[str]) -> None:
-    """A tied parameter is frozen under any of its names."""
+    """Freezes the parameters that match the patterns. A tied parameter is frozen under any of its names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in matching("train.freeze", patterns, parameters, "parameter"):
         parameters[name].requires_grad_(False)

@@ -16,7 +16,7 @@ from framework.model.batch import MicroBatch, TokenFeed
 from framework.model.tensors import aliases, caches_restored, substituted
 from framework.model.tokens import TokenChain
 from framework.model.tracing.noise import Noise
-from framework.model.tracing.standins import Reached, Side, call_model, hidden_state, in_person, standing_in
+from framework.model.tracing.standins import Reached, Side, call_model, call_real_block, hidden_state, standing_in
 from framework.model.transforms import attention
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _TOLERANCE = 1e-3  # as a share of what a layer adds. Rounding stays far below, 
 
 
 def require_causal(chain: TokenChain) -> None:
-    """A token that sees later ones sees its target, and the padding."""
+    """Refuses a model in which a token sees later ones, since it would see its target and the padding."""
     try:
         layer = _first_changed(chain, [], _NEIGHBOUR)
     except Exception as error:  # a model's code may raise anything
@@ -37,37 +37,46 @@ def require_causal(chain: TokenChain) -> None:
 
 
 def isolate_documents(chain: TokenChain) -> bool:
-    """Readies the model for packed rows, or says why it cannot take them."""
+    """Readies the model for packed rows. Returns whether it can take them, and logs why if it cannot."""
     model = chain.model
-    if not (slow := _use_variable_length(chain)):
+    obstacle = _use_variable_length(chain)
+    if not obstacle:
         return True
     if leak := _leak(chain):
         log.warning("Packing is off, since %s cannot keep documents apart: %s.", type(model).__name__, leak)
     elif chain.device.type == "cuda":
-        log.warning("Packed rows use a mask, which is slower than variable-length attention, since %s.", slow)
+        log.warning("Packed rows use a mask, which is slower than variable-length attention, since %s.", obstacle)
     return not leak
 
 
 def avoid_window_masks(chain: TokenChain, length: int) -> None:
-    """For rows that are longer than its window, transformers would build a mask of every token by every token."""
+    """Switches to variable-length attention if rows are longer than the model's sliding window.
+
+    For such rows, transformers would build a mask of every token by every token.
+    """
     window = getattr(chain.model.config.get_text_config(), "sliding_window", None)
-    if isinstance(window, int) and 0 < window < length and (slow := _use_variable_length(chain)):
-        log.warning("The window needs a mask, whose memory grows with the square of the length, since %s.", slow)
+    if not (isinstance(window, int) and 0 < window < length):
+        return
+    if obstacle := _use_variable_length(chain):
+        log.warning("The window needs a mask, whose memory grows with the square of the length, since %s.", obstacle)
 
 
 def _use_variable_length(chain: TokenChain) -> str:
-    """Returns why not, if it cannot be."""
+    """Switches the model to variable-length attention. Returns why that cannot be done, or "" if it was."""
     model, config = chain.model, chain.model.config.get_text_config()
     if not (model._supports_flash_attn and model._supports_attention_backend):
         return "the model's attention is its own"
-    own, config._attn_implementation = config._attn_implementation, attention.ON_TRIAL
-    config._attn_implementation = own if (obstacle := _leak(chain)) else attention.NAME
+    original = config._attn_implementation
+    config._attn_implementation = attention.ON_TRIAL
+    obstacle = _leak(chain)
+    config._attn_implementation = original if obstacle else attention.NAME
     if not obstacle:
         attention.warn_if_masked(chain.structure.inputs[1].dtype, chain.device)
     return obstacle
 
 
 def _leak(chain: TokenChain) -> str:
+    """Returns why the model cannot keep packed documents apart, or "" if it can."""
     try:
         layer = _first_changed(chain, _NEIGHBOUR, [])
     except attention.Unsupported as error:
@@ -78,40 +87,48 @@ def _leak(chain: TokenChain) -> str:
 
 
 def _first_changed(chain: TokenChain, before: list[int], after: list[int]) -> str | None:
-    """`before` is a document of its own, and `after` goes on with this one."""
+    """Names the first layer whose result for a document changes when these tokens surround it, if any does.
+
+    `before` is a document of its own, and `after` goes on with this one.
+    """
     model, noise = chain.model, torch.Generator().manual_seed(0)
     tensors: dict[str, Tensor] = {name: Noise.like(weight, noise) for name, weight in model.named_parameters()}
     for name, buffer in model.named_buffers():
         tensors[name] = buffer.to(_CPU, torch.float32 if buffer.is_floating_point() else None, copy=True)
     ids = torch.tensor([before + _DOCUMENT + after])
-    positions = torch.tensor([[*range(len(before)), *range(ids.shape[1] - len(before))]]) if before else None
+    positions = None
+    if before:
+        positions = torch.tensor([[*range(len(before)), *range(len(_DOCUMENT) + len(after))]])
     hidden = torch.randn(*ids.shape, *chain.structure.inputs[1].features, generator=noise)
-    own, training = slice(len(before), len(before) + len(_DOCUMENT)), model.training
-    with substituted(model, {alias: tensors[name] for name, group in aliases(model).items() for alias in group}):
+    document = slice(len(before), len(before) + len(_DOCUMENT))
+    training = model.training
+    by_alias = {alias: tensors[name] for name, group in aliases(model).items() for alias in group}
+    with substituted(model, by_alias):
         try:
             model.eval()
-            alone = _additions(chain, MicroBatch(ids[:, own], ids[:, own]), hidden[:, own])
+            alone = _additions(chain, MicroBatch(ids[:, document], ids[:, document]), hidden[:, document])
             among = _additions(chain, MicroBatch(ids, ids, position_ids=positions), hidden)
         finally:
             model.train(training)
     for layer, wanted in alone.items():
         if not wanted.isfinite().all():
             raise FloatingPointError(f"{layer} gave values that are not finite")
-        if not (among[layer][:, own] - wanted).norm() <= _TOLERANCE * wanted.norm():
+        if not (among[layer][:, document] - wanted).norm() <= _TOLERANCE * wanted.norm():
             return layer
     return None
 
 
 @torch.no_grad()
 def _additions(chain: TokenChain, batch: MicroBatch, given: Tensor) -> dict[str, Tensor]:
-    """The stem's output, and what blocks add to the given hidden state."""
-    found, chosen = dict[str, Tensor](), _one_of_each_kind(chain.model, chain.blocks)
+    """Returns the stem's output, and what one block of each kind adds to the given hidden state."""
+    found: dict[str, Tensor] = {}
+    chosen = _one_of_each_kind(chain.model, chain.blocks)
 
     def run(index: int, hidden: Tensor, side: Side) -> Any:
         found.setdefault("the stem", hidden)
         block = chain.blocks[index]
         if index in chosen and hidden.shape == given.shape:
-            output = hidden_state(in_person(block, given.clone(), side))
+            output = hidden_state(call_real_block(block, given.clone(), side))
             found[f"block {index}"] = output - given
         if index == max(chosen):
             raise Reached
@@ -124,7 +141,11 @@ def _additions(chain: TokenChain, batch: MicroBatch, given: Tensor) -> dict[str,
 
 
 def _one_of_each_kind(model: Any, blocks: Sequence[nn.Module]) -> set[int]:
+    """Returns the index of the first block of each kind. Kinds differ in their modules, layer type or window."""
     types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    windows = [[getattr(module, "sliding_window", None) for module in block.modules()] for block in blocks]
-    kinds = [(*map(type, block.modules()), types[at : at + 1], windows[at]) for at, block in enumerate(blocks)]
+    kinds = []
+    for index, block in enumerate(blocks):
+        classes = [type(module) for module in block.modules()]
+        windows = [getattr(module, "sliding_window", None) for module in block.modules()]
+        kinds.append((classes, types[index : index + 1], windows))
     return {kinds.index(kind) for kind in kinds}

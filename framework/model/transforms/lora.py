@@ -1,4 +1,4 @@
-"""LoRA through peft: a second skeleton with adapters in it, and the way between its weights and the base model's."""
+"""LoRA through peft: builds a copy of the model with adapters, and maps its weights to and from the base model's."""
 
 import copy
 import logging
@@ -26,8 +26,10 @@ _BASE, _A, _B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weigh
 
 
 class Adapter:
+    """A model with LoRA adapters, on the meta device, beside the base model that it was copied from."""
+
     def __init__(self, base: Any, config: LoraConfig, base_path: str | None) -> None:
-        """`base` stays as it is, since loading and export need its names."""
+        """Adds adapters to a copy of `base`, which stays as it is, since loading and export need its names."""
         require_extra("lora", "LoRA")
         self.base = base
         targets = _targets(base, config.targets)
@@ -44,23 +46,28 @@ class Adapter:
         except (ValueError, TypeError) as error:
             raise HeadraceError(f"peft cannot adapt this model; try other lora.targets: {first_line(error)}") from error
         require(not self._config.target_parameters, "peft would adapt fused experts too. Name fewer lora.targets.")
-        self._config.base_model_name_or_path, self._config.target_modules = base_path, targets
+        self._config.base_model_name_or_path = base_path
+        self._config.target_modules = targets
         self._config.inference_mode = True
         log.info("LoRA of rank %d on %s", config.rank, ", ".join(sorted(set(map(_last, targets)))))
 
     def weights(
         self, base: Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]], seed: int, names: Sequence[str]
     ) -> Iterator[tuple[str, Tensor]]:
-        others = {name.replace(_BASE, "."): name for name in names if not name.endswith((_A, _B))}
-        for name, value in base(list(others)) if others else ():
-            yield others[name], value
+        """Yields the first values of the named tensors: the base model's from `base`, and then new adapters."""
+        by_base_name = {name.replace(_BASE, "."): name for name in names if not name.endswith((_A, _B))}
+        for name, value in base(list(by_base_name)) if by_base_name else ():
+            yield by_base_name[name], value
             del value  # before the next one is read
         for name in (name for name in names if name.endswith((_A, _B))):
             shape = self.model.get_parameter(name).shape
             yield name, first_factor(name, shape, seed) if name.endswith(_A) else torch.zeros(shape)
 
     def merged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """One layer's tensors as the base model's. Each sum is taken in fp32, and rounded once."""
+        """Merges one layer's adapters into its weights, and returns those under the base model's names.
+
+        Each sum is taken in fp32, and rounded once.
+        """
         plain = {name.replace(_BASE, "."): value for name, value in tensors.items() if not name.endswith((_A, _B))}
         for path in (name.removesuffix(_A) for name in tensors if name.endswith(_A)):
             layer, weight = self.model.get_submodule(path), plain[f"{path}.weight"]
@@ -69,7 +76,7 @@ class Adapter:
         return plain
 
     def write(self, trained: Mapping[str, Tensor], folder: Path) -> None:
-        """As `PeftModel.save_pretrained` would."""
+        """Writes the adapters and their config into a folder, as `PeftModel.save_pretrained` would."""
         tensors = {
             f"base_model.model.{name.replace('.default.', '.')}": value.clone() for name, value in trained.items()
         }
@@ -78,7 +85,7 @@ class Adapter:
 
 
 def first_factor(name: str, shape: Sequence[int], seed: int) -> Tensor:
-    """Drawn as peft draws it, but seeded by name. The second starts at zero."""
+    """Draws an adapter's matrix A as peft does, but seeded by its name. Matrix B starts at zero."""
     generator = torch.Generator().manual_seed(seed_from(seed, name))
     return nn.init.kaiming_uniform_(torch.empty(shape), math.sqrt(5), generator=generator)
 
@@ -98,24 +105,30 @@ def _adapted(base: Any, config: LoraConfig, targets: list[str]) -> tuple[Any, An
 
 
 def _targets(model: Any, patterns: Sequence[str]) -> list[str]:
-    """The blocks' linear layers, by their last names where those can mean nothing else."""
-    prefix, modules = f"{blocks_path(model)}.", dict(model.named_modules())
+    """Chooses the blocks' linear layers to adapt. They get their last names where those can mean nothing else."""
+    prefix = f"{blocks_path(model)}."
+    modules = dict(model.named_modules())
     linear = [name for name, module in modules.items() if name.startswith(prefix) and _is_linear(module)]
     require(linear, f"The blocks of {type(model).__name__} have no linear layer for LoRA to adapt")
     chosen = matching("lora.targets", patterns, linear, "linear layer of a block") if patterns else set(linear)
     short = set(map(_last, chosen))
     # peft would take a short name for that of fused experts too.
     fused = any(weight.ndim == 3 and "expert" in name for name, weight in model.named_parameters())
-    return sorted(chosen if fused or chosen != {name for name in modules if _last(name) in short} else short)
+    ambiguous = chosen != {name for name in modules if _last(name) in short}
+    return sorted(chosen if fused or ambiguous else short)
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """A subclass may do more, as some routers do, and then an adapter would not merge into its weight."""
+    """Whether the module is a plain linear map.
+
+    A subclass may do more, as some routers do, and then an adapter would not merge into its weight.
+    """
     if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
         return isinstance(module, nn.Linear | Conv1D)
     inputs, weight = torch.randn(2, module.in_features), torch.randn(3, module.in_features)
     try:
-        with substituted(module, {"weight": weight} | ({} if module.bias is None else {"bias": torch.zeros(3)})):
+        bias = {} if module.bias is None else {"bias": torch.zeros(3)}
+        with substituted(module, {"weight": weight} | bias):
             return torch.allclose(module(inputs), inputs @ weight.T, atol=1e-2)
     except Exception:  # it takes or returns something else
         return False

@@ -15,7 +15,7 @@ from torch import Tensor
 from framework.errors import require
 from framework.model.module import ModuleBatch
 from framework.model.tracing.snapshot import GENERATORS, Saved, Snapshot, restore
-from framework.model.tracing.standins import Side, hidden_state, in_person, standing_in
+from framework.model.tracing.standins import Side, call_real_block, hidden_state, standing_in
 from framework.ops.torch_private import tree_leaves, unsaved_buffers
 from framework.trainer.checks.noisy import NoisyModel, differs, snapshots_of
 
@@ -100,7 +100,7 @@ def _call(
         if stemless and index == 0:
             restore(_changes(snapshots))
         own = snapshots_of({0: scopes[index + 1]} if index + 1 in scopes else {})
-        result = in_person(blocks[index], hidden, side)
+        result = call_real_block(blocks[index], hidden, side)
         outputs[:] = [hidden_state(result).clone()]
         for changes in (snapshot.changes(differs) for snapshot in own.values()):
             found.by_blocks |= {saved.name for saved in changes}

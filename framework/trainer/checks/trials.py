@@ -14,7 +14,7 @@ from framework.model.chain import Chain
 from framework.model.tracing.graph import leaves_and_summary
 from framework.model.tracing.probe import Trial, dry_run
 from framework.model.tracing.replay import graph_without_activations
-from framework.model.tracing.standins import Side, call_model, hidden_state, in_person
+from framework.model.tracing.standins import Side, call_model, call_real_block, hidden_state
 from framework.ops.torch_private import backward_hook_tables, has_storage, tree_leaves, version_of
 
 _WRITING = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
@@ -66,7 +66,7 @@ def require_self_contained(chain: Chain, trial: Trial) -> None:
 
     def stand_in(index: int, hidden: Tensor, side: Side) -> Any:
         block, leaf = chain.blocks[index], hidden.detach().requires_grad_()
-        result = in_person(block, leaf.clone(), side)
+        result = call_real_block(block, leaf.clone(), side)
         leaves, _ = leaves_and_summary(hidden_state(result))
         if leaves - {id(leaf), *map(id, block.parameters())}:
             faults.append(f"block {index} uses a tensor with a gradient that is neither its input nor its own weight")
