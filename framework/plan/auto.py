@@ -20,23 +20,27 @@ _EIGHTHS = (2, 4, 6, 8)  # of the updates that are relayed
 
 
 def auto(request: Request) -> Iterator[Placement]:
+    """Offers the fastest placement that the search finds, and then those of the fixed policies."""
     search = _Search(request)
     if (best := search.best()) is not None:
         yield best
-    yield from _plain(request)  # so that a refusal names the least that would do
+    yield from _fixed_placements(request)  # so that a refusal names the least that would do
 
 
-def _plain(request: Request) -> list[Placement]:
-    """The best that fits of each fixed way to stream, or its most frugal."""
-    policies = fixed.direct, fixed.on_demand
-    return [
-        next(filter(request.fits, policy(request)), None) or fixed.most_frugal(policy, request) for policy in policies
-    ]
+def _fixed_placements(request: Request) -> list[Placement]:
+    """Returns, for `direct` and `on_demand`, the first placement that fits, or else the most frugal."""
+    placements = []
+    for policy in (fixed.direct, fixed.on_demand):
+        first_fit = next(filter(request.fits, policy(request)), None)
+        placements.append(first_fit or fixed.most_frugal(policy, request))
+    return placements
 
 
 @dataclass(frozen=True)
 class _Choice:
-    kept: int = 0
+    """The settings that define a candidate. The search fills the memory that they leave."""
+
+    kept: int = 0  # how many of the last blocks keep their activations
     offload: bool = False
     lookahead: int = 2
     parts: int = MOST_PARTS
@@ -45,12 +49,15 @@ class _Choice:
 
 
 class _Search:
+    """A greedy search over one rank's placements, from a few starting points."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._bundles = request.bundles
         self._candidate = functools.cache(self._filled)
 
     def best(self) -> Placement | None:
+        """Returns the fastest placement found, or None if none fits."""
         request = self._request
         starts = [self._way_to_save_inputs()]
         # One micro-batch at a time needs room for every fp32 gradient at once, but for far fewer activations.
@@ -60,13 +67,17 @@ class _Search:
         if request.allows_waves and request.micro_batches > 2 and request.profile.bundles[0].shards > 1:
             starts.append(replace(starts[0], wave=2))
         # No fixed policy may be faster.
-        plain = next(filter(request.fits, _plain(request)), None)
+        plain = next(filter(request.fits, _fixed_placements(request)), None)
         found = [self._candidate(_Choice()), *map(self._with_kept_blocks, starts)]
         return self._fastest([*found, plain and self._with_relays(plain)])
 
     def _way_to_save_inputs(self) -> _Choice:
-        """Offloading leaves more room to search in, and what turns out not to need it is taken back afterwards."""
-        request, staying, offloading = self._request, _Choice(), _Choice(offload=True)
+        """Chooses whether the search starts with saved inputs on the device or on the host.
+
+        Offloading leaves more room to search in, and what turns out not to need it is taken back afterwards.
+        """
+        request = self._request
+        staying, offloading = _Choice(), _Choice(offload=True)
         with_offload, without = self._candidate(offloading), self._candidate(staying)
         if with_offload is None:
             return replace(offloading, lookahead=1, parts=1) if without is None else staying
@@ -76,33 +87,45 @@ class _Search:
         return staying if slower or request.host_excess(with_offload) else offloading
 
     def _with_kept_blocks(self, start: _Choice) -> Placement | None:
+        """Trades resident bundles for kept blocks, for as long as that is faster."""
         if self._candidate(start) is None:
             return None
         blocks = len(self._request.blocks)
         resident = len(self._resident_of(start))
 
         def most_beside(resident: int) -> int:
-            return _most(blocks, lambda kept: self._request.spare(self._placed(replace(start, kept=kept), resident)))
+            return _most_that_fit(
+                blocks, lambda kept: self._request.spare(self._placed(replace(start, kept=kept), resident))
+            )
 
-        free, most = most_beside(resident), most_beside(0)
+        free = most_beside(resident)  # so many can be kept without displacing a bundle
+        most = most_beside(0)
         counts = sorted({free + round((most - free) * share) for share in (0, 0.25, 0.5, 0.75, 1)})
         best = self._while_faster(self._candidate(replace(start, kept=kept)) for kept in counts)
         # Even the blocks that displace no bundle may take the relays' room.
         return self._fastest(self._fewest_offloaded(found) for found in (self._candidate(start), best) if found)
 
     def _resident_of(self, choice: _Choice) -> list[int]:
-        count = _most(len(self._bundles), lambda count: self._request.spare(self._placed(choice, count)))
+        """Returns the first bundles, as many as fit on the device beside the choice."""
+        count = _most_that_fit(len(self._bundles), lambda count: self._request.spare(self._placed(choice, count)))
         return self._bundles[:count]
 
     def _filled(self, choice: _Choice) -> Placement | None:
+        """Fills the choice's spare memory with resident bundles and relays. Returns None if it does not fit."""
         placement = self._placed(choice, len(self._resident_of(choice)))
         return self._with_relays(placement) if self._request.fits(placement) else None
 
     def _placed(self, choice: _Choice, count: int) -> Placement:
+        """Spells the choice out as a placement whose first `count` bundles are resident."""
         profile, blocks = self._request.profile, self._request.blocks
-        resident, kept = frozenset(self._bundles[:count]), frozenset(blocks[len(blocks) - choice.kept :])
+        resident = frozenset(self._bundles[:count])
+        kept = frozenset(blocks[len(blocks) - choice.kept :])
         on_host = [bundle for bundle in self._request.bundles if bundle not in resident]
-        start = 0 if choice.waves_throughout else min(kept) if kept and self._keeps_in_waves else None
+        start = None  # the first layer that runs in waves, if any does
+        if choice.waves_throughout:
+            start = 0
+        elif kept and self._keeps_in_waves:
+            start = min(kept)
         placement = Placement(
             resident=resident,
             direct=frozenset(bundle for bundle in on_host if profile.bundles[bundle].readable_in_place),
@@ -116,17 +139,21 @@ class _Search:
         return self._holding(placement)
 
     def _holding(self, placement: Placement) -> Placement:
-        """Weights stay in their slots for as long as waves or kept activations need them."""
+        """Marks as held the weights that waves or kept activations need to stay in their slots."""
         layers = self._request.layers[placement.wave_start :] if placement.wave else placement.kept
         return replace(placement, held=frozenset(self._request.profile.bundles_of(layers)))
 
     @functools.cached_property
     def _keeps_in_waves(self) -> bool:
-        """In waves a block keeps one micro-batch's activations, but holds its fp32 gradient throughout."""
+        """Whether kept blocks take less memory in waves.
+
+        In waves a block keeps one micro-batch's activations, but holds its fp32 gradient throughout.
+        """
         request, profile = self._request, self._request.profile
         bundles = [profile.bundles[bundle] for bundle in profile.bundles_of(request.blocks)]
         spared = (request.micro_batches - 1) * sum(profile.layers[block].kept_bytes for block in request.blocks)
-        return request.allows_waves and spared > sum(4 * bundle.count for bundle in bundles if bundle.trainable)
+        gradient_bytes = sum(4 * bundle.count for bundle in bundles if bundle.trainable)
+        return request.allows_waves and spared > gradient_bytes
 
     def _with_relays(self, placement: Placement) -> Placement | None:
         """Gives the link more and more of the updates, for as long as that helps."""
@@ -140,10 +167,11 @@ class _Search:
             return candidate
 
         best = self._while_faster(itertools.chain([placement], map(relaying, _EIGHTHS))) or placement
-        return self._fastest([best, *(relaying(near) for near in (shares[best] - 1, shares[best] + 1) if 0 < near < 8)])
+        neighbours = [relaying(eighths) for eighths in (shares[best] - 1, shares[best] + 1) if 0 < eighths < 8]
+        return self._fastest([best, *neighbours])
 
     def _relaying(self, placement: Placement, share: float) -> Placement | None:
-        """Spreads the share evenly, so that the CPU and the link keep pace with each other."""
+        """Relays a share of the host's updates, spread evenly so that the CPU and the link keep pace."""
         bundles = self._request.profile.bundles
         resident = [bundle for bundle in self._bundles if bundle in placement.resident]
         while True:
@@ -163,14 +191,16 @@ class _Search:
             placement = replace(placement, resident=placement.resident - {resident.pop()})
 
     def _fewest_offloaded(self, placement: Placement) -> Placement:
+        """Takes the last blocks' saved inputs back onto the device, as many as fit."""
         blocks = sorted(placement.offloaded)
 
         def staying(count: int) -> Placement:
             return replace(placement, offloaded=frozenset(blocks[: len(blocks) - count]))
 
-        return staying(_most(len(blocks), lambda count: self._request.spare(staying(count))))
+        return staying(_most_that_fit(len(blocks), lambda count: self._request.spare(staying(count))))
 
     def _while_faster(self, candidates: Iterable[Placement | None]) -> Placement | None:
+        """Walks the candidates until one is no better than the one before, and returns the best."""
         best = None
         for candidate in candidates:
             if candidate is None or candidate == best:
@@ -181,7 +211,9 @@ class _Search:
         return best
 
     def _fastest(self, candidates: Iterable[Placement | None]) -> Placement | None:
-        request, best, score = self._request, None, (math.inf, math.inf)
+        """Returns the candidate that exceeds the host's budget least, and among those the fastest."""
+        request = self._request
+        best, score = None, (math.inf, math.inf)
         for candidate in filter(None, candidates):
             excess, seconds = request.host_excess(candidate), request.seconds(candidate)
             if (excess, seconds / _GAIN) < score:
@@ -189,12 +221,18 @@ class _Search:
         return best
 
 
-def _most(limit: int, spare: Callable[[int], float]) -> int:
+def _most_that_fit(limit: int, spare: Callable[[int], float]) -> int:
     """The largest count up to `limit` that fits, or 0. Memory grows about evenly with it, so guesses interpolate."""
     if spare(limit) >= 0:
         return limit
-    low, high = 0, limit if spare(0) >= 0 else 0
+    if spare(0) < 0:
+        return 0
+    low, high = 0, limit
     while high - low > 1:
-        guess = low + max(int((high - low) * spare(low) / (spare(low) - spare(high))), 1)
-        low, high = (guess, high) if spare(guess) >= 0 else (low, guess)
+        stride = int((high - low) * spare(low) / (spare(low) - spare(high)))
+        guess = low + max(stride, 1)
+        if spare(guess) >= 0:
+            low = guess
+        else:
+            high = guess
     return low

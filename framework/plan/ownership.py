@@ -6,23 +6,31 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Owners:
-    """Ranks form a grid: `replicas` neighbours at each position of the pipeline."""
+    """Says which ranks run each layer.
+
+    Ranks form a grid, with `replicas` neighbours at each position of the pipeline. So rank r is at position
+    `r // replicas`.
+    """
 
     positions: tuple[tuple[int, ...], ...]  # of each layer. Where there are several, they take turns by micro-batch
     replicas: int = 1
 
     @staticmethod
     def of(positions: Sequence[int], head: Sequence[int] = (), replicas: int = 1) -> "Owners":
-        """One position for each layer, and more for the head."""
+        """Builds owners from one position for each layer, and further positions that share the head."""
         *others, last = positions
-        return Owners((*((position,) for position in others), tuple(dict.fromkeys((last, *head)))), replicas)
+        head_positions = tuple(dict.fromkeys((last, *head)))
+        other_positions = [(position,) for position in others]
+        return Owners((*other_positions, head_positions), replicas)
 
     @property
     def head(self) -> int:
+        """The index of the last layer."""
         return len(self.positions) - 1
 
     @property
     def depth(self) -> int:
+        """The number of positions in the pipeline."""
         return max(map(max, self.positions)) + 1
 
     @property
@@ -31,12 +39,15 @@ class Owners:
 
     @property
     def first_replica(self) -> range:
+        """One rank for each position."""
         return self.ranks[:: self.replicas]
 
     def layers_of(self, rank: int) -> list[int]:
+        """Returns the layers that the rank runs, in order."""
         return [layer for layer, positions in enumerate(self.positions) if rank // self.replicas in positions]
 
     def micro_batches_of(self, rank: int, layer: int, count: int) -> range:
+        """Returns those of `count` micro-batches that the rank takes across the layer."""
         positions = self.positions[layer]
         return range(positions.index(rank // self.replicas), count, len(positions))
 
@@ -51,4 +62,5 @@ class Owners:
         return tuple(position * self.replicas + replica for position in positions for replica in range(self.replicas))
 
     def spans_positions(self, layers: Iterable[int]) -> bool:
+        """Whether more than one position runs these layers."""
         return len(self.holders(layers)) > self.replicas

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 from framework.plan.profile import Profile
 
-MOST_PARTS = 4  # that the kernel which sums gradients takes
+MOST_PARTS = 4  # the most micro-batches' gradients that the summing kernel takes at once
 
 
 @dataclass(frozen=True)
 class Placement:
-    """By default a bundle streams and is updated by the CPU, and a layer keeps its input and recomputes."""
+    """Says where one rank keeps each bundle and each block's activations, and when they move.
+
+    By default a bundle streams and is updated by the CPU, and a layer keeps its input and recomputes.
+    """
 
     resident: frozenset[int] = frozenset()  # bundles whose state stays on the device
     direct: frozenset[int] = frozenset()  # bundles that kernels read in place from the store
@@ -27,28 +30,31 @@ class Placement:
 
 @dataclass(frozen=True)
 class Request:
-    """What a policy may ask about one rank."""
+    """What a policy is given: one rank's layers, and functions that price a placement for it."""
 
     profile: Profile
     layers: list[int]
     allows_waves: bool
     micro_batches: int
-    early: bool
+    early: bool  # whether updates run under the backward pass
     spare: Callable[[Placement], float]  # the bytes of the device's budget that are left, or missing if negative
     host_excess: Callable[[Placement], int]  # the bytes beyond the host's budget
-    seconds: Callable[[Placement], float]  # of a step, were other ranks never late
+    seconds: Callable[[Placement], float]  # a step's simulated time, if other ranks were never late
 
     def fits(self, placement: Placement) -> bool:
+        """Whether the placement is within the device's budget."""
         return self.spare(placement) >= 0
 
     @property
     def blocks(self) -> list[int]:
+        """The rank's layers, without the stem and the head."""
         return self.profile.blocks_of(self.layers)
 
     @property
     def bundles(self) -> list[int]:
-        """In the order of first use."""
+        """The rank's bundles, in the order of first use."""
         return self.profile.bundles_of(self.layers)
 
 
+# A policy offers placements, fastest first. The planner takes the first that fits.
 Policy = Callable[[Request], Iterator[Placement]]

@@ -21,13 +21,13 @@ from framework.plan.simulator import simulate
 from framework.sizes import format_size, round_up
 
 SLOT_ALIGNMENT = 512
-_PROGRAMS_AT_HAND = 16  # in a search
+_CACHED_PROGRAMS = 16  # during a search
 _BESIDE_THE_STORE = (Role.STORED_INPUT, Role.STORED_ACCUMULATOR, Role.STAGED_GRADIENT)
 
 
 @dataclass(frozen=True)
 class Room:
-    """A rank's memory and speeds."""
+    """The memory that a rank may use, in bytes, and the speeds of its hardware. None means no limit, or unknown."""
 
     budget: int | None = None  # on the device
     workspace: int = 0  # the part of it that goes to temporaries and to whatever is there already
@@ -36,10 +36,13 @@ class Room:
     device_is_host: bool = False
 
     def host_need(self, footprint: "Footprint") -> int:
+        """Returns the host memory that a footprint takes. On the CPU that includes the "device" part."""
         return footprint.host + footprint.device * self.device_is_host
 
 
 class Footprint(NamedTuple):
+    """The bytes that a rank's plan takes: three kinds on the device, and the total on the host."""
+
     slots: int
     resident: int
     kept: int  # activations and waiting gradients, at their peak
@@ -52,7 +55,10 @@ class Footprint(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """One rank's. Its two programs never run together, and lay out their slots in the same memory."""
+    """One rank's programs, and the memory that they take.
+
+    The two programs never run together, so they lay out their slots in the same memory.
+    """
 
     training: Program
     evaluation: Program
@@ -60,18 +66,18 @@ class Plan:
 
 
 def slot_offsets(program: Program) -> list[int]:
-    """Where each slot starts, followed by where the last one ends."""
+    """Returns the offset at which each slot starts, followed by the one at which the last slot ends."""
     return [0, *itertools.accumulate(round_up(size, SLOT_ALIGNMENT) for size in program.slots)]
 
 
 def aliased_inputs(program: Program) -> dict[Buffer, int]:
-    """The saved inputs that lie in a stored gradient, in the order of their micro-batches, each with its bundle."""
+    """Maps each saved input that borrows a stored gradient's memory to that bundle, in micro-batch order."""
     offloads = (action for action in program.actions if action.kind is Kind.OFFLOAD)
     return {buffer: action.index for action in offloads for buffer in action.writes[1:]}
 
 
 def host_buffers(program: Program) -> list[Buffer]:
-    """Those that the program needs beside the store."""
+    """Returns the buffers in host memory that the program needs in addition to the store."""
     aliased = aliased_inputs(program)
     written = (buffer for action in program.actions for buffer in action.writes if buffer not in aliased)
     return list(dict.fromkeys(b for b in written if b.role in _BESIDE_THE_STORE))
@@ -79,6 +85,8 @@ def host_buffers(program: Program) -> list[Buffer]:
 
 @dataclass(frozen=True)
 class Planner:
+    """Builds and prices the programs of one layout: a model, its owners, a schedule and a round size."""
+
     profile: Profile
     owners: Owners
     micro_batches: int  # of each replica, in one round
@@ -90,7 +98,7 @@ class Planner:
         object.__setattr__(self, "profile", self.profile.sharded(self.owners))
 
     def choose(self, rank: int, policy: Policy, room: Room) -> Placement:
-        """The first of the policy's placements that fits."""
+        """Returns the first of the policy's placements that fits the room, or raises with the remedies."""
         layers = self.owners.layers_of(rank)
         bundles = frozenset(self.profile.bundles_of(layers))
         # A gradient that is summed across positions comes last, so there is nothing for its update to run under.
@@ -102,31 +110,37 @@ class Planner:
         )
 
         def settled(placement: Placement) -> Placement:
+            """Adds what the job decides and a policy does not: early updates, and holding a single stage."""
             early = may_be_early - placement.resident - placement.relayed if self.early else frozenset()
             return replace(placement, early=early, held=bundles if self.schedule.one_stage else placement.held)
 
-        @functools.lru_cache(_PROGRAMS_AT_HAND)
+        @functools.lru_cache(_CACHED_PROGRAMS)
         def laid_out(placement: Placement) -> Program:
-            return self._laid_out(rank, settled(placement), True)
+            return self._laid_out(rank, settled(placement), training=True)
 
         @functools.cache
         def evaluation_slots(placement: Placement) -> int:
-            return slot_offsets(self._laid_out(rank, settled(placement), False))[-1]
+            return slot_offsets(self._laid_out(rank, settled(placement), training=False))[-1]
 
         @functools.cache
         def footprint(placement: Placement) -> Footprint:
             return self._footprint(laid_out(placement), evaluation_slots(_for_evaluation(placement)))
 
         def spare(placement: Placement) -> float:
-            return math.inf if room.budget is None else room.budget - room.workspace - footprint(placement).device
+            if room.budget is None:
+                return math.inf
+            return room.budget - room.workspace - footprint(placement).device
 
         def host_excess(placement: Placement) -> int:
-            return 0 if room.host is None else max(room.host_need(footprint(placement)) - room.host, 0)
+            if room.host is None:
+                return 0
+            return max(room.host_need(footprint(placement)) - room.host, 0)
 
         @functools.cache
         def seconds(placement: Placement) -> float:
             assert room.rates is not None
-            return simulate([_with_waits(laid_out(placement))], self.profile, [room.rates])[0].seconds
+            program = _with_waits(laid_out(placement))
+            return simulate([program], self.profile, [room.rates])[0].seconds
 
         refused = []
         waves = self.owners.depth == 1 and not self.schedule.one_stage and not self.profile.pooled
@@ -147,36 +161,41 @@ class Planner:
         )
 
     def footprint(self, rank: int, placement: Placement) -> Footprint:
-        evaluation_slots = slot_offsets(self._laid_out(rank, placement, False))[-1]
-        return self._footprint(self._laid_out(rank, placement, True), evaluation_slots)
+        """Returns the memory that the rank would take with this placement."""
+        evaluation_slots = slot_offsets(self._laid_out(rank, placement, training=False))[-1]
+        return self._footprint(self._laid_out(rank, placement, training=True), evaluation_slots)
 
     def least_state(self, rank: int) -> int:
-        """The bytes that the rank's bundles take, wherever they are placed."""
+        """Returns the bytes that the rank's bundles take, wherever they are placed."""
         bundles = [self.profile.bundles[bundle] for bundle in self.profile.bundles_of(self.owners.layers_of(rank))]
-        return sum(bundle.state_bytes - bundle.shard_bytes * (self.early and bundle.trainable) for bundle in bundles)
+        total = sum(bundle.state_bytes for bundle in bundles)
+        if self.early:  # no gradient is stored
+            total -= sum(bundle.shard_bytes for bundle in bundles if bundle.trainable)
+        return total
 
     def channels(self) -> set[Channel]:
-        """Of all ranks, whatever their placements."""
-        lanes = (lane for rank in self.owners.ranks for lane in self._laid_out(rank, Placement(), True).lanes)
-        return {lane for lane in lanes if isinstance(lane, Channel)}
+        """Returns the channels between all ranks. They do not depend on the placements."""
+        programs = (self._laid_out(rank, Placement(), training=True) for rank in self.owners.ranks)
+        return {lane for program in programs for lane in program.lanes if isinstance(lane, Channel)}
 
     def plans(self, placements: Sequence[Placement]) -> list[Plan]:
-        """A checked plan for every rank, from a placement for each position."""
+        """Builds a plan for every rank from a placement for each position, and proves the programs sound."""
         plans = []
         for rank in self.owners.ranks:
             placement = placements[rank // self.owners.replicas]
-            training, evaluation = (_with_waits(self._laid_out(rank, placement, mode)) for mode in (True, False))
-            plans.append(Plan(training, evaluation, self._footprint(training, slot_offsets(evaluation)[-1])))
+            training = _with_waits(self._laid_out(rank, placement, training=True))
+            evaluation = _with_waits(self._laid_out(rank, placement, training=False))
+            footprint = self._footprint(training, slot_offsets(evaluation)[-1])
+            plans.append(Plan(training, evaluation, footprint))
         check([plan.training for plan in plans], self.profile)
         check([plan.evaluation for plan in plans], self.profile)
         return plans
 
     def _laid_out(self, rank: int, placement: Placement, training: bool) -> Program:
-        """With its slots, but with no waits yet."""
+        """Builds the rank's program with its actions and slots, but with no waits yet."""
         placement = placement if training else _for_evaluation(placement)
-        turns = in_waves(
-            self.schedule.turns(self.owners, rank, self.micro_batches), placement.wave, placement.wave_start
-        )
+        turns = self.schedule.turns(self.owners, rank, self.micro_batches)
+        turns = in_waves(turns, placement.wave, placement.wave_start)
         turns = [turn for turn in turns if training or turn.forward]
         expansion = Expansion(self.profile, self.owners, rank, turns, placement, training, self.rounds > 1)
         actions, slots, slot_of = assign_slots(expansion.by_turn(), self.profile)
@@ -184,9 +203,11 @@ class Planner:
 
     def _footprint(self, training: Program, evaluation_slots: int) -> Footprint:
         profile, placement = self.profile, training.placement
-        state = {b: profile.bundles[b].state_bytes for b in profile.bundles_of(self.owners.layers_of(training.rank))}
+        bundles = profile.bundles_of(self.owners.layers_of(training.rank))
+        state = {bundle: profile.bundles[bundle].state_bytes for bundle in bundles}
         resident = sum(state[bundle] for bundle in placement.resident)
-        host = sum(state.values()) - resident - sum(profile.bundles[bundle].shard_bytes for bundle in placement.early)
+        unstored_gradients = sum(profile.bundles[bundle].shard_bytes for bundle in placement.early)
+        host = sum(state.values()) - resident - unstored_gradients
         return Footprint(
             slots=max(slot_offsets(training)[-1], evaluation_slots),
             resident=resident,
@@ -196,7 +217,10 @@ class Planner:
 
 
 def _most_kept(program: Program, profile: Profile) -> int:
-    """Beside the temporaries of the pass that is running, which include its own gradients."""
+    """Returns the peak bytes of kept activations and of gradient parts that wait to be summed.
+
+    The running pass's own gradients are left out, since they count among its temporaries.
+    """
     held = most = 0
     for action in program.actions:
         if action.kind in (Kind.SUM, Kind.FINISH):
@@ -210,6 +234,7 @@ def _most_kept(program: Program, profile: Profile) -> int:
 
 
 def _for_evaluation(placement: Placement) -> Placement:
+    """Returns the placement without the choices that only serve a backward pass."""
     none = frozenset[int]()
     return replace(placement, held=none, kept=none, offloaded=none, parts=1, wave=None, wave_start=0)
 

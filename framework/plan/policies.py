@@ -1,4 +1,7 @@
-"""Swap policies. Each offers placements for one rank, fastest first, and the planner takes the first that fits."""
+"""The `swap` config group, and the built-in policies by name.
+
+A policy offers placements for one rank, fastest first, and the planner takes the first that fits.
+"""
 
 from dataclasses import InitVar, dataclass
 
@@ -21,6 +24,8 @@ POLICIES: dict[str, Policy] = {
 
 @dataclass(frozen=True)
 class SwapConfig:
+    """Names the swap policy, and the memory budgets that it must keep to."""
+
     name: str = "auto"
     gpu_memory: str | None = None
     host_memory: str | None = None
@@ -28,7 +33,7 @@ class SwapConfig:
 
     @staticmethod
     def of(name_or_policy: str | Policy, gpu_memory: str | None = None, host_memory: str | None = None) -> "SwapConfig":
-        """A built-in policy by its name, or a user's own."""
+        """Makes the config from a built-in policy's name, or from a user's own policy."""
         if isinstance(name_or_policy, str):
             return SwapConfig(name_or_policy, gpu_memory, host_memory)
         name = name_of(name_or_policy)
@@ -38,11 +43,12 @@ class SwapConfig:
         object.__setattr__(self, "plugin", plugin)
         if plugin is None:
             require_choice("swap", self.name, tuple(POLICIES))
-        _ = self.gpu_bytes, self.host_bytes
+        _ = self.gpu_bytes, self.host_bytes  # refuses a malformed size now
 
     @property
     def policy(self) -> Policy:
-        return plugin.value if (plugin := plugin_of(self)) else POLICIES[self.name]
+        plugin = plugin_of(self)
+        return plugin.value if plugin else POLICIES[self.name]
 
     @property
     def searches(self) -> bool:

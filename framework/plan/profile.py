@@ -1,4 +1,4 @@
-"""What the planner knows of a model."""
+"""What the planner knows of a model and a machine: sizes, times and transfer rates."""
 
 import math
 from collections.abc import Iterable
@@ -13,49 +13,61 @@ ALIGNMENT = 64  # of parameters and shards, in elements. Compiled kernels and te
 
 
 def shard_length(count: int, shards: int) -> int:
+    """Returns the aligned number of elements in each shard when `count` elements are cut into `shards`."""
     return round_up(-(-count // shards), ALIGNMENT)
 
 
 @dataclass(frozen=True)
 class BundleProfile:
-    """A bundle is the parameters that share a flat buffer: those of the same layers, dtype and trainability."""
+    """The sizes of one bundle.
+
+    A bundle is the parameters that share a flat buffer: those of the same layers, dtype and trainability.
+    """
 
     layers: tuple[int, ...]  # more than one if the parameters are tied
-    count: int
+    count: int  # of elements
     itemsize: int
     trainable: bool = True
     gathered: bool = False  # whether its layers only look rows up in it
     shards: int = 1  # each rank that runs it stores one
-    spared: float = 0.0  # bytes for each parameter, by a smaller form of state
+    spared: float = 0.0  # the bytes for each parameter that a smaller form of state saves
 
     @property
     def readable_in_place(self) -> bool:
+        """Whether kernels can read it straight from host memory, as they can a whole embedding table."""
         return self.gathered and self.shards == 1
 
     @cached_property
     def shard(self) -> int:
+        """The number of elements in one shard."""
         return shard_length(self.count, self.shards)
 
     @property
     def shard_bytes(self) -> int:
+        """The size of one shard's weights, and of its gradient."""
         return self.shard * self.itemsize
 
     @property
     def weight_bytes(self) -> int:
+        """The size of all shards' weights."""
         return self.shard_bytes * self.shards
 
     @property
     def state_bytes(self) -> int:
-        """Of a shard."""
+        """The size of one shard's weights, optimizer state and gradient."""
         return self.state_bytes_of(self.shard)
 
     def state_bytes_of(self, count: int) -> int:
-        """fp32 master weights, two fp32 moments and the gradient, less what is spared. Frozen, only the weights."""
+        """Returns the size of the state of `count` parameters.
+
+        That is fp32 master weights, two fp32 moments and the gradient, less what is spared. A frozen bundle has only
+        weights.
+        """
         return int(count * (self.itemsize + (12 - self.spared) * self.trainable))
 
 
 class Passes(NamedTuple):
-    """Seconds for the largest micro-batch. The head does all its work in `backward`."""
+    """The seconds of a layer's two passes over the largest micro-batch. The head does all its work in `backward`."""
 
     forward: float = 0.0
     backward: float = 0.0
@@ -63,20 +75,23 @@ class Passes(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerProfile:
+    """The sizes and times of one layer, when it recomputes its activations and when it keeps them."""
+
     input_bytes: int  # the hidden state of the largest micro-batch; 0 for the stem
     recomputing: Passes = field(default_factory=Passes)
     keeping: Passes = field(default_factory=Passes)
     kept_bytes: int = 0  # the activations of that micro-batch
 
     def measured_as(self, recomputing: Passes) -> "LayerProfile":
-        """The estimate for keeping keeps its ratio."""
+        """Returns the profile with measured times for recomputing, and those for keeping scaled to match."""
         scale = sum(recomputing) / (sum(self.recomputing) or 1)
-        return replace(self, recomputing=recomputing, keeping=Passes(*(scale * seconds for seconds in self.keeping)))
+        keeping = Passes(*(scale * seconds for seconds in self.keeping))
+        return replace(self, recomputing=recomputing, keeping=keeping)
 
 
 @dataclass(frozen=True)
 class Rates:
-    """In bytes a second, of weights or of optimizer state, each with nothing else running."""
+    """A machine's speeds in bytes a second, of weights or of optimizer state, each with nothing else running."""
 
     upload: float
     download: float
@@ -90,6 +105,8 @@ class Rates:
 
 @dataclass(frozen=True)
 class Profile:
+    """A model as the planner sees it: its layers in order, and its bundles."""
+
     layers: tuple[LayerProfile, ...]
     bundles: tuple[BundleProfile, ...]
     pooled: bool = False  # whether a block's backward pass needs all forward passes of the step, for a router loss
@@ -97,17 +114,20 @@ class Profile:
 
     @property
     def head(self) -> int:
+        """The index of the last layer."""
         return len(self.layers) - 1
 
     def sharded(self, owners: Owners) -> "Profile":
+        """Returns the profile with each bundle cut into a shard for every rank that runs it."""
         bundles = (replace(bundle, shards=len(owners.holders(bundle.layers))) for bundle in self.bundles)
         return replace(self, bundles=tuple(bundles))
 
     def blocks_of(self, layers: Iterable[int]) -> list[int]:
+        """Returns the layers without the stem and the head."""
         return [layer for layer in layers if 0 < layer < self.head]
 
     def bundles_of(self, layers: Iterable[int]) -> list[int]:
-        """In the order of first use."""
+        """Returns the bundles that the layers use, in the order of first use."""
         return list(dict.fromkeys(bundle for layer in layers for bundle in self._bundles_by_layer[layer]))
 
     @cached_property

@@ -15,6 +15,8 @@ RELAYS = 3  # lanes that take turns, so that one uploads while another updates a
 
 
 class Role(StrEnum):
+    """What a buffer holds, and where it is."""
+
     # In slots. The owner is a bundle for the first four, and a layer for the others.
     STAGING = auto()  # a relay's, for pieces of any bundle's state
     WEIGHTS = auto()
@@ -38,16 +40,21 @@ IN_SLOTS = (Role.STAGING, Role.WEIGHTS, Role.ACCUMULATOR, Role.GRADIENT, Role.IN
 
 
 class Buffer(NamedTuple):
+    """Names a piece of data that actions read or write. `engine/memory.py` gives it a tensor."""
+
     role: Role
     owner: int
     micro_batch: int | None = None
     visit: int = 0  # tells apart the times that the same data comes to the device, or its parts
 
     def __str__(self) -> str:
-        return f"{self.role}[{self.owner}{'' if self.micro_batch is None else f'.{self.micro_batch}'}]"
+        micro_batch = "" if self.micro_batch is None else f".{self.micro_batch}"
+        return f"{self.role}[{self.owner}{micro_batch}]"
 
 
 class Kind(StrEnum):
+    """What an action does. `engine/executor.py` has a handler for each kind."""
+
     UPDATE = auto()  # applies the last step's pending update to a bundle
     RELAY = auto()  # does that for a part of one, on the device
     EARLY_UPDATE = auto()  # applies this step's gradient at once
@@ -61,9 +68,9 @@ class Kind(StrEnum):
     SUM = auto()  # adds parts to an accumulator, or starts it
     SCATTER = auto()  # sums an accumulator over the bundle's ranks, and leaves each with its shard
     FINISH = auto()  # adds the last parts, takes the gradient's norm, and rounds it
-    OFFLOAD = auto()
-    RESTORE = auto()
-    SEND = auto()
+    OFFLOAD = auto()  # copies a saved input, a gradient or an accumulator to the host
+    RESTORE = auto()  # copies a saved input or an accumulator back
+    SEND = auto()  # passes a hidden state, or its gradient, to another position
     RECEIVE = auto()
 
 
@@ -86,6 +93,8 @@ Lane = str | Channel
 
 @dataclass(frozen=True, slots=True)
 class Action:
+    """One piece of work on one lane, with the buffers that it touches and the actions that it waits for."""
+
     kind: Kind
     lane: Lane
     index: int  # the layer or the bundle
@@ -103,6 +112,8 @@ class Action:
 
 @dataclass(frozen=True)
 class Program:
+    """All that one rank does in a round: its actions, and the slots that their buffers pass through."""
+
     rank: int
     placement: Placement
     actions: tuple[Action, ...]
@@ -112,10 +123,12 @@ class Program:
 
     @property
     def lanes(self) -> list[Lane]:
+        """The lanes that have actions, in the order of their first."""
         return list(dict.fromkeys(action.lane for action in self.actions))
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"{at:5} {action.lane!s:14} {action}{f' after {list(action.waits)}' if action.waits else ''}"
-            for at, action in enumerate(self.actions)
-        )
+        lines = []
+        for index, action in enumerate(self.actions):
+            waits = f" after {list(action.waits)}" if action.waits else ""
+            lines.append(f"{index:5} {action.lane!s:14} {action}{waits}")
+        return "\n".join(lines)

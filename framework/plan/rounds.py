@@ -37,9 +37,10 @@ def require_within_limit(micro_batches: int, pooled: bool) -> None:
 
 
 def round_sizes(micro_batches: int, tokens: int, owners: Owners, pooled: bool) -> list[int]:
-    """How many of a step's micro-batches, of `tokens` each, to try at once. The best comes first.
+    """Returns the round sizes to try, best first, for a step of `micro_batches` that have `tokens` each.
 
-    A router loss is `pooled`: it needs all forward passes before any backward pass, and so the whole step at once.
+    `pooled` says that there is a router loss. That needs all forward passes before any backward pass, and so the whole
+    step at once.
     """
     if pooled:
         return [micro_batches]

@@ -1,4 +1,27 @@
-"""The order in which a rank takes its stages."""
+"""The built-in schedules, which give the order of a rank's work in a step, and the `schedule` config group.
+
+A looped step
+-------------
+The default schedule takes all micro-batches across one layer before the rank starts its next. So a layer's weights
+are uploaded once for each direction, whatever the batch size, while an earlier layer computes. Here one rank takes
+micro-batches a and b through a stem (0), two blocks and a head (3). Time runs to the right:
+
+    upload     w0  w1      w2      w3              w1      w0                   w: a layer's weights
+    compute        F0a F0b F1a F1b F2a F2b L3a L3b B2a B2b B1a B1b B0a B0b      F: forward, L: loss, B: backward
+    download                                       g3      g2      g1      g0   g: its gradient, summed over a and b
+
+Layer 2 is needed again so soon that its weights stay. The head yields its gradients with the loss, so it has no
+backward turn. The price is that each layer's input is saved for every micro-batch until its backward pass.
+
+In a pipeline the layers are dealt round the ranks, so a micro-batch loops through them several times. A rank starts
+on a micro-batch as soon as the rank before it has sent that one on:
+
+    rank 0     F0a F0b F2a F2b B2a B2b B0a B0b
+    rank 1     ... F1a F1b L3a L3b B1a B1b ...
+
+`gpipe` and `1f1b` instead give each rank one run of layers, whose weights stay on the device throughout the step.
+A new schedule is a function like these, an entry in `SCHEDULES` and a YAML file in the `schedule` config group.
+"""
 
 from bisect import bisect_left
 from dataclasses import InitVar, dataclass, replace
@@ -11,14 +34,11 @@ from framework.plan.turns import Schedule, Turn
 
 
 def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
-    """Every layer is a stage, which all micro-batches cross before the rank starts its next one.
-
-    rank 0   0a 0b 2a 2b .. 4a 4b .. 2a 2b 0a 0b        digits are layers,
-    rank 1   .. 1a 1b 3a 3b .. 3a 3b 1a 1b ..           letters micro-batches
-    """
+    """Makes every layer a stage, which all micro-batches cross before the rank starts its next one."""
     layers = owners.layers_of(rank)
     forwards = [Turn(True, (layer,), owners.micro_batches_of(rank, layer, micro_batches)) for layer in layers]
-    return forwards + [replace(turn, forward=False) for turn in reversed(forwards) if turn.layers != (owners.head,)]
+    backwards = [replace(turn, forward=False) for turn in reversed(forwards) if turn.layers != (owners.head,)]
+    return forwards + backwards
 
 
 def gpipe(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
@@ -44,7 +64,9 @@ def one_f_one_b(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     rank 0   Fa Fb .. Ba Fc Bb .. Bc
     rank 1   .. Fa Ba Fb Bb Fc Bc ..
     """
-    layers, ahead = owners.layers_of(rank), owners.depth - 1 - rank // owners.replicas
+    layers = owners.layers_of(rank)
+    position = rank // owners.replicas
+    ahead = owners.depth - 1 - position
     back = [layer for layer in reversed(layers) if layer != owners.head]
     turns = []
     for micro in range(micro_batches + ahead):
@@ -60,9 +82,11 @@ def _turn(forward: bool, layers: list[int], micro_batch: int) -> Turn:
 
 
 def in_waves(turns: list[Turn], wave: int | None, start: int) -> list[Turn]:
-    """The layers from `start` on take one wave of micro-batches forward and back before the next. For a depth of 1.
+    """Reorders turns so that layers from `start` on take one wave of micro-batches forward and back at a time.
 
-    0a 0b 1a 1b  2a 3a 2a  2b 3b 2b  1a 1b 0a 0b        waves of one, from layer 2
+    This is for a pipeline of depth 1. With digits for layers and letters for micro-batches:
+
+        0a 0b 1a 1b  2a 3a 2a  2b 3b 2b  1a 1b 0a 0b        waves of one, from layer 2
     """
     if wave is None:
         return turns
@@ -70,13 +94,17 @@ def in_waves(turns: list[Turn], wave: int | None, start: int) -> list[Turn]:
     inner = [replace(turn, layers=tuple(layer for layer in turn.layers if layer >= start)) for turn in turns]
     firsts = range(0, max(turn.micro_batches.stop for turn in turns), wave)
     waves = [_within(turn, first, first + wave) for first in firsts for turn in inner if turn.layers]
-    ordered = [*(turn for turn in outer if turn.forward), *waves, *(turn for turn in outer if not turn.forward)]
+    before = [turn for turn in outer if turn.forward]
+    after = [turn for turn in outer if not turn.forward]
+    ordered = before + waves + after
     return [turn for turn in ordered if turn.layers and turn.micro_batches]
 
 
 def _within(turn: Turn, start: int, stop: int) -> Turn:
-    own = turn.micro_batches
-    return Turn(turn.forward, turn.layers, own[bisect_left(own, start) : bisect_left(own, stop)])
+    """Returns the turn with only its micro-batches from `start` up to `stop`."""
+    first = bisect_left(turn.micro_batches, start)
+    end = bisect_left(turn.micro_batches, stop)
+    return Turn(turn.forward, turn.layers, turn.micro_batches[first:end])
 
 
 SCHEDULES = {
@@ -88,6 +116,8 @@ SCHEDULES = {
 
 @dataclass(frozen=True)
 class ScheduleConfig:
+    """Names the schedule. `owners` may fix each layer's position, and `head_owners` add positions for the head."""
+
     name: str = "looped"
     owners: list[int] | None = None
     head_owners: list[int] | None = None
@@ -95,7 +125,7 @@ class ScheduleConfig:
 
     @staticmethod
     def of(name_or_schedule: str | Schedule) -> "ScheduleConfig":
-        """A built-in schedule by its name, or a user's own."""
+        """Makes the config from a built-in schedule's name, or from a user's own schedule."""
         if isinstance(name_or_schedule, str):
             return ScheduleConfig(name_or_schedule)
         name = name_of(getattr(name_or_schedule, "turns", name_or_schedule))
@@ -103,7 +133,8 @@ class ScheduleConfig:
 
     @property
     def schedule(self) -> Schedule:
-        return plugin.value if (plugin := plugin_of(self)) else SCHEDULES[self.name]
+        plugin = plugin_of(self)
+        return plugin.value if plugin else SCHEDULES[self.name]
 
     def __post_init__(self, plugin: Plugin | None) -> None:
         object.__setattr__(self, "plugin", plugin)

@@ -18,6 +18,8 @@ _ACTION_SECONDS = 1e-5  # the least that anything takes
 
 
 class _Resource(Enum):
+    """What a stage of an action's work competes for: a direction of the link, the CPU, or nothing."""
+
     OWN = auto()  # the lane's, which nothing competes for
     UP = auto()
     DOWN = auto()
@@ -29,50 +31,59 @@ _Work = list[tuple[_Resource, float]]  # stages, each with the seconds that it w
 
 @dataclass(eq=False)
 class _Running:
+    """An action in progress. A message is one task, with a member on each of its ranks."""
+
     members: list[tuple[int, int]]  # a rank, and where an action is in its program
     start: float
     resource: _Resource
-    left: float
+    left: float  # the seconds that this stage would still take alone
     later: _Work
 
 
 def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rates]) -> list[Timeline]:
-    """Ranks whose programs are not given are taken to be always ready."""
+    """Plays the programs against a clock, and returns a timeline for each.
+
+    Ranks whose programs are not given are taken to be always ready.
+    """
     program_of = {program.rank: program for program in programs}
     rates_of = dict(zip(program_of, rates, strict=True))
     queues: dict[int, dict[Lane, deque[int]]] = {rank: {} for rank in program_of}
     for rank, program in program_of.items():
-        for at, action in enumerate(program.actions):
-            queues[rank].setdefault(action.lane, deque()).append(at)
+        for index, action in enumerate(program.actions):
+            queues[rank].setdefault(action.lane, deque()).append(index)
     spans: dict[tuple[int, int], Span] = {}
     idle = {rank: dict.fromkeys(lanes) for rank, lanes in queues.items()}
-    talking: set[int] = set()
+    in_message: set[int] = set()
     running: list[_Running] = []
     now, woken = 0.0, list(program_of)
 
     def ready(rank: int, lane: Lane) -> bool:
-        if lane not in idle[rank] or (rank in talking and isinstance(lane, Channel)):
+        if lane not in idle[rank] or (rank in in_message and isinstance(lane, Channel)):
             return False
-        return all((rank, wait) in spans for wait in program_of[rank].actions[queues[rank][lane][0]].waits)
+        action = program_of[rank].actions[queues[rank][lane][0]]
+        return all((rank, wait) in spans for wait in action.waits)
 
     def start(lane: Lane, party: list[int]) -> None:
         members = [(member, queues[member][lane].popleft()) for member in party]
         for member in party:
             del idle[member][lane]
-        talking.update(party if isinstance(lane, Channel) else ())
+        if isinstance(lane, Channel):
+            in_message.update(party)
         program = program_of[party[0]]
         first, *later = _work(program, program.actions[members[0][1]], profile, rates_of[party[0]])
         running.append(_Running(members, now, *first, later))
 
     def end(task: _Running) -> None:
-        for rank, at in task.members:
-            spans[rank, at] = Span(task.start, now)
+        for rank, index in task.members:
+            spans[rank, index] = Span(task.start, now)
             woken.append(rank)
-            if isinstance(lane := program_of[rank].actions[at].lane, Channel):
-                talking.remove(rank)
+            lane = program_of[rank].actions[index].lane
+            if isinstance(lane, Channel):
+                in_message.remove(rank)
             if queues[rank][lane]:
                 idle[rank][lane] = None
 
+    # Start all that is ready, and then move the clock to the next end of a stage.
     while True:
         for rank in woken:
             for lane in list(idle[rank]):
@@ -93,10 +104,15 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
                     running.append(_Running(task.members, task.start, *task.later[0], task.later[1:]))
                 else:
                     end(task)
-    return [Timeline(p, tuple(spans[p.rank, at] for at in range(len(p.actions)))) for p in programs]
+    timelines = []
+    for program in programs:
+        in_order = tuple(spans[program.rank, index] for index in range(len(program.actions)))
+        timelines.append(Timeline(program, in_order))
+    return timelines
 
 
 def _speeds(running: list[_Running], rates: Mapping[int, Rates]) -> list[float]:
+    """Returns each task's share of its full speed. A resource serves its first task, and the others wait at 0."""
     served: dict[int, dict[_Resource, _Running]] = {}
     for task in running:
         if task.resource is not _Resource.OWN:
@@ -105,16 +121,17 @@ def _speeds(running: list[_Running], rates: Mapping[int, Rates]) -> list[float]:
     def speed(task: _Running) -> float:
         if task.resource is _Resource.OWN:
             return 1.0
-        index = task.members[0][0]
-        if served[index][task.resource] is not task:
+        rank = task.members[0][0]
+        if served[rank][task.resource] is not task:
             return 0.0
-        busy = rates[index].busy_update if task.resource is _Resource.CPU else rates[index].busy_link
-        return 1 - (1 - busy) * (len(served[index]) - 1) / 2
+        busy = rates[rank].busy_update if task.resource is _Resource.CPU else rates[rank].busy_link
+        return 1 - (1 - busy) * (len(served[rank]) - 1) / 2
 
     return [speed(task) for task in running]
 
 
 def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _Work:
+    """Returns the resources that an action uses in turn, each with the seconds that it would take alone."""
     kind = action.kind
     if kind is Kind.RESTORE or (kind is Kind.FETCH and action.index not in program.placement.resident):
         return [(_Resource.UP, size_of(action.reads[0], profile) / rates.upload)]
@@ -122,7 +139,8 @@ def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _
         return [(_Resource.DOWN, size_of(action.writes[0], profile) / rates.download)]
     if kind is Kind.RELAY:
         bundle = profile.bundles[action.index]
-        up, down = (size / RELAYS for size in (bundle.state_bytes, bundle.state_bytes - bundle.shard_bytes))
+        up = bundle.state_bytes / RELAYS
+        down = (bundle.state_bytes - bundle.shard_bytes) / RELAYS  # the gradient does not come back
         return [(_Resource.UP, up / rates.upload), (_Resource.DOWN, down / rates.download)]
     if kind in (Kind.UPDATE, Kind.EARLY_UPDATE) and action.index not in program.placement.resident:
         bundle = profile.bundles[action.index]
@@ -131,6 +149,7 @@ def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _
 
 
 def _device_seconds(program: Program, action: Action, profile: Profile, rates: Rates) -> float:
+    """Returns the time of an action that shares neither the host's link nor the CPU."""
     kind = action.kind
     if kind in (Kind.FORWARD, Kind.BACKWARD, Kind.LOSS):
         layer = profile.layers[action.index]

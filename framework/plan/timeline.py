@@ -1,4 +1,4 @@
-"""When each action of a step ran, as measured or simulated, and what compute lost meanwhile."""
+"""When each action of a step ran, as measured or simulated, and why the compute lane was idle."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ _TRANSFERS = (Kind.FETCH, Kind.RESTORE, Kind.OFFLOAD, Kind.GATHER, Kind.SCATTER)
 
 
 class Span(NamedTuple):
+    """When one action started and ended."""
+
     start: float  # in seconds from the start of the step
     end: float
 
@@ -23,6 +25,8 @@ class Span(NamedTuple):
 
 
 class Delay(StrEnum):
+    """A cause of time that the compute lane did not spend on the model."""
+
     TRANSFERS = auto()
     UPDATES = auto()
     PIPELINE = auto()
@@ -31,6 +35,8 @@ class Delay(StrEnum):
 
 @dataclass(frozen=True)
 class Timeline:
+    """A program with the time of each of its actions."""
+
     program: Program
     spans: tuple[Span, ...]  # one for each action
 
@@ -39,7 +45,7 @@ class Timeline:
         return max(span.end for span in self.spans)
 
     def lost(self) -> dict[Delay, float]:
-        """The seconds that the compute lane spent on anything but the model."""
+        """Returns, by cause, the seconds that the compute lane spent on anything but the model."""
         lost = dict.fromkeys(Delay, 0.0)
         free_since = 0.0
         for action, span in zip(self.program.actions, self.spans, strict=True):
@@ -54,25 +60,28 @@ class Timeline:
         return lost
 
     def _culprit(self, waits: Iterable[int], since: float) -> Delay:
-        """Who kept the compute lane idle: what took most of that time, along the chain of actions that ended it."""
+        """Returns what kept the compute lane idle: what took most time along the chain that it waited for."""
         spent: dict[Delay, float] = defaultdict(float)
-        at = self._last(waits)
-        while at is not None and (span := self.spans[at]).end > since:
-            spent[_delay(self.program.actions[at]) or Delay.LAUNCHES] += span.end - max(span.start, since)
-            at = self._last(self._before[at])
+        index = self._last_to_end(waits)
+        while index is not None and self.spans[index].end > since:
+            span = self.spans[index]
+            cause = _delay(self.program.actions[index]) or Delay.LAUNCHES
+            spent[cause] += span.end - max(span.start, since)
+            index = self._last_to_end(self._predecessors[index])
         return max(spent, key=spent.__getitem__, default=Delay.LAUNCHES)
 
     @cached_property
-    def _before(self) -> list[tuple[int, ...]]:
+    def _predecessors(self) -> list[tuple[int, ...]]:
         """What each action follows: its waits, and the one ahead of it on its lane."""
-        before, ahead = [], dict[Lane, tuple[int, ...]]()
-        for at, action in enumerate(self.program.actions):
+        before = []
+        ahead: dict[Lane, tuple[int, ...]] = {}
+        for index, action in enumerate(self.program.actions):
             before.append(action.waits + ahead.get(action.lane, ()))
-            ahead[action.lane] = (at,)
+            ahead[action.lane] = (index,)
         return before
 
-    def _last(self, actions: Iterable[int]) -> int | None:
-        return max(actions, key=lambda at: self.spans[at].end, default=None)
+    def _last_to_end(self, actions: Iterable[int]) -> int | None:
+        return max(actions, key=lambda index: self.spans[index].end, default=None)
 
 
 def _delay(action: Action) -> Delay | None:

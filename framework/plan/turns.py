@@ -20,11 +20,16 @@ class Turn:
 
 @dataclass(frozen=True)
 class Schedule:
-    turns: Callable[[Owners, int, int], list[Turn]]  # of a rank, for so many micro-batches
+    """A function that gives each rank its turns, and how the planner must lay the layers out for it."""
+
+    turns: Callable[[Owners, int, int], list[Turn]]  # from the owners, a rank and the number of micro-batches
     one_stage: bool  # whether a rank's layers are one run, whose weights stay on the device throughout a step
 
     def forwards_first(self, owners: Owners, micro_batches: int) -> bool:
         """Whether each rank takes all micro-batches through its blocks before it takes any back."""
-        turns = (self.turns(owners, rank, micro_batches) for rank in owners.first_replica)
-        orders = ([turn.forward for turn in own if turn.layers != (owners.head,)] for own in turns)
-        return all(order == sorted(order, reverse=True) for order in orders)
+        for rank in owners.first_replica:
+            turns = self.turns(owners, rank, micro_batches)
+            directions = [turn.forward for turn in turns if turn.layers != (owners.head,)]
+            if directions != sorted(directions, reverse=True):
+                return False
+        return True

@@ -12,13 +12,14 @@ from framework.plan.ownership import Owners
 from framework.plan.profile import Profile
 from framework.plan.schedules import Schedule, ScheduleConfig
 
-_SPREADS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_SPREADS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # the numbers of positions that may share the head
 _NEAR = 1.01  # a wider head costs memory on more ranks, so it must be faster by more than this
 
 
 def choose_owners(
     profile: Profile, config: ScheduleConfig, depth: int, replicas: int, micro_batches: int, peer_rate: float = math.inf
 ) -> Owners:
+    """Decides which positions run each layer: as the config says, or else so that their work is even."""
     count, schedule = len(profile.layers), config.schedule
     layers = f"{count} layers (a stem, {count - 2} blocks and a head)"
     require(
@@ -42,7 +43,7 @@ def choose_owners(
         return Owners.of(_runs(costs, depth), replicas=replicas)
 
     def seconds(owners: Owners) -> float:
-        """Beyond a few for each position, more micro-batches only repeat the pattern."""
+        """Estimates a step's time. Beyond a few for each position, more micro-batches only repeat the pattern."""
         few = min(micro_batches, 4 * depth)
         computing = _makespan(profile, schedule, owners, few) * micro_batches / few
         return computing + _shared_bytes(profile, owners) / peer_rate
@@ -52,14 +53,17 @@ def choose_owners(
     for owners in spread:
         with contextlib.suppress(HeadraceError):  # a user's schedule need not know of spread heads
             times[owners] = seconds(owners)
-    narrowest = next(owners for owners in times if times[owners] <= _NEAR * min(times.values()))
+    fastest = min(times.values())
+    narrowest = next(owners for owners in times if times[owners] <= _NEAR * fastest)
     return replace(narrowest, replicas=replicas)
 
 
 def _runs(costs: Sequence[float], depth: int) -> list[int]:
-    """One run of layers for each position, with the costliest as cheap as can be, and the others even."""
+    """Returns each layer's position, for one run of layers at each. The costliest run is as cheap as can be."""
     ends = [0.0, *itertools.accumulate(costs)]
-    best: dict[int, tuple[float, float, list[int]]] = {0: (0.0, 0.0, [])}  # by the number of layers dealt
+    # For each number of layers dealt so far: the costliest run, the sum of the runs' squared costs, which breaks
+    # ties in favour of even runs, and the layers' positions.
+    best: dict[int, tuple[float, float, list[int]]] = {0: (0.0, 0.0, [])}
     for position in range(depth):
         earlier, best = best, {}
         for (start, (most, squares, dealt)), end in itertools.product(earlier.items(), range(1, len(ends))):
@@ -72,18 +76,21 @@ def _runs(costs: Sequence[float], depth: int) -> list[int]:
 
 
 def _loops(profile: Profile, costs: Sequence[float], depth: int, micro_batches: int) -> Iterator[Owners]:
-    """Each layer goes to the position with the least work so far, so that like blocks go round in turn.
+    """Yields looped layouts, with the head on the least loaded position, then on the two least loaded, and so on.
 
-    The head goes to the one that is then least loaded, or the two, and so on.
+    Each other layer goes to the position with the least work so far, so that like blocks go round in turn.
     """
-    loads, dealt = [(0.0, 0)] * depth, []
+    loads = [(0.0, 0)] * depth  # each position's cost, and its number of layers
+    dealt = []
     for cost in costs[:-1]:
         position = loads.index(min(loads))
         dealt.append(position)
-        loads[position] = loads[position][0] + cost, loads[position][1] + 1
+        load, layers = loads[position]
+        loads[position] = load + cost, layers + 1
     idlest = sorted(range(depth), key=loads.__getitem__)
     # The stem costs next to nothing to run, and beside a tied head it needs no messages for the table.
-    if any({0, profile.head} <= set(bundle.layers) for bundle in profile.bundles) and dealt[0] in dealt[1:]:
+    tied = any({0, profile.head} <= set(bundle.layers) for bundle in profile.bundles)
+    if tied and dealt[0] in dealt[1:]:
         dealt[0] = idlest[0]
     for width in (1, *_SPREADS):
         if width <= min(depth, micro_batches):
@@ -97,7 +104,7 @@ def _shared_bytes(profile: Profile, owners: Owners) -> float:
 
 
 def _makespan(profile: Profile, schedule: Schedule, owners: Owners, micro_batches: int) -> float:
-    """The seconds of a step, were transfers and updates free."""
+    """Returns the seconds that a step would take if transfers and updates were free."""
     queues = [
         deque(
             (turn.forward, layer, micro)
@@ -113,8 +120,10 @@ def _makespan(profile: Profile, schedule: Schedule, owners: Owners, micro_batche
         for rank, queue in enumerate(queues):
             while queue and queue[0] in ready:
                 forward, layer, micro = current = queue.popleft()
-                passes, onward = profile.layers[layer].recomputing, forward and layer != profile.head
-                clocks[rank] = max(clocks[rank], ready.pop(current)) + (passes.forward if onward else passes.backward)
+                passes = profile.layers[layer].recomputing
+                onward = forward and layer != profile.head
+                seconds = passes.forward if onward else passes.backward
+                clocks[rank] = max(clocks[rank], ready.pop(current)) + seconds
                 if onward or layer > 0:
                     ready[onward, layer + (1 if onward else -1), micro] = clocks[rank]
     return max(clocks)

@@ -1,4 +1,7 @@
-"""Spells out a rank's turns as actions: the compute, and the transfers that a placement calls for."""
+"""Spells out a rank's turns as actions: the compute, and the transfers that a placement calls for.
+
+Throughout, `turn_index` is a turn's place in the rank's list, and `micro` is a micro-batch.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +18,8 @@ _STAGED_GRADIENTS = 4  # of each size: how far early updates may fall behind
 
 @dataclass(frozen=True)
 class Expansion:
+    """Expands one rank's turns under one placement. `by_turn` gives the result."""
+
     profile: Profile
     owners: Owners
     rank: int
@@ -24,31 +29,35 @@ class Expansion:
     in_rounds: bool = False  # whether accumulators start from the host, and go back there
 
     def by_turn(self) -> list[list[Action]]:
-        """The actions of each turn. Transfers for a later turn are listed early, which is when they get their slots."""
+        """Returns the actions of each turn.
+
+        Transfers for a later turn are listed early, which is when they get their slots.
+        """
         listed: list[list[Action]] = [[] for _ in self.turns]
         listed[0] += self._host_updates()
         for bundle in self._fetched_first:
             listed[0] += self._fetch(bundle, self._uses[bundle][0])
-        for at in range(len(self.turns)):
-            early = max(at - self.placement.lookahead, 0)
-            for bundle in self._arriving(at):
-                listed[early] += self._fetch(bundle, at)
-            for action in self._restores(at):
-                listed[max(early, self._forward_turns[action.index, action.micro_batch] + 1)].append(action)
-            listed[max(at - 1, 0)] += self._receives(at)
+        for turn_index in range(len(self.turns)):
+            early = max(turn_index - self.placement.lookahead, 0)
+            for bundle in self._arriving(turn_index):
+                listed[early] += self._fetch(bundle, turn_index)
+            for action in self._restores(turn_index):
+                saved_in = self._forward_turns[action.index, action.micro_batch]
+                listed[max(early, saved_in + 1)].append(action)
+            listed[max(turn_index - 1, 0)] += self._receives(turn_index)
         if self._overlaps_rounds:
             for bundle, turns in self._gradient_turns.items():
                 listed[max(turns[0] - 1, 0)].append(_restore_accumulator(bundle, UPLOAD))
         summed = set(self._gradient_turns if self.in_rounds else ())
-        for at in range(len(self.turns)):
-            listed[at] += self._compute(at, summed)
+        for turn_index in range(len(self.turns)):
+            listed[turn_index] += self._compute(turn_index, summed)
         # These need backward passes at other positions, so nothing else may queue behind them.
         for bundle in sorted(self._spanning & self._gradient_turns.keys()):
             listed[-1] += self._scatter(bundle)
         return listed
 
     def _host_updates(self) -> Iterator[Action]:
-        """In the order of need, so that each runs just ahead of its layer's forward pass."""
+        """Yields the updates of bundles on the host, in order of need, so each runs just ahead of its use."""
         profiles = self.profile.bundles
         largest = max(sorted(self.placement.relayed), key=lambda bundle: profiles[bundle].state_bytes, default=0)
         for bundle in dict.fromkeys([*self._fetched_first, *self._uses]):
@@ -60,54 +69,63 @@ class Expansion:
             elif self._on_host(bundle) and profiles[bundle].trainable and bundle not in self.placement.early:
                 yield _update(bundle, OPTIMIZER)
 
-    def _fetch(self, bundle: int, at: int) -> Iterator[Action]:
-        if self._updates_on_device(bundle, at):
+    def _fetch(self, bundle: int, turn_index: int) -> Iterator[Action]:
+        """Yields the actions that bring a bundle's weights into a slot for a turn."""
+        if self._updates_on_device(bundle, turn_index):
             yield _update(bundle, self._upload_lane)
-        weights, binding = self._weights(bundle, at), Buffer(Role.BINDING, bundle)
+        weights = self._weights(bundle, turn_index)
+        binding = Buffer(Role.BINDING, bundle)
         if self._sharded(bundle):
+            channel = self._holders_channel(Kind.GATHER, bundle)
             yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=weights)
-            yield Action(
-                Kind.GATHER, self._among(Kind.GATHER, bundle), bundle, reads=weights, writes=(*weights, binding)
-            )
+            yield Action(Kind.GATHER, channel, bundle, reads=weights, writes=(*weights, binding))
         else:
             yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=(*weights, binding))
 
-    def _restores(self, at: int) -> Iterator[Action]:
-        turn = self.turns[at]
+    def _restores(self, turn_index: int) -> Iterator[Action]:
+        """Yields the uploads of the offloaded inputs that a backward turn needs."""
+        turn = self.turns[turn_index]
         for micro in turn.micro_batches:
             for layer in turn.layers:
                 if not turn.forward and self._offloads(layer):
-                    stored, saved = Buffer(Role.STORED_INPUT, layer, micro), self._saved_input(layer, micro)
+                    stored = Buffer(Role.STORED_INPUT, layer, micro)
+                    saved = self._saved_input(layer, micro)
                     yield Action(Kind.RESTORE, self._upload_lane, layer, micro, (stored,), (saved,))
 
-    def _receives(self, at: int) -> Iterator[Action]:
-        turn = self.turns[at]
+    def _receives(self, turn_index: int) -> Iterator[Action]:
+        """Yields a receive for each input of the turn that another rank makes."""
+        turn = self.turns[turn_index]
         layer = turn.layers[0]
         source = layer - 1 if turn.forward else layer + 1
-        for micro in turn.micro_batches if source >= 0 else ():
-            if (sender := self.owners.peer(self.rank, source, micro)) != self.rank:
+        if source < 0:
+            return
+        for micro in turn.micro_batches:
+            sender = self.owners.peer(self.rank, source, micro)
+            if sender != self.rank:
                 buffer = _output(turn.forward, source, micro)
-                yield Action(
-                    Kind.RECEIVE, _channel(turn.forward, sender, self.rank), buffer.owner, micro, writes=(buffer,)
-                )
+                channel = _channel(turn.forward, sender, self.rank)
+                yield Action(Kind.RECEIVE, channel, buffer.owner, micro, writes=(buffer,))
 
-    def _compute(self, at: int, summed: set[int]) -> Iterator[Action]:
-        """A bundle is awaited just before the turn's first pass over it, and let go just after the last.
+    def _compute(self, turn_index: int, summed: set[int]) -> Iterator[Action]:
+        """Yields a turn's passes, with each bundle acquired just before its first and released after its last.
 
         `summed` collects the bundles that have an accumulator.
         """
-        turn = self.turns[at]
+        turn = self.turns[turn_index]
         bundles = {layer: self.profile.bundles_of([layer]) for layer in turn.layers}
-        weights = {layer: [b for bundle in own for b in self._weights(bundle, at)] for layer, own in bundles.items()}
+        weights = {
+            layer: [buffer for bundle in bundles[layer] for buffer in self._weights(bundle, turn_index)]
+            for layer in bundles
+        }
         passes = [(layer, micro) for micro in turn.micro_batches for layer in turn.layers]
         last = {bundle: order for order, (layer, _) in enumerate(passes) for bundle in bundles[layer]}
-        waiting: dict[int, list[Buffer]] = {}
+        waiting: dict[int, list[Buffer]] = {}  # each bundle's gradient parts that are not summed yet
         for order, (layer, micro) in enumerate(passes):
             for bundle in bundles[layer]:
                 if bundle not in waiting:
                     waiting[bundle] = []
-                    yield from self._arrival(bundle, at)
-            for action in self._pass(at, layer, micro, bundles[layer], weights[layer]):
+                    yield from self._arrival(bundle, turn_index)
+            for action in self._pass(turn_index, layer, micro, bundles[layer], weights[layer]):
                 for buffer in action.writes:
                     if buffer.role is Role.PART:
                         waiting[buffer.owner].append(buffer)
@@ -118,31 +136,34 @@ class Expansion:
             most = self.placement.parts if layer > 0 and len(turn.layers) == 1 else 1
             for bundle in bundles[layer]:
                 if order == last[bundle]:
-                    yield from self._departure(bundle, at, waiting[bundle], summed)
+                    yield from self._departure(bundle, turn_index, waiting[bundle], summed)
                 elif len(waiting[bundle]) == most:
                     yield _sum(bundle, waiting[bundle], summed)
                     waiting[bundle] = []
 
-    def _arrival(self, bundle: int, at: int) -> Iterator[Action]:
-        starts_gradient = self._gradient_turns.get(bundle, [None])[0] == at
+    def _arrival(self, bundle: int, turn_index: int) -> Iterator[Action]:
+        """Yields what must happen before a turn's first pass over a bundle."""
+        starts_gradient = self._gradient_turns.get(bundle, [None])[0] == turn_index
         if starts_gradient and self.in_rounds and not self._overlaps_rounds:
             yield _restore_accumulator(bundle, COMPUTE)
-        if not self._streamed(bundle) and self._updates_on_device(bundle, at):
+        if not self._streamed(bundle) and self._updates_on_device(bundle, turn_index):
             yield _update(bundle, COMPUTE)
-        if self._streamed(bundle) and self._visit(bundle, at)[0] == at:
-            yield Action(
-                Kind.ACQUIRE, COMPUTE, bundle, reads=(*self._weights(bundle, at), Buffer(Role.BINDING, bundle))
-            )
+        if self._streamed(bundle) and self._visit(bundle, turn_index)[0] == turn_index:
+            binding = Buffer(Role.BINDING, bundle)
+            yield Action(Kind.ACQUIRE, COMPUTE, bundle, reads=(*self._weights(bundle, turn_index), binding))
 
-    def _pass(self, at: int, layer: int, micro: int, bundles: list[int], weights: list[Buffer]) -> Iterator[Action]:
-        own_input = [Buffer(Role.INPUT, layer, micro)] if layer > 0 else []
-        forward = self.turns[at].forward and layer != self.profile.head
+    def _pass(
+        self, turn_index: int, layer: int, micro: int, bundles: list[int], weights: list[Buffer]
+    ) -> Iterator[Action]:
+        """Yields one micro-batch's pass over one layer, then the send of its output and the offload of its input."""
+        layer_input = [Buffer(Role.INPUT, layer, micro)] if layer > 0 else []
+        forward = self.turns[turn_index].forward and layer != self.profile.head
         trained = [bundle for bundle in bundles if bundle in self._gradient_turns]
         if forward:
-            kind, reads, sums = Kind.FORWARD, own_input, []
+            kind, reads, sums = Kind.FORWARD, layer_input, []
         elif layer == self.profile.head:
-            # It sums chunk by chunk.
-            kind, reads, sums = Kind.LOSS, own_input, [Buffer(Role.ACCUMULATOR, bundle) for bundle in trained]
+            kind, reads = Kind.LOSS, layer_input
+            sums = [Buffer(Role.ACCUMULATOR, bundle) for bundle in trained]  # the head sums chunk by chunk
         else:
             saved = [self._saved_input(layer, micro)] if layer > 0 else []
             kind, reads = Kind.BACKWARD, [*saved, Buffer(Role.INPUT_GRADIENT, layer + 1, micro)]
@@ -151,19 +172,22 @@ class Expansion:
         yield Action(kind, COMPUTE, layer, micro, (*reads, *weights), (*outputs, *sums))
 
         target = layer + 1 if forward else layer - 1
-        if outputs and (receiver := self.owners.peer(self.rank, target, micro)) != self.rank:
+        receiver = self.owners.peer(self.rank, target, micro) if outputs else self.rank
+        if receiver != self.rank:
             yield Action(Kind.SEND, _channel(forward, self.rank, receiver), outputs[0].owner, micro, tuple(outputs))
         if forward and self._offloads(layer):
             stored = Buffer(Role.STORED_INPUT, layer, micro)
             # In a gradient's place, it must follow the update that reads that gradient and writes these weights.
-            updated = [b for bundle in bundles if stored in self._aliased_inputs[bundle] for b in self._stored(bundle)]
-            yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, (*own_input, *updated), (stored,))
+            lenders = [bundle for bundle in bundles if stored in self._aliased_inputs[bundle]]
+            updated = [buffer for bundle in lenders for buffer in self._stored(bundle)]
+            yield Action(Kind.OFFLOAD, DOWNLOAD, layer, micro, (*layer_input, *updated), (stored,))
 
-    def _departure(self, bundle: int, at: int, parts: list[Buffer], summed: set[int]) -> Iterator[Action]:
-        if self._streamed(bundle) and self._visit(bundle, at)[-1] == at:
+    def _departure(self, bundle: int, turn_index: int, parts: list[Buffer], summed: set[int]) -> Iterator[Action]:
+        """Yields what follows a turn's last pass over a bundle: its release, and its gradient's sum or finish."""
+        if self._streamed(bundle) and self._visit(bundle, turn_index)[-1] == turn_index:
             binding = Buffer(Role.BINDING, bundle)
-            yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, at), writes=(binding,))
-        complete = self._gradient_turns.get(bundle, [None])[-1] == at
+            yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, turn_index), writes=(binding,))
+        complete = self._gradient_turns.get(bundle, [None])[-1] == turn_index
         if complete and not self._sharded(bundle):
             if self.in_rounds and parts:  # only the last round finishes, so every round must sum
                 yield _sum(bundle, parts, summed)
@@ -175,12 +199,13 @@ class Expansion:
                 yield from self._scatter(bundle)
 
     def _scatter(self, bundle: int) -> Iterator[Action]:
-        """The compute lane goes on meanwhile."""
+        """Yields the sum of a gradient over its ranks, and its finish. The compute lane goes on meanwhile."""
         total = (Buffer(Role.ACCUMULATOR, bundle),)
-        yield Action(Kind.SCATTER, self._among(Kind.SCATTER, bundle), bundle, reads=total, writes=total)
+        yield Action(Kind.SCATTER, self._holders_channel(Kind.SCATTER, bundle), bundle, reads=total, writes=total)
         yield from self._finish(bundle, total, DOWNLOAD)
 
     def _finish(self, bundle: int, terms: tuple[Buffer, ...], lane: str) -> Iterator[Action]:
+        """Yields the rounding of a complete gradient, its download, and its update if that is early."""
         stored = self._staged_gradients.get(bundle, Buffer(Role.STORED_GRADIENT, bundle))
         rounded = Buffer(Role.GRADIENT, bundle) if self._on_host(bundle) else stored
         yield Action(Kind.FINISH, lane, bundle, reads=terms, writes=(rounded,))
@@ -188,9 +213,8 @@ class Expansion:
             waiting = (Buffer(Role.STORED_ACCUMULATOR, bundle),)
             yield Action(Kind.OFFLOAD, DOWNLOAD if self._overlaps_rounds else lane, bundle, reads=terms, writes=waiting)
         if self._on_host(bundle):
-            yield Action(
-                Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored, *self._aliased_inputs[bundle])
-            )
+            overwritten = self._aliased_inputs[bundle]
+            yield Action(Kind.OFFLOAD, DOWNLOAD, bundle, reads=(rounded,), writes=(stored, *overwritten))
         if bundle in self.placement.early:
             weights = self._stored(bundle)
             yield Action(Kind.EARLY_UPDATE, OPTIMIZER, bundle, reads=(stored, *weights), writes=weights)
@@ -205,8 +229,12 @@ class Expansion:
         layer = profile.layers[0]
         if not self._offloads(layer) or not self._on_host(bundle) or bundle in self.placement.early:
             return []
-        own = [b for b in self.profile.bundles_of([layer]) if b in self._gradient_turns and b not in self._spanning]
-        largest = max(own, key=lambda b: self.profile.bundles[b].shard_bytes, default=None)
+        candidates = [
+            other
+            for other in self.profile.bundles_of([layer])
+            if other in self._gradient_turns and other not in self._spanning
+        ]
+        largest = max(candidates, key=lambda other: self.profile.bundles[other].shard_bytes, default=None)
         if len(profile.layers) > 1 or bundle != largest:
             return []
         count = min(profile.shard_bytes // self.profile.layers[layer].input_bytes, self._micro_batches)
@@ -226,10 +254,13 @@ class Expansion:
     def _sharded(self, bundle: int) -> bool:
         return self.profile.bundles[bundle].shards > 1
 
-    def _updates_on_device(self, bundle: int, at: int) -> bool:
-        return not self._on_host(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == at
+    def _updates_on_device(self, bundle: int, turn_index: int) -> bool:
+        """Whether the bundle is resident and this turn is its first use, so that its update is due."""
+        return (
+            not self._on_host(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == turn_index
+        )
 
-    def _among(self, purpose: Kind, bundle: int) -> Channel:
+    def _holders_channel(self, purpose: Kind, bundle: int) -> Channel:
         return Channel(str(purpose), self.owners.holders(self.profile.bundles[bundle].layers))
 
     def _stored(self, bundle: int) -> tuple[Buffer, ...]:
@@ -243,17 +274,22 @@ class Expansion:
     def _saved_input(self, layer: int, micro: int) -> Buffer:
         return Buffer(Role.INPUT, layer, micro, visit=int(self._offloads(layer)))
 
-    def _weights(self, bundle: int, at: int) -> tuple[Buffer, ...]:
+    def _weights(self, bundle: int, turn_index: int) -> tuple[Buffer, ...]:
+        """The buffers from which the turn's passes read the bundle's weights."""
         if not self._streamed(bundle):
             return self._stored(bundle)
-        return (Buffer(Role.WEIGHTS, bundle, visit=self._visit(bundle, at)[0]),)
+        return (Buffer(Role.WEIGHTS, bundle, visit=self._visit(bundle, turn_index)[0]),)
 
-    def _arriving(self, at: int) -> list[int]:
-        bundles = (b for b in self.profile.bundles_of(self.turns[at].layers) if b not in self._fetched_first)
-        return [bundle for bundle in bundles if self._streamed(bundle) and self._visit(bundle, at)[0] == at]
+    def _arriving(self, turn_index: int) -> list[int]:
+        """The bundles whose weights must be uploaded for this turn."""
+        bundles = (b for b in self.profile.bundles_of(self.turns[turn_index].layers) if b not in self._fetched_first)
+        return [
+            bundle for bundle in bundles if self._streamed(bundle) and self._visit(bundle, turn_index)[0] == turn_index
+        ]
 
-    def _visit(self, bundle: int, at: int) -> list[int]:
-        return next(visit for visit in self._visits[bundle] if at in visit)
+    def _visit(self, bundle: int, turn_index: int) -> list[int]:
+        """The turns that use the same upload of the bundle as this one."""
+        return next(visit for visit in self._visits[bundle] if turn_index in visit)
 
     @property
     def _upload_lane(self) -> str:
@@ -271,40 +307,48 @@ class Expansion:
 
     @cached_property
     def _fetched_first(self) -> list[int]:
-        """Positions reach different layers at different times, so they gather what those share when the step starts."""
+        """The tied bundles that are gathered when the step starts, since positions reach them at different times."""
         return sorted(bundle for bundle in self._spanning if len(self.profile.bundles[bundle].layers) > 1)
 
     @cached_property
     def _forward_turns(self) -> dict[tuple[int, int | None], int]:
         """The turn in which each micro-batch crosses each layer."""
-        forwards = [(at, turn) for at, turn in enumerate(self.turns) if turn.forward]
-        return {(layer, micro): at for at, turn in forwards for layer in turn.layers for micro in turn.micro_batches}
+        forwards = [(turn_index, turn) for turn_index, turn in enumerate(self.turns) if turn.forward]
+        return {
+            (layer, micro): turn_index
+            for turn_index, turn in forwards
+            for layer in turn.layers
+            for micro in turn.micro_batches
+        }
 
     @cached_property
     def _uses(self) -> dict[int, list[int]]:
         """The turns in which each bundle is used."""
         uses: dict[int, list[int]] = {}
-        for at, turn in enumerate(self.turns):
+        for turn_index, turn in enumerate(self.turns):
             for bundle in self.profile.bundles_of(turn.layers):
-                uses.setdefault(bundle, []).append(at)
+                uses.setdefault(bundle, []).append(turn_index)
         return uses
 
     @cached_property
     def _visits(self) -> dict[int, list[list[int]]]:
-        """Those turns, grouped by upload. Weights stay if they would be fetched again by the time that they leave."""
+        """Each bundle's turns, grouped by upload. Weights stay if they would be fetched again before they leave."""
         visits: dict[int, list[list[int]]] = {}
         held = self.placement.held | self._spanning
         for bundle, turns in self._uses.items():
             visits[bundle] = [[turns[0]]]
-            for at in turns[1:]:
-                if at - visits[bundle][-1][-1] > self.placement.lookahead + 1 and bundle not in held:
+            for turn_index in turns[1:]:
+                if turn_index - visits[bundle][-1][-1] > self.placement.lookahead + 1 and bundle not in held:
                     visits[bundle].append([])
-                visits[bundle][-1].append(at)
+                visits[bundle][-1].append(turn_index)
         return visits
 
     @cached_property
     def _staged_gradients(self) -> dict[int, Buffer]:
-        """Like bundles take turns at a few host buffers, in the order that their gradients are finished."""
+        """The host buffer that each early bundle's gradient passes through.
+
+        Like bundles take turns at a few buffers, in the order that their gradients are finished.
+        """
         alike: dict[tuple[int, int], list[int]] = {}
         staged = {}
         # The last wave finishes its kept blocks in quick succession.
@@ -321,11 +365,11 @@ class Expansion:
     def _gradient_turns(self) -> dict[int, list[int]]:
         """The turns that add to each bundle's gradient."""
         found: dict[int, list[int]] = {}
-        for at, turn in enumerate(self.turns if self.training else []):
+        for turn_index, turn in enumerate(self.turns if self.training else []):
             layers = [layer for layer in turn.layers if not turn.forward or layer == self.profile.head]
             for bundle in self.profile.bundles_of(layers):
                 if self.profile.bundles[bundle].trainable:
-                    found.setdefault(bundle, []).append(at)
+                    found.setdefault(bundle, []).append(turn_index)
         return found
 
 
@@ -340,6 +384,7 @@ def _restore_accumulator(bundle: int, lane: str) -> Action:
 
 
 def _terms(bundle: int, parts: list[Buffer], summed: set[int]) -> tuple[Buffer, ...]:
+    """Returns what a sum reads: the waiting parts, and the accumulator if it has been started."""
     return (*parts, Buffer(Role.ACCUMULATOR, bundle)) if bundle in summed else tuple(parts)
 
 
@@ -350,6 +395,7 @@ def _sum(bundle: int, parts: list[Buffer], summed: set[int]) -> Action:
 
 
 def _output(forward: bool, layer: int, micro: int) -> Buffer:
+    """Returns the buffer that a pass makes: the next layer's input, or the gradient of its own."""
     return Buffer(Role.INPUT, layer + 1, micro) if forward else Buffer(Role.INPUT_GRADIENT, layer, micro)
 
 

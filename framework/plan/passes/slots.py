@@ -1,4 +1,4 @@
-"""Gives each device buffer a slot."""
+"""Gives each device buffer a slot, and reuses slots once their buffers are dead."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ _PIECE = 1 << 23  # parameters that a relay takes at once
 
 
 def size_of(buffer: Buffer, profile: Profile) -> int:
+    """Returns the bytes that a buffer takes."""
     if buffer.role in (Role.INPUT, Role.INPUT_GRADIENT, Role.STORED_INPUT):
         return profile.layers[buffer.owner].input_bytes
     bundle = profile.bundles[buffer.owner]
@@ -24,21 +25,21 @@ def size_of(buffer: Buffer, profile: Profile) -> int:
 
 
 def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Action], list[int], dict[Buffer, int]]:
-    """The actions with their `frees`, the size of each slot, and each buffer's slot.
+    """Assigns slots, and returns the actions with their `frees`, the size of each slot, and each buffer's slot.
 
     A slot that a transfer frees rests for the whole next turn. So compute seldom waits for a download, and never for a
     send of its own turn, which could deadlock a loop of ranks.
     """
-    listed = [(at, action, _in_slots(action)) for at, actions in enumerate(turns) for action in actions]
+    listed = [(turn, action, _in_slots(action)) for turn, actions in enumerate(turns) for action in actions]
     last_use = {buffer: order for order, (*_, buffers) in enumerate(listed) for buffer in buffers}
     rounded = _size_classes(size_of(buffer, profile) for buffer in last_use)
     sizes: list[int] = []
     slot_of: dict[Buffer, int] = {}
-    free: dict[int, deque[int]] = defaultdict(deque)
-    resting: deque[tuple[int, int]] = deque()
+    free: dict[int, deque[int]] = defaultdict(deque)  # slots, by size
+    resting: deque[tuple[int, int]] = deque()  # the turn that freed a slot, and the slot
     actions = []
-    for order, (at, action, buffers) in enumerate(listed):
-        while resting and resting[0][0] < at - 1:
+    for order, (turn, action, buffers) in enumerate(listed):
+        while resting and resting[0][0] < turn - 1:
             slot = resting.popleft()[1]
             free[sizes[slot]].append(slot)
         for buffer in buffers:
@@ -54,7 +55,7 @@ def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Acti
             if action.lane == COMPUTE:
                 free[sizes[slot]].append(slot)
             else:
-                resting.append((at, slot))
+                resting.append((turn, slot))
         actions.append(replace(action, frees=frees) if frees else action)
     return actions, sizes, slot_of
 
@@ -64,7 +65,7 @@ def _in_slots(action: Action) -> list[Buffer]:
 
 
 def _size_classes(sizes: Iterable[int]) -> dict[int, int]:
-    """Buffers share slots if the smaller wastes under a quarter of one."""
+    """Maps each size to that of its slots. Buffers share slots if the smaller wastes under a quarter of one."""
     classes: dict[int, int] = {}
     largest = 0
     for size in sorted(set(sizes), reverse=True):

@@ -1,4 +1,4 @@
-"""Holds a user's policy to the rules that the passes take for granted."""
+"""Checks a user's own policy against the rules that the passes take for granted."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -16,18 +16,20 @@ _EXCLUSIVE = (("resident", "direct"), ("resident", "relayed"), ("kept", "offload
 
 
 def checked_policy(name: str, policy: Policy) -> Policy:
+    """Wraps a user's policy, so that each placement that it offers or asks about is checked first."""
     with blaming("swap", name):
         require_takes(policy, "request")
     return functools.partial(_offers, name, policy)
 
 
 def _offers(name: str, policy: Policy, request: Request) -> Iterator[Placement]:
-    def asking(question: Callable[[Placement], Any]) -> Callable[[Placement], Any]:
+    def checking(question: Callable[[Placement], Any]) -> Callable[[Placement], Any]:
         return lambda placement: question(_checked(placement, request))
 
-    spare, host_excess, seconds = map(asking, (request.spare, request.host_excess, request.seconds))
+    spare, host_excess, seconds = map(checking, (request.spare, request.host_excess, request.seconds))
     with blaming("swap", name):
-        offers, count = policy(replace(request, spare=spare, host_excess=host_excess, seconds=seconds)), 0
+        offers = policy(replace(request, spare=spare, host_excess=host_excess, seconds=seconds))
+        count = 0
         require(isinstance(offers, Iterable), f"it must yield placements, but returned {offers!r:.60}")
         for offer in offers:
             count += 1
@@ -36,16 +38,16 @@ def _offers(name: str, policy: Policy, request: Request) -> Iterator[Placement]:
 
 
 def _checked(offer: object, request: Request) -> Placement:
-    """With frozen sets and plain integers, since placements are hashed and saved."""
+    """Validates an offer, and returns it with frozen sets and plain integers, since placements are hashed and saved."""
     if not isinstance(offer, Placement):
         raise HeadraceError(f"it gave {offer!r:.60}, which is not a Placement")
     values: dict[str, Any] = {
-        **{key: _indexes(offer, key, request.bundles, "bundles") for key in _OF_BUNDLES},
-        **{key: _indexes(offer, key, request.blocks, "blocks") for key in _OF_BLOCKS},
-        "lookahead": _count(offer, "lookahead", 0),
-        "parts": _count(offer, "parts", 1, MOST_PARTS),
-        "wave": None if offer.wave is None else _count(offer, "wave", 1),
-        "wave_start": _count(offer, "wave_start", 0, request.profile.head),
+        **{key: _checked_indexes(offer, key, request.bundles, "bundles") for key in _OF_BUNDLES},
+        **{key: _checked_indexes(offer, key, request.blocks, "blocks") for key in _OF_BLOCKS},
+        "lookahead": _checked_count(offer, "lookahead", 0),
+        "parts": _checked_count(offer, "parts", 1, MOST_PARTS),
+        "wave": None if offer.wave is None else _checked_count(offer, "wave", 1),
+        "wave_start": _checked_count(offer, "wave_start", 0, request.profile.head),
     }
     for one, other in _EXCLUSIVE:
         both = sorted(values[one] & values[other])
@@ -55,16 +57,17 @@ def _checked(offer: object, request: Request) -> Placement:
     return placement
 
 
-def _indexes(placement: Placement, key: str, known: list[int], what: str) -> frozenset[int]:
+def _checked_indexes(placement: Placement, key: str, known: list[int], what: str) -> frozenset[int]:
     given = getattr(placement, key)
     require(isinstance(given, Iterable), f"{key} is {given!r:.60}, but must be a set of {what}")
     given = list(given)
-    if unknown := [index for index in given if not isinstance(index, Integral) or index not in known]:
+    unknown = [index for index in given if not isinstance(index, Integral) or index not in known]
+    if unknown:
         raise HeadraceError(f"{key} names {unknown!r:.60}, but this rank's {what} are {sorted(known)}")
     return frozenset(map(int, given))
 
 
-def _count(placement: Placement, key: str, least: int, most: int | None = None) -> int:
+def _checked_count(placement: Placement, key: str, least: int, most: int | None = None) -> int:
     value = getattr(placement, key)
     limits = f"of {least} or more" if most is None else f"from {least} to {most}"
     fits = isinstance(value, Integral) and least <= int(value) and (most is None or int(value) <= most)
@@ -73,6 +76,7 @@ def _count(placement: Placement, key: str, least: int, most: int | None = None) 
 
 
 def _require_sound(placement: Placement, request: Request) -> None:
+    """Refuses a placement whose choices are well formed, but cannot run for this model and layout."""
     bundles = request.profile.bundles
     require(not placement.early, "early must be empty, since train.update decides it")
     unreadable = sorted(bundle for bundle in placement.direct if not bundles[bundle].readable_in_place)

@@ -1,4 +1,4 @@
-"""Holds a user's schedule to the rules that the passes take for granted."""
+"""Checks a user's own schedule against the rules that the passes take for granted."""
 
 import functools
 import itertools
@@ -12,10 +12,12 @@ from framework.plan.ownership import Owners
 from framework.plan.plugins.plugin import blaming, require_takes
 from framework.plan.turns import Schedule, Turn
 
-_LAYOUTS_AT_HAND = 16
+_CACHED_LAYOUTS = 16
 
 
 class _Pass(NamedTuple):
+    """One micro-batch crossing one layer in one direction."""
+
     forward: bool
     layer: int
     micro_batch: int
@@ -23,20 +25,20 @@ class _Pass(NamedTuple):
     def __str__(self) -> str:
         return f"micro-batch {self.micro_batch} {'forward' if self.forward else 'back'} through layer {self.layer}"
 
-    def after(self, head: int) -> "_Pass | None":
-        """The pass whose output this one takes."""
+    def source(self, head: int) -> "_Pass | None":
+        """Returns the pass whose output this one takes, or None for the stem's forward pass."""
         if self.forward:
             return self._replace(layer=self.layer - 1) if self.layer else None
         return _Pass(self.layer + 1 == head, self.layer + 1, self.micro_batch)
 
 
 def checked_schedule(name: str, given: Any) -> Schedule:
-    """Of a `Schedule`, or of its function alone."""
+    """Wraps a user's `Schedule`, or its function alone, so that all ranks' turns are checked before use."""
     schedule = given if isinstance(given, Schedule) else Schedule(given, one_stage=False)
     with blaming("schedule", name):
         require_takes(schedule.turns, "owners", "rank", "micro_batches")
 
-    @functools.lru_cache(_LAYOUTS_AT_HAND)
+    @functools.lru_cache(_CACHED_LAYOUTS)
     def of_all_ranks(owners: Owners, micro_batches: int) -> list[list[Turn]]:
         with blaming("schedule", name):
             return _checked(schedule.turns, owners, micro_batches)
@@ -45,20 +47,21 @@ def checked_schedule(name: str, given: Any) -> Schedule:
 
 
 def _checked(turns_of: Callable[[Owners, int, int], Any], owners: Owners, count: int) -> list[list[Turn]]:
+    """Returns every rank's turns, once they are known to be complete and free of deadlock."""
     turns = [_well_formed(turns_of(owners, rank, count)) for rank in owners.ranks]
-    for rank, own in enumerate(turns):
+    for rank, rank_turns in enumerate(turns):
         first = rank - rank % owners.replicas
-        require(own == turns[first], f"ranks {first} and {rank} are replicas, and so must take the same turns")
+        require(rank_turns == turns[first], f"ranks {first} and {rank} are replicas, and so must take the same turns")
     passes = {rank: _passes(turns[rank]) for rank in owners.first_replica}
-    for rank, own_passes in passes.items():
-        _require_each_once(own_passes, owners, rank, count)
+    for rank, rank_passes in passes.items():
+        _require_each_once(rank_passes, owners, rank, count)
     _require_progress(passes, owners.head)
     _require_messages_in_order(passes, owners.head)
     return turns
 
 
 def _well_formed(given: Any) -> list[Turn]:
-    """Without the turns that do nothing."""
+    """Checks the types and shapes in one rank's turns, and returns them without those that do nothing."""
     require(isinstance(given, Iterable), f"it must return a list of turns, but returned {given!r:.60}")
     turns = []
     for turn in given:
@@ -82,6 +85,7 @@ def _passes(turns: list[Turn]) -> list[_Pass]:
 
 
 def _require_each_once(passes: list[_Pass], owners: Owners, rank: int, count: int) -> None:
+    """Requires the rank to take exactly the passes that the owners give it."""
     due = {
         _Pass(forward, layer, micro)
         for layer in owners.layers_of(rank)
@@ -89,36 +93,45 @@ def _require_each_once(passes: list[_Pass], owners: Owners, rank: int, count: in
         for forward in ((True,) if layer == owners.head else (True, False))
     }
     where = f"with {count} micro-batch(es), rank {rank}"
-    for each, times in Counter(passes).items():
-        if each not in due:
-            at_head = each.layer == owners.head and not each.forward
+    for layer_pass, times in Counter(passes).items():
+        if layer_pass not in due:
+            at_head = layer_pass.layer == owners.head and not layer_pass.forward
             why = "the head has no backward turn" if at_head else "owners.layers_of and micro_batches_of do not give it"
-            raise HeadraceError(f"{where} takes {each}, but {why}")
+            raise HeadraceError(f"{where} takes {layer_pass}, but {why}")
         if times > 1:
-            raise HeadraceError(f"{where} takes {each} {times} times")
+            raise HeadraceError(f"{where} takes {layer_pass} {times} times")
     if missing := due.difference(passes):
         raise HeadraceError(f"{where} never takes {min(missing)}")
 
 
 def _require_progress(passes: dict[int, list[_Pass]], head: int) -> None:
-    queues = {rank: deque(own) for rank, own in passes.items()}
+    """Requires that all passes can run, each after the one whose output it takes."""
+    queues = {rank: deque(rank_passes) for rank, rank_passes in passes.items()}
     done: set[_Pass | None] = {None}
-    while ready := [queue for queue in queues.values() if queue and queue[0].after(head) in done]:
+    while ready := [queue for queue in queues.values() if queue and queue[0].source(head) in done]:
         for queue in ready:
-            while queue and queue[0].after(head) in done:
+            while queue and queue[0].source(head) in done:
                 done.add(queue.popleft())
     stuck = [f"rank {rank} waits for ever to take {queue[0]}" for rank, queue in queues.items() if queue]
     require(not stuck, f"its turns deadlock: {'; '.join(stuck[:4])}")
 
 
 def _require_messages_in_order(passes: dict[int, list[_Pass]], head: int) -> None:
-    """A channel is first in, first out."""
-    made = {each: (rank, at) for rank, own in passes.items() for at, each in enumerate(own)}
-    for rank, own in passes.items():
+    """Requires each rank to take its inputs in the order that they are sent, as a channel delivers them."""
+    made = {
+        layer_pass: (rank, index)
+        for rank, rank_passes in passes.items()
+        for index, layer_pass in enumerate(rank_passes)
+    }
+    for rank, rank_passes in passes.items():
         channels = defaultdict(list)
-        for each in own:
-            if (source := each.after(head)) and made[source][0] != rank:
-                channels[each.forward, made[source][0]].append((made[source][1], each))
+        for layer_pass in rank_passes:
+            source = layer_pass.source(head)
+            if source is None:
+                continue
+            sender, sent = made[source]
+            if sender != rank:
+                channels[layer_pass.forward, sender].append((sent, layer_pass))
         for (_, sender), taken in channels.items():
             for (sent, first), (next_sent, second) in itertools.pairwise(taken):
                 if sent > next_sent:

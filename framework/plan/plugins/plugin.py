@@ -1,4 +1,4 @@
-"""A user's own policy or schedule: what it is called, and how its mistakes are told."""
+"""What a user's own policy and schedule have in common: how each is named, and how its errors are reported."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ _OTHERS_CODE = ("framework", "hydra", "omegaconf", "importlib", "contextlib")
 
 @dataclass(frozen=True)
 class Plugin:
-    """A config holds it beside its fields, so that those stay plain data."""
+    """A user's own policy or schedule. A config holds it beside its fields, so that those stay plain data."""
 
     value: Any  # the policy or the schedule, with its checks around it
     section: Mapping[str, Any] = field(default_factory=dict)  # the `_target_` and its arguments, if it came from one
@@ -25,12 +25,15 @@ class Plugin:
 
 
 def plugin_of(config: object) -> Plugin | None:
-    """Of a swap or schedule config. `replace` carries it over, while `asdict`, `repr` and `==` go by its name."""
+    """Returns the plug-in of a swap or schedule config, or None for a built-in choice.
+
+    `dataclasses.replace` carries the plug-in over, while `asdict`, `repr` and `==` go by its name.
+    """
     return vars(config)["plugin"]
 
 
 def name_of(function: Any) -> str:
-    """The same in every process, so it holds no address."""
+    """Returns a name for a callable and its bound arguments that is the same in every process."""
     if isinstance(function, functools.partial):
         return with_arguments(name_of(function.func), function.keywords, *function.args)
     named = function if hasattr(function, "__qualname__") else type(function)
@@ -39,11 +42,15 @@ def name_of(function: Any) -> str:
 
 
 def with_arguments(name: str, keywords: Mapping[str, Any], *others: Any) -> str:
+    """Formats a call, such as `name(1, key=2)`, leaving out objects' addresses."""
     arguments = [*map(repr, others), *(f"{key}={keywords[key]!r}" for key in sorted(keywords))]
-    return re.sub(r" at 0x[0-9a-f]+>", ">", f"{name}({', '.join(arguments)})") if arguments else name
+    if not arguments:
+        return name
+    return re.sub(r" at 0x[0-9a-f]+>", ">", f"{name}({', '.join(arguments)})")
 
 
 def require_takes(function: Callable[..., Any], *parameters: str) -> None:
+    """Refuses a function that cannot be called with these positional parameters."""
     wanted = f"it must be a function of ({', '.join(parameters)})"
     require(callable(function), f"{wanted}, but is {function!r:.80}")
     # So that a misspelt argument is named, which the signature of a partial function does not do.
@@ -56,15 +63,19 @@ def require_takes(function: Callable[..., Any], *parameters: str) -> None:
 
 @contextlib.contextmanager
 def blaming(group: str, name: str) -> Iterator[None]:
+    """Turns any error into a `HeadraceError` that names the plug-in, as `group=name`."""
     try:
         yield
     except Exception as error:  # a user's code may raise anything
-        raise HeadraceError(f"{group}={name}: {_told(error)}") from error
+        raise HeadraceError(f"{group}={name}: {_describe(error)}") from error
 
 
 @contextlib.contextmanager
 def blaming_programs(**configs: Any) -> Iterator[None]:
-    """Around planning. Some deadlocks show only once turns and placements have become programs."""
+    """Reports an unsound program as the fault of the plug-ins in `configs`, if they have any.
+
+    It goes around planning, since some deadlocks show only once turns and placements have become programs.
+    """
     try:
         yield
     except ProgramError as error:
@@ -74,7 +85,8 @@ def blaming_programs(**configs: Any) -> Iterator[None]:
         raise HeadraceError(f"{' with '.join(names)}: the ranks' programs would be unsound: {error}") from error
 
 
-def _told(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
+    """Describes an error in one line, with the last place in the user's code that it passed through."""
     if isinstance(error, HeadraceError):
         return str(error)
     frames = [
