@@ -1,4 +1,4 @@
-"""One rank's part of a model, and the steps that all ranks take together. `builder.py` makes it."""
+"""The engine: one rank's part of a model, and the steps that all ranks take together. `builder.py` makes it."""
 
 import contextlib
 import math
@@ -39,11 +39,13 @@ from framework.profiling import budget
 from framework.profiling.planning import Planned
 from framework.profiling.settings import Settings
 
-_ROUNDING = 1e-6  # of a sum of class weights
+_ROUNDING = 1e-6  # the relative error to allow in a sum of class weights
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """What one training step found. It is the same on every rank."""
+
     loss: float  # the mean over the step's targets, or NaN if it has none
     grad_norm: float  # before clipping
     targets: float
@@ -52,13 +54,13 @@ class StepResult:
 
 
 class StepObserver(Protocol):
-    """Takes part in a step, on every rank. If `review` or `before_update` raises, the step was not taken."""
+    """Callbacks that a step makes on every rank. If `review` or `before_update` raises, the step was not taken."""
 
     def review(self) -> None:
-        """After the backward pass."""
+        """Is called after the backward pass."""
 
     def before_update(self, names: set[str], clip: float) -> None:
-        """`names` are the parameters that have a gradient on this rank, and may be changed."""
+        """Is called before the update. `names` are the parameters with a gradient here, and may be changed."""
 
     def updating(self) -> contextlib.AbstractContextManager[None]: ...
 
@@ -96,33 +98,41 @@ class Engine:
         self._open_links = open_links
 
     def step(self, batches: Sequence[Any], lr: float, observer: StepObserver | None = None) -> StepResult:
-        """Finds the gradient of the mean loss over all targets. A late, fused update is at the next call."""
+        """Takes one training step over the micro-batches, for the mean loss over all their targets.
+
+        By default the AdamW update is only queued here. It overlaps the next call's forward pass, unless `flush`
+        applies it first.
+        """
         self._open_executor()
         self.require_planned(batches)
-        foreseen = sum(map(self.objective.terms, batches))
-        self.steps, self.timeline, self.figures = self.steps + 1, None, {}
-        if foreseen == 0:
+        expected_targets = sum(map(self.objective.terms, batches))
+        self.steps += 1
+        self.timeline, self.figures = None, {}
+        if expected_targets == 0:
             return StepResult(math.nan, 0.0, 0, skipped=True)
         recorder = Recorder(self.plan.training) if self.timed else None
         with self._uncounted_on_failure(), self._shards.watching_buffers():
-            run = self._run(self.plan.training, batches, 1 / foreseen, lr, recorder)
+            run = self._run(self.plan.training, batches, 1 / expected_targets, lr, recorder)
             if observer:
                 observer.review()
 
-        router_loss = run.pool.loss() if run.pool else None
+        router_loss = run.router_load.loss() if run.router_load else None
         squares = [run.squares[bundle] for bundle in sorted(run.squares)]
-        square, updated_early, loss, more_terms, *figures = self.world.sum(
-            [_total(squares), len(run.updated_early), *self._totals(run.scores)]
-        )
-        targets = foreseen + more_terms if abs(more_terms) > _ROUNDING * foreseen else foreseen
-        if targets <= _ROUNDING * foreseen:
+        local_sums = [_total(squares), len(run.updated_early), *self._totals(run.scores)]
+        square, updated_early, loss, more_terms, *figures = self.world.sum(local_sums)
+        # The loss may turn out to have other terms than the labels foretold.
+        targets = expected_targets
+        if abs(more_terms) > _ROUNDING * expected_targets:
+            targets += more_terms
+        if targets <= _ROUNDING * expected_targets:
             return StepResult(math.nan, 0.0, 0, skipped=True)
         self.figures = {name: total / targets for name, total in zip(self.objective.figures, figures, strict=True)}
-        rescale = foreseen / targets  # the gradient was divided by the number that the labels foretold
+        rescale = expected_targets / targets  # the gradient was divided by the number that the labels foretold
         norm = math.sqrt(square) * rescale
         finite = math.isfinite(norm) and math.isfinite(loss)
         if finite:
-            self._observed_update(run.sums.names, lr, rescale * clip_factor(norm, self.settings.clip_norm), observer)
+            clip = rescale * clip_factor(norm, self.settings.clip_norm)
+            self._observed_update(run.sums.names, lr, clip, observer)
         elif self.settings.early and (updated_early or math.isfinite(loss)):
             raise HeadraceError(
                 f"Step {self.steps} has a gradient that is not finite, and train.update=early cannot undo its other "
@@ -132,16 +142,17 @@ class Engine:
         return StepResult(loss / targets, norm, targets, not finite, router_loss)
 
     def evaluate(self, steps: Iterable[Sequence[Any]]) -> float:
-        """The mean loss over all the targets of all the steps."""
+        """Returns the mean loss over all the targets of all the steps."""
         loss = targets = 0.0
         for batches in steps:
             part, terms = self.summed_loss(batches)
-            loss, targets = loss + part, targets + terms
+            loss += part
+            targets += terms
         require(targets > 0, "There are no targets to evaluate on")
         return loss / targets
 
     def summed_loss(self, batches: Sequence[Any]) -> tuple[float, float]:
-        """The sum over the targets, in evaluation mode, and how many there were."""
+        """Runs the micro-batches in evaluation mode, and returns their summed loss and their number of targets."""
         self.require_planned(batches)
         with in_mode(self.chain.model, training=False):
             run = self._run(self.plan.evaluation, batches)
@@ -149,6 +160,7 @@ class Engine:
         return loss, sum(map(self.objective.terms, batches)) + more_terms
 
     def require_planned(self, batches: Sequence[Any]) -> None:
+        """Refuses micro-batches that exceed what memory is planned for, or that split a group of rows."""
         limits = self.settings.limits
         require(
             len(batches) <= limits.micro_batches,
@@ -156,7 +168,8 @@ class Engine:
             "Give the largest batch as the example.",
         )
         self.chain.require_within(batches, limits)
-        group, sizes = self.objective.group_size, [batch.size for batch in batches]
+        group = self.objective.group_size
+        sizes = [batch.size for batch in batches]
         require(
             all(size % group == 0 for size in sizes),
             f"The objective scores {group} rows together, but the micro-batches have {sizes} rows.",
@@ -172,32 +185,44 @@ class Engine:
         return self.planned.arrangement
 
     def state_to_save(self, frozen: bool) -> tuple[dict[str, Piece], dict[str, int]]:
-        """This rank's part, as views that hold until the next step, and each parameter's Adam count."""
+        """Returns this rank's pieces of a checkpoint, and every parameter's Adam count.
+
+        The pieces are views of the store, and hold until the next step. `frozen` includes weights that are not trained.
+        """
         self._open_executor()
         self.flush()
         owners, rank = self.planned.planner.owners, self.world.rank
         layers = [layer for layer in owners.layers_of(rank) if owners.holders([layer])[0] == rank]
-        counts = {name: count for own in self.world.gather(self._optimizer.counts) for name, count in own.items()}
+        counts: dict[str, int] = {}
+        for rank_counts in self.world.gather(self._optimizer.counts):
+            counts |= rank_counts
         return pieces_of(self.chain, self.states, layers, frozen), counts
 
     def load(self, checkpoint: Checkpoint, frozen: bool, more: Mapping[str, Piece] | None = None) -> None:
-        """From any layout. If a rank finds its part damaged, all raise that, and may then load another."""
+        """Fills the store, and the pieces in `more`, from a checkpoint that any layout may have written.
+
+        If a rank finds its part damaged, all ranks raise `Damaged`, and may then load another.
+        """
         self.flush()
         manifest, fault = checkpoint.manifest, None
         layers = {0, *self.planned.planner.owners.layers_of(self.world.rank)}
         with self.world.together():
             try:
-                manifest.fill(checkpoint.folder, pieces_of(self.chain, self.states, layers, frozen) | dict(more or {}))
+                pieces = pieces_of(self.chain, self.states, layers, frozen) | dict(more or {})
+                manifest.fill(checkpoint.folder, pieces)
             except Damaged as error:
                 fault = str(error)
-        if fault := next(filter(None, self.world.gather(fault)), None):
-            raise Damaged(fault)
-        own = {name for bundle in self.states for name in self.chain.bundles[bundle].layout.names}
-        self._optimizer.counts = Counter({name: count for name, count in manifest.counts.items() if name in own})
+        faults = [text for text in self.world.gather(fault) if text]
+        if faults:
+            raise Damaged(faults[0])
+        names = {name for bundle in self.states for name in self.chain.bundles[bundle].layout.names}
+        self._optimizer.counts = Counter({name: count for name, count in manifest.counts.items() if name in names})
         self.steps = manifest.progress.step
 
     def go_on_as(self, lineage: str, seed: int) -> None:
-        self.lineage, self.settings = lineage, replace(self.settings, seed=seed)
+        """Takes on the identity and the seed of the run that is being resumed."""
+        self.lineage = lineage
+        self.settings = replace(self.settings, seed=seed)
 
     def export(self, folder: Path, contents: Contents | None = None) -> None:
         """Writes a Hugging Face folder in the training precision."""
@@ -209,38 +234,42 @@ class Engine:
         export(self.world, contents or Contents(chain.model), layers, self._shards.layer_on_first_rank, folder)
 
     def export_adapter(self, folder: Path, adapter: Adapter, tokenizer: Any = None) -> None:
-        """Writes a peft folder."""
+        """Writes the LoRA adapter as a peft folder."""
         self._open_executor()
         self.flush()
         export_adapter(self.world, adapter, tokenizer, self._shards.trained_on_first_rank(), folder)
 
     def whole_tensors(self, emptying: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Copies of the master weights and the buffers, on every rank's CPU. The store may be freed as it is read."""
+        """Yields copies of the master weights and the buffers, on every rank's CPU.
+
+        With `emptying`, the store is freed as it is read.
+        """
         self.flush()
         return self._shards.whole_tensors(emptying)
 
     def whole_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        """Copies on every rank's CPU. Those that a checkpoint leaves out are each rank's own."""
+        """Yields copies of the buffers, on every rank's CPU. Those that a checkpoint omits are each rank's own."""
         stored = dict(self._shards.whole_buffers())
         for name, buffer in self.chain.model.named_buffers():
             yield name, stored[name] if name in stored else buffer.to("cpu", copy=True)
 
     def whole_weight(self, name: str) -> Tensor:
-        """A copy of one master weight, on every rank's CPU."""
+        """Returns a copy of one master weight, on every rank's CPU."""
         if self.chain.parameters[name].requires_grad:
             self.flush()
         return self._shards.whole_weight(name)
 
     def edit_weight(self, name: str, whole: Tensor) -> None:
-        """Takes over the edits in a copy from `whole_weight`, which may have been converted."""
+        """Writes back the elements that were changed in a copy from `whole_weight`, which may have another dtype."""
         for state, span, part in self._shards.own_part(name, whole):
             state.edit(span, part)
 
     def whole_gradient(self, name: str) -> Tensor:
-        """A copy of the last step's, before clipping, on every rank's CPU."""
+        """Returns a copy of one parameter's gradient from the last step, before clipping, on every rank's CPU."""
         return self._shards.whole_gradient(name)
 
     def set_gradient(self, name: str, whole: Tensor) -> None:
+        """Overwrites this rank's part of a stored gradient, from the whole tensor."""
         for state, span, part in self._shards.own_part(name, whole):
             state.gradient_of(span).copy_(part)
 
@@ -250,11 +279,11 @@ class Engine:
 
     @property
     def sound(self) -> bool:
-        """Whether it is open, and no step has failed."""
+        """Whether the engine is open, and no step has failed."""
         return self._executor is not None
 
     def close(self) -> None:
-        """Returns the memory and the process groups."""
+        """Frees the memory and the process groups."""
         try:
             if self.sound:  # after a failed step, lanes may still be inside the groups
                 self._open_links.close()
@@ -281,6 +310,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _uncounted_on_failure(self) -> Iterator[None]:
+        """Takes the step back off the count if the body raises."""
         try:
             yield
         except Exception:
@@ -288,14 +318,17 @@ class Engine:
             raise
 
     def _update(self, names: set[str], lr: float, clip: float) -> None:
-        """Of the parameters that have a gradient."""
+        """Updates the parameters in `names`: fused ones by queueing the update, and the others at once."""
         early = self.plan.training.placement.early
-        own = [(at, self.chain.bundles[at]) for at in self.states]
-        late = [bundle for at, bundle in own if bundle.fused and at not in early]
+        late_names: set[str] = set()
+        for index in self.states:
+            bundle = self.chain.bundles[index]
+            if bundle.fused and index not in early:
+                late_names.update(bundle.layout.names)
         groups = self.given.groups() if self.given else None
-        self._optimizer.queue(lr, clip, names & {name for bundle in late for name in bundle.layout.names}, groups)
+        self._optimizer.queue(lr, clip, names & late_names, groups)
         if self.unfused:
-            with self._at_stake():
+            with self._ending_on_failure():
                 self.unfused.update(names, clip)
 
     def _run(
@@ -307,12 +340,12 @@ class Engine:
         recorder: Recorder | None = None,
     ) -> Run:
         seed = seed_from(self.settings.seed, self.steps)
-        with self._at_stake() as executor:
+        with self._ending_on_failure() as executor:
             return executor.run(program, batches, seed, scale, lr, recorder)
 
     @contextlib.contextmanager
-    def _at_stake(self) -> Iterator[Executor]:
-        """Work that fails here leaves slots and peers in no known state, so it also ends the engine."""
+    def _ending_on_failure(self) -> Iterator[Executor]:
+        """Lends out the executor. A failure leaves slots and peers in no known state, so it ends the engine."""
         executor, self._executor = self._open_executor(), None
         with uninterrupted():
             with without_tf32(), budget.explaining_out_of_memory(self._budget):

@@ -1,4 +1,7 @@
-"""Performs a program's actions."""
+"""Performs a program's actions on real tensors. Each kind of action has one handler here.
+
+`lanes.py` decides when a handler runs, and `memory.py` which tensor a buffer stands for.
+"""
 
 import itertools
 import math
@@ -32,7 +35,7 @@ from framework.plan.program import RELAYS, Action, Buffer, Channel, Kind, Progra
 
 @dataclass
 class Run:
-    """A step's passes through a program, one for each round, and what this rank found in them."""
+    """The state of one step or evaluation, over all its rounds: what it was given, and what this rank found."""
 
     program: Program
     seed: int
@@ -47,7 +50,7 @@ class Run:
     sums: Sums = field(default_factory=Sums)
     not_finite: set[int] = field(default_factory=set)  # bundles of which some rank's shard is not
     updated_early: set[int] = field(default_factory=set)
-    pool: RouterLoad | None = None  # in training with a router loss
+    router_load: RouterLoad | None = None  # in training with a router loss
 
     def needs(self, action: Action) -> bool:
         """Whether the action has work in this round. Short steps and all rounds run one program, with all its waits."""
@@ -62,6 +65,8 @@ class Run:
 
 @dataclass
 class Executor:
+    """Runs programs on one rank."""
+
     world: World
     chain: Chain
     objective: Objective
@@ -82,42 +87,47 @@ class Executor:
         lr: float,
         recorder: Recorder | None,
     ) -> Run:
-        """Takes all replicas' micro-batches through the program, in as many rounds as that needs.
+        """Takes this replica's share of the micro-batches through the program, in as many rounds as needed.
 
-        The recorder is for the first round.
+        `scale` multiplies the loss before it is differentiated, and is None in evaluation. The recorder times the first
+        round.
         """
         device, replicas = self.world.device, self.world.replicas
         factor = None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device)
         run = Run(program, seed, factor, self.optimizer.take(), lr)
-        own = batches[self.world.replica :: replicas]
-        starts = range(0, max(math.ceil(len(batches) / replicas), 1), program.micro_batches)
+        replica_batches = batches[self.world.replica :: replicas]
+        most_per_replica = max(math.ceil(len(batches) / replicas), 1)  # so all replicas run the same rounds
+        starts = range(0, most_per_replica, program.micro_batches)
         for start in starts:
             run.start, run.is_last_round = start, start == starts[-1]
-            run.feeds = self._feeds(run, own[start : start + program.micro_batches])
+            run.feeds = self._feeds(run, replica_batches[start : start + program.micro_batches])
             if self.chain.router and scale is not None:
-                run.pool = RouterLoad(self.world, self.chain.router, program, run.feeds)
+                run.router_load = RouterLoad(self.world, self.chain.router, program, run.feeds)
             with own_random_state(device):
                 self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
-            run.feeds, run.update, recorder = [], None, None
+            run.feeds = []
+            run.update = recorder = None  # both are for the first round only
         return run
 
     def perform(self, run: Run, action: Action) -> None:
+        """Runs one action on the calling thread, unless it has no work in this round."""
         if run.needs(action):
             self._HANDLERS[action.kind](self, run, action)
 
     def _feeds(self, run: Run, batches: Sequence[Any]) -> list[Feed]:
         """Puts a round's micro-batches on the device, with their side arguments.
 
-        Before the lanes start: all uploads to a GPU share one queue, and a model may read from the device here.
+        This comes before the lanes start, since a model may read from the device here, which waits behind every copy.
         """
         feeds = [self.chain.feed(batch) for batch in batches]
         with own_random_state(self.world.device):
             for micro_batch, feed in enumerate(feeds):
-                seed_all(self.world.device, seed_from(run.seed, self._number(run, micro_batch)))
+                seed_all(self.world.device, seed_from(run.seed, self._global_micro_batch(run, micro_batch)))
                 self.chain.sides(feed)
         return feeds
 
     def _abandon(self, action: Action, error: BaseException) -> None:
+        """Fails the parameters of an upload that will never run, so that no lane waits for them."""
         if action.kind in (Kind.FETCH, Kind.GATHER):
             for parameter in self._parameters(action.index).values():
                 ops.fail_(parameter, error)
@@ -140,8 +150,8 @@ class Executor:
             run.updated_early.add(action.index)
 
     def _fetch(self, run: Run, action: Action) -> None:
-        own = self.shards.part(action.index, self._tensor(run, action.writes[0]))
-        own.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+        shard = self.shards.part(action.index, self._tensor(run, action.writes[0]))
+        shard.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
         self._record(run, action)
 
     def _gather(self, run: Run, action: Action) -> None:
@@ -150,6 +160,7 @@ class Executor:
         self._record(run, action)
 
     def _record(self, run: Run, action: Action) -> None:
+        """Points the bundle's parameters at their slot, if this action is the one that completes the weights."""
         if action.writes[-1].role is Role.BINDING:
             views = self.chain.bundles[action.index].layout.views(self._tensor(run, action.writes[0]))
             ops.record_tensors(list(self._parameters(action.index).values()), list(views.values()), self.world.device)
@@ -169,8 +180,8 @@ class Executor:
         if slot.shape != output.shape:  # a copy would broadcast
             raise HeadraceError(f"Layer {action.index} gave shape {list(output.shape)}, and not {list(slot.shape)}")
         slot.copy_(output)
-        if run.pool:
-            run.pool.count_forward_pass()
+        if run.router_load:
+            run.router_load.count_forward_pass()
 
     def _loss(self, run: Run, action: Action) -> None:
         feed, hidden = self._seeded_feed(run, action), self._tensor(run, action.reads[0])
@@ -189,7 +200,8 @@ class Executor:
     def _backward(self, run: Run, action: Action) -> None:
         hidden, gradient = (self._read(run, action, role) for role in (Role.INPUT, Role.INPUT_GRADIENT))
         assert gradient is not None
-        feed, by_load = self._seeded_feed(run, action), run.pool.gradient() if run.pool else None
+        feed = self._seeded_feed(run, action)
+        by_load = run.router_load.gradient() if run.router_load else None
         result, gradients = self.chain.backward(action.index, feed, hidden, gradient, by_load)
         run.sums.take(gradients)
         if result is not None:
@@ -207,13 +219,16 @@ class Executor:
         # A parameter has a gradient if it has one on any rank. An early update is for all shards, or for none.
         names = self.chain.bundles[bundle].layout.names
         faulty = bundle in run.program.placement.early and not self.shards.is_finite(bundle, whole)
-        *counts, faults = self.links.tally(action.lane, [*(float(name in run.sums.names) for name in names), faulty])
+        has_gradient = [float(name in run.sums.names) for name in names]
+        *counts, faults = self.links.tally(action.lane, [*has_gradient, faulty])
         run.sums.names.update(itertools.compress(names, counts))
-        run.not_finite.update([bundle] if faults else [])
+        if faults:
+            run.not_finite.add(bundle)
 
     def _finish(self, run: Run, action: Action) -> None:
         bundle, whole = action.index, self._read(run, action, Role.ACCUMULATOR)
-        total, rounded = None if whole is None else self.shards.part(bundle, whole), self._tensor(run, action.writes[0])
+        total = None if whole is None else self.shards.part(bundle, whole)
+        rounded = self._tensor(run, action.writes[0])
         run.squares[bundle] = run.sums.finish(bundle, self.shards.states[bundle].layout, total, rounded)
 
     def _restore(self, run: Run, action: Action) -> None:
@@ -221,15 +236,15 @@ class Executor:
             self._copy(run, action)
             return
         whole = self._tensor(run, action.writes[0])
-        own = self.shards.part(action.index, whole)
-        if len(own) < len(whole):  # each rank brings its own shard back, and the scatter adds them up
+        shard = self.shards.part(action.index, whole)
+        if len(shard) < len(whole):  # each rank brings its own shard back, and the scatter adds them up
             whole.zero_()
-        own.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+        shard.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
 
     def _offload(self, run: Run, action: Action) -> None:
         if action.writes[0].role is Role.STORED_ACCUMULATOR:
-            own = self.shards.part(action.index, self._tensor(run, action.reads[0]))
-            self._tensor(run, action.writes[0]).copy_(own, non_blocking=True)
+            shard = self.shards.part(action.index, self._tensor(run, action.reads[0]))
+            self._tensor(run, action.writes[0]).copy_(shard, non_blocking=True)
             return
         self._copy(run, action)
         if action.writes[0].role is Role.STAGED_GRADIENT:
@@ -238,7 +253,7 @@ class Executor:
     def _copy(self, run: Run, action: Action) -> None:
         self._tensor(run, action.writes[0]).copy_(self._tensor(run, action.reads[0]), non_blocking=True)
 
-    def _carry(self, run: Run, action: Action) -> None:
+    def _send_or_receive(self, run: Run, action: Action) -> None:
         assert isinstance(action.lane, Channel)
         self.links.carry(action.lane, self._tensor(run, (action.reads + action.writes)[0]))
 
@@ -258,24 +273,27 @@ class Executor:
         Kind.FINISH: _finish,
         Kind.OFFLOAD: _offload,
         Kind.RESTORE: _restore,
-        Kind.SEND: _carry,
-        Kind.RECEIVE: _carry,
+        Kind.SEND: _send_or_receive,
+        Kind.RECEIVE: _send_or_receive,
     }
 
     def _seeded_feed(self, run: Run, action: Action) -> Feed:
-        """Seeds dropout, so that a recomputation replays it, and so that it does not depend on the layout."""
+        """Seeds dropout and returns the action's feed. The seed is the same in a recomputation, and in any layout."""
         assert action.micro_batch is not None
-        seed_all(self.world.device, seed_from(run.seed, action.index, self._number(run, action.micro_batch)))
+        seed_all(
+            self.world.device, seed_from(run.seed, action.index, self._global_micro_batch(run, action.micro_batch))
+        )
         return run.feeds[action.micro_batch]
 
-    def _number(self, run: Run, micro_batch: int) -> int:
-        """Among those of all rounds and all replicas."""
+    def _global_micro_batch(self, run: Run, micro_batch: int) -> int:
+        """Returns a micro-batch's index among those of all rounds and all replicas."""
         return (run.start + micro_batch) * self.world.replicas + self.world.replica
 
     def _parameters(self, bundle: int) -> dict[str, Tensor]:
         return {name: self.chain.parameters[name] for name in self.chain.bundles[bundle].layout.names}
 
     def _read(self, run: Run, action: Action, role: Role) -> Tensor | None:
+        """Returns the tensor of the action's first input with this role, if it has one."""
         return next((self._tensor(run, buffer) for buffer in action.reads if buffer.role is role), None)
 
     def _tensor(self, run: Run, buffer: Buffer) -> Tensor:

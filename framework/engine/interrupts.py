@@ -1,4 +1,4 @@
-"""Ctrl-C in a script or a notebook, where a step that is cut short would end the trainer."""
+"""Defers Ctrl-C in a script or a notebook, where a step that is cut short would end the trainer."""
 
 import contextlib
 import signal
@@ -8,22 +8,25 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """The first Ctrl-C is raised when the work is done, and a second at once. Any other handler is left to decide."""
+    """Holds the first Ctrl-C back until the body is done, and raises a second at once.
+
+    It does nothing off the main thread, or if the program has installed a handler of its own.
+    """
     on_main = threading.current_thread() is threading.main_thread()
     if not on_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    asked = False
+    interrupted = False
 
-    def note(number: int, frame: object) -> None:
-        nonlocal asked
-        asked = True
+    def defer(number: int, frame: object) -> None:
+        nonlocal interrupted
+        interrupted = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    signal.signal(signal.SIGINT, note)
+    signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    if asked:
+    if interrupted:
         raise KeyboardInterrupt

@@ -4,7 +4,7 @@ The event protocol, in full: after an action that another waits for, its lane re
 publishes it. The waiter's thread sleeps until then, and makes its own stream wait for the event; a lane that works on
 the host waits for the event itself. Only `acquire` differs: its stream waits through `sync_device_`, inside the action.
 
-No wait here has a time-out, since the awaited lane may be behind a rank that compiles. The watch ends a stall.
+No wait here has a time-out, since the awaited lane may be behind a rank that compiles. The watchdog ends a stall.
 """
 
 import contextlib
@@ -23,6 +23,8 @@ from framework.plan.program import COMPUTE, OPTIMIZER, Action, Channel, Kind, La
 
 
 class Lanes:
+    """Owns one stream for each lane, and starts the lanes' threads anew for each run of a program."""
+
     def __init__(self, device: torch.device, timeout: float) -> None:
         """After a failure, `timeout` is how long a lane gets to finish the action that it is in."""
         self._device = device
@@ -36,9 +38,10 @@ class Lanes:
         abandon: Callable[[Action, BaseException], None],
         recorder: Recorder | None = None,
     ) -> None:
-        """Returns once every action is done, on the device too. The calling thread is the compute lane.
+        """Performs all actions, and returns once they are done on the device too.
 
-        When a lane fails, all stop with the same error, and their remaining actions go to `abandon`.
+        The calling thread is the compute lane. When a lane fails, all stop with the same error, and their remaining
+        actions go to `abandon`.
         """
         self._streams[COMPUTE] = Stream.in_use(self._device)
         for lane in program.lanes:
@@ -48,13 +51,14 @@ class Lanes:
         activity.drain(self._streams[COMPUTE])
         if recorder:
             recorder.begin(self._streams[COMPUTE])
-        published: dict[int, Future[Event]] = {at: Future() for action in program.actions for at in action.waits}
+        published: dict[int, Future[Event]] = {index: Future() for action in program.actions for index in action.waits}
         ended: dict[Lane, Future[None]] = {lane: Future() for lane in program.lanes}
         failures: list[BaseException] = []
 
         def serve(lane: Lane) -> None:
             stream = self._streams[lane]
-            todo = [at for at, action in enumerate(program.actions) if action.lane == lane][::-1]
+            todo = [index for index, action in enumerate(program.actions) if action.lane == lane]
+            todo.reverse()  # the next action is last, and stays on the list until it is done
             try:
                 use_in_this_thread(self._device)
                 with stream.current(), torch.no_grad(), activity.doing(lane):
@@ -82,8 +86,8 @@ class Lanes:
                 for future in published.values():
                     with contextlib.suppress(InvalidStateError):
                         future.set_exception(failures[0])
-                for at in todo:
-                    abandon(program.actions[at], failures[0])
+                for index in todo:
+                    abandon(program.actions[index], failures[0])
                 ended[lane].set_exception(error)
 
         threads = {
@@ -107,6 +111,7 @@ class Lanes:
 
 
 def _await(published: Future[Event], awaited: Action, waiter: Action, stream: Stream) -> None:
+    """Makes the thread wait until the awaited action is queued, and the stream until it is done."""
     if not published.done():
         with activity.waiting(For.LANE, awaited):
             published.result()

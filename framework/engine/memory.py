@@ -17,6 +17,8 @@ from framework.store.state import State
 
 
 class Memory:
+    """Allocates a plan's slots and host buffers, and gives the tensor that each of its buffers stands for."""
+
     def __init__(self, chain: Chain, profile: Profile, plan: Plan, states: Mapping[int, State]) -> None:
         self._chain = chain
         self._profile = profile
@@ -31,16 +33,21 @@ class Memory:
         for buffer, bundle in aliased_inputs(plan.training).items():
             gradient, size = states[bundle].gradient, size_of(buffer, profile)
             assert gradient is not None and buffer.micro_batch is not None
+
+            start = buffer.micro_batch * size
             # Through `data`, or autograd would take a write here for one to the weights beside it.
-            self._on_host[buffer] = gradient.data.view(torch.uint8)[buffer.micro_batch * size :][:size]
+            self._on_host[buffer] = gradient.data.view(torch.uint8)[start : start + size]
         self.squares = ops.pinned_empty((len(chain.bundles),), torch.float64, pin)  # of gradients that are used early
 
     def slot(self, program: Program, buffer: Buffer) -> Tensor:
-        """All the bytes of the buffer's slot."""
+        """Returns all the bytes of the buffer's slot."""
         return self._slots[id(program)][program.slot_of[buffer]]
 
     def flat(self, program: Program, buffer: Buffer) -> Tensor:
-        """A bundle's weights or gradient: all shards for what the layers use, and otherwise this rank's."""
+        """Returns a bundle's weights or gradient as a flat tensor.
+
+        It has all shards if it is one that the layers use, and otherwise only this rank's.
+        """
         state = self._states[buffer.owner]
         if buffer.role is Role.STORED_WEIGHTS:
             return state.weights
@@ -51,8 +58,9 @@ class Memory:
         return self._bytes(program, buffer)[: size_of(buffer, self._profile)].view(dtype)
 
     def hidden(self, program: Program, buffer: Buffer, feed: Feed) -> Tensor:
-        """A layer's input or its gradient."""
-        shape, dtype = self._chain.shape(feed, buffer.owner), self._chain.structure.inputs[buffer.owner].dtype
+        """Returns a layer's input or its gradient, in the shape that it has for this micro-batch."""
+        shape = self._chain.shape(feed, buffer.owner)
+        dtype = self._chain.structure.inputs[buffer.owner].dtype
         return self._bytes(program, buffer)[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
     def _bytes(self, program: Program, buffer: Buffer) -> Tensor:
@@ -60,7 +68,10 @@ class Memory:
 
 
 def _cut(arena: torch.UntypedStorage, program: Program) -> list[Tensor]:
-    """Each slot is its own storage. In views of one tensor, autograd would take a write to any for a write to all."""
+    """Cuts the arena into the program's slots.
+
+    Each slot is its own storage. In views of one tensor, autograd would take a write to any for a write to all.
+    """
     empty = torch.empty(0, dtype=torch.uint8, device=arena.device)
     starts = slot_offsets(program)
     return [empty.clone().set_(arena[start : start + size]) for start, size in zip(starts, program.slots, strict=False)]

@@ -12,21 +12,24 @@ Moment = torch.cuda.Event | float
 
 
 class Recorder:
+    """Collects the start and end of each action during one run of a program, and makes a `Timeline` of them."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._moments: dict[int, tuple[Moment, Moment]] = {}
         self._origin: tuple[Moment, float] = 0.0, 0.0
 
     def begin(self, idle: Stream) -> None:
-        """Sets the two clocks side by side."""
+        """Reads the device's clock and the host's together, as time zero. The stream must be idle."""
         self._origin = idle.moment(), time.perf_counter()
 
-    def note(self, at: int, start: Moment, end: Moment) -> None:
-        self._moments[at] = start, end
+    def note(self, index: int, start: Moment, end: Moment) -> None:
+        """Notes the times of the action at this index in the program."""
+        self._moments[index] = start, end
 
     def timeline(self) -> Timeline:
-        """Once the step is done."""
-        spans = (Span(*map(self._seconds, self._moments[at])) for at in range(len(self._program.actions)))
+        """Returns the times in seconds. Call it once the step is done."""
+        spans = (Span(*map(self._seconds, self._moments[index])) for index in range(len(self._program.actions)))
         return Timeline(self._program, tuple(spans))
 
     def _seconds(self, moment: Moment) -> float:

@@ -16,6 +16,8 @@ from framework.plan.program import Kind, Program
 
 
 class RouterLoad:
+    """One step's load on the experts. The sum over ranks starts after this rank's last forward pass."""
+
     def __init__(self, world: World, router: Router, program: Program, feeds: Sequence[Feed]) -> None:
         self._world, self._router = world, router
         self._loads = [feed.loads for feed in feeds]
@@ -26,15 +28,18 @@ class RouterLoad:
         self._start_if_complete()
 
     def count_forward_pass(self) -> None:
+        """Notes that a forward pass is done, and starts the sum if it was the last."""
         self._passes_left -= 1
         self._start_if_complete()
 
     def gradient(self) -> Tensor:
+        """Returns the router loss's gradient with respect to a block's load. The first call waits for the sum."""
         if self._gradient is None:
             self._gradient = self._router.gradient(self._load()).to(self._world.device)
         return self._gradient
 
     def loss(self) -> float:
+        """Returns the step's router loss, without its coefficient."""
         return self._router.loss(self._load()).item()
 
     def _load(self) -> Tensor:
@@ -43,6 +48,6 @@ class RouterLoad:
 
     def _start_if_complete(self) -> None:
         if self._passes_left == 0:
-            loads = [load for own in self._loads for load in own]
-            own = torch.stack(loads).double().sum(0) if loads else torch.zeros(2, self._router.experts).double()
-            self._sum = self._world.start_sum(own.cpu())
+            loads = [load for feed_loads in self._loads for load in feed_loads]
+            local = torch.stack(loads).double().sum(0) if loads else torch.zeros(2, self._router.experts).double()
+            self._sum = self._world.start_sum(local.cpu())

@@ -29,6 +29,8 @@ class Cut(NamedTuple):
 
 
 class Shards:
+    """Loads and holds this rank's shards, and puts whole tensors together from those of all ranks."""
+
     def __init__(self, chain: Chain, world: World, owners: Owners) -> None:
         self.states: dict[int, State] = {}
         self._chain = chain
@@ -38,11 +40,11 @@ class Shards:
         self._holders = [owners.holders(bundle.layers) for bundle in chain.bundles]
 
     def part(self, bundle: int, whole: Tensor) -> Tensor:
-        """This rank's, of a flat buffer that has room for all shards."""
+        """Returns this rank's shard of a flat buffer that has room for all the bundle's shards."""
         return self._world.shard_of(whole, self._holders[bundle])
 
     def cuts(self, bundle: int) -> dict[str, list[Cut]]:
-        """Where each parameter lies."""
+        """Returns, for each parameter of the bundle, the ranks that hold a part of it, and where."""
         layout, holders = self._chain.bundles[bundle].layout, self._holders[bundle]
         cuts: dict[str, list[Cut]] = {name: [] for name in layout.names}
         for index, rank in enumerate(holders):
@@ -51,14 +53,15 @@ class Shards:
         return cuts
 
     def is_finite(self, bundle: int, whole: Tensor) -> bool:
-        """Whether this rank's part is, apart from the padding at its end."""
+        """Whether this rank's shard of a flat buffer is finite, apart from the padding at its end."""
         used = max((entry.stop for entry in self.states[bundle].layout.entries), default=0)
         return bool(self.part(bundle, whole)[:used].sum().isfinite())
 
     @contextlib.contextmanager
     def watching_buffers(self) -> Iterator[None]:
-        """Says so if the first step changes a buffer that replicas each have a copy of."""
-        layers = self._owners.layers_of(self._world.rank) if self._world.replicas > 1 and not self._watched else []
+        """Warns if the first step changes a buffer of which each replica has its own copy."""
+        watching = self._world.replicas > 1 and not self._watched
+        layers = self._owners.layers_of(self._world.rank) if watching else []
         before = {name: kept.clone() for layer in layers for name, kept in self._chain.stored_buffers(layer).items()}
         yield
         self._watched = True
@@ -70,6 +73,7 @@ class Shards:
             )
 
     def load(self, weights: Weights, placement: Placement, form: Form) -> None:
+        """Allocates this rank's shards where the placement says, fills them, and binds the parameters to them."""
         chain, device, rank = self._chain, self._world.device, self._world.rank
         bundles = [bundle for bundle, holders in enumerate(self._holders) if rank in holders]
         stream = Stream.in_use(device)
@@ -77,11 +81,12 @@ class Shards:
         def allocate(bundle: int) -> State:
             holders = self._holders[bundle]
             layout = chain.bundles[bundle].layout.shard(holders.index(rank), len(holders))
-            own = form if chain.bundles[bundle].fused else Form(moments=False)
+            bundle_form = form if chain.bundles[bundle].fused else Form(moments=False)
             with stream.current():
                 if bundle in placement.resident:
-                    return State.on_device(layout, device, own)
-                return State.on_host(layout, device.type == "cuda", bundle not in placement.early, own)
+                    return State.on_device(layout, device, bundle_form)
+                pin, with_gradient = device.type == "cuda", bundle not in placement.early
+                return State.on_host(layout, pin, with_gradient, bundle_form)
 
         # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
         with ThreadPoolExecutor(2) as pool:
@@ -100,7 +105,10 @@ class Shards:
                     buffers[name].copy_(value)
 
     def layer_on_first_rank(self, layer: int) -> dict[str, Tensor]:
-        """The weights that the layer is first to use, and its buffers. Every rank calls this."""
+        """Collects on rank 0 the weights that the layer is first to use, and its buffers.
+
+        Every rank calls this, and the others get nothing.
+        """
         chain, tensors = self._chain, dict[str, Tensor]()
         for index, bundle in enumerate(chain.bundles):
             if bundle.layers[0] == layer and (whole := self._collect(index)) is not None:
@@ -113,7 +121,7 @@ class Shards:
         return tensors if self._world.rank == 0 else {}
 
     def trained_on_first_rank(self) -> dict[str, Tensor]:
-        """All that is not frozen. Every rank calls this."""
+        """Collects on rank 0 all weights that are not frozen. Every rank calls this."""
         tensors: dict[str, Tensor] = {}
         for index, bundle in enumerate(self._chain.bundles):
             if bundle.layout.trainable and (whole := self._collect(index)) is not None:
@@ -121,7 +129,10 @@ class Shards:
         return tensors
 
     def whole_tensors(self, emptying: bool) -> Iterator[tuple[str, Tensor]]:
-        """Every rank calls this, and gets them all. Master weights are in fp32."""
+        """Yields every weight and stored buffer, with trained weights in fp32. Every rank calls this.
+
+        With `emptying`, each bundle's state is freed once it has been read.
+        """
         for index, bundle in enumerate(self._chain.bundles):
             for name in bundle.layout.names:
                 yield name, self.whole_weight(name)
@@ -131,7 +142,10 @@ class Shards:
         yield from self.whole_buffers()
 
     def whole_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        """Those that belong in a checkpoint, from the ranks that run their layers. Every rank calls this."""
+        """Yields the buffers that belong in a checkpoint, from the ranks that run their layers.
+
+        Every rank calls this.
+        """
         for layer in range(self._chain.head + 1):
             for name, buffer in self._chain.stored_buffers(layer).items():
                 whole = buffer.to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -139,18 +153,18 @@ class Shards:
                 yield name, whole
 
     def whole_weight(self, name: str) -> Tensor:
-        """Every rank calls this, and gets a copy."""
+        """Returns a copy of a weight, in fp32 if it is trained. Every rank calls this."""
         layout = self._chain.bundles[self._places[name][0]].layout
         if layout.trainable:
             return self._whole(name, torch.float32, State.masters)
         return self._whole(name, layout.dtype, lambda state, span: state.weights[span])
 
     def whole_gradient(self, name: str) -> Tensor:
-        """The last step's, before clipping. Every rank calls this, and gets a copy."""
+        """Returns an fp32 copy of a gradient from the last step, before clipping. Every rank calls this."""
         return self._whole(name, torch.float32, State.gradient_of)
 
     def own_part(self, name: str, whole: Tensor) -> Iterator[tuple[State, slice, Tensor]]:
-        """Where this rank keeps a part of a parameter, if it does, and that part of `whole`."""
+        """Yields where this rank keeps a part of a parameter, if it does, and that part of `whole`."""
         bundle, cuts = self._places[name]
         for rank, entry in cuts:
             if rank == self._world.rank:
@@ -158,10 +172,12 @@ class Shards:
 
     @functools.cached_property
     def _places(self) -> dict[str, tuple[int, list[Cut]]]:
+        """Each parameter's bundle and cuts."""
         bundles = range(len(self._chain.bundles))
         return {name: (bundle, cuts) for bundle in bundles for name, cuts in self.cuts(bundle).items()}
 
     def _whole(self, name: str, dtype: torch.dtype, read: Callable[[State, slice], Tensor]) -> Tensor:
+        """Puts a parameter's tensor together on every rank, from the part that `read` gives on each holder."""
         bundle, cuts = self._places[name]
         whole = torch.empty(self._chain.parameters[name].shape, dtype=dtype)
         for rank, entry in cuts:
@@ -172,6 +188,7 @@ class Shards:
         return whole
 
     def _collect(self, bundle: int) -> Tensor | None:
+        """Returns the bundle's flat weights on rank 0, and None on the others, which send their shards there."""
         holders, world = self._holders[bundle], self._world
         if world.rank != 0:
             if world.rank in holders:
@@ -198,5 +215,7 @@ class Shards:
             require(flat.is_pinned(), "An embedding could not be pinned, to be read in place. Use swap=prefetch.")
             flat = ops.cuda_host(flat)
         chain.bind(layout.views(flat))
-        for name in () if whole and bundle in placement.resident | placement.direct else layout.names:
-            ops.clear_(chain.parameters[name])
+        used_in_place = whole and bundle in placement.resident | placement.direct
+        if not used_in_place:  # they count as absent until a fetch records them
+            for name in layout.names:
+                ops.clear_(chain.parameters[name])

@@ -11,7 +11,7 @@ from framework.store.layout import Layout
 
 
 class Sums:
-    """Each micro-batch's part waits until it is asked for, so that one pass over memory can add several."""
+    """Holds each micro-batch's gradients until they are summed, so that one pass over memory can add several."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()  # of the parameters that have had a gradient
@@ -19,6 +19,7 @@ class Sums:
         self._started: set[int] = set()
 
     def take(self, gradients: Mapping[str, Tensor]) -> None:
+        """Adds one micro-batch's gradients, by parameter name, to those that wait."""
         self.names.update(gradients)
         for name, gradient in gradients.items():
             self._waiting[name].append(gradient.contiguous().view(-1))
@@ -27,12 +28,16 @@ class Sums:
         """Moves the waiting parts into the accumulator, which needs no clearing first."""
         started = bundle in self._started
         for entry in layout.entries:
-            if (parts := self._waiting.pop(entry.name, [])) or not started:
+            parts = self._waiting.pop(entry.name, [])
+            if parts or not started:
                 accumulate_(total[entry.with_gap], parts, started)
         self._started.add(bundle)
 
     def finish(self, bundle: int, layout: Layout, total: Tensor | None, rounded: Tensor) -> Tensor:
-        """Rounds the sum of the accumulator and the waiting parts, and returns its squared norm. Of a shard, too."""
+        """Writes the sum of the accumulator and the waiting parts to `rounded`, and returns its squared norm.
+
+        The layout may be that of a shard, which may hold no parameter at all.
+        """
         squares = [rounded.new_zeros(1, dtype=torch.float32)] if not layout.entries else []
         for entry in layout.entries:
             so_far = total[entry.with_gap] if total is not None and bundle in self._started else None
