@@ -1,4 +1,4 @@
-"""Sets a model against the memory that there is, before any weights load."""
+"""Works out the memory budgets of the device and the host, and refuses a job that exceeds them."""
 
 import contextlib
 import itertools
@@ -22,6 +22,7 @@ _HEADROOM = 1 << 30  # for kernels that load later and the like, which torch's a
 
 
 def device_budget(world: World, asked: int | None) -> int | None:
+    """Returns the device memory that this rank may use: what was asked for, up to its share of what is free."""
     free = free_memory(world.device)
     if free is None:
         return asked
@@ -36,16 +37,19 @@ def device_budget(world: World, asked: int | None) -> int | None:
 
 
 def host_share(world: World, asked: int | None) -> int:
-    """This rank's even share of what its machine can still give."""
+    """Returns this rank's even share of the host memory that its machine can still give."""
     needs, held, supply = _machines(world, 0, asked)[socket.gethostname()]
     return max(supply - held, 0) // len(needs)
 
 
 def check_host_budget(world: World, need: int, asked: int | None, spared: Mapping[str, float] | None = None) -> None:
-    """The budget is per machine, and covers what the ranks' processes hold already."""
+    """Refuses the job if any machine lacks the host memory that its ranks `need`. Every rank calls this.
+
+    The budget is per machine, and covers what the ranks' processes hold already. `spared` comes from `savings`.
+    """
     for host, (needs, held, supply) in _machines(world, need, asked).items():
-        own = {option: size * len(needs) / world.size for option, size in (spared or {}).items()}
-        require_host_memory(sum(needs), held, supply, host, supply == asked, own)
+        spared_here = {option: size * len(needs) / world.size for option, size in (spared or {}).items()}
+        require_host_memory(sum(needs), held, supply, host, supply == asked, spared_here)
 
 
 def fits_host_budget(world: World, need: int, asked: int | None) -> bool:
@@ -54,8 +58,12 @@ def fits_host_budget(world: World, need: int, asked: int | None) -> bool:
 
 
 def savings(profile: Profile, settings: Settings) -> dict[str, float]:
-    """The bytes that each option would spare, over all ranks. Those that keep the precision come first."""
-    trained, form = [bundle for bundle in profile.bundles if bundle.trainable], settings.optimizer.form
+    """Returns the bytes that each memory-saving option would spare, over all ranks.
+
+    Those that keep the precision come first.
+    """
+    trained = [bundle for bundle in profile.bundles if bundle.trainable]
+    form = settings.optimizer.form
 
     def size(form: Form, gradient: bool) -> int:
         return sum(form.bytes_of(bundle.count, _DTYPES[bundle.itemsize], gradient=gradient) for bundle in trained)
@@ -72,9 +80,9 @@ def savings(profile: Profile, settings: Settings) -> dict[str, float]:
 def require_host_memory(
     store: int, held: int, supply: int, host: str, by_config: bool, spared: Mapping[str, float]
 ) -> None:
+    """Raises if the store and the processes exceed the supply, and names the fewest options that would help."""
     processes = f" and {format_size(held)} for the processes" if held else ""
-    choices = (each for count in range(1, len(spared) + 1) for each in itertools.combinations(spared, count))
-    enough = next((each for each in choices if store + held - sum(map(spared.__getitem__, each)) <= supply), None)
+    enough = _fewest_options(store + held, supply, spared)
     option = f" It should fit with {' '.join(enough)}." if enough else ""
     require(
         store + held <= supply,
@@ -85,19 +93,31 @@ def require_host_memory(
     )
 
 
+def _fewest_options(need: int, supply: int, spared: Mapping[str, float]) -> tuple[str, ...]:
+    """Returns the smallest set of options that brings the need within the supply, or none if no set does."""
+    for count in range(1, len(spared) + 1):
+        for options in itertools.combinations(spared, count):
+            if need - sum(spared[option] for option in options) <= supply:
+                return options
+    return ()
+
+
 def _machines(world: World, need: int, asked: int | None) -> dict[str, tuple[tuple[int, ...], int, int]]:
-    """For each machine: its ranks' needs, what they hold, and its supply."""
+    """Returns, for each machine, its ranks' needs, the memory that they hold already, and its supply."""
     reports = world.gather((socket.gethostname(), need, machine.used_host_memory(), machine.free_host_memory()))
     machines = {}
     for host in dict.fromkeys(report[0] for report in reports):
-        _, needs, held, free = zip(*(report for report in reports if report[0] == host), strict=True)
+        local_reports = [report for report in reports if report[0] == host]
+        _, needs, held, free = zip(*local_reports, strict=True)
         possible = min(free) + sum(held)
-        machines[host] = needs, sum(held), possible if asked is None else min(asked, possible)
+        supply = possible if asked is None else min(asked, possible)
+        machines[host] = needs, sum(held), supply
     return machines
 
 
 @contextlib.contextmanager
 def explaining_out_of_memory(budget: int | None) -> Iterator[None]:
+    """Turns torch's out-of-memory error into one that names the budget and the remedies."""
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -20,9 +20,9 @@ from framework.profiling.estimates import Hardware, estimated_profile, estimated
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
 from framework.profiling.planning import Planned, first_that_fits, planners_for
 from framework.profiling.settings import Settings
-from framework.profiling.stopwatch import Remembered
+from framework.profiling.stopwatch import TimingCache
 
-_DOUBT = 1.15  # how far a measured workspace may exceed its estimate
+_WORKSPACE_MARGIN = 1.15  # how far a measured workspace may exceed its estimate
 _FAST = Hardware(tflops=620, link="pcie5")  # where device memory is worth most
 
 
@@ -35,23 +35,28 @@ class Basis:
 
     @staticmethod
     def estimated(chain: TokenChain, settings: Settings, hardware: Hardware, device_budget: int | None) -> "Basis":
+        """Makes a basis from the model's shapes and a description of the hardware, with nothing measured."""
         profile = estimated_profile(chain, settings.limits, hardware, settings.optimizer.form)
         workspace = Workspace.around(estimated_temporaries(chain, settings.limits, profile))
         host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
         return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates))
 
     def measured(self, chain: TokenChain, objective: Objective, settings: Settings, threads: int) -> "Basis":
-        """With the layers' times and memory as they are on the chain's device."""
-        on_gpu, layers = chain.device.type == "cuda", list(range(chain.head + 1))
+        """Returns the basis with the layers' times and memory measured on the chain's device."""
+        on_gpu = chain.device.type == "cuda"
+        layers = list(range(chain.head + 1))
         with profiling(chain, threads, self.room.budget):
             profiler = LayerProfiler(chain, objective, settings.limits, timed=True)
-            profile = profiler.run(profiler.run(self.profile, layers), self.profile.blocks_of(layers), keep=True)
+            profile = profiler.run(self.profile, layers)
+            profile = profiler.run(profile, self.profile.blocks_of(layers), keep=True)
         temporaries = profiler.workspace(layers, min(settings.limits.micro_batches, MOST_IN_A_ROUND)).total
         workspace = held_memory(chain.device) + temporaries if on_gpu else self.room.workspace
         return Basis(profile, replace(self.room, workspace=workspace))
 
     def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
-        planners, host = planners_for(self.profile, settings, depth, replicas, self.room.rates), self.room.host
+        """Plans every rank of a layout, or raises `HeadraceError` if it does not fit."""
+        planners = planners_for(self.profile, settings, depth, replicas, self.room.rates)
+        host = self.room.host
 
         def place(planner: Planner) -> list[Placement]:
             return [planner.choose(rank, settings.swap.policy, self.room) for rank in planner.owners.first_replica]
@@ -65,9 +70,9 @@ class Basis:
             plans = planner.plans(placements)
         if self.room.host is not None:
             need = sum(self.room.host_need(plan.footprint) for plan in plans)
-            budget.require_host_memory(
-                need, 0, self.room.host * len(plans), "the machine", True, budget.savings(planner.profile, settings)
-            )
+            supply = self.room.host * len(plans)
+            spared = budget.savings(planner.profile, settings)
+            budget.require_host_memory(need, held=0, supply=supply, host="the machine", by_config=True, spared=spared)
         return Planned(planner, [self.room] * len(plans), plans, Workspace())
 
 
@@ -81,7 +86,10 @@ class Option:
 
 
 def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None = None) -> Iterator[Option]:
-    """Without a pipeline, `looped` can do all that the other schedules can. `known` is not planned again."""
+    """Plans each way to split the ranks into replicas, under each built-in schedule.
+
+    Without a pipeline only `looped` is tried, since it can do all that the others can. `known` is not planned again.
+    """
     for replicas in (count for count in range(1, ranks + 1) if ranks % count == 0):
         for name in SCHEDULES if replicas < ranks else ["looped"]:
             if known and (known.replicas, known.schedule) == (replicas, name) and settings.schedule.owners is None:
@@ -98,13 +106,14 @@ def seems_to_fit(
     chain: TokenChain, settings: Settings, depth: int, replicas: int, device_budget: int, in_rounds: bool = False
 ) -> bool:
     """Whether the step fits the device by estimate, in its longest round or, with `in_rounds`, in its shortest."""
-    basis = _doubtful(chain, settings, device_budget)
+    basis = _cautious_basis(chain, settings, device_budget)
     policy = direct if settings.swap.searches else settings.swap.policy
     # Any longer step has the same rounds, or is refused later for its length.
     count = min(settings.limits.micro_batches, 2 * MOST_IN_A_ROUND * replicas)
     settings = replace(settings, limits=replace(settings.limits, micro_batches=count))
     try:
-        planner = planners_for(basis.profile, settings, depth, replicas, basis.room.rates)[-1 if in_rounds else 0]
+        planners = planners_for(basis.profile, settings, depth, replicas, basis.room.rates)
+        planner = planners[-1] if in_rounds else planners[0]
         for rank in planner.owners.first_replica:
             planner.choose(rank, lambda request: iter([most_frugal(policy, request)]), basis.room)
     except HeadraceError:
@@ -113,17 +122,23 @@ def seems_to_fit(
 
 
 def likely_seconds(chain: TokenChain, settings: Settings, replicas: int, device_budget: int) -> float:
-    """Of a step with no pipeline, on a fixed machine, so that a choice by it does not follow the noise of timings."""
+    """Estimates the time of a step with no pipeline, or returns infinity if it does not seem to fit.
+
+    The estimate is for one fixed machine, so that a choice made by it does not follow the noise of timings.
+    """
     if not seems_to_fit(chain, settings, 1, replicas, device_budget):
         return math.inf
-    basis = _doubtful(chain, settings, device_budget)
+    basis = _cautious_basis(chain, settings, device_budget)
     facts = basis, settings.limits, settings.swap.name, settings.schedule, settings.early, replicas
-    remembered = Remembered(chain.device, 1, *facts)
-    if (seconds := remembered.get()) is None:
-        seconds = remembered.put([basis.plan(settings, 1, replicas).step_seconds])
+    cache = TimingCache(chain.device, 1, *facts)
+    seconds = cache.get()
+    if seconds is None:
+        seconds = cache.put([basis.plan(settings, 1, replicas).step_seconds])
     return seconds[0]
 
 
-def _doubtful(chain: TokenChain, settings: Settings, device_budget: int) -> Basis:
+def _cautious_basis(chain: TokenChain, settings: Settings, device_budget: int) -> Basis:
+    """Returns an estimated basis with a margin on the workspace, and no limit on host memory."""
     basis = Basis.estimated(chain, settings, _FAST, device_budget)
-    return replace(basis, room=replace(basis.room, workspace=int(basis.room.workspace * _DOUBT), host=None))
+    room = replace(basis.room, workspace=int(basis.room.workspace * _WORKSPACE_MARGIN), host=None)
+    return replace(basis, room=room)

@@ -41,13 +41,17 @@ class Hardware:
 
     @property
     def rates(self) -> Rates:
+        """The transfer and update rates that each rank of this machine would see."""
         update = min(self.cores * _CORE_UPDATE, _MACHINE_UPDATE) / self.gpus
         link = LINKS[self.link]
-        on_device, peer = self.tflops * 1e12 * _BYTES_PER_FLOP / 2, self.peer_link * 1e9 if self.peer_link else link
+        on_device = self.tflops * 1e12 * _BYTES_PER_FLOP / 2
+        peer = self.peer_link * 1e9 if self.peer_link else link
         return Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6, peer=peer, latency=_LATENCY)
 
 
 def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Form = FULL) -> Profile:
+    """Returns a profile whose sizes of bundles are exact, and whose times and activations are estimates."""
+
     def described(bundle: Bundle) -> BundleProfile:
         count, dtype = bundle.layout.count, bundle.layout.dtype
         spared = (FULL.bytes_of(count, dtype) - form.bytes_of(count, dtype)) / count
@@ -57,23 +61,29 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Fo
 
     bundles = [described(bundle) for bundle in chain.bundles]
     speed = hardware.tflops * 1e12
-    layers = _of_tokens(chain, limits, speed) if isinstance(chain, TokenChain) else _of_any_module(chain, limits, speed)
-    return Profile(tuple(layers), tuple(bundles), chain.router is not None, bool(chain.stored_buffers(chain.head)))
+    layers = (
+        _language_model_layers(chain, limits, speed)
+        if isinstance(chain, TokenChain)
+        else _module_layers(chain, limits, speed)
+    )
+    head_has_state = bool(chain.stored_buffers(chain.head))
+    return Profile(tuple(layers), tuple(bundles), pooled=chain.router is not None, head_has_state=head_has_state)
 
 
-def _of_any_module(chain: Chain, limits: Limits, speed: float) -> list[LayerProfile]:
-    """Rough, since a layer is measured before it matters."""
+def _module_layers(chain: Chain, limits: Limits, speed: float) -> list[LayerProfile]:
+    """Estimates any module's layers from their inputs' sizes. It is rough, since they are measured later."""
     feed, layers = chain.largest(limits), [LayerProfile(input_bytes=0)]
     for layer, boundary in sorted(chain.structure.inputs.items()):
         size = math.prod(chain.shape(feed, layer)) * boundary.dtype.itemsize
         forward = size / (speed * _BYTES_PER_FLOP)
         recomputing, keeping = Passes(forward, forward * (_BACKWARD + 1)), Passes(forward, forward * _BACKWARD)
-        layers.append(LayerProfile(size, recomputing, keeping, _SAVED_INPUTS * size * (layer != chain.head)))
+        kept_bytes = 0 if layer == chain.head else _SAVED_INPUTS * size
+        layers.append(LayerProfile(size, recomputing, keeping, kept_bytes))
     return layers
 
 
-def _of_tokens(chain: TokenChain, limits: Limits, speed: float) -> list[LayerProfile]:
-    """A layer's cost is its arithmetic. The stem only looks rows up."""
+def _language_model_layers(chain: TokenChain, limits: Limits, speed: float) -> list[LayerProfile]:
+    """Estimates a language model's layers from their arithmetic. The stem only looks rows up, and is free."""
     flops = Flops.of(chain)
     tokens = limits.rows * limits.length
     layers = [LayerProfile(input_bytes=0)]
@@ -95,7 +105,7 @@ def _of_tokens(chain: TokenChain, limits: Limits, speed: float) -> list[LayerPro
 
 
 def with_gaps(chain: Chain, layer: int, peak: int) -> int:
-    """The segment that a pass needs if it holds `peak` bytes at once.
+    """Returns the size of the allocator's segment that a pass needs if it holds `peak` bytes at once.
 
     A weight's gradient does not shrink with the rows, so it may fit none of the gaps that shorter ones leave.
     """
@@ -103,7 +113,7 @@ def with_gaps(chain: Chain, layer: int, peak: int) -> int:
 
 
 def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -> int:
-    """The most that one pass of one layer needs."""
+    """Estimates the most memory that the temporaries of any one pass over a layer take."""
 
     def gradients(layer: int) -> int:
         return sum(profile.bundles[bundle].weight_bytes for bundle in profile.bundles_of([layer]))
@@ -111,14 +121,15 @@ def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -
     itemsize = chain.structure.inputs[chain.head].dtype.itemsize
     tokens = limits.rows * limits.length
     logits = min(chain.logits_chunk(tokens, chain.compiled), tokens) * chain.vocabulary
-    head = logits * itemsize + max(logits * (itemsize + (0 if chain.compiled else 12)), gradients(chain.head))
+    logit_temporaries = logits * (itemsize + (0 if chain.compiled else 12))
+    head = logits * itemsize + max(logit_temporaries, gradients(chain.head))
     blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
     hidden = 4 * profile.layers[1].input_bytes
     return max(with_gaps(chain, layer, peak + hidden) for layer, peak in enumerate([*blocks, head]))
 
 
 def _activations(chain: Chain, layer: int, tokens: int) -> int:
-    """A compiled block saves about the input and the output of each of its matrices."""
+    """Estimates what a block keeps. If compiled, that is about the input and the output of each matrix."""
     block = chain.blocks[layer - 1]
     tiles = {id(weight): mlp.tiles for mlp in block.children() if isinstance(mlp, Tiled) for weight in mlp.parameters()}
     matrices = [weight for weight in block.parameters() if weight.ndim > 1]

@@ -20,7 +20,7 @@ from framework.ops.torch_private import tree_leaves
 from framework.plan.profile import Passes, Profile
 from framework.profiling.budget import explaining_out_of_memory
 from framework.profiling.estimates import MIB, with_gaps
-from framework.profiling.stopwatch import Remembered, seconds_of
+from framework.profiling.stopwatch import TimingCache, seconds_of
 from framework.sizes import round_up
 
 _ROUNDING = 256 * MIB  # what the CUDA allocator may add by rounding each long-lived block up to a segment
@@ -40,23 +40,29 @@ class Workspace:
 
     @staticmethod
     def around(large: int, small: int = 0) -> "Workspace":
-        """Adds room for updates. Shorter rows turn large blocks into small ones."""
+        """Returns a workspace for temporaries of these sizes, with room added for updates.
+
+        The small pool gets a margin too, since shorter rows turn large blocks into small ones.
+        """
         return Workspace(round_up(large + 192 * MIB, 2 * MIB), round_up(small + 64 * MIB, 2 * MIB))
 
 
 @contextlib.contextmanager
 def profiling(chain: Chain, threads: int, device_budget: int | None) -> Iterator[None]:
-    """Sets up for rehearsals, which compile, and must compute as the steps will."""
+    """Sets up for profiling layers, which compiles them, and must compute as the steps will."""
     workers = threads if chain.compiled and chain.device.type == "cuda" else 1
     with with_workers(workers), without_tf32(), explaining_out_of_memory(device_budget):
         yield
 
 
 class LayerProfiler:
-    """At the largest shape. On the CPU, temporaries are ordinary host memory, and are not planned."""
+    """Measures layers at the largest shape, once for each kind of layer.
+
+    On the CPU, temporaries are ordinary host memory, and are not planned.
+    """
 
     def __init__(self, chain: Chain, objective: Objective, limits: Limits, timed: bool, rank: int = 0) -> None:
-        """Each rank remembers its own timings, so that a second launch works from the same as the first."""
+        """Each rank caches its own timings, so that a second launch works from the same ones as the first."""
         self._rank = rank
         self._chain = chain
         self._objective = objective
@@ -69,7 +75,7 @@ class LayerProfiler:
             _claim_library_workspaces(chain.device)
 
     def workspace(self, layers: Iterable[int], feeds: int) -> Workspace:
-        """For running these, of the layers that were rehearsed, with so many micro-batches on the device."""
+        """Returns the workspace for these layers, once profiled, with `feeds` micro-batches on the device."""
         if self._chain.device.type != "cuda":
             return Workspace()
         sizes = self._feed_sizes
@@ -79,7 +85,7 @@ class LayerProfiler:
         return Workspace.around(large, small)
 
     def run(self, profile: Profile, layers: Sequence[int], keep: bool = False) -> Profile:
-        """The profile with what was measured of these layers: recomputing them, or keeping their activations."""
+        """Measures the layers, recomputing or with `keep` keeping activations, and returns the updated profile."""
         chain, measured = self._chain, list(profile.layers)
         chain.move_buffers(layers)
         if chain.device.type != "cuda" and not self._timed:
@@ -104,6 +110,7 @@ class LayerProfiler:
         return replace(profile, layers=tuple(measured))
 
     def _kind(self, feed: Feed, layer: int) -> object:
+        """Returns a key that is equal for layers which cost the same. The stem and the head are their own kinds."""
         chain = self._chain
         if layer in (0, chain.head):
             return layer
@@ -113,9 +120,9 @@ class LayerProfiler:
         return tuple(type(part).__name__ for part in block.modules()), weights, sides, chain.shape(feed, layer)
 
     def _measure(self, feed: Feed, layer: int, kind: object, keep: bool) -> tuple[Passes | None, int]:
-        """The layer's times, if they are wanted, and what it keeps between its passes."""
+        """Returns the layer's times, if they are wanted, and the bytes that it keeps between its passes."""
         chain, device = self._chain, self._chain.device
-        with self._standing_in(feed, layer, keep) as (forward, backward):
+        with self._passes_on_noise(feed, layer, keep) as (forward, backward):
 
             def both() -> None:
                 forward()
@@ -139,29 +146,32 @@ class LayerProfiler:
                 chain.router is not None,
                 keep,
             )
-            remembered = Remembered(device, 2, self._rank, transformers.__version__, *facts)
-            if (seconds := remembered.get()) is None:
+            cache = TimingCache(device, 2, self._rank, transformers.__version__, *facts)
+            seconds = cache.get()
+            if seconds is None:
                 ops.load()  # or their build, in the background, would slow the timing
                 duration = _SECONDS if layer > 0 and device.type == "cuda" else _SECONDS / 10
-                whole, first = seconds_of(both, device, duration), seconds_of(forward, device, duration / 3)
-                seconds = remembered.put([first, max(whole - first, 0.0)])
+                both_seconds = seconds_of(both, device, duration)
+                forward_seconds = seconds_of(forward, device, duration / 3)
+                seconds = cache.put([forward_seconds, max(both_seconds - forward_seconds, 0.0)])
             feed.graphs.clear()
             return Passes(*seconds), kept_bytes
 
     @contextlib.contextmanager
-    def _standing_in(self, feed: Feed, layer: int, keep: bool) -> Iterator[tuple[Callable[[], None], ...]]:
-        """The layer's two passes, as the executor runs them, on noise."""
+    def _passes_on_noise(self, feed: Feed, layer: int, keep: bool) -> Iterator[tuple[Callable[[], None], ...]]:
+        """Yields the layer's two passes, as the executor runs them, with noise for weights and inputs."""
         chain = self._chain
 
         def noise(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
             tensor = torch.zeros(shape, dtype=dtype, device=chain.device)
             return tensor.normal_(std=0.02) if dtype.is_floating_point else tensor
 
-        def hidden_state(at: int) -> Tensor:
-            return noise(chain.shape(feed, at), chain.structure.inputs[at].dtype)
+        def hidden_state(index: int) -> Tensor:
+            return noise(chain.shape(feed, index), chain.structure.inputs[index].dtype)
 
         hidden = hidden_state(layer) if layer > 0 else None
-        gradient, scale = hidden_state(min(layer + 1, chain.head)), torch.tensor(1e-4, device=chain.device)
+        gradient = hidden_state(min(layer + 1, chain.head))
+        scale = torch.tensor(1e-4, device=chain.device)
         output = torch.empty_like(gradient)
         by_load = torch.zeros(2, chain.router.experts, device=chain.device) if chain.router else None
         sums: dict[str, Tensor] = {}
@@ -194,7 +204,10 @@ class LayerProfiler:
 
 
 def _claim_library_workspaces(device: torch.device) -> None:
-    """cuBLAS keeps a block for each thread. Cut later from a large cached segment, it would pin all of that."""
+    """Makes cuBLAS allocate its workspaces now, by running a small matmul forward and back.
+
+    It keeps a block for each thread. Cut later from a large cached segment, that would pin all of the segment.
+    """
     weight = torch.ones(16, 16, device=device, requires_grad=True)
     with torch.enable_grad():
         torch.nn.functional.linear(weight, weight, weight[0]).sum().backward()

@@ -35,43 +35,52 @@ from framework.profiling.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_NEAR = 0.1
+_NEAR = 0.1  # how far an estimate of keeping may be off before the search is repeated
 
 Placed = TypeVar("Placed")
 
 
 @dataclass(frozen=True)
 class Planned:
+    """The result of planning: every rank's plan and room, and the planner that made them."""
+
     planner: Planner
     rooms: list[Room]  # by rank, like the plans
     plans: list[Plan]
     workspace: Workspace  # of this rank
 
     def device_bytes(self, rank: int) -> int:
+        """Returns the device memory that the rank will take, with its workspace."""
         return self.plans[rank].footprint.device + self.rooms[rank].workspace
 
     @property
     def arrangement(self) -> Arrangement:
+        """The choices that a checkpoint saves, so that a resumed job can repeat them."""
         planner = self.planner
         placements = tuple(self.plans[rank].training.placement for rank in planner.owners.first_replica)
         return Arrangement(planner.owners.positions, placements, planner.micro_batches if planner.rounds > 1 else None)
 
     @property
     def step_seconds(self) -> float:
-        """By the forecast. It errs high for rounds, since it counts the update in each."""
+        """The simulated time of a step. It is too high for a step in rounds, since it counts the update in each."""
         assert self.forecast is not None
         return self.planner.rounds * max(timeline.seconds for timeline in self.forecast)
 
     @cached_property
     def forecast(self) -> list[Timeline] | None:
-        """One round at each position, if speeds were measured or described. All replicas take the same."""
+        """The simulated timeline of one round at each position, if speeds were measured or described.
+
+        All replicas of a position have the same.
+        """
         ranks = self.planner.owners.first_replica
         rates = [rates for rank in ranks if (rates := self.rooms[rank].rates)]
-        return simulate([self.plans[rank].training for rank in ranks], self.planner.profile, rates) if rates else None
+        if not rates:
+            return None
+        return simulate([self.plans[rank].training for rank in ranks], self.planner.profile, rates)
 
 
 def planners_for(profile: Profile, settings: Settings, depth: int, replicas: int, rates: Rates | None) -> list[Planner]:
-    """One planner for each way to split the step into rounds, best first. All have the same owners."""
+    """Returns one planner for each way to split the step into rounds, best first. All have the same owners."""
     count = settings.limits.shared_by(replicas).micro_batches
     require_within_limit(count, profile.pooled)
     if settings.earlier:
@@ -94,7 +103,7 @@ def planners_for(profile: Profile, settings: Settings, depth: int, replicas: int
 def first_that_fits(
     planners: Sequence[Planner], place: Callable[[Planner], Placed], fits_host: Callable[[Planner, Placed], bool]
 ) -> tuple[Planner, Placed]:
-    """The first planner that `place` does not refuse and that fits the host, with what `place` gave for it.
+    """Returns the first planner that `place` does not refuse and that fits the host, with what `place` gave for it.
 
     If none fits the host, it is the first that fits the device, for the caller to refuse.
     """
@@ -116,58 +125,66 @@ def first_that_fits(
 def plan_here(
     chain: Chain, objective: Objective, world: World, settings: Settings, timed: bool, stack: ExitStack
 ) -> tuple[Planned, Links]:
-    """Every rank calls this, and is then held to its budget. With `timed`, speeds are measured under any policy.
+    """Measures this machine, plans all ranks, and opens the links between them.
 
+    Every rank calls this, and is then held to its budget. With `timed`, speeds are measured under any policy.
     The links stay open until `stack` closes.
     """
-    device_budget = _held_to_budget(world, settings)
+    device_budget = _enforce_device_budget(world, settings)
     with (
         profiling(chain, world.threads, device_budget),
         blaming_programs(swap=settings.swap, schedule=settings.schedule),
     ):
         timed = timed or settings.swap.searches
-        planners, profiler, rates = _dealt(chain, objective, world, settings, device_budget, timed)
-        links = stack.enter_context(closing(Links(world, planners[0].channels() if world.size > 1 else ())))
+        planners, profiler, rates = _measure_and_assign_owners(chain, objective, world, settings, device_budget, timed)
+        channels = planners[0].channels() if world.size > 1 else ()
+        links = stack.enter_context(closing(Links(world, channels)))
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
-            device_budget = _held_to_budget(world, settings)
-        planned = _placed(planners, profiler, world, settings, device_budget, rates)
+            device_budget = _enforce_device_budget(world, settings)
+        planned = _choose_placements(planners, profiler, world, settings, device_budget, rates)
     need = planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint)
     budget.check_host_budget(world, need, settings.swap.host_bytes, budget.savings(planned.planner.profile, settings))
     _warn_of_waste(planned.planner, settings)
     return planned, links
 
 
-def _held_to_budget(world: World, settings: Settings) -> int | None:
-    limit_memory(world.device, size := budget.device_budget(world, settings.swap.gpu_bytes))
+def _enforce_device_budget(world: World, settings: Settings) -> int | None:
+    """Limits torch's allocator to this rank's budget, and returns that."""
+    size = budget.device_budget(world, settings.swap.gpu_bytes)
+    limit_memory(world.device, size)
     return size
 
 
-def _dealt(
+def _measure_and_assign_owners(
     chain: Chain, objective: Objective, world: World, settings: Settings, device_budget: int | None, timed: bool
 ) -> tuple[list[Planner], LayerProfiler, Rates | None]:
     """Measures the layers and the machine, and settles who owns what."""
     device, limits = world.device, settings.limits.shared_by(world.replicas)
-    profile = _without_unreadable_tables(estimated_profile(chain, limits, Hardware(), settings.optimizer.form), world)
+    profile = estimated_profile(chain, limits, Hardware(), settings.optimizer.form)
+    profile = _without_unreadable_tables(profile, world)
     planner = planners_for(profile, settings, world.depth, world.replicas, None)[0]
     # A hopeless job is refused before the minute that measuring may take.
-    stays = device.type == "cuda" and (settings.swap.searches or settings.swap.name == "resident")
-    on_device = device_budget if stays else 0
+    may_be_resident = device.type == "cuda" and (settings.swap.searches or settings.swap.name == "resident")
+    on_device = device_budget if may_be_resident else 0
     least = max(planner.least_state(world.rank) - (on_device or 0), 0)
     budget.check_host_budget(world, least, settings.swap.host_bytes, budget.savings(profile, settings))
 
     log.info("Measuring the layers, and placing them")
-    dealing = world.depth > 1 and settings.schedule.owners is None
-    profiler = LayerProfiler(chain, objective, limits, timed or dealing, world.rank)
+    choosing_owners = world.depth > 1 and settings.schedule.owners is None
+    profiler = LayerProfiler(chain, objective, limits, timed or choosing_owners, world.rank)
     with world.together(), budget.explaining_out_of_memory(device_budget):
-        layers = list(range(chain.head + 1)) if dealing else planner.owners.layers_of(world.rank)
+        layers = list(range(chain.head + 1)) if choosing_owners else planner.owners.layers_of(world.rank)
         profile = profiler.run(profile, layers)
     held_memory(device)
-    rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form) if timed or dealing else None
-    profile = _agreed(world, profile, layers)
-    return planners_for(profile, settings, world.depth, world.replicas, world.gather(rates)[0]), profiler, rates
+    rates = None
+    if timed or choosing_owners:
+        rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form)
+    profile = _merged_profile(world, profile, layers)
+    first_rank_rates = world.gather(rates)[0]  # so that all ranks choose the same owners
+    return planners_for(profile, settings, world.depth, world.replicas, first_rank_rates), profiler, rates
 
 
-def _placed(
+def _choose_placements(
     planners: Sequence[Planner],
     profiler: LayerProfiler,
     world: World,
@@ -175,16 +192,19 @@ def _placed(
     device_budget: int | None,
     rates: Rates | None,
 ) -> Planned:
-    device, profile, layers = world.device, planners[0].profile, planners[0].owners.layers_of(world.rank)
+    """Has each rank choose its placement, and builds all ranks' plans from those."""
+    device, profile = world.device, planners[0].profile
+    layers = planners[0].owners.layers_of(world.rank)
     host = budget.host_share(world, settings.swap.host_bytes)
     if device.type == "cpu" and device_budget is None and settings.swap.searches:
         device_budget = host // 2  # the "device" is host memory too
 
     def choose(planner: Planner, *preferred: Placement) -> tuple[Room, Placement]:
-        """Replicas choose alike, since they are given the same."""
+        """Tries the preferred placements, then the policy's. Replicas share a room, and so choose alike."""
         temporaries = profiler.workspace(layers, planner.micro_batches).total
         workspace = held_memory(device) + temporaries if device.type == "cuda" else 0
-        room = tightest(world.gather_replicas(Room(device_budget, workspace, host, rates, device.type == "cpu")))
+        local_room = Room(device_budget, workspace, host, rates, device_is_host=device.type == "cpu")
+        room = tightest(world.gather_replicas(local_room))
         policy = settings.swap.policy
         with world.together():
             return room, planner.choose(world.rank, lambda request: itertools.chain(preferred, policy(request)), room)
@@ -196,12 +216,13 @@ def _placed(
 
     earlier = [settings.earlier.placements[world.position]] if settings.earlier else []
     planner, (room, placement) = first_that_fits(planners, lambda planner: choose(planner, *earlier), fits_host)
-    if any(world.gather(any(each.kept for each in (placement, *earlier)))):
+    keeps_blocks = any(candidate.kept for candidate in (placement, *earlier))
+    if any(world.gather(keeps_blocks)):
         # Keeping compiles graphs of its own, so it is estimated until it turns out to be of use.
         guessed = profile
         with world.together(), budget.explaining_out_of_memory(device_budget):
             profile = profiler.run(profile, profile.blocks_of(layers), keep=True)
-        profile = _agreed(world, profile, layers)
+        profile = _merged_profile(world, profile, layers)
         unchanged = [placement] if _keeps_alike(guessed, profile) else []
         planner = replace(planner, profile=profile)
         room, placement = choose(planner, *earlier, *unchanged)
@@ -215,16 +236,18 @@ def _placed(
 
 
 def tightest(rooms: Sequence[Room]) -> Room:
-    """What fits this one fits them all."""
-    budgets, hosts = (
-        [size for room in rooms if (size := getattr(room, key)) is not None] for key in ("budget", "host")
-    )
+    """Returns a room such that what fits it fits all of these."""
+    budgets = [room.budget for room in rooms if room.budget is not None]
+    hosts = [room.host for room in rooms if room.host is not None]
     workspace = max(room.workspace for room in rooms)
     return replace(rooms[0], budget=min(budgets, default=None), host=min(hosts, default=None), workspace=workspace)
 
 
-def _agreed(world: World, profile: Profile, measured: Sequence[int]) -> Profile:
-    """One profile for all ranks. Like layers stay exactly alike, so that noise does not break up a loop."""
+def _merged_profile(world: World, profile: Profile, measured: Sequence[int]) -> Profile:
+    """Averages the ranks' measurements into one profile for all.
+
+    Like layers stay exactly alike, so that noise does not break up a loop.
+    """
     reports = world.gather({layer: profile.layers[layer] for layer in measured})
 
     def mean(passes: list[Passes]) -> Passes:
@@ -232,8 +255,9 @@ def _agreed(world: World, profile: Profile, measured: Sequence[int]) -> Profile:
 
     def merged(layer: int) -> LayerProfile:
         seen = [report[layer] for report in reports if layer in report]
-        recomputing, keeping = mean([each.recomputing for each in seen]), mean([each.keeping for each in seen])
-        return LayerProfile(seen[0].input_bytes, recomputing, keeping, max(each.kept_bytes for each in seen))
+        recomputing = mean([report.recomputing for report in seen])
+        keeping = mean([report.keeping for report in seen])
+        return LayerProfile(seen[0].input_bytes, recomputing, keeping, max(report.kept_bytes for report in seen))
 
     return replace(profile, layers=tuple(map(merged, range(len(profile.layers)))))
 
@@ -248,7 +272,10 @@ def _keeps_alike(guessed: Profile, measured: Profile) -> bool:
 
 
 def _without_unreadable_tables(profile: Profile, world: World) -> Profile:
-    """A GPU cannot read unpinned memory in place. The failed attempt to pin has said so."""
+    """Stops tables from being read in place if a rank cannot pin memory, which a GPU needs for that.
+
+    The failed attempt to pin has warned the user.
+    """
     tables = any(bundle.gathered for bundle in profile.bundles)
     if not tables or world.device.type != "cuda" or all(world.gather(ops.can_pin())):
         return profile
@@ -256,6 +283,7 @@ def _without_unreadable_tables(profile: Profile, world: World) -> Profile:
 
 
 def _warn_of_waste(planner: Planner, settings: Settings) -> None:
+    """Warns of settings that work, but leave replicas idle or have no effect."""
     replicas, count = planner.owners.replicas, settings.limits.micro_batches
     if count % replicas:
         warn_once(

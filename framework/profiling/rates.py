@@ -18,36 +18,39 @@ from framework.ops.device import use_in_this_thread
 from framework.ops.streams import Stream
 from framework.plan.profile import Rates
 from framework.plan.program import Channel
-from framework.profiling.stopwatch import Remembered, seconds_of
+from framework.profiling.stopwatch import TimingCache, seconds_of
 from framework.store.layout import Entry, Layout
 from framework.store.state import FULL, Form, State
 
 _SECONDS = 0.12  # of each measurement
-_MESSAGES = 7
+_MESSAGES = 7  # of each size, of which the median counts
 _NO_PEER = 1e12  # any rate will do
-_STILL = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1, step=0, unbias=1, eps=1)
+# An update that does all its work and leaves the weights as they are.
+_NO_CHANGE = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1, step=0, unbias=1, eps=1)
 
 
 def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
+    """Returns this rank's rates, from the cache if all ranks have theirs there. Every rank calls this."""
     machines = world.gather(socket.gethostname())
     facts = dtype, form, machines, world.rank, world.threads, ops.instruction_sets()[0]
-    remembered = Remembered(world.device, 8, "rates", *facts)
-    values = remembered.get()
+    cache = TimingCache(world.device, 8, "rates", *facts)
+    values = cache.get()
     if not all(world.gather(values is not None)) or values is None:
-        values = remembered.put([*_measure(world, dtype, form), *_between_ranks(world)])
+        values = cache.put([*_measure(world, dtype, form), *_between_ranks(world)])
     return Rates(*values)
 
 
 def measure_alone(world: World, dtype: torch.dtype) -> Rates:
-    """Anew, and for a single rank."""
+    """Measures the rates anew, without the cache and without messages between ranks."""
     return Rates(*_measure(world, dtype, FULL))
 
 
 def _between_ranks(world: World) -> list[float]:
-    """The rate and the latency from the first rank to the last, which is on another machine if any is."""
+    """Measures the rate and the latency from the first rank to the last, which is on another machine if any is."""
     if world.size == 1:
         return [_NO_PEER, 0.0]
-    channel, size = Channel("probe", (0, world.size - 1)), 1 << (25 if world.device.type == "cuda" else 22)
+    channel = Channel("probe", (0, world.size - 1))
+    size = 1 << (25 if world.device.type == "cuda" else 22)
 
     def seconds(count: int) -> float:
         message, times = torch.zeros(count, dtype=torch.uint8, device=world.device), []
@@ -58,11 +61,13 @@ def _between_ranks(world: World) -> list[float]:
         return statistics.median(times)
 
     with contextlib.closing(Links(world, [channel])) as links:
-        latency, whole = world.gather((seconds(1), seconds(size)) if world.rank in channel.ranks else (0.0, 0.0))[-1]
+        times = (seconds(1), seconds(size)) if world.rank in channel.ranks else (0.0, 0.0)
+        latency, whole = world.gather(times)[-1]  # as the receiver saw them
     return [size / max(whole - latency, whole / 10), latency]
 
 
 def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
+    """Times the upload, the download and the updates, alone and together. Returns the first six of `Rates`."""
     device, on_gpu = world.device, world.device.type == "cuda"
 
     def layout(count: int) -> Layout:
@@ -78,10 +83,14 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
     host = ops.pinned_empty((2, 8, staged.mean.numel()), torch.float32, pin=on_gpu)
     sources, targets = map(itertools.cycle, host)
     up, down = staged.mean, staged.square
+    # The upload, the download and the CPU's update, each with the bytes that one run handles.
     loads: list[tuple[int, Callable[[], object]]] = [
         (up.nbytes, lambda: up.copy_(next(sources), non_blocking=True)),
         (down.nbytes, lambda: next(targets).copy_(down, non_blocking=True)),
-        (size(stored), lambda: ops.adamw_(*stored.operands(slice(None)), _STILL, world.threads, scales=stored.scales)),
+        (
+            size(stored),
+            lambda: ops.adamw_(*stored.operands(slice(None)), _NO_CHANGE, world.threads, scales=stored.scales),
+        ),
     ]
 
     def rate(load: tuple[int, Callable[[], object]]) -> float:
@@ -98,7 +107,7 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
         return load[0] * runs / (time.perf_counter() - start)
 
     def update_on_device() -> None:
-        ops.adamw_(*staged.operands(slice(None)), _STILL, world.threads)
+        ops.adamw_(*staged.operands(slice(None)), _NO_CHANGE, world.threads)
 
     for _, work in [*loads, (0, update_on_device)]:
         work()
@@ -110,4 +119,5 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
     world.gather(None)
     with ThreadPoolExecutor(len(loads), initializer=use_in_this_thread, initargs=(device,)) as pool:
         slowed = [min(busy / quiet, 1.0) for busy, quiet in zip(pool.map(rate, loads), alone, strict=True)]
-    return [*alone, on_device, (slowed[0] + slowed[1]) / 2, slowed[2]]
+    busy_link, busy_update = (slowed[0] + slowed[1]) / 2, slowed[2]
+    return [*alone, on_device, busy_link, busy_update]

@@ -1,4 +1,4 @@
-"""How an engine is to run."""
+"""The settings that an engine is planned and run with."""
 
 from dataclasses import dataclass, field
 
@@ -12,6 +12,8 @@ from framework.plan.schedules import ScheduleConfig
 
 @dataclass(frozen=True)
 class Settings:
+    """All that the planner and the engine need of a job's config. Both front ends make one."""
+
     limits: Limits
     optimizer: AdamWConfig = field(default_factory=AdamWConfig)
     swap: SwapConfig = field(default_factory=SwapConfig)
@@ -19,7 +21,7 @@ class Settings:
     clip_norm: float | None = 1.0
     seed: int = 0
     early: bool = False  # whether updates run under the backward pass
-    earlier: Arrangement | None = None  # to be repeated where it fits
+    earlier: Arrangement | None = None  # a checkpoint's, to be repeated where it fits
 
     def __post_init__(self) -> None:
         require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")

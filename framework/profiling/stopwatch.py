@@ -18,7 +18,7 @@ _FORMAT = 2  # changes with what is measured
 
 
 def seconds_of(work: Callable[[], object], device: torch.device, duration: float) -> float:
-    """The mean of as many runs as fill `duration`, queued back to back as in a step."""
+    """Returns the mean time of `work`, over as many runs as fill `duration`, queued back to back as in a step."""
 
     def mean_of(runs: int) -> float:
         start = time.perf_counter()
@@ -32,8 +32,8 @@ def seconds_of(work: Callable[[], object], device: torch.device, duration: float
     return once if once > duration else mean_of(min(math.ceil(duration / once), 200))
 
 
-class Remembered:
-    """Some timings, filed under everything that they depend on."""
+class TimingCache:
+    """A file of `count` timings, named by the machine and by all the `facts` that they depend on."""
 
     def __init__(self, device: torch.device, count: int, *facts: object) -> None:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
@@ -42,6 +42,7 @@ class Remembered:
         self._count = count
 
     def get(self) -> list[float] | None:
+        """Returns the timings, or None if the file is missing or malformed."""
         with contextlib.suppress(OSError, ValueError, TypeError):
             values = [float(value) for value in json.loads(self._path.read_bytes())]
             if len(values) == self._count and all(0 <= value < math.inf for value in values):
@@ -49,6 +50,7 @@ class Remembered:
         return None
 
     def put(self, values: list[float]) -> list[float]:
+        """Saves the timings and returns them. A cache that cannot be written is only worth a warning."""
         scratch = self._path.with_suffix(f".{os.getpid()}")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
