@@ -1,1 +1,1 @@
-"""Update rules."""
+"""Update rules: the fused AdamW, the user's own optimizers and their hooks, and learning-rate schedules."""

@@ -1,4 +1,26 @@
-"""AdamW over the store. A step only queues its update, which the next program applies bundle by bundle."""
+"""AdamW over the store, with an update that overlaps the next step's forward pass.
+
+The overlapped update
+---------------------
+Exact clipping needs the norm of all gradients, so no weight can change until the backward pass has ended. Updating
+everything then would leave the GPU idle for as long as the CPU takes. So a step only *queues* its update, as a
+learning rate, a clip factor and Adam counts, and its gradients wait in the store. The next program *takes* that
+update, and applies it to each bundle just ahead of that bundle's upload:
+
+                 step n            | step n + 1
+    compute      B3 B2 B1          |       F1 F2 F3 ...     B: backward, F: forward
+    download        g3 g2 g1       |                        g: a gradient, to the store
+    main thread              queue |
+    optimizer                      | U1 U2 U3               U: step n's update of a bundle, on the CPU
+    upload                         |    w1 w2 w3            w: its new weights
+
+The GPU waits for the first bundle, and after that only where the CPU falls behind. Every forward pass sees fully
+updated weights, so nothing is stale. But between steps the store is one update behind, so whatever reads it must call
+`flush` first.
+
+A placement may move a bundle's update. A resident one is updated on the device, a relayed one passes through it
+(`relay`), and an early one is updated under the backward pass, with no clipping (`apply_now`).
+"""
 
 import hashlib
 import itertools
@@ -21,6 +43,8 @@ from framework.store.state import Form, State
 
 @dataclass(frozen=True)
 class AdamWConfig:
+    """The `optimizer` config group. `moments` and `weights` choose smaller forms of state."""
+
     name: str = "adamw"
     lr: float = 2e-5
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
@@ -56,6 +80,8 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
+    """One step's update, apart from its gradients, which are in the store."""
+
     lr: float
     clip: float
     counts: Mapping[str, int]  # the Adam count of each parameter that has a gradient
@@ -63,6 +89,8 @@ class Update:
 
 
 class AdamW:
+    """Applies AdamW to one rank's shards, and holds the update that is pending between steps."""
+
     def __init__(self, config: AdamWConfig, states: Mapping[int, State], threads: int = 1) -> None:
         self._config = config
         self._states = states
@@ -73,26 +101,31 @@ class AdamW:
     def queue(
         self, lr: float, clip: float, with_gradient: Collection[str], groups: Mapping[str, Group] | None = None
     ) -> None:
-        """As in torch, a parameter with no gradient is left alone, and its count does not advance."""
+        """Makes this step's update the pending one. No weight changes yet.
+
+        As in torch, a parameter with no gradient is left alone, and its count does not advance.
+        """
         assert self._pending is None, "the last update's gradients have been overwritten"
         self._pending = replace(self._counted(lr, clip, with_gradient), groups=groups or {})
 
     @property
     def is_pending(self) -> bool:
+        """Whether a queued update would change any parameter."""
         return self._pending is not None and bool(self._pending.counts)
 
     def take(self) -> Update | None:
-        """The pending update, which the caller must now apply to every bundle."""
+        """Hands over the pending update, which the caller must now apply to every bundle."""
         update, self._pending = self._pending, None
         return update
 
     def flush(self) -> None:
+        """Applies the pending update to all bundles now, if there is one."""
         if update := self.take():
             for bundle in self._states:
                 self.apply(bundle, update)
 
     def apply(self, bundle: int, update: Update, gradient: Tensor | None = None) -> None:
-        """Updates the state where it is."""
+        """Updates one bundle where its state is, from the stored gradient unless another is given."""
         state = self._states[bundle]
         state = state if gradient is None else replace(state, gradient=gradient)
         for span, coefficients, noise in self._runs(bundle, update):
@@ -100,7 +133,7 @@ class AdamW:
             ops.adamw_(*state.operands(span), coefficients, self._threads, scales=scales, noise=noise + span.start)
 
     def apply_now(self, bundle: int, lr: float, names: Collection[str], gradient: Tensor) -> None:
-        """An unclipped update of one bundle, from a gradient that is not in the store."""
+        """Updates one bundle at once and with no clipping, from a gradient that is not in the store."""
         self.apply(bundle, self._counted(lr, 1.0, names), gradient)
 
     def relay(self, bundle: int, update: Update, part: int, parts: int, staging: Tensor) -> None:
@@ -110,9 +143,10 @@ class AdamW:
         for span, coefficients, noise in self._runs(bundle, update):
             for piece in _pieces(span, parts, staged.weights.numel())[part::parts]:
                 front = slice(0, piece.stop - piece.start)
-                home, there, scales = state.operands(piece), staged.operands(front), staged.scales_of(front)
+                home, there = state.operands(piece), staged.operands(front)
+                scales = staged.scales_of(front)
                 both = zip((state.scales_of(piece), *home), (scales, *there), strict=True)
-                pairs = [(a, b) for a, b in both if a is not None and b is not None]
+                pairs = [(stored, copy) for stored, copy in both if stored is not None and copy is not None]
                 for stored, copy in pairs:
                     copy.copy_(stored, non_blocking=True)
                 ops.adamw_(*there, coefficients, self._threads, scales=scales, noise=noise + piece.start)
@@ -120,20 +154,27 @@ class AdamW:
                     stored.copy_(copy, non_blocking=True)
 
     def _counted(self, lr: float, clip: float, names: Collection[str]) -> Update:
+        """Advances the Adam counts of these parameters, and returns their update."""
         self.counts.update(set(names))
         return Update(lr, clip, {name: self.counts[name] for name in names})
 
     def _runs(self, bundle: int, update: Update) -> Iterator[tuple[slice, Coefficients, int]]:
-        """Neighbours that are treated alike are updated at once. The number seeds the shard's stochastic rounding."""
+        """Yields each span of neighbours that can be updated at once, with its coefficients and a noise seed.
+
+        Neighbours go together if they have the same count and settings. The seed is for stochastic rounding.
+        """
         layout = self._states[bundle].layout
-        runs = itertools.groupby(
-            layout.entries, lambda entry: (update.counts.get(entry.name), self._group(update, entry))
-        )
-        for (count, group), run in runs:
-            if count is not None:
-                entries, seed = list(run), hashlib.blake2b(f"{bundle} {count}".encode(), digest_size=4).digest()
-                span = slice(entries[0].start, entries[-1].with_gap.stop)
-                yield span, _coefficients(group, update.clip, count), int.from_bytes(seed) + layout.first
+
+        def treatment(entry: Entry) -> tuple[int | None, Group]:
+            return update.counts.get(entry.name), self._group(update, entry)
+
+        for (count, group), run in itertools.groupby(layout.entries, treatment):
+            if count is None:  # these have no gradient
+                continue
+            entries = list(run)
+            span = slice(entries[0].start, entries[-1].with_gap.stop)
+            seed = hashlib.blake2b(f"{bundle} {count}".encode(), digest_size=4).digest()
+            yield span, _coefficients(group, update.clip, count), int.from_bytes(seed) + layout.first
 
     def _group(self, update: Update, entry: Entry) -> Group:
         config = self._config
@@ -157,12 +198,14 @@ def _coefficients(group: Group, clip: float, count: int) -> Coefficients:
 
 
 def _pieces(span: slice, parts: int, limit: int) -> list[slice]:
-    """Of equal size up to `limit`, and as many for each part."""
+    """Cuts a span into pieces of equal size up to `limit`, as many for each of the parts."""
     length = span.stop - span.start
-    size = min(round_up(math.ceil(length / round_up(math.ceil(length / limit) or 1, parts)) or 1, ALIGNMENT), limit)
+    count = round_up(math.ceil(length / limit) or 1, parts)
+    even_size = math.ceil(length / count) or 1
+    size = min(round_up(even_size, ALIGNMENT), limit)
     return [slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size)]
 
 
 def clip_factor(norm: float, limit: float | None) -> float:
-    """The factor of `torch.nn.utils.clip_grad_norm_`."""
+    """Returns what `torch.nn.utils.clip_grad_norm_` would multiply the gradients by."""
     return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))

@@ -21,6 +21,8 @@ _LEAST_EPS = 1e-30  # the kernel flushes denormals
 
 
 class Given:
+    """The optimizers that the user has given, sorted into those that the fused kernel replaces and the rest."""
+
     def __init__(self, optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor]) -> None:
         for optimizer in optimizers:
             _require_usable(optimizer)
@@ -36,14 +38,17 @@ class Given:
         self.fused = fused
 
     def set_lr(self, lr: float) -> None:
+        """Sets the learning rate of every parameter group."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
 
     def rates(self) -> list[float]:
+        """Returns the learning rate of every parameter group."""
         return [float(group["lr"]) for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def require_unchanged(self) -> None:
+        """Refuses optimizers whose parameters have changed, or that can no longer be fused."""
         members = [(optimizer, name) for optimizer, _, name in self._listed()]
         require(
             members == self._members and all(map(_is_plain_adamw, self.fused)),
@@ -51,7 +56,7 @@ class Given:
         )
 
     def groups(self) -> dict[str, Group]:
-        """The fused parameters' settings as they are now, for one step."""
+        """Returns each fused parameter's settings as they are now, for one step."""
         return {
             name: Group(float(g["lr"]), tuple(map(float, g["betas"])), float(g["eps"]), float(g["weight_decay"]))
             for _, g, name in self._listed()
@@ -59,12 +64,17 @@ class Given:
         }
 
     def state_of(self, name: str) -> dict[str, Any]:
+        """Returns the optimizer's own state for an unfused parameter."""
         return self.unfused[name].state[self._parameters[name]]
 
     def update(self, name: str, master: Tensor, gradient: Tensor) -> Tensor:
-        """On the master's device. Between steps the state waits on the host."""
+        """Steps the optimizer on one whole parameter, and returns its new master weights.
+
+        The step runs on the master's device. Between steps the optimizer's state waits on the host.
+        """
         parameter, state = self._parameters[name], self.state_of(name)
-        homes, resting = _movable(state), parameter.data
+        homes = _movable(state)
+        resting = parameter.data
         for key, home in homes.items():
             state[key] = home.to(master.device, torch.float32 if home.is_floating_point() else None)
         try:
@@ -84,6 +94,7 @@ class Given:
                     state[key] = torch.empty_like(state[key], pin_memory=False).copy_(state[key])
 
     def _listed(self) -> Iterator[tuple[Optimizer, dict[str, Any], str]]:
+        """Yields the optimizer, the group and the name of each parameter."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
@@ -104,6 +115,7 @@ def _require_usable(optimizer: object) -> None:
 
 
 def _is_plain_adamw(optimizer: Optimizer) -> bool:
+    """Whether it is an unmodified `torch.optim.AdamW` with no state yet, and settings that the kernel has."""
     if type(optimizer) is not torch.optim.AdamW or any(optimizer.state.values()):
         return False
     if not _is_torchs(optimizer.step):  # a scheduler's wrapper is torch's own, and changes nothing
@@ -112,7 +124,10 @@ def _is_plain_adamw(optimizer: Optimizer) -> bool:
 
 
 def _is_torchs(function: Any) -> bool:
-    """`functools.wraps` copies a function's name and attributes, but not its globals."""
+    """Whether a function and all that it wraps are torch's own.
+
+    It goes by their globals, since `functools.wraps` copies a function's name and attributes, but not those.
+    """
     while function is not None:
         if not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
             return False
@@ -121,11 +136,12 @@ def _is_torchs(function: Any) -> bool:
 
 
 def _movable(state: Mapping[str, Any]) -> dict[str, Tensor]:
-    """torch's optimizers keep `step` where they put it."""
+    """Returns the state's tensors, except `step`, which torch's optimizers expect to stay where they put it."""
     return {key: value for key, value in state.items() if isinstance(value, Tensor) and key != "step"}
 
 
 def _on_host(value: Tensor, home: Tensor | None) -> Tensor:
+    """Moves a state tensor to the host, into its earlier pinned memory `home` if that still fits."""
     if value.is_cpu or value.ndim == 0:
         return value.cpu()
     fits = home is not None and home.is_pinned() and (home.shape, home.dtype) == (value.shape, value.dtype)

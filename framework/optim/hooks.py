@@ -1,4 +1,4 @@
-"""The step hooks of the user's optimizers, and the global ones.
+"""Runs the step hooks of the user's optimizers, and torch's global ones, once for each step.
 
 The fused update never calls `step`, and any other calls it once for each parameter. So the Trainer runs the hooks.
 """
@@ -13,6 +13,8 @@ from framework.ops.torch_private import hooks_after_step, hooks_before_step
 
 
 class StepHooks:
+    """The hooks that torch would run before and after these optimizers' `step`."""
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
 
@@ -25,6 +27,7 @@ class StepHooks:
         return any(table for optimizer in self._optimizers for table in hooks_after_step(optimizer))
 
     def run_before(self) -> None:
+        """Runs the pre-hooks, and refuses one that changes the arguments of `step`."""
         for optimizer in self._optimizers:
             for hook in [hook for table in hooks_before_step(optimizer) for hook in table.values()]:
                 arguments = hook(optimizer, (optimizer,), {})
@@ -34,12 +37,14 @@ class StepHooks:
                 )
 
     def run_after(self) -> None:
+        """Runs the post-hooks."""
         for optimizer in self._optimizers:
             for hook in [hook for table in hooks_after_step(optimizer) for hook in table.values()]:
                 hook(optimizer, (optimizer,), {})
 
     @contextlib.contextmanager
     def silenced(self) -> Iterator[None]:
+        """Removes all hooks for the duration, so that a call of `step` runs none."""
         tables = []
         for optimizer in self._optimizers:
             tables += hooks_before_step(optimizer) + hooks_after_step(optimizer)

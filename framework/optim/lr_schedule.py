@@ -16,6 +16,8 @@ _CURVES: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class LrScheduleConfig:
+    """The `lr_schedule` config group: a linear warm-up, then a curve down to `final_ratio` of the rate."""
+
     name: str = "constant"
     warmup_steps: int = 0
     final_ratio: float = 0.0
@@ -27,8 +29,12 @@ class LrScheduleConfig:
 
 
 def lr_factor(config: LrScheduleConfig, step: int, steps: int) -> float:
-    """Steps count from 1. Neither the first nor the last is spent at a rate of zero."""
+    """Returns what the learning rate is multiplied by at `step` of `steps`, counting from 1.
+
+    Neither the first step nor the last is spent at a rate of zero.
+    """
     if step <= config.warmup_steps:
         return step / config.warmup_steps
-    curve = _CURVES[config.name]((step - 1 - config.warmup_steps) / (steps - config.warmup_steps))
+    progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    curve = _CURVES[config.name](progress)
     return curve + config.final_ratio * (1 - curve)

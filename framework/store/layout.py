@@ -12,6 +12,8 @@ from framework.sizes import round_up
 
 @dataclass(frozen=True)
 class Entry:
+    """Where one parameter, or a shard's part of it, lies in a flat buffer, in elements."""
+
     name: str
     shape: tuple[int, ...]  # of the whole parameter
     start: int
@@ -24,31 +26,39 @@ class Entry:
 
     @property
     def in_whole(self) -> slice:
-        """Of the flattened parameter."""
+        """The elements of the flattened parameter that this entry holds."""
         return slice(self.skipped, self.skipped + self.stop - self.start)
 
     @property
     def with_gap(self) -> slice:
+        """The span, with the padding up to the next entry."""
         return slice(self.start, round_up(self.stop, ALIGNMENT))
 
     @property
     def decays(self) -> bool:
+        """Whether weight decay applies by default: to matrices, and not to biases or norms."""
         return len(self.shape) >= 2
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The gaps between entries hold zeros, so a norm or an update may run over them."""
+    """The places of a bundle's parameters in a flat buffer, or in one shard of it.
+
+    The gaps between entries hold zeros, so a norm or an update may run over them.
+    """
 
     dtype: torch.dtype
     trainable: bool
     entries: tuple[Entry, ...]
-    count: int
+    count: int  # of elements, with the gaps
     first: int = 0  # where a shard starts in the whole
 
     @staticmethod
     def of(parameters: Mapping[str, Tensor]) -> "Layout":
-        """The parameters must agree in dtype and trainability. Those that decay come first, to be updated at once."""
+        """Lays out parameters that agree in dtype and trainability.
+
+        Those that decay come first, so that one call can update them all.
+        """
         entries: list[Entry] = []
         for name in sorted(parameters, key=lambda name: parameters[name].ndim < 2):
             start = round_up(entries[-1].stop, ALIGNMENT) if entries else 0
@@ -57,14 +67,15 @@ class Layout:
         return Layout(first.dtype, first.requires_grad, tuple(entries), round_up(entries[-1].stop, ALIGNMENT))
 
     def shard(self, index: int, shards: int) -> "Layout":
-        """One of several equal lengths of the buffers. It may hold a part of a parameter, or nothing."""
+        """Returns the layout of one of several equal shards. It may hold a part of a parameter, or nothing."""
         length = shard_length(self.count, shards)
         low = index * length
-        entries = (
-            Entry(e.name, e.shape, max(e.start - low, 0), min(e.stop - low, length), max(low - e.start, 0))
-            for e in self.entries
-            if shards == 1 or (e.start < low + length and e.stop > low)
-        )
+        entries = []
+        for entry in self.entries:
+            overlaps = entry.start < low + length and entry.stop > low
+            if overlaps or shards == 1:
+                start, stop = max(entry.start - low, 0), min(entry.stop - low, length)
+                entries.append(Entry(entry.name, entry.shape, start, stop, skipped=max(low - entry.start, 0)))
         return Layout(self.dtype, self.trainable, tuple(entries), length, low)
 
     @property
@@ -72,5 +83,5 @@ class Layout:
         return [entry.name for entry in self.entries]
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """Of a whole bundle."""
+        """Returns each parameter as a view of a whole bundle's flat buffer."""
         return {entry.name: flat[entry.start : entry.stop].view(entry.shape) for entry in self.entries}

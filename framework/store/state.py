@@ -20,19 +20,26 @@ class Form:
     moments: bool = True  # an optimizer other than the fused one keeps its own
 
     def fields(self, dtype: torch.dtype, trainable: bool, gradient: bool = True) -> dict[str, tuple[torch.dtype, int]]:
-        """Each one's dtype, and its elements for a block of parameters."""
+        """Returns the buffers that a `State` has in this form: each one's dtype, and its elements in a block."""
         fields = {"weights": (dtype, BLOCK)}
-        if trainable:
-            mean, square = (torch.int8, torch.uint8) if self.eight_bit else (torch.float32, torch.float32)
-            fields |= {"mean": (mean, BLOCK), "square": (square, BLOCK)} if self.moments else {}
-            fields |= {"gradient": (dtype, BLOCK)} if gradient else {}
-            fields |= {"remainder": (torch.int16, BLOCK)} if dtype == torch.bfloat16 and not self.stochastic else {}
-            fields |= {"scales": (torch.int16, 2)} if self.eight_bit else {}
+        if not trainable:
+            return fields
+        if self.moments:
+            fields["mean"] = (torch.int8 if self.eight_bit else torch.float32, BLOCK)
+            fields["square"] = (torch.uint8 if self.eight_bit else torch.float32, BLOCK)
+        if gradient:
+            fields["gradient"] = (dtype, BLOCK)
+        if dtype == torch.bfloat16 and not self.stochastic:
+            fields["remainder"] = (torch.int16, BLOCK)
+        if self.eight_bit:
+            fields["scales"] = (torch.int16, 2)
         return fields
 
     def bytes_of(self, count: int, dtype: torch.dtype, trainable: bool = True, gradient: bool = True) -> int:
+        """Returns the size of the state of `count` parameters, in whole blocks."""
         fields = self.fields(dtype, trainable, gradient).values()
-        return -(-count // BLOCK) * sum(kind.itemsize * elements for kind, elements in fields)
+        blocks = -(-count // BLOCK)
+        return blocks * sum(kind.itemsize * elements for kind, elements in fields)
 
 
 FULL = Form()
@@ -40,7 +47,10 @@ FULL = Form()
 
 @dataclass(frozen=True)
 class State:
-    """Flat buffers, all with one layout. A frozen bundle has only weights."""
+    """One shard's weights, gradient and Adam moments, as flat buffers with one layout.
+
+    A frozen bundle has only weights.
+    """
 
     layout: Layout
     weights: Tensor
@@ -52,33 +62,39 @@ class State:
 
     @staticmethod
     def on_host(layout: Layout, pin: bool, with_gradient: bool = True, form: Form = FULL) -> "State":
+        """Allocates a zeroed state in host memory, which a forked process does not inherit."""
         size = form.bytes_of(layout.count, layout.dtype, layout.trainable, with_gradient)
         return _carve(layout, form, ops.pinned_empty((size,), torch.uint8, pin, inherit=False), with_gradient)
 
     @staticmethod
     def on_device(layout: Layout, device: torch.device, form: Form = FULL) -> "State":
+        """Allocates a zeroed state on the device."""
         size = form.bytes_of(layout.count, layout.dtype, layout.trainable)
         return _carve(layout, form, torch.zeros(size, dtype=torch.uint8, device=device))
 
     def staged_in(self, memory: Tensor) -> "State":
-        """Buffers of the same dtypes, as long as `memory` allows."""
-        return _carve(self.layout, Form(self.scales is not None, self.remainder is None), memory)
+        """Returns a state with the same dtypes that is cut from `memory`, and is as long as that allows."""
+        form = Form(eight_bit=self.scales is not None, stochastic=self.remainder is None)
+        return _carve(self.layout, form, memory)
 
     def scales_of(self, span: slice) -> Tensor | None:
+        """Returns the scales of a span's 8-bit moments, or None if the moments are fp32."""
         return None if self.scales is None else self.scales[span.start // BLOCK * 2 : span.stop // BLOCK * 2]
 
     def operands(self, span: slice) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]:
-        """In the order that `adamw_` takes them."""
+        """Returns a span of each buffer, in the order that `adamw_` takes them."""
         assert self.mean is not None and self.square is not None and self.gradient is not None
         remainder = None if self.remainder is None else self.remainder[span]
         return self.weights[span], remainder, self.mean[span], self.square[span], self.gradient[span]
 
     def write(self, name: str, value: Tensor) -> None:
         """Sets this shard's part of a master weight, from a whole tensor of any device, dtype and strides."""
-        for entry in (entry for entry in self.layout.entries if entry.name == name):
-            self.set_masters(entry.span, value.detach().reshape(-1)[entry.in_whole])
+        for entry in self.layout.entries:
+            if entry.name == name:
+                self.set_masters(entry.span, value.detach().reshape(-1)[entry.in_whole])
 
     def set_masters(self, span: slice, flat: Tensor) -> None:
+        """Sets a span of the master weights, as weights and remainders where the state has those."""
         for piece in pieces(flat.numel(), flat.device):
             if self.remainder is None:
                 # Rounded where it is, since a copy from a GPU would do that on the CPU, through unpinned memory.
@@ -87,7 +103,7 @@ class State:
                 split_(flat[piece].float().contiguous(), self.weights[span][piece], self.remainder[span][piece])
 
     def edit(self, span: slice, flat: Tensor) -> None:
-        """Takes the elements that differ from a copy of the weights in `flat`'s dtype. The rest stay exact."""
+        """Writes the elements in which `flat` differs from the weights in its dtype. The rest stay exact."""
         if not self.layout.trainable:
             self.weights[span].copy_(flat.to(self.weights.dtype))
             return
@@ -101,14 +117,16 @@ class State:
         return self.gradient[span]
 
     def masters(self, span: slice = slice(None), device: torch.device | None = None) -> Tensor:
-        """A copy of the fp32 master weights."""
+        """Returns a copy of the fp32 master weights."""
         remainder = None if self.remainder is None else self.remainder[span].to(device)
         return join(self.weights[span].to(device), remainder).to(torch.float32, copy=remainder is None)
 
 
 def _carve(layout: Layout, form: Form, memory: Tensor, gradient: bool = True) -> State:
+    """Cuts bytes into a state's buffers, with as many whole blocks as fit."""
     fields = form.fields(layout.dtype, layout.trainable, gradient)
     blocks = len(memory) // form.bytes_of(BLOCK, layout.dtype, layout.trainable, gradient)
     sizes = [blocks * elements * dtype.itemsize for dtype, elements in fields.values()]
-    parts = zip(memory[: sum(sizes)].split(sizes), fields.items(), strict=True)
-    return State(layout, **{name: part.view(dtype) for part, (name, (dtype, _)) in parts})
+    parts = memory[: sum(sizes)].split(sizes)
+    buffers = {name: part.view(dtype) for part, (name, (dtype, _)) in zip(parts, fields.items(), strict=True)}
+    return State(layout, **buffers)
