@@ -3,14 +3,17 @@
 import contextlib
 import math
 import os
+import sys
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 
 import numpy as np
 
+from framework.console import ProgressBar
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoded, Encoder
-from framework.data.meter import meter
 from framework.data.reading.formats import read_examples
 from framework.data.reading.shapes import PLAIN, Example, folded
 from framework.data.reading.sources import Source
@@ -22,14 +25,17 @@ from framework.errors import HeadraceError, require
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024
+_QUIET_SECONDS = 2.0  # work that ends sooner shows no progress
 
 
 def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: RowWriter) -> Tally:
+    """Tokenises `source` into `writer`, and returns counts of what was kept, cut and dropped."""
     tally, seq_len = Tally(source.name), encoder.seq_len
     shares = deque([0.0], maxlen=1)  # the latest share of the source that has been read
     labels: set[str] = set()  # fields that have dropped a row
     batches = _batches(read_examples(source, config, shares.append, tally))
-    with meter() as show, contextlib.closing(encoded(encoder, batches, usable_cores())) as results:
+    results = encoded(encoder, batches, usable_cores())
+    with _progress() as show, contextlib.closing(results):
         for example, result in _in_rows(results, seq_len, tally):
             _count(tally, example, result, seq_len)
             if example.dropped_by:
@@ -42,17 +48,44 @@ def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: Row
             f"{tally.unused[name]}: {name!r} is neither true nor false here, though in other rows it says not to "
             f"learn them. If it is a class and not a preference, give data.ignore=[{folded(name)}]."
         )
+    _require_targets(source, tally, seq_len)
+    return tally
+
+
+def _require_targets(source: Source, tally: Tally, seq_len: int) -> None:
     require(tally.rows or tally.dropped, f"{source.name} is empty")
     require(tally.rows, f"{source.name} has no token to learn from: {'; '.join(tally.remarks)}")
     advice = f"Raise data.seq_len from {seq_len}." if tally.tokens_cut else "Chats need a reply, and rows two tokens."
     without = tally.notes[NO_TARGET].count if NO_TARGET in tally.notes else 0
     require(without < tally.rows, f"{source.name} has no token to learn from. {advice}")
-    return tally
 
 
 def usable_cores() -> int:
-    """All that this process may use, whatever OMP_NUM_THREADS says: the machine's other ranks are waiting for it."""
+    """Counts the cores that this process may use."""
+    # OMP_NUM_THREADS does not limit them, since the machine's other ranks are waiting for this one.
     return math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[float, int], None]]:
+    """Gives a function that shows the share done and the tokens so far."""
+    bar = ProgressBar(sys.stderr, seconds_between_lines=10)  # not the log, since any rank may do the work
+    start = 0.0
+
+    def show(share: float, tokens: int) -> None:
+        nonlocal start
+        start = start or time.monotonic()  # once the tokenizer has loaded
+        seconds = time.monotonic() - start
+        if seconds < _QUIET_SECONDS:
+            return
+        left = f"  {timedelta(seconds=round(seconds * (1 - share) / share))} left" if 0 < share < 1 else ""
+        share = min(share, 0.99)  # reading runs ahead of tokenising
+        bar.show(share, f"tokenising {share:.0%}  {tokens:,} tokens{left}", seconds)
+
+    try:
+        yield show
+    finally:
+        bar.close(erase=True)
 
 
 def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> None:
@@ -85,7 +118,8 @@ def _batches(examples: Iterable[Example]) -> Iterator[Batch]:
     batch, size = [], 0
     for example in examples:
         batch.append(example)
-        if (size := size + example.size) >= _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
+        size += example.size
+        if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
             yield batch
             batch, size = [], 0
     if batch:
@@ -102,6 +136,7 @@ def _in_rows(
             yield example, result
             continue
         ids = np.concatenate([rest, result.row.input_ids])
+        # Tokens that fill no whole row wait for the next piece, if there is one.
         end = len(ids) if example.fields["piece"].last else len(ids) - len(ids) % seq_len
         for start in range(0, end - 1, seq_len):
             window = ids[start : start + seq_len]

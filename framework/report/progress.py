@@ -1,61 +1,45 @@
-"""Shows how a run is going: a live bar on a terminal, and plain lines elsewhere."""
+"""Shows a run's step, loss, speed, memory and time left on standard output."""
 
-import math
 import sys
 from collections import deque
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Column
-
-from framework.console import write_line
+from framework.console import ProgressBar, write_line
 from framework.report.metrics import Reporter, StepMetrics
 from framework.sizes import format_size
 
-_SECONDS_BETWEEN_LINES = 2.0
-
 
 class ProgressDisplay(Reporter):
+    """Follows a run of `steps` steps, of which `done` were taken before it was resumed."""
+
     def __init__(self, steps: int, done: int = 0) -> None:
         self._steps, self._first = steps, done + 1
-        self._recent: deque[StepMetrics] = deque(maxlen=20)
-        self._unshown = math.inf  # seconds of steps since the last line
-        self._bar: Progress | None = None
-        console = Console(highlight=False)
-        if sys.stdout.isatty() and not console.is_dumb_terminal:
-            text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
-            self._bar = Progress(BarColumn(bar_width=12), text, console=console, refresh_per_second=2)
-            self._task = self._bar.add_task(f"step {done}/{steps}", total=steps, completed=done)
-            self._bar.start()
+        self._recent: deque[StepMetrics] = deque(maxlen=20)  # the speed is their mean
+        self._seconds = 0.0
+        self._bar = ProgressBar(sys.stdout, seconds_between_lines=2)
+        if self._bar.is_live:
+            self._bar.show(done / max(steps, 1), f"step {done}/{steps}")
 
     def step(self, metrics: StepMetrics) -> None:
         if metrics.step == self._first + 1:
             self._recent.clear()  # the first step warms up, and has no update to apply
         self._recent.append(metrics)
-        self._unshown += metrics.seconds
-        if self._bar is not None:
-            self._bar.update(self._task, completed=metrics.step, description=self._describe(metrics))
-        elif self._unshown >= _SECONDS_BETWEEN_LINES or metrics.step == self._steps:
-            write_line(sys.stdout, self._describe(metrics))
-            self._unshown = 0.0
+        self._seconds += metrics.seconds
+        self._bar.show(metrics.step / self._steps, self._describe(metrics), self._seconds)
 
     def evaluation(self, step: int, loss: float) -> None:
         write_line(sys.stdout, f"step {step}/{self._steps}  eval loss {loss:.4f}")
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
+        self._bar.close()
 
     def _describe(self, metrics: StepMetrics) -> str:
         seconds = sum(step.seconds for step in self._recent)
-        left = timedelta(seconds=round((self._steps - metrics.step) * seconds / len(self._recent)))
-        parts = [
-            f"step {metrics.step}/{self._steps}",
-            f"loss {metrics.loss:.4f}",
-            f"{sum(step.tokens for step in self._recent) / seconds:,.0f} tokens/s",
-            *([f"GPU {format_size(metrics.gpu_bytes)}"] if metrics.gpu_bytes else []),
-            f"host {format_size(metrics.host_bytes)}",
-            f"{left} left",
-        ]
+        tokens = sum(step.tokens for step in self._recent)
+        steps_left = self._steps - metrics.step
+        time_left = timedelta(seconds=round(steps_left * seconds / len(self._recent)))
+        parts = [f"step {metrics.step}/{self._steps}", f"loss {metrics.loss:.4f}", f"{tokens / seconds:,.0f} tokens/s"]
+        if metrics.gpu_bytes:
+            parts.append(f"GPU {format_size(metrics.gpu_bytes)}")
+        parts += [f"host {format_size(metrics.host_bytes)}", f"{time_left} left"]
         return "  ".join(parts)

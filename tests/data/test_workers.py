@@ -99,3 +99,9 @@ def test_cutting_a_long_text_into_pieces_changes_no_token(tmp_path, monkeypatch,
     assert whole.input_ids.tolist() == continued.input_ids.tolist() == expected
     first = tokenizer(text).char_to_token(700)
     assert continued.labels.tolist() == [-100] * first + expected[first:]
+
+
+def test_slow_tokenising_shows_its_progress_now_and_then(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(preparation, "_QUIET_SECONDS", 0)
+    read(tmp_path, RECORDS, tokenizer_with(CHATML))
+    assert capsys.readouterr().err.count("tokenising 99%") == 1
