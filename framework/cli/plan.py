@@ -16,49 +16,61 @@ from framework.profiling.estimates import Hardware
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned, plan_here, tightest
 from framework.report.layouts import describe_layouts, recommendation
-from framework.report.plans import describe_forecast, describe_rank
+from framework.report.plans import count_of, describe_forecast, describe_rank
 
 
 def preview_here(world: World, config: Config) -> Iterable[str]:
-    """Every rank calls this. Only one needs to read the lines, of which the last take a while."""
+    """Measures this machine, plans the job for it, and returns the lines to print.
+
+    Every rank must call this. Only one needs to read the lines, of which the last take a while to compute.
+    """
     target = Target.of(world, config)
     with world.together():
         job = prepare(config, target)
     with contextlib.ExitStack() as stack:
         planned, _ = plan_here(job.chain, job.objective, world, job.settings, timed=True, stack=stack)
-    lines = [f"Measured on this machine, with {world.size} rank(s) on {world.device.type}", *_lines(job, planned)]
-    return itertools.chain(lines, _comparison(job, Basis(planned.planner.profile, tightest(planned.rooms)), planned))
+    title = f"Measured on this machine, with {count_of(world.size, 'rank', 'ranks')} on {world.device.type}"
+    lines = _lines(job, planned, on_gpu=world.device.type == "cuda")
+    basis = Basis(planned.planner.profile, tightest(planned.rooms))
+    return itertools.chain([title], lines, _comparison(job, basis, planned))
 
 
 def preview_for(config: Config, hardware: Hardware, world: World | None = None) -> Iterable[str]:
-    """Given a world, the layers are timed on its device."""
+    """Plans the job for a machine that is only described, and returns the lines to print.
+
+    The layers' times are estimated from their shapes, or measured on the device of `world` if that is given.
+    """
     budget = config.swap.gpu_bytes or (device_budget(world, None) if world else None)
     require(budget, "Give the memory of each GPU, such as swap.gpu_memory=24GiB")
     replicas = config.parallel.data
     require(hardware.gpus % replicas == 0, f"parallel.data is {replicas}, which does not divide --gpus {hardware.gpus}")
-    job = prepare(config, Target(True, hardware.gpus, budget, world.device if world else torch.device("cpu")))
+    device = world.device if world else torch.device("cpu")
+    job = prepare(config, Target(True, hardware.gpus, budget, device))
     basis = Basis.estimated(job.chain, job.settings, hardware, budget)
-    rest = f"on {hardware.link}, {hardware.rates.peer / 1e9:g} GB/s apart, and {hardware.cores} cores"
-    title = f"Estimated, not measured, for {hardware.gpus} GPU(s) of {hardware.tflops:g} TFLOP/s {rest}"
+    gpus = count_of(hardware.gpus, "GPU", "GPUs")
+    between = f"{hardware.rates.peer / 1e9:g} GB/s between GPUs and " if hardware.gpus > 1 else ""
+    rest = f"on {hardware.link}, with {between}{count_of(hardware.cores, 'CPU core', 'CPU cores')}"
+    title = f"Estimated, not measured, for {gpus} of {hardware.tflops:g} TFLOP/s {rest}"
     if world:
         basis = basis.measured(job.chain, job.objective, job.settings, world.threads)
-        title = f"Simulated from layers timed on this {world.device.type} device, for {hardware.gpus} such {rest}"
+        title = f"Simulated from layers timed on this {world.device.type} device, for {gpus} like it {rest}"
     try:
         planned = basis.plan(job.settings, hardware.gpus // replicas, replicas)
     except HeadraceError as error:
         better = hardware.gpus > 1 and recommendation(layouts(basis, job.settings, hardware.gpus))
         raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
-    return itertools.chain([title], _lines(job, planned), _comparison(job, basis, planned))
+    return itertools.chain([title], _lines(job, planned, on_gpu=True), _comparison(job, basis, planned))
 
 
-def _lines(job: Prepared, planned: Planned) -> list[str]:
+def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
     config, limits = job.config, job.batching.limits
     choices = f"swap={config.swap.name} schedule={config.schedule.name} parallel.data={config.parallel.data}"
-    return [
-        f"{choices}, {limits.micro_batches} micro-batch(es) of {limits.rows} x {limits.length} tokens",
-        *(line for rank in planned.planner.owners.first_replica for line in describe_rank(planned, rank)),
-        *describe_forecast(planned, Flops.of(job.chain), limits, job.batching.batch_size),
-    ]
+    micro_batches = count_of(limits.micro_batches, "micro-batch", "micro-batches")
+    lines = [f"{choices}, {micro_batches} a step, of {count_of(limits.rows, 'row', 'rows')} x {limits.length} tokens"]
+    for rank in planned.planner.owners.first_replica:
+        lines += describe_rank(planned, rank, on_gpu=on_gpu, lora=config.lora.rank is not None)
+    lines += describe_forecast(planned, Flops.of(job.chain), limits, job.batching.batch_size)
+    return lines
 
 
 def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:

@@ -30,7 +30,7 @@ from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared, Target, check_targets, prepare
 from framework.profiling.flops import Flops
 from framework.report.metrics import Reporter
-from framework.report.plans import describe_forecast, describe_rank
+from framework.report.plans import count_of, describe_forecast, describe_rank
 from framework.report.progress import ProgressDisplay
 from framework.report.summary import Summary
 
@@ -160,11 +160,16 @@ def _train(
 def _describe(job: Prepared, engine: Engine) -> None:
     world, limits = engine.world, job.batching.limits
     kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.threads} threads")
-    config, layout = job.config, f"a pipeline of {world.depth} x {world.replicas} replica(s)"
-    layout = f"schedule={config.schedule.name} on {layout}, " if world.size > 1 else ""
-    log.info("swap=%s on %s, %sin micro-batches of %d", config.swap.name, world.device.type, layout, limits.rows)
+    config, layout = job.config, ""
+    if world.size > 1:
+        pipelines = count_of(world.replicas, "pipeline", "pipelines")
+        layout = f"schedule={config.schedule.name} on {pipelines} of {count_of(world.depth, 'rank', 'ranks')}, "
+    rows = count_of(limits.rows, "row", "rows")
+    log.info("swap=%s on %s, %sin micro-batches of %s", config.swap.name, world.device.type, layout, rows)
+    on_gpu, lora = world.device.type == "cuda", config.lora.rank is not None
     for rank in engine.planned.planner.owners.first_replica:
-        log.info("%s\n  CPU          %s", "\n".join(describe_rank(engine.planned, rank)), kernels[rank])
+        placement = "\n".join(describe_rank(engine.planned, rank, on_gpu=on_gpu, lora=lora))
+        log.info("%s\n  CPU          %s", placement, kernels[rank])
     if engine.planned.forecast:
         lines = describe_forecast(engine.planned, Flops.of(job.chain), limits, job.batching.batch_size)
         log.info("%s", "\n".join(lines))

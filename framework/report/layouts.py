@@ -1,4 +1,4 @@
-"""Compares the ways to use a number of ranks."""
+"""The table in which `headrace plan` compares the layouts for several GPUs."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,10 +6,13 @@ from framework.profiling.dry_run import Option
 from framework.report.plans import lost_shares
 from framework.sizes import format_size
 
+_WIDTHS = (16, 15, 10, 14, 10, 13, 14)  # of the columns
+
 
 def describe_layouts(options: Iterable[Option], ranks: int, tokens: int) -> Iterator[str]:
+    """Yields a row for each layout as it is simulated, and then the one to use. `tokens` are those of a step."""
     yield f"Layouts for {ranks} ranks, simulated with the same micro-batches:"
-    yield _row("depth", "parallel.data", "schedule", "tokens/s", "busy", "device", "host")
+    yield _row("pipeline depth", "parallel.data", "schedule", "tokens/s", "GPU busy", "fullest GPU", "host, in all")
     seen = []
     for option in options:
         seen.append(option)
@@ -19,14 +22,15 @@ def describe_layouts(options: Iterable[Option], ranks: int, tokens: int) -> Iter
             continue
         assert planned.forecast is not None
         busy = 1 - sum(lost_shares(planned.forecast).values())
-        device, host = max(map(planned.device_bytes, range(ranks))), sum(plan.footprint.host for plan in planned.plans)
+        device = max(planned.device_bytes(rank) for rank in range(ranks))
+        host = sum(plan.footprint.host for plan in planned.plans)
         yield _row(*cells, f"{tokens / _seconds(option):,.0f}", f"{busy:.1%}", format_size(device), format_size(host))
     if best := recommendation(seen):
         yield f"Recommended: {best}"
 
 
 def recommendation(options: Iterable[Option]) -> str | None:
-    """The overrides of the fastest that fits."""
+    """Returns the overrides that choose the fastest layout that fits, or None if none does."""
     best = min((option for option in options if option.planned), key=_seconds, default=None)
     return f"parallel.data={best.replicas} schedule={best.schedule}" if best else None
 
@@ -37,4 +41,4 @@ def _seconds(option: Option) -> float:
 
 
 def _row(*cells: str) -> str:
-    return "".join(cell.rjust(width) for cell, width in zip(cells, (7, 15, 10, 14, 8, 12, 12), strict=False))
+    return "".join(cell.rjust(width) for cell, width in zip(cells, _WIDTHS, strict=False))

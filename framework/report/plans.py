@@ -1,128 +1,200 @@
-"""Puts plans and timelines into words."""
+"""Describes a plan for the console: where each rank's layers live, the predicted speed, and the bottleneck."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from framework.model.batch import Limits
+from framework.plan.placement import Placement
+from framework.plan.profile import Profile
 from framework.plan.timeline import Delay, Timeline
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned
 from framework.sizes import format_size
 
-_NOTABLE = 0.05  # of a step
+_NOTABLE = 0.05  # the share of a step that a delay must take to be called the bottleneck
+_MOST_RANGES = 5  # more ranges of blocks than this are only counted
+_DELAYS = {
+    Delay.TRANSFERS: "transfers",
+    Delay.UPDATES: "optimizer updates",
+    Delay.PIPELINE: "pipeline bubbles",
+    Delay.LAUNCHES: "Python overhead",
+}
+
+Groups = Mapping[str, Collection[int]]  # a phrase, and the layers or bundles that it is true of
 
 
-def describe_rank(planned: Planned, rank: int) -> Iterator[str]:
-    profile, room, plan = planned.planner.profile, planned.rooms[rank], planned.plans[rank]
-    placement, footprint = plan.training.placement, plan.footprint
-    owners = planned.planner.owners
+def describe_rank(planned: Planned, rank: int, *, on_gpu: bool = False, lora: bool = False) -> Iterator[str]:
+    """Yields lines on one rank's memory, and on where its weights, updates and activations are.
+
+    `on_gpu` and `lora` only choose words: "GPU" for "device", and "adapters" for "weights".
+    """
+    profile, owners = planned.planner.profile, planned.planner.owners
+    placement = planned.plans[rank].training.placement
     layers = owners.layers_of(rank)
-    bundles = set(profile.bundles_of(layers))
-    blocks = set(profile.blocks_of(layers))
-    trained = {bundle for bundle in bundles if profile.bundles[bundle].trainable}
+    device = "GPU" if on_gpu else "device"
 
-    # A layer goes by its largest bundle, so that a norm does not speak for the head.
-    main = {n: max(own, key=lambda b: profile.bundles[b].count) for n in layers if (own := profile.bundles_of([n]))}
+    yield from _memory(planned, rank, device)
+    topics = {
+        "weights": _weights(profile, layers, placement, device),
+        "sharded": _sharding(profile, layers),
+        "optimizer": _updates(profile, layers, placement, device, "adapters" if lora else "weights"),
+        "activations": _activations(profile, layers, placement),
+    }
+    for topic, groups in topics.items():
+        phrases = [f"{phrase} ({_name_layers(some, profile.head)})" for phrase, some in groups.items() if some]
+        if topic == "optimizer" and not phrases:
+            phrases = ["has nothing to update, since this rank's layers are frozen"]
+        for at, phrase in enumerate(phrases):
+            yield _line("" if at else topic, phrase)
+    if (rounds := planned.planner.rounds) > 1:
+        size = count_of(planned.planner.micro_batches, "micro-batch", "micro-batches")
+        yield _line("gradients", f"accumulate in host memory, to fit the batch: {rounds} rounds of {size}")
 
-    def of_bundles(groups: Mapping[str, Collection[int]]) -> str:
-        return of_layers({how: [layer for layer in main if main[layer] in some] for how, some in groups.items()})
 
-    def of_layers(groups: Mapping[str, Iterable[int]]) -> str:
-        own = {how: sorted(some) for how, some in groups.items()}
-        return "; ".join(f"{_ranges(some, profile.head)} {how}" for how, some in own.items() if some) or "none"
+def count_of(count: int, one: str, many: str) -> str:
+    """Returns a count with its noun, such as "1 GPU" or "4 GPUs"."""
+    return f"{count} {one if count == 1 else many}"
 
+
+def _line(topic: str, text: str) -> str:
+    return f"  {topic:13}{text}"
+
+
+def _memory(planned: Planned, rank: int, device: str) -> Iterator[str]:
+    room, footprint = planned.rooms[rank], planned.plans[rank].footprint
+    replicas = planned.planner.owners.replicas
+    who = f"Rank {rank}" if replicas == 1 else f"Ranks {rank}-{rank + replicas - 1}, each"
+    used = format_size(planned.device_bytes(rank))
     budget = "" if room.budget is None else f" of {format_size(room.budget)}"
+    yield f"{who}: {used}{budget} on the {device}, {format_size(footprint.host)} offloaded to host memory"
     parts = {
-        "resident": footprint.resident,
-        "slots": footprint.slots,
-        "kept": footprint.kept,
+        "weights and optimizer state": footprint.resident,
+        "streaming buffers": footprint.slots,
+        "activations": footprint.kept,
         "workspace": room.workspace,
     }
-    device, host = format_size(planned.device_bytes(rank)), format_size(footprint.host)
-    who = f"Rank {rank}" if owners.replicas == 1 else f"Ranks {rank}-{rank + owners.replicas - 1}, each"
-    yield f"{who}: {device}{budget} on the device, {host} on the host"
-    yield "  device       " + ", ".join(f"{format_size(size)} {name}" for name, size in parts.items() if size)
-    yield "  weights      " + of_bundles(
-        {
-            "resident": placement.resident,
-            "read in place": placement.direct,
-            "streamed once": placement.held - placement.direct - placement.resident,
-            "streamed": bundles - placement.resident - placement.direct - placement.held,
-        }
-    )
-    if counts := sorted({profile.bundles[bundle].shards for bundle in bundles} - {1}):
-        alike = {count: [bundle for bundle in bundles if profile.bundles[bundle].shards == count] for count in counts}
-        yield "  sharded      " + of_bundles({f"over {count} ranks": some for count, some in alike.items()})
-    yield "  updates      " + of_bundles(
-        {
-            "on the device": trained & placement.resident,
-            "relayed through the device": placement.relayed,
-            "early on the CPU": placement.early,
-            "on the CPU": trained - placement.resident - placement.relayed - placement.early,
-        }
-    )
-    yield "  activations  " + of_layers(
-        {
-            "recomputed from inputs on the host": placement.offloaded,
-            "recomputed": blocks - placement.offloaded - placement.kept,
-            "kept" + (f", {placement.wave} micro-batch(es) at a time" if placement.wave else ""): placement.kept,
-        }
-    )
-    if (rounds := planned.planner.rounds) > 1:
-        size = planned.planner.micro_batches
-        yield f"  gradients    summed on the host, to fit the batch: {rounds} rounds of {size} micro-batch(es)"
+    yield _line(device, ", ".join(f"{format_size(size)} {name}" for name, size in parts.items() if size))
+
+
+def _weights(profile: Profile, layers: list[int], placement: Placement, device: str) -> Groups:
+    bundles = set(profile.bundles_of(layers))
+    streamed = bundles - placement.resident - placement.direct
+    groups = {
+        f"stay on the {device}": placement.resident,
+        "are read in place from host memory": placement.direct,
+        "stream from host memory, and stay for the backward pass": streamed & placement.held,
+        "stream from host memory for each pass": streamed - placement.held,
+    }
+    return _by_layer(profile, layers, groups, among=bundles)
+
+
+def _sharding(profile: Profile, layers: list[int]) -> Groups:
+    bundles = profile.bundles_of(layers)
+    counts = sorted({profile.bundles[bundle].shards for bundle in bundles} - {1})
+    groups = {
+        f"over {count} ranks": [bundle for bundle in bundles if profile.bundles[bundle].shards == count]
+        for count in counts
+    }
+    return _by_layer(profile, layers, groups, among=bundles)
+
+
+def _updates(profile: Profile, layers: list[int], placement: Placement, device: str, what: str) -> Groups:
+    trained = {bundle for bundle in profile.bundles_of(layers) if profile.bundles[bundle].trainable}
+    groups = {
+        f"{what} update on the {device}": placement.resident,
+        f"{what} update on the {device}, with state streamed from host memory": placement.relayed,
+        f"{what} update on the CPU, during the backward pass": placement.early,
+        f"{what} update on the CPU": trained - placement.resident - placement.relayed - placement.early,
+    }
+    # Only trained bundles count here. Under LoRA, a block's largest bundle is its frozen base.
+    return _by_layer(profile, layers, groups, among=trained)
+
+
+def _activations(profile: Profile, layers: list[int], placement: Placement) -> Groups:
+    blocks = set(profile.blocks_of(layers))
+    kept = "are kept"
+    if placement.wave:
+        kept += f", for {count_of(placement.wave, 'micro-batch', 'micro-batches')} at a time"
+    return {
+        "are recomputed from inputs offloaded to host memory": placement.offloaded,
+        "are recomputed": blocks - placement.offloaded - placement.kept,
+        kept: placement.kept,
+    }
+
+
+def _by_layer(profile: Profile, layers: Iterable[int], groups: Groups, among: Collection[int]) -> Groups:
+    """Turns groups of bundles into groups of layers.
+
+    A layer goes with the largest of its bundles that are `among` those given, so a norm does not speak for the head.
+    """
+    largest = {}
+    for layer in layers:
+        if own := [bundle for bundle in profile.bundles_of([layer]) if bundle in among]:
+            largest[layer] = max(own, key=lambda bundle: profile.bundles[bundle].count)
+    return {phrase: [layer for layer in largest if largest[layer] in some] for phrase, some in groups.items()}
 
 
 def lost_shares(timelines: Sequence[Timeline]) -> dict[Delay, float]:
-    """As shares of the step, over all ranks. One that ends early waits for the pipeline."""
-    seconds, shares = max(timeline.seconds for timeline in timelines), dict.fromkeys(Delay, 0.0)
+    """Returns the share of the step that compute loses to each cause, as a mean over the ranks."""
+    seconds = max(timeline.seconds for timeline in timelines)
+    shares = dict.fromkeys(Delay, 0.0)
     for timeline in timelines:
         lost = timeline.lost()
-        lost[Delay.PIPELINE] += seconds - timeline.seconds
+        lost[Delay.PIPELINE] += seconds - timeline.seconds  # a rank that ends early waits for the others
         for delay in Delay:
             shares[delay] += lost[delay] / seconds / len(timelines)
     return shares
 
 
 def describe_losses(shares: Mapping[Delay, float]) -> str:
-    return ", ".join(f"{share:.1%} to {delay}" for delay, share in shares.items())
+    """Words the shares of a step that compute lost, as in "0.3% to transfers, 0.2% to optimizer updates"."""
+    return ", ".join(f"{share:.1%} to {_DELAYS[delay]}" for delay, share in shares.items())
 
 
 def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size: int) -> Iterator[str]:
+    """Yields lines on the predicted speed, the bottleneck and its remedies, for rows that all have the full length."""
     assert planned.forecast is not None
     tokens = batch_size * limits.length
     seconds, shares = planned.step_seconds, lost_shares(planned.forecast)
     del shares[Delay.LAUNCHES]  # the layers' times include them
-    tflops = flops.step(tokens, tokens * limits.length) / seconds / len(planned.plans) / 1e12
-    speed = f"{tokens / seconds:,.0f} tokens/s, {tflops:.3g} model TFLOP/s on each rank"
+    step_flops = flops.step(tokens, tokens * limits.length)
+    tflops = step_flops / seconds / len(planned.plans) / 1e12
+    speed = f"{tokens / seconds:,.0f} tokens/s ({tflops:.3g} model TFLOP/s on each rank)"
     yield f"Predicted for full rows: {seconds:.3g} s a step, {speed}"
-    yield f"  lost         {describe_losses(shares)}"
+    yield _line("time lost", describe_losses(shares))
     worst = max(shares, key=lambda delay: shares[delay])
     delay = worst if shares[worst] > _NOTABLE else None
-    yield f"  bottleneck   {delay or 'compute'}. What would lift it: {_remedies(planned, delay, limits.rows)}"
+    bottleneck = _DELAYS[delay] if delay else "compute"
+    yield _line("bottleneck", f"{bottleneck}. To go faster: {_remedies(planned, delay, limits.rows)}")
 
 
 def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> str:
-    """Those that the job has not taken already."""
+    """Lists what would shorten that delay, or compute itself for None. Options that are in use are left out."""
     planner = planned.planner
     larger = "a larger train.batch_size" if planner.rounds == 1 else ""
     kept = {block for plan in planned.plans for block in plan.training.placement.kept}
     recomputes = len(kept) < planner.profile.head - 1
     smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""
     remedies = {
-        Delay.UPDATES: ["more cores", "more GPU memory", larger, "" if planner.early else "train.update=early"],
-        Delay.TRANSFERS: [larger, "more GPU memory", "a faster link"],
+        Delay.UPDATES: ["more CPU cores", "more GPU memory", larger, "" if planner.early else "train.update=early"],
+        Delay.TRANSFERS: [larger, "more GPU memory", "a faster PCIe link"],
         Delay.PIPELINE: [larger, smaller, "a larger parallel.data"],
         None: ["more GPU memory, to recompute less" if recomputes else "", "more or faster GPUs"],
     }
     return "; ".join(filter(None, remedies[delay]))
 
 
-def _ranges(some: Sequence[int], head: int) -> str:
-    """Blocks count from 0, as in the model's own names."""
-    runs = [list(run) for chosen, run in itertools.groupby(range(1, head), lambda layer: layer in some) if chosen]
-    spans = [f"{run[0] - 1}" if len(run) == 1 else f"{run[0] - 1}-{run[-1] - 1}" for run in runs]
-    count = sum(map(len, runs))
-    named = f"{count} blocks" if len(spans) > 5 else f"block{'s' * (count > 1)} {','.join(spans)}"
-    present = {"stem": 0 in some, named: count > 0, "head": head in some}
-    return ", ".join(name for name in present if present[name])
+def _name_layers(layers: Collection[int], head: int) -> str:
+    """Names layers as in "embedding, blocks 0-3,7, head". Blocks count from 0, as in the model's own names."""
+    blocks = [layer - 1 for layer in range(1, head) if layer in layers]
+    # Consecutive numbers have the same distance from their place in the list.
+    runs = [[block for _, block in run] for _, run in itertools.groupby(enumerate(blocks), lambda at: at[1] - at[0])]
+    ranges = [f"{run[0]}" if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    names = ["embedding"] if 0 in layers else []
+    if len(ranges) > _MOST_RANGES:
+        names.append(f"{len(blocks)} blocks")
+    elif blocks:
+        names.append(f"{'blocks' if len(blocks) > 1 else 'block'} {','.join(ranges)}")
+    if head in layers:
+        names.append("head")
+    return ", ".join(names)

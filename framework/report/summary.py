@@ -1,4 +1,4 @@
-"""Where a run's time went."""
+"""Prints a run's closing summary: its mean speed, and where time was lost."""
 
 import logging
 from collections.abc import Mapping
@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class Summary(Reporter):
+    """Adds up the steps after the first, and logs their means when it is closed."""
+
     def __init__(self) -> None:
         self._steps, self._tokens, self._seconds, self._flops = 0, 0, 0.0, 0.0
         self._warm = False
@@ -28,8 +30,9 @@ class Summary(Reporter):
 
     def close(self) -> None:
         if self._steps:
-            speed = f"{self._tokens / self._seconds:,.0f} tokens/s, {self._flops / self._seconds:.3g} model TFLOP/s"
-            log.info("After the first step: %.3g s a step, %s on each rank", self._seconds / self._steps, speed)
+            speed = f"{self._tokens / self._seconds:,.0f} tokens/s"
+            speed += f" ({self._flops / self._seconds:.3g} model TFLOP/s on each rank)"
+            log.info("After the first step: %.3g s a step, %s", self._seconds / self._steps, speed)
         if self._lost:
             shares = {delay: sum(lost[delay] for lost in self._lost) / len(self._lost) for delay in Delay}
             log.info("Of that time, compute lost %s", describe_losses(shares))

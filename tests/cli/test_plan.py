@@ -22,10 +22,10 @@ QWEN = ["model=qwen3_4b", "model.init=random"]
 def test_a_described_machine_is_planned_with_no_weights_data_or_network(tmp_path):
     words = ["plan", "model=qwen3_8b", "model.init=random", "swap=prefetch", "swap.gpu_memory=24GiB", "--gpus=8"]
     text = run_launch([*words, "--peer-link=10"], tmp_path, HF_HUB_OFFLINE="1").stdout
-    assert text.startswith("Estimated, not measured") and "10 GB/s apart" in text
-    sizes = re.findall(r"Rank \d: (\S+) GiB of 24.0 GiB on the device", text)
+    assert text.startswith("Estimated, not measured") and "10 GB/s between GPUs" in text
+    sizes = re.findall(r"Rank \d: (\S+) GiB of 24.0 GiB on the GPU", text)
     assert len(sizes) == 8 and max(map(float, sizes)) <= 24
-    assert "tokens/s" in text and "What would lift it" in text
+    assert "tokens/s" in text and "To go faster" in text
     assert list(tmp_path.iterdir()) == []
 
     rows = re.findall(r"^ +\d +(\d) +(\w+) +([\d,]+|does not fit)", text, re.MULTILINE)
@@ -37,7 +37,7 @@ def test_a_described_machine_is_planned_with_no_weights_data_or_network(tmp_path
 @pytest.mark.slow
 def test_few_micro_batches_on_many_ranks_name_the_pipeline_as_the_bottleneck():
     lines = preview_for(compose(["model=qwen3_8b", "model.init=random", "swap.gpu_memory=24GiB"]), Hardware(gpus=8))
-    assert "bottleneck   pipeline. What would lift it" in next(line for line in lines if "bottleneck" in line)
+    assert "bottleneck   pipeline bubbles. To go faster" in next(line for line in lines if "bottleneck" in line)
 
 
 def test_a_slow_network_calls_for_fewer_messages():
@@ -76,9 +76,16 @@ def test_this_machine_is_planned_from_a_folder_with_no_weights(on_ranks, device,
     assert sum(line.startswith("Rank") for line in first) == 2
 
 
+def test_a_lora_plan_says_where_its_adapters_update():
+    words = ["model=tiny", "data.seq_len=16", "lora.rank=2", "swap.gpu_memory=2GiB"]
+    for policy, place in (("resident", "GPU"), ("prefetch", "CPU")):
+        lines = list(preview_for(compose([*words, f"swap={policy}"]), Hardware()))
+        assert f"  optimizer    adapters update on the {place} (blocks 0-1)" in lines
+
+
 def test_few_cores_are_named_as_the_bottleneck():
     lines = preview_for(compose([*QWEN, "swap=prefetch", "swap.gpu_memory=24GiB"]), Hardware(tflops=600, cores=2))
-    assert "bottleneck   updates. What would lift it: more cores" in list(lines)[-1]
+    assert "bottleneck   optimizer updates. To go faster: more CPU cores" in list(lines)[-1]
 
 
 @pytest.mark.parametrize(

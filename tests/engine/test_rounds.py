@@ -72,7 +72,7 @@ def test_a_step_that_does_not_fit_runs_in_rounds_and_resumes_in_the_same(tmp_pat
 )
 def test_a_large_batch_is_planned_in_rounds(words):
     lines = preview_for(compose([*QWEN, *words, "train.micro_batch_size=4"]), Hardware())
-    assert any("rounds of 8 micro-batch(es)" in line for line in lines)
+    assert any("rounds of 8 micro-batches" in line for line in lines)
 
 
 def test_a_million_micro_batches_are_refused():
