@@ -1,4 +1,7 @@
-"""Opens a config's model and data, and settles the values that it leaves open. No weights are read."""
+"""Turns a config into a job that is ready to plan: its model as a chain, its data, and its micro-batch size.
+
+It loads no weights, so `headrace plan` can use it to describe a job that this machine could not hold.
+"""
 
 import functools
 import logging
@@ -44,7 +47,7 @@ _CHECKED_ROWS = 100_000  # at most, for tokens that cannot be learned
 
 @dataclass(frozen=True)
 class Target:
-    """What a job is to run on."""
+    """The hardware that a job is to run on, real or described."""
 
     on_gpu: bool
     ranks: int
@@ -53,12 +56,15 @@ class Target:
 
     @staticmethod
     def of(world: World, config: Config) -> "Target":
+        """Describes the running ranks, by the smallest of their budgets. Every rank calls this."""
         budgets = world.gather(device_budget(world, config.swap.gpu_bytes))
         return Target(world.device.type == "cuda", world.size, min(filter(None, budgets), default=None), world.device)
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A job with its model and data open, and every setting decided."""
+
     config: Config  # with its open values filled in
     chain: TokenChain
     objective: Objective
@@ -72,32 +78,43 @@ class Prepared:
 
     @property
     def settings(self) -> Settings:
+        """What the engine needs to know of the job to plan it."""
         return replace(_settings(self.config, self.batching), earlier=self.arrangement)
 
 
 def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = None) -> Prepared:
-    """With no data, rows are taken to be as long as they may be. `earlier` is the layout of a run to resume."""
+    """Opens the model and the data, and fills in the settings that the config leaves open.
+
+    `earlier` is the layout in the checkpoint of a run that is resumed. Its micro-batch size and arrangement are kept if
+    they can be, so that the results are the same.
+    """
     train, data = config.train, config.data
     precision = train.precision or ("bf16" if target.on_gpu else "fp32")
-    train = replace(train, precision=precision, compile=target.on_gpu if train.compile is None else train.compile)
+    compiled = target.on_gpu if train.compile is None else train.compile
+    train = replace(train, precision=precision, compile=compiled)
     stochastic = config.optimizer.form.stochastic
     require(precision == "bf16" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16")
     config = replace(config, train=train)
     origin, chain = _open_chain(config, target.device, resumed=earlier is not None)
     model, tokenizer = origin.base, Tokenizer(config.model)
 
-    data = replace(data, seq_len=(seq_len := row_limit(data, model)))
-    corpus = open_corpus(data, tokenizer, model.get_input_embeddings().weight.shape[0], seq_len)
+    seq_len = row_limit(data, model)
+    data = replace(data, seq_len=seq_len)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    corpus = open_corpus(data, tokenizer, vocabulary, seq_len)
+    # With no data, rows are taken to be as long as they may be.
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
     multiple = COMPILED_LENGTH_MULTIPLE if train.compile else 1
     rows: list[Dealt] = [corpus.train, corpus.held_out]
     shape = Batching(train.batch_size, 1, longest, multiple)
     if data.pack and isolate_documents(chain):
-        packed = pack(corpus.train, seq_len, train.seed if data.shuffle else None), pack(corpus.held_out, seq_len)
-        rows, documents = list(packed), max(1, *(each.most_documents for each in packed))
+        packed_train = pack(corpus.train, seq_len, train.seed if data.shuffle else None)
+        packed_held_out = pack(corpus.held_out, seq_len)
+        rows = [packed_train, packed_held_out]
+        documents = max(1, packed_train.most_documents, packed_held_out.most_documents)
         shape = replace(shape, length=seq_len, documents=documents, longest=longest)
-        log.info("%s", packed[0].description)
+        log.info("%s", packed_train.description)
     elif target.device.type == "cuda":
         avoid_window_masks(chain, longest)
     _tile_if_needed(config, chain, shape, target)
@@ -116,6 +133,7 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
 
 
 def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Origin, TokenChain]:
+    """Builds the model without its weights, adds adapters, freezes what is asked, and divides it into layers."""
     train = config.train
     base = open_model(config.model, DTYPES[train.precision or ""])
     if config.model.path and config.model.pretrained and not resumed:  # a run goes on from what it began with
@@ -126,7 +144,8 @@ def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Or
     freeze(origin.model, train.freeze)
     chain = TokenChain(origin.model, device, bool(train.compile), origin.router_loss())
     require_causal(chain)
-    total, trained = base.num_parameters(), sum(w.numel() for w in chain.parameters.values() if w.requires_grad)
+    total = base.num_parameters()
+    trained = sum(weight.numel() for weight in chain.parameters.values() if weight.requires_grad)
     require(trained, "train.freeze leaves no parameter to train")
     part = "" if trained == total else f", {trained:,} to train"
     log.info("%s: %s parameters%s, in %s", type(base).__name__, f"{total:,}", part, train.precision)
@@ -134,7 +153,7 @@ def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Or
 
 
 def layout_of(config: Config, ranks: int) -> dict[str, Any]:
-    """The settings under which a resumed run can be arranged as it was."""
+    """Returns the settings that must be unchanged for a resumed run to be arranged as it was."""
     choices = {"swap": config.swap.name, "update": config.train.update, "schedule": asdict(config.schedule)}
     return {"ranks": ranks, "replicas": config.parallel.data, **choices}
 
@@ -159,9 +178,11 @@ def _add_stop_tokens(origin: Origin, tokenizer: Any, learned: Sequence[int]) -> 
 
 
 def _tile_if_needed(config: Config, chain: TokenChain, shape: Batching, target: Target) -> None:
-    """Where not even the smallest micro-batch seems to fit. A router's tokens are counted in one call."""
-    smallest, replicas = replace(shape, micro_batch_size=config.train.micro_batch_size or 1), config.parallel.data
+    """Makes the MLPs run in tiles if not even the smallest micro-batch seems to fit."""
+    smallest = replace(shape, micro_batch_size=config.train.micro_batch_size or 1)
+    replicas = config.parallel.data
     tiles = tiles_for(smallest.limits.rows * smallest.limits.length)
+    # A router's tokens are counted in one call, so a model with a router loss is not tiled.
     if tiles == 1 or chain.router or not target.on_gpu or target.budget is None:
         return
     fits = seems_to_fit(chain, _settings(config, smallest), target.ranks // replicas, replicas, target.budget)
@@ -176,15 +197,18 @@ def _tile_if_needed(config: Config, chain: TokenChain, shape: Batching, target: 
 def _as_before(
     config: Config, chain: TokenChain, shape: Batching, target: Target, earlier: Mapping[str, Any] | None
 ) -> Batching | None:
-    """The micro-batches of the run that is resumed, if the layout is the same and they still fit."""
+    """Returns the batching of the run that is resumed, or None if the layout differs or it no longer fits."""
     if earlier is None:
         return None
-    batching, replicas = replace(shape, micro_batch_size=earlier["micro_batch_size"]), config.parallel.data
-    same = layout_of(config, target.ranks).items() <= earlier.items() and len(earlier["positions"]) == chain.head + 1
+    batching = replace(shape, micro_batch_size=earlier["micro_batch_size"])
+    replicas = config.parallel.data
+    same_settings = layout_of(config, target.ranks).items() <= earlier.items()
+    same = same_settings and len(earlier["positions"]) == chain.head + 1
     if same and config.train.micro_batch_size:
         same = config.train.micro_batch_size == batching.micro_batch_size
     elif same and target.on_gpu and target.budget is not None:
-        depth, in_rounds = target.ranks // replicas, bool(earlier.get("round_size"))
+        depth = target.ranks // replicas
+        in_rounds = bool(earlier.get("round_size"))
         same = seems_to_fit(chain, _settings(config, batching), depth, replicas, target.budget, in_rounds)
     if not same:
         log.info("The layout or the micro-batch differs from the checkpoint's, so results will differ by rounding.")
@@ -192,20 +216,24 @@ def _as_before(
 
 
 def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target) -> Batching:
-    """A micro-batch size that is not given is chosen by estimate, since measuring one means compiling for it."""
+    """Chooses the micro-batch size, unless the config gives it.
+
+    It goes by estimates, since measuring a size means compiling for it.
+    """
     train, budget, length = config.train, target.budget, shape.length
 
     def of_size(size: int) -> Batching:
         return replace(shape, micro_batch_size=size)
 
     replicas = config.parallel.data
-    depth, rows = target.ranks // replicas, math.ceil(train.batch_size / replicas)
+    depth = target.ranks // replicas
+    rows = math.ceil(train.batch_size / replicas)
     size = usual_micro_batch_size(train.batch_size, length, depth, replicas)
     if train.micro_batch_size or not target.on_gpu or budget is None:
         return of_size(train.micro_batch_size or size)
 
     def seconds(tried: int) -> float:
-        """Longer steps only repeat this one, and take longer to plan."""
+        # A short step is enough. Longer ones only repeat it, and take longer to plan.
         short = replace(of_size(tried), batch_size=min(train.batch_size, 4 * size * replicas))
         return likely_seconds(chain, _settings(config, short), replicas, budget)
 
@@ -215,20 +243,23 @@ def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target
     # Rounds take host memory, so a smaller micro-batch that needs none comes first.
     halvings = [size >> times for times in range(size.bit_length())]
     at_once = [(tried, False) for tried in halvings if rows <= tried * MOST_IN_A_ROUND]
-    for tried, in_rounds in [*at_once, *((tried, True) for tried in halvings)]:
+    with_rounds = [(tried, True) for tried in halvings]
+    for tried, in_rounds in at_once + with_rounds:
         if seems_to_fit(chain, _settings(config, of_size(tried)), depth, replicas, budget, in_rounds):
             return of_size(tried)
     return of_size(1)
 
 
 def _settings(config: Config, batching: Batching) -> Settings:
-    train, parts = config.train, (config.optimizer, config.swap, config.schedule)
-    return Settings(batching.limits, *parts, train.clip_norm, train.seed, train.update == "early")
+    train = config.train
+    early = train.update == "early"
+    return Settings(batching.limits, config.optimizer, config.swap, config.schedule, train.clip_norm, train.seed, early)
 
 
 def _check_positions(model: Any, length: int) -> None:
-    """Rotary positions go on past the configured end. A table of them does not."""
-    if length > (positions := position_limit(model) or length):
+    """Refuses rows that are longer than the model's table of positions. With rotary positions it only warns."""
+    positions = position_limit(model) or length
+    if length > positions:
         problem = f"Rows have up to {length} tokens, but the model was made for {positions}"
         require(getattr(model.config.get_text_config(), "rope_parameters", None), f"{problem}. Lower data.seq_len.")
         warn_once(f"{problem}.")
