@@ -1,4 +1,7 @@
-"""The compiled ops, host memory, and the one seam between CUDA and the CPU."""
+"""The low-level operations: handing weights to the GPU, pinned host memory and the AdamW kernels.
+
+What differs between CUDA and the CPU is kept here too, so that the packages above run the same code on both.
+"""
 
 from typing import overload
 
@@ -38,5 +41,5 @@ def cuda_host(target: Tensor) -> Tensor: ...
 @overload
 def cuda_host(target: modules.Module) -> modules.Module: ...
 def cuda_host(target: Tensor | nn.Module) -> Tensor | nn.Module:
-    """A tensor that kernels read in place from host memory, or the module with all its tensors made so."""
+    """Lets GPU kernels read a tensor, or all of a module's tensors, in place from host memory."""
     return modules.cuda_host(target) if isinstance(target, nn.Module) else handoff.cuda_host(target)

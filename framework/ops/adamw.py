@@ -1,4 +1,4 @@
-"""One AdamW step over flat buffers, wherever they are."""
+"""Runs one AdamW step over flat buffers, with the kernel that suits their device and their form of state."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from framework.ops.fused import adamw_on_device_, compact_adamw_on_device_
 
 
 def instruction_sets() -> list[str]:
-    """The CPU kernels that this machine can run. The first is the one in use."""
+    """Lists the CPU kernels that this machine can run. The first is the one in use."""
     return library.load().instruction_sets()
 
 
@@ -26,19 +26,23 @@ def adamw_(
     scales: Tensor | None = None,
     noise: int = 0,
 ) -> None:
-    """`weight` and `gradient` are both fp32 or both bf16. bf16 with no remainder is rounded stochastically.
+    """Updates a flat weight and its two moments in place, on the CPU or the GPU.
 
-    With `scales` the moments have 8 bits. Both of those forms take whole blocks, and draw their random bits from
-    `noise` plus each element's index.
+    `weight` and `gradient` are both fp32 or both bf16. `remainder` extends a bf16 weight to an exact fp32 one.
+
+    There are two smaller forms of state (`compact.py`): bf16 with no remainder is rounded stochastically, and with
+    `scales` the moments have 8 bits. Both take whole blocks, and draw their random bits from `noise` plus each
+    element's index.
     """
     operands = weight, remainder, mean, square, gradient
     compact = scales is not None or (remainder is None and weight.dtype == torch.bfloat16)
     if weight.is_cpu:
-        ops, how = library.load(), (threads, instruction_set or instruction_sets()[0])
+        ops = library.load()
+        instruction_set = instruction_set or instruction_sets()[0]
         if compact:
-            ops.compact_adamw_(*operands, scales, list(coefficients), noise, *how)
+            ops.compact_adamw_(*operands, scales, list(coefficients), noise, threads, instruction_set)
         else:
-            ops.adamw_(*operands, list(coefficients), *how)
+            ops.adamw_(*operands, list(coefficients), threads, instruction_set)
     elif compact:
         compact_adamw_on_device_(*operands, scales, coefficients, noise)
     else:

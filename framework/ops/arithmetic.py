@@ -1,4 +1,8 @@
-"""The master weight's format and the AdamW step, in torch ops that run on any device."""
+"""Defines the master weight's format and the AdamW step, in torch ops that run on any device.
+
+An fp32 master weight is stored as the bf16 that the model computes with, plus a signed 16-bit *remainder*. Together
+they are exactly the fp32, so no separate fp32 copy is needed.
+"""
 
 from typing import NamedTuple
 
@@ -27,18 +31,19 @@ def pieces(count: int, device: torch.device) -> list[slice]:
 
 
 def join(weight: Tensor, remainder: Tensor | None) -> Tensor:
-    """The fp32 master weight. With no remainder, that is `weight` itself."""
+    """Returns the fp32 master weight of a bf16 weight and its remainder. With no remainder, that is `weight` itself."""
     if remainder is None:
         return weight
     return weight.float().view(torch.int32).add_(remainder).view(torch.float32)
 
 
 def split_(master: Tensor, weight: Tensor, remainder: Tensor | None) -> None:
-    """The inverse of `join`. Ties round away from zero, since rounding them to even could not be undone."""
+    """Stores an fp32 master weight in `weight` and `remainder`. It is the inverse of `join`."""
     if remainder is None:
         weight.copy_(master)
         return
     bits = master.view(torch.int32)
+    # Ties round away from zero, since rounding them to even could not be undone.
     weight.view(torch.int16).copy_(((bits + 0x8000) >> 16).to(torch.int16))
     remainder.copy_(bits.to(torch.int16))
 
@@ -46,6 +51,7 @@ def split_(master: Tensor, weight: Tensor, remainder: Tensor | None) -> None:
 def adamw_in_torch(
     weight: Tensor, remainder: Tensor | None, mean: Tensor, square: Tensor, gradient: Tensor, k: Coefficients
 ) -> None:
+    """Runs one AdamW step in place, for where neither the C++ nor the Triton kernel is available."""
     for piece in pieces(weight.numel(), weight.device):
         low = None if remainder is None else remainder[piece]
         master = join(weight[piece], low)

@@ -1,4 +1,6 @@
-"""The smaller forms of optimizer state, and their AdamW step in torch ops.
+"""Defines the smaller forms of optimizer state, and their AdamW step in torch ops.
+
+There are two, and either or both may be used: a bf16 weight with no remainder, and moments of 8 bits.
 
 A moment's *level* is its fp32 magnitude cut to three bits of mantissa. A block of 64 keeps its top level as an int16,
 and each element a byte for how far it lies below: 16 powers of two for the mean, and 32 for the square. A mean below
@@ -29,12 +31,15 @@ def compact_adamw_in_torch(
     k: Coefficients,
     first_noise: int,
 ) -> None:
+    """Runs one AdamW step in place on the smaller state, for where no compiled kernel is available."""
     for piece in pieces(weight.numel(), weight.device):
         low = None if remainder is None else remainder[piece]
-        master, clipped = join(weight[piece], low).float(), gradient[piece].float() * k.clip
+        master = join(weight[piece], low).float()
+        clipped = gradient[piece].float() * k.clip
         tops = None if scales is None else scales.view(-1, 2)[piece.start // BLOCK : piece.stop // BLOCK]
         first, second = (mean[piece], square[piece]) if tops is None else decode(mean[piece], square[piece], tops)
-        first, second = first * k.beta1 + clipped * k.rest1, second * k.beta2 + clipped * clipped * k.rest2
+        first = first * k.beta1 + clipped * k.rest1
+        second = second * k.beta2 + clipped * clipped * k.rest2
         master = master * k.keep - first * k.step / (second.sqrt() * k.unbias + k.eps)
         noise = _mixed(torch.arange(len(master), device=master.device) + first_noise + piece.start)
         if low is None and weight.dtype == torch.bfloat16:
@@ -44,13 +49,15 @@ def compact_adamw_in_torch(
         if tops is None:
             mean[piece], square[piece] = first, second
             continue
-        size, tops[:, 0] = _encode(first.abs(), noise >> 16 << (_DROPPED - 16), 127)
+        mean_noise = noise >> 16 << (_DROPPED - 16)  # the low 16 bits are the weight's
+        square_noise = _mixed(noise) >> (32 - _DROPPED)
+        size, tops[:, 0] = _encode(first.abs(), mean_noise, 127)
         mean[piece] = torch.where(first.signbit(), -size, size)
-        square[piece], tops[:, 1] = _encode(second, _mixed(noise) >> (32 - _DROPPED), 255)
+        square[piece], tops[:, 1] = _encode(second, square_noise, 255)
 
 
 def decode(mean: Tensor, square: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """8-bit moments as fp32."""
+    """Returns the fp32 values of the two 8-bit moments."""
     tops, codes = scales.view(-1, 2).int(), mean.view(-1, BLOCK).int()
     sizes = torch.where(codes != 0, codes.abs() + tops[:, :1] - 127, 0)
     levels = (square.view(-1, BLOCK).int() + tops[:, 1:] - 255).clamp(min=0)
@@ -59,6 +66,7 @@ def decode(mean: Tensor, square: Tensor, scales: Tensor) -> tuple[Tensor, Tensor
 
 
 def _encode(sizes: Tensor, noise: Tensor, codes: int) -> tuple[Tensor, Tensor]:
+    """Rounds magnitudes to levels, and returns each element's code and each block's top level."""
     levels = ((sizes.view(torch.int32) + noise) >> _DROPPED).view(-1, BLOCK)
     top = levels.amax(1)
     return (levels - top[:, None] + codes).clamp(min=0).flatten(), top

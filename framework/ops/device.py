@@ -1,4 +1,4 @@
-"""What else differs between CUDA and the CPU: memory accounting and random state."""
+"""Accounts for memory and controls random state, with the same calls on CUDA and on the CPU."""
 
 import contextlib
 import random
@@ -12,13 +12,13 @@ _SMALL_BLOCK = 1 << 20  # up to this size, torch's allocator draws on a pool of 
 
 
 def use_in_this_thread(device: torch.device) -> None:
-    """Makes it the thread's current device. A new thread has GPU 0, where even a wait would open a context."""
+    """Makes `device` this thread's current one. A new thread has GPU 0, where even a wait would open a context."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def generator(device: torch.device) -> torch.Generator:
-    """The one that dropout and initialisers draw from."""
+    """Returns the random generator that dropout and initialisers draw from on this device."""
     if device.type != "cuda":
         return torch.default_generator
     torch.cuda.init()
@@ -26,7 +26,7 @@ def generator(device: torch.device) -> torch.Generator:
 
 
 def seed_all(device: torch.device, seed: int) -> None:
-    """A model may also draw on the host, from torch, NumPy or Python."""
+    """Seeds the device's generator, and those of torch, NumPy and Python on the host, since a model may use any."""
     for source in {generator(device), torch.default_generator}:
         source.manual_seed(seed)
     np.random.seed(seed % 2**32)
@@ -35,6 +35,7 @@ def seed_all(device: torch.device, seed: int) -> None:
 
 @contextlib.contextmanager
 def own_random_state(device: torch.device) -> Iterator[None]:
+    """Restores, on leaving, the state of every generator that `seed_all` seeds."""
     of_numpy, of_python = np.random.get_state(), random.getstate()
     try:
         with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
@@ -46,7 +47,7 @@ def own_random_state(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """torch refuses to read the older switches once the newer ones say otherwise."""
+    """Makes fp32 matmuls and cuDNN kernels run at full precision inside the block."""
     backends: Any = torch.backends
     with contextlib.ExitStack() as stack:
 
@@ -54,6 +55,7 @@ def without_tf32() -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
+        # torch refuses to read its older switches once the newer ones say otherwise, and then those are used.
         try:
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
@@ -68,7 +70,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def free_memory(device: torch.device) -> int | None:
-    """What torch could allocate now. The CPU has no device memory to run out of."""
+    """Returns the most device memory that torch could hold now, with what it has already. None on the CPU."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()
@@ -88,7 +90,7 @@ def limit_memory(device: torch.device, size: int | None) -> None:
 
 @contextlib.contextmanager
 def own_memory_limit(device: torch.device) -> Iterator[None]:
-    """Puts back the limit that there was."""
+    """Restores the allocator's limit on leaving, whatever `limit_memory` has set meanwhile."""
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             fraction = torch.cuda.get_per_process_memory_fraction(device)
@@ -101,14 +103,14 @@ def reserved_memory(device: torch.device) -> int:
 
 
 def held_memory(device: torch.device) -> int:
-    """What stays reserved once the allocator's cache is emptied."""
+    """Empties the allocator's cache, and returns the bytes that stay reserved."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return reserved_memory(device)
 
 
 def peak_of(work: Callable[[], object], device: torch.device) -> tuple[int, int]:
-    """The most CUDA memory that `work` adds at any moment, in large blocks and in small ones."""
+    """Runs `work`, and returns the most CUDA memory that it adds at any moment, in large blocks and in small ones."""
     pools = ("allocated_bytes.large_pool", "allocated_bytes.small_pool")
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_stats(device)
@@ -119,7 +121,7 @@ def peak_of(work: Callable[[], object], device: torch.device) -> tuple[int, int]
 
 
 def retained_by(work: Callable[[], object], device: torch.device, weights: Iterable[torch.Tensor]) -> int:
-    """The memory of the autograd graph that `work` leaves behind."""
+    """Runs `work`, and returns the bytes of the autograd graph that it leaves behind, without the `weights`."""
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         work()
@@ -132,8 +134,8 @@ def retained_by(work: Callable[[], object], device: torch.device, weights: Itera
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         work()
-    own = {weight.untyped_storage().data_ptr() for weight in weights}
-    return sum(size for address, size in sizes.items() if address not in own)
+    weight_addresses = {weight.untyped_storage().data_ptr() for weight in weights}
+    return sum(size for address, size in sizes.items() if address not in weight_addresses)
 
 
 def set_aside(device: torch.device, large: int, small: int) -> None:

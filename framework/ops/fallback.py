@@ -1,4 +1,4 @@
-"""The ops of `csrc/` in Python, for machines with no compiler. `handoff.cpp` describes the protocol."""
+"""Implements the ops of `csrc/` in Python, for machines with no compiler. `handoff.py` explains the protocol."""
 
 import contextlib
 import threading
@@ -17,6 +17,8 @@ from framework.ops.compact import compact_adamw_in_torch
 
 @dataclass
 class _Residency:
+    """Where a tensor's data is in the hand-off. `home` is its host copy, while it points elsewhere."""
+
     home: Tensor | None = None
     away: bool = False
     event: torch.cuda.Event | None = None
@@ -150,6 +152,7 @@ def _compact_adamw(*arguments: Any) -> None:
 
 
 def register(namespace: str) -> None:
+    """Defines the ops under `torch.ops.<namespace>`, with the same schemas as the compiled ones."""
     waiting = "float timeout=600., str name='a tensor') -> Tensor(a!)"
     ops = {
         "record_tensor(Tensor(a!) self, Tensor new, Device device) -> ()": _record_tensor,

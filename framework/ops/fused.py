@@ -1,4 +1,4 @@
-"""Passes over flat buffers: in one Triton kernel on a GPU, and otherwise in torch ops."""
+"""Updates weights and sums gradients in flat buffers: in one Triton kernel on a GPU, and otherwise in torch ops."""
 
 import functools
 import threading
@@ -20,6 +20,7 @@ _launching = threading.Lock()  # several lanes may need a kernel that is still t
 def adamw_on_device_(
     weight: Tensor, remainder: Tensor | None, mean: Tensor, square: Tensor, gradient: Tensor, k: Coefficients
 ) -> None:
+    """Runs one AdamW step in place on the GPU. `ops.adamw_` describes the arguments."""
     if not _has_kernels(weight.device):
         adamw_in_torch(weight, remainder, mean, square, gradient, k)
         return
@@ -38,11 +39,13 @@ def compact_adamw_on_device_(
     k: Coefficients,
     noise: int,
 ) -> None:
+    """Does the same for the smaller forms of state, which `compact.py` defines."""
     if not _has_kernels(weight.device):
         compact_adamw_in_torch(weight, remainder, mean, square, gradient, scales, k, noise)
         return
     count, half = weight.numel(), weight.dtype == torch.bfloat16
     weight = weight.view(torch.int16) if half else weight
+    # `weight` fills in for a buffer that this form lacks, and the kernel does not read it there.
     buffers = (
         weight,
         weight if remainder is None else remainder,
@@ -58,7 +61,10 @@ def compact_adamw_on_device_(
 
 
 def accumulate_(total: Tensor, parts: Sequence[Tensor], started: bool) -> None:
-    """Adds up to four flat parts, in order, to a flat fp32 sum, or starts it with them. It may be longer than they."""
+    """Adds up to four flat gradients, in order, to the fp32 sum `total`, which may be longer than they are.
+
+    Unless `started`, what `total` holds is ignored, and the sum starts from zero.
+    """
     if _has_kernels(total.device):
         _add_up(total, total, total, parts, started, final=False)
         return
@@ -69,7 +75,10 @@ def accumulate_(total: Tensor, parts: Sequence[Tensor], started: bool) -> None:
 
 
 def finish_(total: Tensor | None, parts: Sequence[Tensor], rounded: Tensor) -> Tensor:
-    """Writes such a sum to `rounded` instead. Returns its pieces' squared norms, since one fp32 sum would drift."""
+    """Adds the last `parts` to `total`, if there is one, and writes the sum to `rounded` in that tensor's dtype.
+
+    Returns the squared norms of the sum's pieces, and not their total, since one long fp32 sum would drift.
+    """
     if _has_kernels(rounded.device):
         squares = rounded.new_empty(_blocks(len(rounded)), dtype=torch.float32)
         _add_up(squares if total is None else total, rounded, squares, parts, total is not None, final=True)
@@ -80,15 +89,15 @@ def finish_(total: Tensor | None, parts: Sequence[Tensor], rounded: Tensor) -> T
         for part in parts:
             values[: len(part[piece])].add_(part[piece])
         rounded[piece].copy_(values)
-        norms.append(
-            torch.linalg.vector_norm(torch.linalg.vector_norm(values.view(-1, _ROW), dim=1), dtype=torch.float64)
-        )
+        row_norms = torch.linalg.vector_norm(values.view(-1, _ROW), dim=1)
+        norms.append(torch.linalg.vector_norm(row_norms, dtype=torch.float64))
     return torch.stack(norms).square()
 
 
 def _add_up(total: Tensor, out: Tensor, squares: Tensor, parts: Sequence[Tensor], started: bool, final: bool) -> None:
-    """A tensor that is not read has another in its place, so that one kernel serves any number of parts."""
+    """Launches the kernel behind `accumulate_` and `finish_`."""
     assert len(parts) <= _MOST_PARTS
+    # A tensor that is not read has another in its place, so that one kernel serves any number of parts.
     filled = [*parts, *[parts[0] if parts else out] * (_MOST_PARTS - len(parts))]
     _launch("add_up", len(out), total, out, squares, *filled, len(out), len(filled[0]), len(parts), int(started), final)
 

@@ -1,4 +1,26 @@
-"""Typed wrappers of the ops that hand a tensor from its loader to its users."""
+"""Hands a tensor from the thread and stream that upload it to those that compute with it.
+
+The hand-off
+------------
+A parameter keeps its identity while its data moves between the host and the device, so the model's own code runs
+unchanged. The loader queues a copy and *records* it, which points the parameter at the copy and notes a CUDA event.
+The user *syncs* before it reads the parameter, and *clears* it afterwards. Time runs to the right:
+
+    loader's thread       queue the copy, record_tensor
+    loader's stream                     [================= copy ================] event
+    user's thread     sync_device_ .................... launch kernels, clear_
+    user's stream     [====== the layer before ======]  ........................ [== this layer ==]
+    tensor.data       host copy                        |device copy           |host copy
+
+The dots are two waits. The user's thread sleeps until the copy is recorded, since before that there is no event to
+wait for. Its stream then waits for the event, while the thread goes on launching kernels. If the loader fails,
+`fail_` wakes the sleeping thread with the error.
+
+`clear_` only repoints the tensor, and kernels that were launched may still read the device copy. The caller must not
+reuse that memory until they end. In training, the program's waits see to that (`plan/passes/waits.py`).
+
+These functions are typed wrappers. `csrc/handoff.cpp` has the ops, and `fallback.py` the same in Python.
+"""
 
 from collections.abc import Sequence
 
@@ -17,7 +39,7 @@ def record_tensor(tensor: Tensor, new: Tensor, device: Device) -> None:
 
 
 def record_tensors(tensors: Sequence[Tensor], new: Sequence[Tensor], device: Device) -> None:
-    """`record_tensor` for a whole layer, with one event."""
+    """Does `record_tensor` for all the tensors of a layer, with one event."""
     if tensors or new:
         library.load().record_tensor.many(list(tensors), list(new), torch.device(device))
 
@@ -36,7 +58,7 @@ def sync_device_(tensor: Tensor, device: Device, timeout: float = TIMEOUT, name:
 
 
 def sync_tensor_(tensor: Tensor, other: Tensor, timeout: float = TIMEOUT, name: str = "a tensor") -> Tensor:
-    """`sync_device_` for the device of `other`."""
+    """Does `sync_device_` for the device that `other` is on."""
     return library.load().sync_tensor_(tensor, other, timeout, name)
 
 
@@ -51,7 +73,10 @@ def fail_(tensor: Tensor, cause: BaseException) -> None:
 
 
 def cuda_host(tensor: Tensor) -> Tensor:
-    """A CUDA tensor that kernels read in place from host memory. With no GPU, a CPU alias that counts as one."""
+    """Returns a CUDA tensor that kernels read in place from host memory. Unpinned memory is copied first.
+
+    With no GPU, it returns a CPU alias that `is_cuda_host` accepts.
+    """
     if torch.cuda.is_available() and tensor.is_cpu and not tensor.is_pinned():
         # The op would pin it too, but in torch's rounded-up sizes.
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -61,4 +86,5 @@ def cuda_host(tensor: Tensor) -> Tensor:
 
 
 def is_cuda_host(tensor: Tensor) -> bool:
+    """Whether the tensor's memory comes from `cuda_host`. Such a tensor is never uploaded or cleared."""
     return library.load().is_cuda_host(tensor)

@@ -1,4 +1,4 @@
-"""Host memory that the GPU can address, in exact sizes.
+"""Allocates pinned host memory, which the GPU can address, in exact sizes.
 
 torch's own pinned allocator rounds sizes up to a power of two and keeps what is freed, so this maps private pages and
 registers them with the driver. That also leaves /dev/shm alone.
@@ -25,7 +25,7 @@ _not_inherited: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True, inherit: bool = True) -> Tensor:
-    """A zeroed tensor, pinned where there is a GPU. Its memory goes back to the system with its last view.
+    """Returns a zeroed tensor, pinned where there is a GPU. Its memory goes back to the system with its last view.
 
     A fork, such as a DataLoader's worker, copies pinned pages at once. With `inherit=False` the child does not get
     the memory, and must not touch the tensor.
@@ -57,18 +57,19 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True, inh
 
 
 def can_pin() -> bool:
+    """Whether there is a GPU whose driver agrees to pin memory, which is tried on one MiB."""
     return pinned_empty((1 << 20,), torch.uint8).is_pinned()
 
 
 def pinned_copy(source: Tensor, dtype: torch.dtype | None = None, inherit: bool = True) -> Tensor:
-    """A pinned copy with the source's strides, or a contiguous one if the source overlaps itself or has gaps."""
+    """Returns a pinned copy with the source's strides, or a dense one if the source overlaps itself or has gaps."""
     strides = torch.empty_like(source, device="meta").stride()
     flat = pinned_empty((source.numel(),), dtype or source.dtype, inherit=inherit)
     return flat.as_strided(source.shape, strides).copy_(source.detach())
 
 
 def device_address(address: int) -> int:
-    """Where the GPU sees pinned host memory."""
+    """Translates the address of pinned host memory to the one at which the GPU sees it."""
     torch.cuda.current_stream().query()  # gives this thread a context
     result = ctypes.c_void_p()
     if error := _call("cuMemHostGetDevicePointer_v2", ctypes.byref(result), ctypes.c_void_p(address), 0):
@@ -94,7 +95,10 @@ def _unregister(pages: mmap.mmap, address: int, device: int, process: int) -> No
 
 
 def _never_unmap_in_child() -> None:
-    """A forked child may put its own memory where these pages were, and freeing a tensor would then unmap that."""
+    """Keeps a forked child from freeing the pages that it did not inherit.
+
+    The child may put its own memory where they were, and freeing a tensor would then unmap that.
+    """
     for pages in _not_inherited:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))
 
@@ -103,7 +107,10 @@ os.register_at_fork(after_in_child=_never_unmap_in_child)
 
 
 def _call(function: str, *arguments: object) -> str | None:
-    """Calls the driver, and names its error. An error of the runtime API would resurface at torch's next launch."""
+    """Calls a function of the CUDA driver, and returns the name of its error, if any.
+
+    The runtime API is not used, since an error there would resurface at torch's next launch.
+    """
     status = getattr(_driver(), function)(*arguments)
     if status == 0:
         return None

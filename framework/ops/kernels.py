@@ -18,7 +18,10 @@ def adamw(
     clip, beta1, rest1, beta2, rest2, keep, step, unbias, eps,
     SPLIT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The arithmetic of `csrc/adamw_pass.h`, to the bit above denormals. Split weights come as 16-bit integers."""
+    """Runs one AdamW step, with the same bits as `csrc/adamw_pass.h` but for denormals.
+
+    With SPLIT, the bf16 weight and its remainder both come as 16-bit integers.
+    """
     at, inside = _span(count, BLOCK)
     if SPLIT:
         high, low = tl.load(weight + at, inside).to(tl.int32), tl.load(remainder + at, inside).to(tl.int32)
@@ -52,7 +55,7 @@ def compact_adamw(
     clip, beta1, rest1, beta2, rest2, keep, step, unbias, eps,
     HALF: tl.constexpr, SPLIT: tl.constexpr, EIGHT_BIT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The arithmetic of `csrc/compact_pass.h`. A row is a block of 64."""
+    """Runs one AdamW step on the smaller forms of state, as `csrc/compact_pass.h` does. A row is a block of 64."""
     row = tl.program_id(0).to(tl.int64) * (BLOCK // 64) + tl.arange(0, BLOCK // 64)[:, None]
     at, whole = row * 64 + tl.arange(0, 64)[None, :], row * 64 < count
     inside = at < count
@@ -105,7 +108,10 @@ def add_up(
     total, rounded, squares, first, second, third, fourth, count, length, parts, started,
     FINAL: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The parts have `length` elements, and count as zeros from there on."""
+    """Adds up to four parts to an fp32 total. With FINAL, it writes the rounded sum and its squared norms instead.
+
+    The parts have `length` elements, and count as zeros from there on.
+    """
     at, inside = _span(count, BLOCK)
     values = tl.load(total + at, inside & (started > 0), other=0.0)
     values += tl.load(first + at, (at < length) & (parts > 0), other=0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""The hand-off ops, applied to all the parameters and buffers of a module."""
+"""Applies the hand-off (`handoff.py`) to all the parameters and buffers of a module."""
 
 import itertools
 import threading
@@ -15,7 +15,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Those that travel: a `cuda_host` tensor stays where it is."""
+    """Returns the tensors that are uploaded, by name. A `cuda_host` tensor stays where it is."""
     named = itertools.chain(module.named_parameters(), module.named_buffers())
     return {name: tensor for name, tensor in named if not handoff.is_cuda_host(tensor)}
 

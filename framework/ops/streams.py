@@ -1,4 +1,4 @@
-"""Streams and events that mean the same on CUDA and on the CPU.
+"""Wraps streams and events so that the same code orders work on CUDA and on the CPU.
 
 Each stream is fed by one thread. A CUDA stream queues the work; on the CPU the thread does it then and there, so once
 the thread has moved on there is nothing left to wait for.
@@ -16,19 +16,23 @@ Event = torch.cuda.Event | None
 
 @dataclass(frozen=True)
 class Stream:
+    """A CUDA stream, or the calling thread where the work runs on the host."""
+
     queue: torch.cuda.Stream | None = None  # with none, the host does the work
 
     @staticmethod
     def on(device: torch.device) -> "Stream":
-        """Its few kernels go ahead of those of the default stream, which may be waiting for them."""
+        """Makes a new stream of high priority, since the default stream may be waiting for its few kernels."""
         return Stream(torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None)
 
     @staticmethod
     def in_use(device: torch.device) -> "Stream":
+        """Returns this thread's current stream."""
         return Stream(torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
+        """Sends the work that is launched inside the block to this stream."""
         if self.queue is None:
             yield
         else:
@@ -36,6 +40,7 @@ class Stream:
                 yield
 
     def record(self) -> Event:
+        """Returns an event for the end of the work so far. On the host that work has ended, so there is none."""
         if self.queue is None:
             return None
         # A host thread sleeps on a blocking event. Spinning would take a core from the optimizer.
@@ -44,7 +49,7 @@ class Stream:
         return event
 
     def moment(self) -> torch.cuda.Event | float:
-        """When the work so far ends: an event that will know, or the host's clock."""
+        """Marks the time at which the work so far ends: with a timing event on CUDA, or the clock on the host."""
         if self.queue is None:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -61,4 +66,5 @@ class Stream:
             self.queue.wait_event(event)
 
     def drain(self) -> None:
+        """Blocks the calling thread until this stream's work so far has ended."""
         Stream().wait(self.record())

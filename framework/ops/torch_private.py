@@ -1,4 +1,4 @@
-"""Every private name of torch that Headrace uses, so that a new release of torch has one file to break.
+"""Wraps every private name of torch that Headrace uses, so that a new release of torch has one file to break.
 
 Each has no public equivalent in the oldest supported release. `tests/ops/test_torch_private.py` refuses such a name
 anywhere else. The compiler's modules are imported late, since they take seconds.
@@ -37,6 +37,7 @@ def make_subclass(kind: type[Subclass], tensor: Tensor, requires_grad: bool) -> 
 
 
 def version_of(tensor: Tensor) -> int:
+    """Returns how many times the tensor has been changed in place."""
     return tensor._version
 
 
@@ -45,20 +46,22 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors and storage objects share this memory."""
+    """Counts the tensors and storage objects that share this memory."""
     return torch._C._storage_Use_Count(storage._cdata)
 
 
 def gradient_hooks(tensor: Tensor) -> Hooks:
+    """Returns the hooks from `Tensor.register_hook`."""
     return tensor._backward_hooks or {}
 
 
 def accumulation_hooks(tensor: Tensor) -> Hooks:
+    """Returns the hooks from `Tensor.register_post_accumulate_grad_hook`."""
     return tensor._post_accumulate_grad_hooks or {}
 
 
 def saved_factors(node: Any) -> list[Tensor | None]:
-    """The two operands that a product's node in the autograd graph has kept."""
+    """Returns the two operands that a product's node in the autograd graph has kept."""
     return [node._saved_self, node._saved_other]
 
 
@@ -77,12 +80,12 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def own_children(module: nn.Module) -> dict[str, Any]:
-    """Unlike `named_children`, it lists a module as often as it occurs."""
+    """Returns the direct submodules by name. Unlike `named_children`, it lists one as often as it occurs."""
     return module._modules
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
-    """The names of the buffers that `state_dict` leaves out."""
+    """Returns the names of the buffers that `state_dict` leaves out."""
     return module._non_persistent_buffers_set
 
 
@@ -91,7 +94,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def forward_hook_tables(module: nn.Module) -> list[Hooks]:
-    """The hooks before `forward`, and those after it."""
+    """Returns the hooks that run before `forward`, and those that run after it."""
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
@@ -111,7 +114,7 @@ def global_backward_hook_tables() -> list[Hooks]:
 
 
 def hooks_before_step(optimizer: Optimizer) -> list[Hooks]:
-    """The global ones and the optimizer's own, in the order in which torch runs them."""
+    """Returns the global hooks and the optimizer's own, in the order in which torch runs them."""
     return [_global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks]
 
 
@@ -147,11 +150,12 @@ def mark_dynamic(tensor: Tensor, dimension: int) -> None:
 
 
 def graphs_compiled() -> int:
-    """How many graphs this process has compiled so far."""
+    """Counts the graphs that this process has compiled so far."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def compile_errors() -> tuple[type[Exception], ...]:
+    """Returns the exceptions with which `torch.compile` gives up on a function."""
     return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 
 
