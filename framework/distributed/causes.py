@@ -1,4 +1,4 @@
-"""Why a job ends, in the words that the user reads."""
+"""Puts the reason that a job ends into the words that the user reads."""
 
 import signal
 import traceback
@@ -14,6 +14,8 @@ _RANKS_SHOWN, _WAITS_SHOWN = 6, 4
 
 
 class Cause(NamedTuple):
+    """Why the job ends: the rank at fault, the message, and the exit status of every process."""
+
     rank: int
     text: str
     status: int = 1
@@ -21,7 +23,7 @@ class Cause(NamedTuple):
 
 
 class Refusal(HeadraceError):
-    """One rank's error, which all ranks raise."""
+    """An error that one rank found and all ranks raise. `rank` is the one that found it."""
 
     def __init__(self, message: str, rank: int) -> None:
         super().__init__(message)
@@ -29,15 +31,19 @@ class Refusal(HeadraceError):
 
 
 class Terminated(BaseException):
-    """What KeyboardInterrupt is to SIGINT, for SIGTERM."""
+    """Raised on SIGTERM, as KeyboardInterrupt is on SIGINT."""
 
 
 def may_follow(error: BaseException) -> bool:
-    """Whether another rank's end would explain the error. torchrun answers one with SIGTERM to the rest."""
+    """Whether the error may be only a result of another rank's end, and so not the cause to report.
+
+    That end breaks the connections to the rank, and torchrun answers it with SIGTERM to the rest.
+    """
     return isinstance(error, Terminated | dist.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))
 
 
 def raised(error: BaseException, rank: int, hosts: Sequence[str]) -> Cause:
+    """Describes an exception or a signal. Only an unexpected exception comes with its traceback."""
     rank = error.rank if isinstance(error, Refusal) else rank
     who = _named([rank], hosts)
     if isinstance(error, KeyboardInterrupt):
@@ -52,15 +58,18 @@ def raised(error: BaseException, rank: int, hosts: Sequence[str]) -> Cause:
 
 
 def died(rank: int, hosts: Sequence[str]) -> Cause:
+    """Describes a rank whose process ended with no report."""
     reasons = "It was killed, as when its machine runs out of memory, or it crashed."
     return Cause(rank, f"error: {_named([rank], hosts)} died without a word. {reasons}")
 
 
 def orphaned(rank: int, hosts: Sequence[str]) -> Cause:
+    """Describes a rank whose launcher has ended."""
     return Cause(rank, f"error: the torchrun that started {_named([rank], hosts)} is gone")
 
 
 def silent(ranks: Sequence[int], seconds: float, hosts: Sequence[str]) -> Cause:
+    """Describes ranks whose heartbeats have stopped."""
     return Cause(
         ranks[0],
         f"error: nothing was heard from {_named(ranks, hosts)} for {seconds:.0f} s (see parallel.timeout). "
@@ -69,10 +78,11 @@ def silent(ranks: Sequence[int], seconds: float, hosts: Sequence[str]) -> Cause:
 
 
 def stalled(statuses: Mapping[int, Status], seconds: float, hosts: Sequence[str]) -> Cause:
+    """Describes a job that makes no progress, by listing what its ranks wait for, the likeliest culprit first."""
     awaited = {peer for status in statuses.values() for wait in status.waits for peer in wait.peers}
 
     def blame(rank: int) -> tuple[int, bool]:
-        """After a stuck transfer or device comes a rank that is expected on a channel, and is on none."""
+        """Sorts a stuck transfer or device first, and then a rank that is expected on a channel but is on none."""
         waits = statuses[rank].waits
         absent = rank in awaited and not any(wait.peers for wait in waits)
         return min(For.PEERS, *(wait.kind for wait in waits)), not absent
@@ -87,6 +97,7 @@ def stalled(statuses: Mapping[int, Status], seconds: float, hosts: Sequence[str]
 
 
 def listed(ranks: Sequence[int]) -> str:
+    """Writes ranks for a message, as in "rank 2" or "ranks 0, 1"."""
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
 
 

@@ -1,4 +1,7 @@
-"""Messages and collectives between ranks, with a gloo group for each channel.
+"""Moves tensors between ranks during a step: sends, all-gathers and reduce-scatters.
+
+A *channel* is some ranks and a purpose, such as the hidden states that go from rank 0 to rank 1. Each has a gloo group
+of its own. On GPUs its ranks only meet there, and NCCL carries the data.
 
 An NCCL kernel spins on the GPU until its peer's has started, and CUDA does not promise that anything else makes
 progress meanwhile: loading a kernel or freeing memory waits for the GPU to drain, and blocks other threads' launches.
@@ -37,7 +40,7 @@ _TOKEN_TAG = 1
 
 
 class _Words(NamedTuple):
-    """What a channel's lane may be waiting for. They are made once, since every message needs them at hand."""
+    """How a report of a stall describes a channel's waits. The texts are made once, since every message needs them."""
 
     peers: list[int]
     meeting: str
@@ -52,10 +55,13 @@ class _Words(NamedTuple):
 
 
 class Links:
-    """One thread at a time uses a channel, and its ranks make the same calls on it in the same order."""
+    """This rank's connections, with a process group for each channel that it is on.
+
+    One thread at a time may use a channel, and its ranks must make the same calls on it in the same order.
+    """
 
     def __init__(self, world: World, channels: Iterable[Channel]) -> None:
-        """Every rank passes the channels of all ranks."""
+        """Connects the channels, and tries each with known values. Every rank passes the channels of all ranks."""
         self._world = world
         self._in_flight = threading.Lock()
         self._groups: dict[Channel, dist.ProcessGroup] = {}
@@ -79,7 +85,8 @@ class Links:
                 if world.rank in channel.ranks:
                     self._groups[channel] = group
                     faults.append(self._try(channel))
-        for rank, theirs in enumerate(world.gather(list(filter(None, faults)))):
+        faults_by_rank = world.gather([fault for fault in faults if fault])
+        for rank, theirs in enumerate(faults_by_rank):
             if theirs:
                 self.close()
                 raise Refusal(theirs[0], rank)
@@ -94,18 +101,18 @@ class Links:
                 dist.recv(tensor, source, group)
 
     def gather(self, channel: Channel, whole: Tensor) -> None:
-        """Fills in the other ranks' shards of a flat tensor."""
+        """All-gathers in place: fills in the other ranks' shards of a flat tensor."""
         data = whole.view(torch.uint8)
         with self._agreed(channel) as group:
             getattr(dist, _ALL_GATHER)(data, self._world.shard_of(data, channel.ranks), group=group)
 
     def scatter(self, channel: Channel, whole: Tensor) -> None:
-        """Leaves the sum over the ranks in this rank's shard of a flat tensor. The other shards are then undefined."""
+        """Reduce-scatters in place: leaves the ranks' sum in this rank's shard. The other shards are then undefined."""
         with self._agreed(channel) as group:
             getattr(dist, _REDUCE_SCATTER)(self._world.shard_of(whole, channel.ranks), whole, group=group)
 
     def tally(self, channel: Channel, values: list[float]) -> list[float]:
-        """Sums on the host, and so needs no lock. All ranks get the same bits."""
+        """Sums a few numbers over the channel's ranks, which all get the same bits. It uses gloo, so needs no lock."""
         tensor = torch.tensor(values, dtype=torch.float64)
         with self._meeting(channel):
             dist.all_reduce(tensor, group=self._groups[channel])
@@ -118,7 +125,7 @@ class Links:
             dist.destroy_process_group(self._groups.pop(min(self._groups)))
 
     def _try(self, channel: Channel) -> str | None:
-        """Says what is wrong, if known values do not cross intact. A hang is for the watch to find."""
+        """Sends known values, and says what is wrong if they do not arrive intact. The watchdog finds a hang."""
         world = self._world
         given, part, expected = patterns.trial(channel, world.rank)
         tensor = given.to(world.device)
@@ -136,6 +143,7 @@ class Links:
 
     @contextlib.contextmanager
     def _agreed(self, channel: Channel) -> Iterator[dist.ProcessGroup]:
+        """Meets the channel's other ranks by the module's four steps, and yields the group for one transfer."""
         group, stream = self._groups[channel], Stream.in_use(self._world.device)
         ranks, token = sorted(channel.ranks), torch.zeros(1)
         place = ranks.index(self._world.rank)
@@ -155,4 +163,5 @@ class Links:
 
 
 def _communicator(channel: Channel) -> tuple[int, ...]:
+    """Returns the key under which channels between the same ranks share an NCCL communicator."""
     return tuple(sorted(channel.ranks))

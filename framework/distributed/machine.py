@@ -1,4 +1,4 @@
-"""The cores and host memory that this process may use."""
+"""Finds the cores and host memory that this process may use, and shares the cores among a machine's ranks."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ _ENOUGH_THREADS = 16  # with so many, the update waits for memory and no longer 
 
 
 class Cores(NamedTuple):
-    """Those that a rank could run on."""
+    """The cores that a rank could run on."""
 
     host: str
     allowed: frozenset[int]
@@ -29,7 +29,7 @@ class Cores(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """Where a rank runs."""
+    """The cores that a rank runs on, and how many threads it uses."""
 
     cores: frozenset[int]
     threads: int
@@ -37,9 +37,9 @@ class Binding(NamedTuple):
 
 
 def binding_of(ranks: Sequence[Cores], rank: int, quota: float, bind: bool | None = None) -> Binding:
-    """Chooses between a rank's NUMA node and all its allowed cores, alike for all the ranks of a machine.
+    """Chooses whether a rank runs on its GPU's NUMA node or on all its allowed cores. A machine's ranks choose alike.
 
-    Near memory is faster, but not enough to make up for most of the cores. `bind` overrules the choice.
+    Near memory is faster, but not enough to make up for losing most of the cores. `bind` overrules the choice.
     """
     bound = [(cores.host, cores.near) for cores in ranks]
     unbound = [(cores.host, cores.allowed) for cores in ranks]
@@ -55,7 +55,7 @@ def binding_of(ranks: Sequence[Cores], rank: int, quota: float, bind: bool | Non
 
 
 def cores_near(device: torch.device) -> frozenset[int]:
-    """The allowed cores, narrowed to the GPU's NUMA node where that is known."""
+    """Returns the allowed cores, narrowed to the GPU's NUMA node where that is known."""
     allowed = frozenset(os.sched_getaffinity(0))
     if device.type != "cuda":
         return allowed
@@ -65,13 +65,14 @@ def cores_near(device: torch.device) -> frozenset[int]:
 
 
 def cores_of_node(pci_address: str, root: Path = ROOT) -> frozenset[int]:
+    """Returns the cores on a PCI device's NUMA node, or none if Linux does not say which node that is."""
     node = _read(root / "sys/bus/pci/devices" / pci_address / "numa_node")
     spans = [span.split("-") for span in _read(root / f"sys/devices/system/node/node{node}/cpulist").split(",") if span]
     return frozenset(core for span in spans for core in range(int(span[0]), int(span[-1]) + 1))
 
 
 def share_of(claims: Sequence[tuple[str, frozenset[int]]], rank: int, quota: float = math.inf) -> int:
-    """A rank's thread count, given each rank's machine and cores. A core is split among those who may use it."""
+    """Returns a rank's thread count, from each rank's machine and cores. A core is split among all who may use it."""
     host, cores = claims[rank]
     neighbours = [theirs for name, theirs in claims if name == host]
     share = math.fsum(1 / sum(core in theirs for theirs in neighbours) for core in cores)
@@ -79,13 +80,16 @@ def share_of(claims: Sequence[tuple[str, frozenset[int]]], rank: int, quota: flo
 
 
 def run_on(cores: frozenset[int], threads: int) -> None:
-    """Threads started from here on inherit the cores, and the memory that they touch first lands on that node."""
+    """Confines the calling thread to `cores`, and sets torch's thread count.
+
+    Threads started from here on inherit the cores, and the memory that they touch first lands on that NUMA node.
+    """
     os.sched_setaffinity(0, cores)
     torch.set_num_threads(threads)  # torchrun sets OMP_NUM_THREADS=1
 
 
 def cpu_quota(root: Path = ROOT) -> float:
-    """How many cores' worth of time the control groups allow."""
+    """Returns how many cores' worth of time the control groups allow, as in a container with a CPU limit."""
     quota = math.inf
     for group in _control_groups("cpu", root):
         version_1 = [_read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
@@ -96,6 +100,7 @@ def cpu_quota(root: Path = ROOT) -> float:
 
 
 def free_host_memory(root: Path = ROOT) -> int:
+    """Returns the bytes that can still be allocated, within the control groups' limits. File cache counts as free."""
     free = psutil.virtual_memory().available
     for group in _control_groups("memory", root):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
@@ -108,11 +113,12 @@ def free_host_memory(root: Path = ROOT) -> int:
 
 
 def free_shared_memory() -> int:
-    """The bytes that /dev/shm can still take."""
+    """Returns the bytes that /dev/shm can still take."""
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
 
 
 def used_host_memory() -> int:
+    """Returns this process's resident bytes."""
     return psutil.Process().memory_info().rss
 
 

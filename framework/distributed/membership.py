@@ -1,4 +1,4 @@
-"""This process's time among the ranks: connecting to them, and keeping its one watch."""
+"""Connects this process to the other ranks, and keeps its one watchdog from then until it leaves."""
 
 import atexit
 import os
@@ -24,6 +24,7 @@ _watch: Watchdog | None = None
 
 
 def begin(rank: int, size: int, timeout: float) -> None:
+    """Connects to the other ranks and starts the watchdog, unless that has been done."""
     global _watch
     if _watch is None:
         group, machines = _connect(rank, size, max(timeout, _LEAST_SECONDS_TO_JOIN))
@@ -32,10 +33,12 @@ def begin(rank: int, size: int, timeout: float) -> None:
 
 
 def is_member() -> bool:
+    """Whether this process is between `begin` and `end`."""
     return _watch is not None
 
 
 def end() -> None:
+    """Waits until all ranks are leaving, and stops the watchdog."""
     global _watch
     if _watch is not None:
         _watch.leave()
@@ -43,19 +46,20 @@ def end() -> None:
 
 
 def report(error: BaseException) -> None:
+    """Tells the watchdog of an error, which ends the job. Any thread may call this."""
     if watch := _watch:
         watch.report(error)
 
 
 def fail(error: BaseException) -> NoReturn:
-    """Ends the job. Before the ranks have joined or after they have left, the error is the caller's."""
+    """Ends the job with this error. Before the ranks have joined or after they have left, it only raises it."""
     if _watch is None:
         raise error
     _watch.fail(error)
 
 
 def _connect(rank: int, size: int, seconds: float) -> tuple[dist.ProcessGroup | None, list[Machine]]:
-    """The default group, then the watch's. torch has one time-out for connecting and for use, so a thread connects."""
+    """Makes the default process group, and returns a second one for the watchdog, with every rank's machine."""
     own = Machine(socket.gethostname(), os.environ.get("GROUP_RANK", ""))
     if size == 1:
         return None, [own]
@@ -74,6 +78,7 @@ def _connect(rank: int, size: int, seconds: float) -> tuple[dist.ProcessGroup | 
         except Exception as error:
             group.set_exception(error)
 
+    # torch has one time-out for connecting and for use. So a thread connects with none, and this one keeps the time.
     threading.Thread(target=connect, name="headrace join", daemon=True).start()
     try:
         return group.result(seconds), machines
@@ -93,11 +98,13 @@ def _stay_on_this_machine(size: int) -> None:
 
 
 def _fresh_store(rank: int, size: int) -> dist.Store:
-    """After a restart, torchrun's store still holds the last attempt's addresses, and machines count restarts apart.
+    """Returns a part of torchrun's key-value store that no earlier attempt at the job has used.
 
-    So rank 0 makes up a prefix, and tells it to each rank under a name that that rank has just made up.
+    After a restart the store still holds the last attempt's addresses, and machines count restarts apart. So rank 0
+    makes up a prefix, and tells it to each rank under a name that that rank has just made up.
     """
-    store, own = next(dist.rendezvous("env://", rank, size, timeout=NEVER))[0], uuid.uuid4().hex
+    store = next(dist.rendezvous("env://", rank, size, timeout=NEVER))[0]
+    own = uuid.uuid4().hex
     if rank:
         store.set(f"headrace/rank/{rank}", own)
         prefix = store.get(f"headrace/prefix/{own}").decode()
@@ -106,13 +113,14 @@ def _fresh_store(rank: int, size: int) -> dist.Store:
     untold = list(range(1, size))
     while untold := [other for other in untold if not store.check([f"{own}/{other}"])]:
         for other in untold:
-            store.set(f"headrace/prefix/{store.get(f'headrace/rank/{other}').decode()}", own)
+            their_name = store.get(f"headrace/rank/{other}").decode()
+            store.set(f"headrace/prefix/{their_name}", own)
         time.sleep(0.01)
     return dist.PrefixStore(own, store)
 
 
 def _at_exit() -> None:
-    """For a script that does not leave. The interpreter cannot end while the watch is inside gloo."""
+    """Leaves for a script that has not, since the interpreter cannot end while the watchdog is inside gloo."""
     if _watch is not None and (error := getattr(sys, "last_value", None)):
         _watch.fail(error)
     end()

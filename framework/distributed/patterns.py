@@ -1,4 +1,4 @@
-"""Known values for trying a channel, since a link can lose or spoil data with no error."""
+"""Makes known values for trying a channel at start-up, since a link can lose or spoil data with no error."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ _COUNT = 1 << 18  # 1 MiB, which is past what transports carry inline, and still
 
 
 def trial(channel: Channel, rank: int) -> tuple[Tensor, slice, Tensor]:
-    """What `rank` passes to the channel, the part of it that is defined afterwards, and what that must be."""
+    """Returns the tensor that `rank` passes to the channel, the part that is defined afterwards, and its due value."""
     ranks = channel.ranks
     width, place = _COUNT // len(ranks), ranks.index(rank)
     whole, shard = slice(0, width * len(ranks)), slice(width * place, width * (place + 1))

@@ -1,4 +1,7 @@
-"""SIGINT and SIGTERM, for a process whose main thread may be deep inside torch, where no handler runs."""
+"""Handles SIGINT and SIGTERM, which either end the job or wait until the step can be saved.
+
+Python runs a handler only on the main thread, which may be deep inside torch. So another thread listens too.
+"""
 
 import contextlib
 import os
@@ -18,11 +21,13 @@ _ECHO_SECONDS = 1.0  # launchers and shells may each pass on the same signal
 
 @dataclass
 class _Deferral:
+    """The first signal that arrived inside `deferred`, and when."""
+
     name: str | None = None
     since: float = 0.0
 
     def takes(self, number: int) -> bool:
-        """All but a second Ctrl-C."""
+        """Notes a signal, and returns whether it can wait. All can but a second Ctrl-C."""
         if self.name is None:
             self.name, self.since = signal.Signals(number).name, time.monotonic()
             if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -35,7 +40,7 @@ _deferral: _Deferral | None = None
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Caught signals then end nothing. The caller looks at `received`, and stops where it can save."""
+    """Keeps caught signals from ending the job. The caller looks at `received`, and stops where it can save."""
     global _deferral
     _deferral = _Deferral()
     try:
@@ -45,18 +50,24 @@ def deferred() -> Iterator[None]:
 
 
 def received() -> str | None:
+    """Returns the name of the signal that has been deferred, if any."""
     return _deferral.name if _deferral else None
 
 
 def catch(report: Callable[[BaseException], None]) -> None:
-    """SIGTERM no longer ends the process at once, since torchrun sends it before the real cause is printed."""
+    """Passes both signals to `report` as exceptions, and raises them in the main thread.
+
+    SIGTERM then no longer ends the process at once, since torchrun sends it before the real cause is printed.
+    """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
 
     def listen() -> None:
-        while (number := os.read(reader, 1)[0]) not in _ERRORS or (_deferral and _deferral.takes(number)):
-            pass
-        report(_ERRORS[number]())
+        while True:
+            number = os.read(reader, 1)[0]
+            if number in _ERRORS and not (_deferral and _deferral.takes(number)):
+                report(_ERRORS[number]())
+                return
 
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     signal.signal(signal.SIGTERM, _unwind)
@@ -66,6 +77,7 @@ def catch(report: Callable[[BaseException], None]) -> None:
 
 
 def release() -> None:
+    """Gives both signals their default handlers back, after `catch`."""
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is _unwind:
@@ -73,7 +85,7 @@ def release() -> None:
 
 
 def interrupt_main() -> None:
-    """Lets the main thread close its files and give the terminal back, if signals are caught."""
+    """Interrupts the main thread, if signals are caught, so that it closes its files and gives the terminal back."""
     global _deferral
     _deferral = None
     if signal.getsignal(signal.SIGTERM) is _unwind:

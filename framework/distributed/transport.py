@@ -1,4 +1,4 @@
-"""What NCCL needs of a machine, and what to tell the user when a link fails."""
+"""Checks that a machine has what NCCL needs, and tells the user what to try when a link fails."""
 
 import contextlib
 import itertools
@@ -49,7 +49,7 @@ def uses_shared_memory(gpus: Collection[int]) -> bool:
 
 
 def advice(device: torch.device) -> str:
-    """What to try when a link hangs or corrupts data."""
+    """Returns what the user can try when a link hangs or corrupts data."""
     if device.type != "cuda":
         return "Check the network between them."
     return (

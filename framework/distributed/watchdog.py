@@ -29,13 +29,17 @@ _PATIENCE = 10.0  # for a rank that is slow to answer once there is a cause
 
 
 class Machine(NamedTuple):
+    """Where a rank runs: its host, and the torchrun there that started it."""
+
     host: str
     agent: str  # each has its own log, even on one host
 
 
 class Watchdog:
+    """Exchanges heartbeats on threads of its own, and ends the process with the job's first cause of failure."""
+
     def __init__(self, group: dist.ProcessGroup | None, rank: int, machines: Sequence[Machine], timeout: float) -> None:
-        """Watches the calling thread and the lanes. A single rank has no group."""
+        """Starts watching the calling thread and the lanes. A single rank has no group."""
         self._rank, self._machines, self._hosts = rank, machines, [machine.host for machine in machines]
         self._main = threading.get_ident()
         self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
@@ -58,14 +62,14 @@ class Watchdog:
         self._monitor = _start(self._keep_watch)
 
     def report(self, error: BaseException) -> None:
-        """Ends the job, unless something else does first. Any thread may call this."""
+        """Ends the job with this error, unless something else ends it first. Any thread may call this."""
         cause, follows = causes.raised(error, self._rank, self._hosts), causes.may_follow(error)
         if follows and self._talks:
             self._over.wait(_FOLLOWER_DELAY)
         self._put_forward(cause, follows)
 
     def fail(self, error: BaseException) -> NoReturn:
-        """For the main thread, once it has nothing left to tidy up."""
+        """Reports an error and waits for the end. The main thread calls this once it has nothing left to tidy up."""
         self._unwound.set()
         self.report(error)
         self._monitor.join()
@@ -82,6 +86,7 @@ class Watchdog:
                 talk.join(_PATIENCE)
 
     def _ask(self, line: Line, peer: int) -> None:
+        """Reports to rank 0 once a beat, until it answers that the job is over. Every other rank runs this."""
         try:
             while not self._over.is_set():
                 own = self._own[0] if self._own else None
@@ -97,6 +102,7 @@ class Watchdog:
             self._conclude(causes.died(peer, self._hosts), self._speaks_unbidden())
 
     def _answer(self, line: Line, peer: int) -> None:
+        """Answers one rank's beats, until it has been told that the job is over. Rank 0 runs this for each."""
         try:
             done = False
             while not done:
@@ -119,6 +125,7 @@ class Watchdog:
             self._conclude(causes.died(peer, self._hosts))
 
     def _keep_watch(self) -> None:
+        """Looks once a beat for silence, a stall, a lost launcher or a failed lane, and ends a failed job's process."""
         last = lanes_were_well = time.monotonic()
         while not self._over.wait(self._beat):
             now = time.monotonic()
@@ -141,6 +148,7 @@ class Watchdog:
             self._end(self._cause)
 
     def _put_forward(self, cause: Cause, follows: bool = False) -> None:
+        """Proposes a cause. Rank 0 accepts its own at once, and another rank sends it with an early beat."""
         if self._rank == 0:
             self._conclude(cause)
         elif self._own is None:
@@ -154,16 +162,18 @@ class Watchdog:
                 self._conclude(None)
 
     def _conclude(self, cause: Cause | None, speak: bool = True) -> None:
+        """Settles how the job ends, unless that is settled already. With no cause, it has ended well."""
         with self._lock:
             if not self._over.is_set():
                 self._cause, self._speaks = cause, speak
                 self._over.set()
 
     def _speaks_unbidden(self) -> bool:
-        """With no word from rank 0, the lowest other rank of each machine prints."""
+        """Whether this rank prints the cause with no word from rank 0. The lowest other rank of each machine does."""
         return self._rank == 0 or self._rank == self._machines.index(self._machines[self._rank], 1)
 
     def _end(self, cause: Cause) -> NoReturn:
+        """Prints the cause if this rank is to, gives the main thread a moment to tidy up, and exits."""
         try:
             if self._speaks:
                 here = self._machines[cause.rank] == self._machines[self._rank]

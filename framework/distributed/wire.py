@@ -23,7 +23,7 @@ _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 def all_gather(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
-    """Every rank's value, over a gloo group."""
+    """Returns every rank's value, on every rank of a gloo group."""
     data, ranks = encode(value), dist.get_world_size(group)
     sizes = torch.zeros(ranks, 1, dtype=torch.int64)
     dist.all_gather(list(sizes), torch.tensor([len(data)]), group)
@@ -35,10 +35,15 @@ def all_gather(value: Value, group: dist.ProcessGroup | None = None) -> list[Val
 
 
 def encode(value: object) -> bytes:
+    """Writes a value as JSON that keeps its types.
+
+    It may hold scalars, paths, plain containers, and this package's enums, errors, named tuples and frozen dataclasses.
+    """
     return json.dumps(_plain(value), separators=(",", ":")).encode()
 
 
 def decode(data: bytes) -> Any:
+    """Rebuilds what `encode` wrote, and refuses a class from outside this package."""
     return _built(json.loads(data))
 
 
@@ -82,7 +87,7 @@ def _built(plain: Any) -> Any:
 
 
 def _own_class(name: str) -> Any:
-    """Only from a module that is imported already."""
+    """Finds one of this package's classes by name, only in a module that is imported already."""
     module, _, attribute = name.partition(":")
     kind = vars(sys.modules[module]).get(attribute) if module in sys.modules else None
     if not isinstance(kind, type) or not kind.__module__.startswith("framework."):

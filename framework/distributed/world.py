@@ -1,4 +1,4 @@
-"""This process among the ranks: its device, its cores, and small exchanges with the others."""
+"""Joins the job's ranks, gives this one its device and its cores, and exchanges small values with the others."""
 
 import contextlib
 import os
@@ -24,6 +24,8 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class ParallelConfig:
+    """The `parallel` config group. `data` is the number of replicas of the pipeline, and `timeout` is in seconds."""
+
     data: int = 1
     share_gpu: bool = False
     timeout: float = 120.0
@@ -36,7 +38,11 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class World:
-    """The replicas of one position in the pipeline are neighbours, so that they share a machine where they can."""
+    """This rank's place in the job, and its exchanges with the other ranks on the host.
+
+    The ranks form `replicas` copies of a pipeline that has `depth` positions. The replicas of one position have
+    neighbouring ranks, so that they share a machine where they can.
+    """
 
     device: torch.device
     rank: int = 0
@@ -60,7 +66,7 @@ class World:
         return self.rank % self.replicas
 
     def on_mesh(self, replicas: int) -> "World":
-        """The same ranks as `replicas` pipelines. Every rank calls this."""
+        """Arranges the same ranks as `replicas` pipelines, and returns that world. Every rank calls this."""
         _require_whole_pipelines(self.size, replicas)
         if self.size == 1:
             return self
@@ -72,19 +78,20 @@ class World:
         return replace(self, replicas=replicas, mesh=mesh)
 
     def shard_of(self, whole: Tensor, holders: Sequence[int]) -> Tensor:
-        """This rank's part of a flat tensor. NCCL works in place when it lies at the rank's offset in the whole."""
+        """Returns this rank's part of a flat tensor, as a view. NCCL works in place on a shard at that offset."""
         return whole.view(len(holders), -1)[holders.index(self.rank)]
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank. It is also a barrier. `wire.py` says which types can be sent."""
+        """Returns every rank's value, on every rank. It is also a barrier. `wire.py` says which types can be sent."""
         return _gather(value, self.size)
 
     def require_same(self, value: object, message: str) -> None:
+        """Raises `message` on every rank unless all pass the same value."""
         if any(other != value for other in self.gather(value)):
             raise Refusal(message, 0)
 
     def gather_replicas(self, value: Value) -> list[Value]:
-        """`gather` among the ranks at this position."""
+        """Does `gather` among the ranks at this position in the pipeline."""
         if self.replicas == 1:
             return [value]
         assert self.mesh is not None
@@ -108,7 +115,10 @@ class World:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """A barrier after work that needs no other rank. If any rank is refused in it, all raise that error."""
+        """Waits for all ranks at the end of the block. If any raises a `HeadraceError` in it, all raise that error.
+
+        The work inside must need no other rank.
+        """
         refusal = None
         try:
             yield
@@ -119,11 +129,11 @@ class World:
                 raise Refusal(message, rank) from refusal
 
     def sum(self, values: list[float]) -> list[float]:
-        """Elementwise over the ranks, which all get the same bits."""
+        """Sums the values elementwise over the ranks, which all get the same bits."""
         return self.start_sum(torch.tensor(values, dtype=torch.float64))().tolist()
 
     def start_sum(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """The same for a CPU tensor, without waiting. The function that it returns does that."""
+        """Starts summing a CPU tensor over the ranks, in place. Returns a function that waits for the result."""
         work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
 
         def result() -> Tensor:
@@ -147,7 +157,7 @@ def join(device_name: str, config: ParallelConfig) -> World:
 
 
 def settled(device_name: str, config: ParallelConfig, rank: int, size: int) -> World:
-    """Gives this rank its device and its cores."""
+    """Gives this rank its device and its cores, and returns its world."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = choose_device(device_name, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.share_gpu)
     sharers = 1
@@ -161,7 +171,8 @@ def settled(device_name: str, config: ParallelConfig, rank: int, size: int) -> W
             os.environ["NCCL_HOSTID"] = f"headrace-{rank}"
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
-    binding = machine.binding_of(_gather(machine.Cores.of(device), size), rank, machine.cpu_quota(), config.numa_bind)
+    cores_by_rank = _gather(machine.Cores.of(device), size)
+    binding = machine.binding_of(cores_by_rank, rank, machine.cpu_quota(), config.numa_bind)
     if binding.threads < binding.threads_if_unbound and config.numa_bind is None:
         warn_once(
             f"Rank {rank} is bound to its GPU's NUMA node, where it has {binding.threads} cores of its "
@@ -172,7 +183,7 @@ def settled(device_name: str, config: ParallelConfig, rank: int, size: int) -> W
 
 
 def leave() -> None:
-    """Every rank calls this, and waits for the others."""
+    """Waits for the other ranks, and closes the connections to them. Every rank calls this."""
     membership.end()
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -180,7 +191,7 @@ def leave() -> None:
 
 @contextlib.contextmanager
 def joined(device_name: str, config: ParallelConfig) -> Iterator[World]:
-    """`join` and `leave` around a whole program, whose errors and signals then become the job's cause of failure."""
+    """Runs a whole program between `join` and `leave`. Its errors and signals become the job's cause of failure."""
     try:
         world = join(device_name, config)
         signals.catch(membership.report)
@@ -192,6 +203,7 @@ def joined(device_name: str, config: ParallelConfig) -> Iterator[World]:
 
 
 def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) -> torch.device:
+    """Returns a rank's device for the setting `name`, which is auto, cuda or cpu. Each local rank takes one GPU."""
     gpus = 0 if name == "cpu" else torch.cuda.device_count()
     if gpus == 0:
         require(name != "cuda", f"device=cuda, but torch {torch.__version__} finds no GPU")
@@ -207,7 +219,7 @@ def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) 
 
 
 def _meeting() -> contextlib.AbstractContextManager[None]:
-    """Notes the caller, since ranks that stall here have usually taken different paths."""
+    """Marks a wait for all ranks, and names the caller, since ranks that stall here usually took different paths."""
     places = ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
     callers = (
         f"{code.co_name} ({os.path.basename(code.co_filename)}:{line})"
