@@ -1,4 +1,4 @@
-"""Checks what `stream` is given."""
+"""Checks the arguments of `stream`, and puts each into one form."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +14,7 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def check_module(module: nn.Module) -> None:
+    """Refuses anything but an eager `nn.Module`."""
     require(isinstance(module, nn.Module), f"stream takes a torch.nn.Module, not a {type(module).__name__}")
     for name, part in module.named_modules():
         compiled = isinstance(part, torch.jit.ScriptModule) or is_compiled(part)
@@ -21,6 +22,7 @@ def check_module(module: nn.Module) -> None:
 
 
 def device_of(device: torch.device | str) -> torch.device:
+    """Returns the CPU or an existing GPU, the latter with its index."""
     try:
         target = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -34,6 +36,7 @@ def device_of(device: torch.device | str) -> torch.device:
 
 
 def budget_of(gpu_memory: int | str | None) -> int | None:
+    """Returns `gpu_memory` in bytes, or None for no limit."""
     budget = parse_size("gpu_memory", gpu_memory) if isinstance(gpu_memory, str) else gpu_memory
     require(
         budget is None or (type(budget) is int and budget > 0),
@@ -43,6 +46,7 @@ def budget_of(gpu_memory: int | str | None) -> int | None:
 
 
 def inputs_of(example: object) -> Inputs | None:
+    """Returns the example as the positional and the keyword arguments of a call."""
     if example is None:
         return None
     if isinstance(example, Mapping):

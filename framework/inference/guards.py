@@ -25,7 +25,10 @@ _METADATA = frozenset(
 
 
 class Guard:
-    """Of tensors that arrive together. They share its classes, so that switching it touches none of them."""
+    """Sends every torch op on some weights to `use`, while it is armed.
+
+    Weights that arrive together share one guard. They take its classes, so that switching it touches none of them.
+    """
 
     def __init__(self, kinds: Iterable[type], device: torch.device, use: Use) -> None:
         self._use = use
@@ -40,7 +43,10 @@ class Guard:
         self._switch(NO_TORCH_FUNCTION)
 
     def retire(self) -> None:
-        """Classes live until the garbage collector runs, and would keep pinned memory alive through `use`."""
+        """Disarms the guard for good, and lets go of `use`.
+
+        Classes live until the garbage collector runs, and would keep pinned memory alive through it.
+        """
         self.disarm()
         self._use = lambda function, args, kwargs: function(*args, **kwargs)  # for a copy of a weight
 
@@ -53,12 +59,16 @@ class Guard:
 
 
 def data_of(tensor: Tensor) -> Tensor:
-    """What `use` gets for `.data`, through which writes leave no trace in the version counter."""
+    """Returns `tensor.data` without setting off its guard.
+
+    A guard reports `.data` to `use` as this function, since writes through it leave no trace in the version counter.
+    """
     with unguarded():
         return Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yields the tensors among `values`, and in the lists and tuples among them."""
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -67,7 +77,10 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def replaced(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Goes into plain containers only: another, such as a cache, must keep its identity."""
+    """Applies `change` to each tensor in nested dicts, lists and tuples, and copies only the containers that change.
+
+    It goes into no other container, since one such as a cache must keep its identity.
+    """
     if isinstance(value, Tensor):
         return change(value)
     if type(value) is dict:
@@ -94,6 +107,7 @@ def _subclass(kind: type, use: Use) -> type:
 
 
 def _interceptor(device: torch.device, use: Use) -> object:
+    """Makes a `__torch_function__` that answers questions about metadata itself, and passes all else to `use`."""
     # transformers asks the first parameter where the inputs belong.
     place = {"device": device, "is_cuda": device.type == "cuda", "is_cpu": device.type == "cpu"}
 

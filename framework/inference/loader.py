@@ -1,4 +1,6 @@
-"""Carries out a plan.
+"""Carries out a `LoadPlan`: copies chunks of weights to the device ahead of their use, and waits for late ones.
+
+A chunk is in one of three states:
 
         upload_               first use: sync_device_
 away ----------> queued ------------------------------> arrived
@@ -30,7 +32,7 @@ AHEAD = 96 << 20
 
 @dataclass(eq=False)
 class Load:
-    """A chunk, and where it is."""
+    """One chunk of the plan, and where its weights are now."""
 
     order: int
     handle: Tensor  # all its bytes, wherever they are
@@ -53,6 +55,11 @@ class Load:
 
 
 class Loader:
+    """Moves a module's weights between the host and the device, following one plan.
+
+    A chunk either stays on the device until `clear`, or passes through a ring of slots in every call.
+    """
+
     def __init__(self, plan: LoadPlan, arena: Arena, lane: CopyLane) -> None:
         self.plan, self._arena, self._lane = plan, arena, lane
         self.loads = [self._load(order, chunk) for order, chunk in enumerate(plan.chunks)]
@@ -77,7 +84,7 @@ class Loader:
         return Load(order, handle, size, offsets, expected, chunk.passing, guard, slot)
 
     def attach(self) -> None:
-        """Takes over weights that are ordinary tensors over their host copies."""
+        """Takes the weights over and guards them. They must be ordinary tensors over their host copies."""
         for index in self.plan.in_place:
             for weight in self._arena.layers[index]:
                 weight.point_at(self._arena.in_place(weight))
@@ -87,6 +94,7 @@ class Loader:
             self._drop(load)
 
     def detach(self) -> None:
+        """Undoes `attach`: frees the device, and leaves ordinary tensors over the host copies."""
         self.clear()
         for load in self.loads:
             self._unbind(load)
@@ -99,6 +107,7 @@ class Loader:
             load.guard.retire()
 
     def clear(self) -> None:
+        """Waits for the device, copies changed weights back to the host, and frees the slots."""
         self._lane.drain()
         for load in self.loads:
             if load.queued:
@@ -111,17 +120,17 @@ class Loader:
             slot.free(borrowed)
 
     def warm_up(self) -> None:
-        """Binds the weights that stay, so that the first call is as quick as later ones."""
+        """Binds the weights that stay by loading them once, so that the first call is as quick as later ones."""
         self.acquire(load.first.tensor for load in self._staying)
         self.clear()
 
     def begin(self) -> None:
-        """Starts the link before the first weight is asked for."""
+        """Starts a call's first copies, before any weight is asked for."""
         self._lane.follow()
         self._queue([], 0)
 
     def acquire(self, tensors: Iterable[Tensor]) -> bool:
-        """Makes them all usable at once on the current stream. False if they were."""
+        """Makes these weights all usable at once on the current stream. Returns False if they were already."""
         loads = list(dict.fromkeys(load for tensor in tensors if (load := self._load_of.get(id(tensor)))))
         absent = [load for load in loads if not load.arrived]
         if absent:
@@ -140,6 +149,7 @@ class Loader:
         load.guard.disarm()
 
     def _use(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an op that a guard has caught, once its weights have arrived."""
         fetched = self.acquire(tensors_in((*args, *kwargs.values())))
         if function is data_of and (load := self._load_of.get(id(args[0]))):
             load.exposed = True
@@ -155,7 +165,8 @@ class Loader:
         for load in self._staying:
             if load.order >= order and (self.plan.at_once or ahead < AHEAD):
                 ahead += load.size
-                loads += [] if load.queued else [load]
+                if not load.queued:
+                    loads.append(load)
         if self._ring:
             loads += self._turn_ring([load for load in needed if load.passing], order)
             loads.sort(key=lambda load: (load not in needed, (load.order - order) % len(self.loads)))
@@ -199,13 +210,15 @@ class Loader:
             if len(wanted) < len(self._ring):
                 wanted[load] = None
         missing = [load for load in wanted if not load.queued]
-        for load, slot in zip(missing, [slot for slot, old in self._ring.items() if old not in wanted], strict=False):
+        reusable = [slot for slot, old in self._ring.items() if old not in wanted]
+        for load, slot in zip(missing, reusable, strict=False):
             if old := self._ring[slot]:
                 self._drop(old)
             self._ring[slot], load.slot = load, slot
         return missing
 
     def _drop(self, load: Load) -> None:
+        """Marks a chunk as away, after writing back any changes, and gives up its slot in the ring."""
         if load.queued and not load.arrived:
             self._lane.settle()
         if load.arrived:

@@ -1,4 +1,4 @@
-"""Times the layers and the link, and then the plans that those timings suggest."""
+"""Finds the fastest plan by measuring: first the layers and the link, then the plans that those timings suggest."""
 
 import contextlib
 import statistics
@@ -28,12 +28,15 @@ _LINK_SAMPLE = 256 << 20
 
 @dataclass(frozen=True)
 class Bench:
+    """Times a module's example call under different plans."""
+
     layers: tuple[Layer, ...]
     arena: Arena
     lane: CopyLane
     run: Callable[[Loader], object]  # the example
 
     def fastest(self) -> LoadPlan:
+        """Returns the plan whose cold call, with no weight on the device yet, takes the least time."""
         used = [(index, layer) for index, layer in enumerate(self.layers) if layer.expected and self.arena.readable]
         readable = frozenset(index for index, layer in used if layer.table or layer.vectors)
         timings = self.timings(readable)
@@ -45,7 +48,10 @@ class Bench:
         return self.race([replace(cut, at_once=best.at_once) for cut in cuts])
 
     def race(self, plans: Sequence[LoadPlan]) -> LoadPlan:
-        """The fastest cold. That shows what no layer's own time does, such as reads that queue behind a copy."""
+        """Times a cold call under each plan, over several rounds, and returns the fastest plan.
+
+        A whole call shows what no layer's own time does, such as reads that queue behind a copy.
+        """
         # A shared CPU's speed moves within a second, so times count only against those of the same round.
         ratios: dict[LoadPlan, list[float]] = {plan: [] for plan in plans}
         deadline = time.perf_counter() + SECONDS
@@ -59,6 +65,7 @@ class Bench:
         return min(ratios, key=lambda plan: statistics.median(ratios[plan]))
 
     def timings(self, readable: frozenset[int]) -> planner.Timings:
+        """Measures the link and each expected layer. The `readable` layers are also timed in place in host memory."""
         count = sum(layer.expected for layer in self.layers)
         with self._following(self._layer_by_layer()) as loader:
             per_chunk = self._hand_off(loader) / count
@@ -81,7 +88,7 @@ class Bench:
             loader.close()
 
     def _seconds(self, work: Callable[[], object]) -> tuple[float, float]:
-        """Until the CPU is done with it, and until the device is."""
+        """Runs `work`, and returns the time until the CPU is done with it, and until the device is."""
         self.lane.drain()
         start = time.perf_counter()
         work()
@@ -114,17 +121,19 @@ class Bench:
         return source.numel() / best
 
     def _per_layer(self, loader: Loader, count: int) -> tuple[list[float], list[float]]:
-        """On the CPU and on the device, with everything there."""
+        """Returns each layer's time on the CPU and on the device, with all weights there."""
         loader.acquire(weight.tensor for layer in self.arena.layers[:count] for weight in layer)
         launch, whole = min(self._seconds(lambda: self.run(loader)) for _ in range(REPEATS))
         runs = [_Stopwatch(self, count).laps(loader) for _ in range(REPEATS)]
-        cpu, gpu = ([min(laps) for laps in zip(*side, strict=True)] for side in zip(*runs, strict=True))
+        cpu_runs, gpu_runs = zip(*runs, strict=True)
+        cpu = [min(laps) for laps in zip(*cpu_runs, strict=True)]
+        gpu = [min(laps) for laps in zip(*gpu_runs, strict=True)]
         # The stopwatch's own cost is spread over the layers, so it can be scaled away.
         return [lap * launch / sum(cpu) for lap in cpu], [lap * min(whole / sum(gpu), 1.0) for lap in gpu]
 
 
 class _Stopwatch:
-    """Starts a lap at the first use of each layer."""
+    """Times the layers in one run of the example, by starting a lap at the first use of each."""
 
     def __init__(self, bench: Bench, count: int) -> None:
         self._bench, self._layers, self._stream = bench, bench.arena.layers[:count], Stream.in_use(bench.lane.device)

@@ -1,4 +1,7 @@
-"""What is loaded, in which copies, and what is read in place. The plans here need no timings."""
+"""Describes how a streamed module is loaded: which weights go in which copy, and which are read in place.
+
+The two plans that need no timings are made here. `planner.py` makes those that do.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -33,6 +36,11 @@ class Chunk:
 
 @dataclass(frozen=True)
 class LoadPlan:
+    """The copies that bring a module's layers to the device, and the layers that kernels read from the host instead.
+
+    `slots` is the size of the *ring*: the device buffers that take turns to hold the chunks that cannot stay.
+    """
+
     layers: tuple[Layer, ...]
     chunks: tuple[Chunk, ...]
     in_place: frozenset[int] = frozenset()
@@ -43,6 +51,7 @@ class LoadPlan:
         return sum(self.layers[index].size for index in chunk.layers)
 
     def expects(self, chunk: Chunk) -> bool:
+        """Whether a call is expected to use this chunk. If not, it loads on demand."""
         return self.layers[chunk.layers[0]].expected
 
     @property
@@ -51,7 +60,7 @@ class LoadPlan:
 
     @property
     def loaded_bytes(self) -> int:
-        """What a cold call copies."""
+        """The bytes that a cold call copies."""
         return sum(self.size(chunk) for chunk in self.chunks if self.expects(chunk))
 
     def __str__(self) -> str:
@@ -71,11 +80,12 @@ class LoadPlan:
 
 
 def packed(layers: Sequence[Layer], indices: Sequence[int], limit: int) -> Iterator[range]:
-    """Runs of neighbours of at most `limit` bytes, or of one layer."""
+    """Groups these layers into runs of neighbours. A run has at most `limit` bytes, or is a single layer."""
     run, size = range(0), 0
     for index in indices:
         layer = layers[index]
-        if run and index == run.stop and size + layer.size <= limit and layer.expected == layers[run[0]].expected:
+        continues_run = bool(run) and index == run.stop and layer.expected == layers[run[0]].expected
+        if continues_run and size + layer.size <= limit:
             run, size = range(run.start, index + 1), size + layer.size
         else:
             yield from [run] if run else []
@@ -84,6 +94,7 @@ def packed(layers: Sequence[Layer], indices: Sequence[int], limit: int) -> Itera
 
 
 def load_everything(layers: Sequence[Layer]) -> LoadPlan:
+    """Plans to copy all layers in order, in a few large chunks."""
     limit = max(CHUNK, sum(layer.size for layer in layers) // 8)
     # Nothing overlaps the first copy, so it is short.
     first = list(itertools.islice(packed(layers, range(len(layers)), CHUNK // 8), 1))
@@ -92,7 +103,7 @@ def load_everything(layers: Sequence[Layer]) -> LoadPlan:
 
 
 def within(layers: Sequence[Layer], budget: int, in_place: frozenset[int] = frozenset()) -> LoadPlan:
-    """Keeps what fits beside a ring, through which the rest passes in every call."""
+    """Plans for `budget` bytes on the device. What fits stays, and the rest passes through a ring in every call."""
     sizes = {index: layer.size for index, layer in enumerate(layers) if index not in in_place}
     slots, slot_size = (0, 0) if sum(sizes.values()) <= budget else _ring(layers, sizes, budget)
     room, staying = budget - slots * slot_size, set()
@@ -107,7 +118,7 @@ def within(layers: Sequence[Layer], budget: int, in_place: frozenset[int] = froz
 
 
 def _ring(layers: Sequence[Layer], sizes: dict[int, int], budget: int) -> tuple[int, int]:
-    """The most slots, of the least size, that fit beside the layers that are too large for them."""
+    """Returns the most slots, and their least size, that fit beside the layers that are too large for them."""
 
     def need(slots: int, slot_size: int) -> int:
         return slots * slot_size + sum(size for size in sizes.values() if size > slot_size)
@@ -121,6 +132,7 @@ def _ring(layers: Sequence[Layer], sizes: dict[int, int], budget: int) -> tuple[
 
 
 def too_small(budget: int, names: Sequence[str], size: int) -> HeadraceError:
+    """Makes the error for a layer that exceeds the budget by itself."""
     return HeadraceError(
         f"gpu_memory is {format_size(budget)}, but the layer of {names[0]} needs {format_size(size)} by itself"
     )

@@ -1,4 +1,6 @@
-"""Turns timings into a few plans that are worth trying. Pure arithmetic.
+"""Turns timings into a few plans that are worth trying, with no tensors and no measuring.
+
+Each copy costs the CPU time, but a layer must wait for all of its chunk. So a plan trades copies against stalls:
 
 link   | chunk 0 |  chunk 1  |  chunk 2  |
 GPU     (stall)   | 0 | 1 |   | 2 |  3  | | 4 |      a layer starts when the GPU is free, its chunk has
@@ -17,7 +19,7 @@ CUTS = 2  # tried for each choice of what is read in place
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds, with an entry for each expected layer, from its first use to the next layer's."""
+    """What was measured, in seconds. The lists give each expected layer's time, from its first use to the next's."""
 
     launch: Sequence[float]  # on the CPU
     loaded: Sequence[float]  # on the GPU
@@ -26,11 +28,15 @@ class Timings:
     per_chunk: float  # on the CPU, to queue a copy and to wait for it
 
     def work(self, in_place: frozenset[int]) -> list[float]:
+        """Returns each layer's time on the GPU, if these layers are read in place."""
         return [self.in_place[index] if index in in_place else time for index, time in enumerate(self.loaded)]
 
 
 def candidates(layers: Sequence[Layer], timings: Timings, readable: frozenset[int]) -> list[LoadPlan]:
-    """The best cuts for each choice among the layers `readable` in place, starting with the choice of none."""
+    """Returns the plans to race: the best cuts for a few choices of which `readable` layers to read in place.
+
+    The first choice is to read none in place.
+    """
     gaining = frozenset(index for index in readable if _gain(layers[index], index, timings) > 0)
     tables = frozenset(index for index in gaining if layers[index].table)
     # A small layer among the tables would need a copy of its own.
@@ -45,12 +51,12 @@ def candidates(layers: Sequence[Layer], timings: Timings, readable: frozenset[in
 
 
 def cuts(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int]) -> list[LoadPlan]:
-    """From many chunks and short stalls to few and long."""
+    """Returns ways to cut the layers into chunks, from many chunks and short stalls to few and long."""
     return list(dict.fromkeys(_cut(layers, timings, in_place, slack) for slack in SLACKS))
 
 
 def latency(plan: LoadPlan, timings: Timings) -> float:
-    """Of a cold call."""
+    """Predicts the seconds that a cold call takes under this plan."""
     starts = {chunk.layers.start: chunk for chunk in plan.chunks}
     cpu = gpu = 0.0
     link = timings.per_chunk
@@ -65,16 +71,18 @@ def latency(plan: LoadPlan, timings: Timings) -> float:
 
 
 def _gain(layer: Layer, index: int, timings: Timings) -> float:
+    """Returns the seconds saved by reading a layer in place: its copy, less what its kernels lose."""
     return layer.size / timings.rate - (timings.in_place[index] - timings.loaded[index])
 
 
 def _cut(layers: Sequence[Layer], timings: Timings, in_place: frozenset[int], slack: float) -> LoadPlan:
-    """The fewest chunks whose stalls add at most `slack` to the latency of loading layer by layer."""
+    """Plans the fewest chunks whose stalls add at most `slack` to the latency of loading layer by layer."""
     work = timings.work(in_place)
     copied = [index not in in_place or layers[index].size <= SMALL for index in range(len(work))]
     arrival = list(itertools.accumulate(layers[at].size * copy / timings.rate for at, copy in enumerate(copied)))
     remaining = list(itertools.accumulate(reversed(work)))[::-1]
-    target = (1 + slack) * max(map(sum, zip(arrival, remaining, strict=True)), default=0.0)
+    layer_by_layer = max(map(sum, zip(arrival, remaining, strict=True)), default=0.0)
+    target = (1 + slack) * layer_by_layer
     runs: list[range] = []
     for index in sorted(set(range(len(work))) - in_place):
         if runs and all(copied[runs[-1].stop : index]) and arrival[index] + remaining[runs[-1].start] <= target:

@@ -1,4 +1,4 @@
-"""Device memory that comes and goes under lasting views, and the lane that fills it."""
+"""Holds a streamed module's device memory, and queues the copies that fill it."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ class Place:
 
 
 class CopyLane:
-    """A side stream, which the caller feeds so that no thread competes for the GIL. On the CPU, a thread."""
+    """Copies chunks to the device on a side stream, or on a thread if the device is the CPU.
+
+    The caller feeds the stream itself, so that no thread competes with it for the GIL.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -32,7 +35,7 @@ class CopyLane:
         self._last: Future[None] | None = None
 
     def send(self, handles: list[Tensor], targets: list[Tensor], fence: bool) -> None:
-        """With `fence`, the copies wait for the kernels launched so far."""
+        """Queues a copy of each chunk to its target. With `fence`, the copies wait for the kernels launched so far."""
         if self._side is None:
             self._last = self._thread.submit(self._copy_on_host, handles, targets)
         else:
@@ -46,7 +49,7 @@ class CopyLane:
                 ops.fail_(handle, error)
 
     def follow(self) -> None:
-        """A call on another stream than the last inherits that one's waits."""
+        """Makes the caller's stream wait for that of the last call, if they differ, so that it inherits its waits."""
         if self._side is not None:
             user = torch.cuda.current_stream(self.device.index)
             if self._user is not None and self._user.cuda_stream != user.cuda_stream:
@@ -54,7 +57,7 @@ class CopyLane:
             self._user = user
 
     def protect(self, memory: Tensor) -> None:
-        """Keeps the allocator from reusing it under a copy, should the module be dropped without `close`."""
+        """Keeps the allocator from reusing `memory` under a copy, should the module be dropped without `close`."""
         if self._side is not None:
             memory.record_stream(self._side)
 
@@ -74,7 +77,10 @@ class CopyLane:
 
 
 class Slot:
-    """Its storage shrinks to nothing when it is freed, so a call makes no views."""
+    """A device buffer whose views outlast its memory.
+
+    Freeing it shrinks its storage to nothing, and the next use grows it again, so a call has no views to make.
+    """
 
     def __init__(self, size: int, lane: CopyLane) -> None:
         self.size, self._lane = size, lane
@@ -90,7 +96,7 @@ class Slot:
         return storage_users(self._storage)
 
     def place(self, handle: Tensor, offsets: dict[Weight, int], start: int) -> Place:
-        """Of a chunk's bytes at `start`, with the weights at `offsets` from there."""
+        """Returns the views of a chunk at `start`, with its weights at `offsets` from there. Allocates if need be."""
         if not self.allocated:
             self._storage.resize_(self.size)
         if (place := self._places.get(id(handle))) is None:
@@ -106,10 +112,11 @@ class Slot:
         return place
 
     def borrowed(self, tensors: int) -> bool:
-        """Whether anything looks into it but that many tensors: a view that the module or its caller has kept."""
+        """Whether the module or its caller has kept a view of this slot, beside the `tensors` that belong here."""
         return self._users() > self._own + tensors
 
     def free(self, borrowed: bool) -> None:
+        """Gives the memory back: at once, or with the last view if it is `borrowed`."""
         if borrowed:
             self._renew()  # the memory goes with the last of those views
         else:

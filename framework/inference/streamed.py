@@ -1,4 +1,4 @@
-"""`stream`, and the handle that it returns."""
+"""Sets a module up to run from host memory: `stream`, and the handle that it returns."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ def stream(
 
 
 class Streamed:
-    """Made by `stream`. Calling it is the same as calling the module."""
+    """The handle that `stream` returns. Calling it is the same as calling the module, and `close` undoes `stream`."""
 
     def __init__(
         self, module: nn.Module, example: arguments.Inputs | None, device: torch.device, budget: int | None
@@ -76,7 +76,7 @@ class Streamed:
 
     @property
     def plan(self) -> LoadPlan:
-        """For printing."""
+        """The plan in use. Printing it shows what is loaded in which copies, and what is read in place."""
         return self._plan
 
     def clear(self) -> None:
@@ -86,7 +86,7 @@ class Streamed:
                 self._loader.clear()
 
     def close(self) -> None:
-        """Leaves an ordinary module in ordinary host memory."""
+        """Stops streaming, and leaves an ordinary module in ordinary host memory."""
         with self._lock:
             if self._loader is not None:
                 self._loader.close()
@@ -122,7 +122,7 @@ class Streamed:
         self._module(*example[0], **example[1])
 
     def _override_methods(self) -> None:
-        """On the instances. A forward hook would turn torch's fused attention off."""
+        """Wraps methods on the module's instances. A forward hook would turn torch's fused attention off."""
         for part in self._module.modules():
             if tensors := needed_at_once(part):
                 self._override(part, "forward", functools.partial(self._forward_with, tensors))

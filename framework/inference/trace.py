@@ -12,13 +12,17 @@ from framework.inference.weights import Weight, declared_layers, needed_at_once
 
 
 def layer_of(group: Sequence[Weight], expected: bool = True, table: bool = False) -> Layer:
+    """Describes weights that are used together as one layer of a plan."""
     size = sum(weight.size for weight in group)
     flat = all(sum(length > 1 for length in weight.shape) <= 1 for weight in group)
     return Layer(tuple(weight.name for weight in group), size, expected, table, flat and size <= SMALL and not table)
 
 
 class Trace:
-    """Each op gets copies of its weights, so the run needs little device memory and changes no weight."""
+    """Watches a module's use of its weights during one call.
+
+    Each op gets copies of its weights, so the call needs little device memory and changes no weight.
+    """
 
     def __init__(self, module: nn.Module, weights: dict[int, Weight], device: torch.device, budget: int | None) -> None:
         self._module, self._weights, self._device, self._budget = module, weights, device, budget
@@ -31,6 +35,7 @@ class Trace:
                 self._fellows.setdefault(id(tensor), together)
 
     def layers(self, run: Callable[[], object]) -> list[Layer]:
+        """Calls `run`, and returns the layers in the order of their first use, and then the unused ones."""
         guard = Guard((weight.kind for weight in self._weights.values()), self._device, self._use)
         declared = declared_layers(self._module, self._weights)
         try:

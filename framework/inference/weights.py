@@ -1,4 +1,4 @@
-"""A module's parameters and buffers, and their host copies in one pinned arena."""
+"""Lists a module's parameters and buffers, and keeps their host copies in one pinned buffer, the arena."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ ALIGNMENT = 512  # as torch's allocator: kernels are chosen by alignment, and an
 
 @dataclass(frozen=True, eq=False)
 class Weight:
+    """A parameter or buffer, with what is needed to view it in other memory."""
+
     name: str
     tensor: Tensor
     kind: type  # its class, when it is not streamed
@@ -27,14 +29,16 @@ class Weight:
 
     @property
     def size(self) -> int:
+        """The bytes that it takes in the arena or a slot, with padding."""
         return round_up(max(self.shape.numel() * self.dtype.itemsize, 1), ALIGNMENT)
 
     def view(self, storage: torch.UntypedStorage, offset: int) -> Tensor:
+        """Returns a tensor of this shape and dtype over `storage`, from the byte `offset` on."""
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, offset // self.dtype.itemsize, self.shape, self.strides)
 
     def point_at(self, data: Tensor) -> None:
-        """Makes it an ordinary tensor over `data`."""
+        """Makes the weight an ordinary, unguarded tensor over `data`."""
         with unguarded():
             ops.clear_(self.tensor)
             self.tensor.__class__ = self.kind
@@ -42,7 +46,7 @@ class Weight:
 
 
 def weights_of(module: nn.Module) -> dict[int, Weight]:
-    """By the identity of the tensor, so a tied weight is there once."""
+    """Returns a module's weights by `id`, so a tied one is there once. It refuses any that cannot be streamed."""
     weights: dict[int, Weight] = {}
     for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
         _check(name, tensor)
@@ -63,14 +67,17 @@ def _check(name: str, tensor: Tensor) -> None:
 
 
 def needed_at_once(module: nn.Module) -> list[Tensor]:
-    """torch's attention leaves its fused kernels, and so gives other bits, if it sees a guard on any of these."""
+    """Returns the weights that must all have arrived before this module's `forward` starts.
+
+    torch's attention leaves its fused kernels, and so gives other bits, if it sees a guard on any of them.
+    """
     if isinstance(module, nn.TransformerEncoder):
         return needed_at_once(module.layers[0])
     return list(module.parameters()) if isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer) else []
 
 
 def declared_layers(module: nn.Module, weights: dict[int, Weight]) -> list[list[Weight]]:
-    """The best guess with no example: each submodule's own tensors, in the order of declaration."""
+    """Guesses the layers where there is no example: each submodule's own tensors, in the order of declaration."""
     left, groups = dict(weights), []
     for part in module.modules():
         own = [*needed_at_once(part), *part.parameters(recurse=False), *part.buffers(recurse=False)]
@@ -80,7 +87,7 @@ def declared_layers(module: nn.Module, weights: dict[int, Weight]) -> list[list[
 
 
 class Arena:
-    """Layers lie side by side, so that one copy moves many."""
+    """One pinned buffer with the host copy of every weight. Layers lie side by side, so that one copy moves many."""
 
     def __init__(self, layers: Sequence[Layer], weights: Sequence[Weight], device: torch.device) -> None:
         named = {weight.name: weight for weight in weights}
@@ -105,9 +112,10 @@ class Arena:
 
     @property
     def readable(self) -> bool:
-        """In place. Where pinning was refused it is not, and the user has been told."""
+        """Whether kernels can read the arena in place. Where pinning was refused they cannot, and the user was told."""
         return self._mapped is not None
 
     def in_place(self, weight: Weight) -> Tensor:
+        """Returns a view of the weight's host copy that the device's kernels can read."""
         assert self._mapped is not None
         return weight.view(self._mapped.untyped_storage(), self.offsets[weight])
