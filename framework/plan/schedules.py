@@ -3,8 +3,8 @@
 A looped step
 -------------
 The default schedule takes all micro-batches across one layer before the rank starts its next. So a layer's weights
-are uploaded once for each direction, whatever the batch size, while an earlier layer computes. Here one rank takes
-micro-batches a and b through a stem (0), two blocks and a head (3). Time runs to the right:
+are uploaded once for each direction, whatever the batch size. Here one rank takes micro-batches a and b through a
+stem (0), two blocks and a head (3), and uploads one turn ahead (`lookahead=1`). Time runs to the right:
 
     upload     w0  w1      w2      w3              w1      w0                   w: a layer's weights
     compute        F0a F0b F1a F1b F2a F2b L3a L3b B2a B2b B1a B1b B0a B0b      F: forward, L: loss, B: backward
