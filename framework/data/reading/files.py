@@ -1,10 +1,15 @@
-"""Reads a file as a stream of text, however it was saved."""
+"""Reads a file as a stream of text, and defines what the readers of each format yield.
+
+The standard library unpacks, decodes and reads the byte-order mark. Only UTF-16 with no mark is recognised here, since
+json's test misses it in text that does not start in ASCII, and charset-normalizer reads a short cp1252 file as Chinese
+or Urdu where it should be refused.
+"""
 
 import codecs
 import contextlib
 import gzip
 import io
-import itertools
+import json
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,19 +19,18 @@ from framework.errors import HeadraceError, first_line, require
 
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_EXPANSION = 250  # of a gzip file. Prose gives about 3, padded token ids far more, and a bomb up to 1,000
+GZIP_MARK = b"\x1f\x8b"
 
 _BLOCK = 1 << 20
-_BLOCKS_AT_ANY_EXPANSION = 64
-# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ALWAYS_UNPACKED = 64 << 20  # bytes, whatever the expansion
+_MARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}  # by what json calls a file with a mark
+
+# Undecodable bytes become a character that no valid text holds, so that their line can be counted in the text.
+_INVALID = "\udfff"
+codecs.register_error("headrace.mark", lambda error: (_INVALID, error.end))
 
 Seen = Callable[[float], None]  # hears what share of a file has been read
+Stream = io.BufferedReader | gzip.GzipFile
 
 
 class Aside(NamedTuple):
@@ -45,17 +49,21 @@ class UnreadColumns(NamedTuple):
 
 
 class Record(NamedTuple):
+    """One row as the file has it, before its shape is known."""
+
     where: str  # the file and line
     fields: dict[str, Any]
     size: int  # in characters
 
 
 def too_long(where: str) -> HeadraceError:
+    """Makes the error for a row of more than MAX_ROW_CHARACTERS."""
     return HeadraceError(f"{where}: a row may have {MAX_ROW_CHARACTERS:,} characters, and this one has more")
 
 
 @contextlib.contextmanager
 def opened(name: str) -> Iterator[io.BufferedReader]:
+    """Opens a file as bytes, and turns any failure to read or unpack it into a message for the user."""
     try:
         with open(name, "rb") as file:
             yield file
@@ -66,51 +74,78 @@ def opened(name: str) -> Iterator[io.BufferedReader]:
 
 
 def read_text(name: str, encoding: str | None = None, seen: Seen = lambda share: None) -> Iterator[str]:
-    """In chunks, with no byte-order mark, and with every line ending as a line feed."""
-    # A first look refuses most gzip bombs before any of their rows is tokenised.
-    for _ in itertools.islice(_blocks(name, lambda share: None), _BLOCKS_AT_ANY_EXPANSION + 1):
-        pass
-    blocks = _blocks(name, seen)
-    block, line = next(blocks, b""), 1
-    encoding = next((codec for mark, codec in _MARKS if block.startswith(mark)), encoding or _unmarked_encoding(block))
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    for number, following in enumerate(itertools.chain(blocks, [b""])):
-        try:
-            text = decoder.decode(block, final=not following)
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                line += len((error.object[: error.start].decode(encoding, "replace") + ".").encode().splitlines()) - 1
-            raise HeadraceError(
-                f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8, or give its encoding, "
-                "such as data.encoding=cp1252."
-            ) from None
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise HeadraceError(
-                f"{name}, line {line}: a NUL character, so this is not text. If it is, give data.encoding."
-            )
-        text = text if number else text.lstrip("\ufeff")
-        yield text if following else text.removesuffix("\x1a")
-        block, line = following, line + text.count("\n")
-
-
-def _blocks(name: str, seen: Seen) -> Iterator[bytes]:
+    """Yields a file's text in one chunk or more, with no byte-order mark, and with every line ending as a line feed."""
     with opened(name) as file:
         size = os.fstat(file.fileno()).st_size
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        for count, block in enumerate(iter(lambda: stream.read(_BLOCK), b""), start=1):
-            require(
-                count <= _BLOCKS_AT_ANY_EXPANSION or count * _BLOCK <= MAX_EXPANSION * file.tell() + _BLOCK,
-                f"{name} unpacks to over {MAX_EXPANSION} times its size, which is the limit. "
-                "If it really is data, unpack it first.",
-            )
-            seen(file.tell() / max(size, 1))
-            yield block
+        stream = _unpacked(name, file)
+        encoding = _encoding_of(stream.read(_BLOCK), encoding)
+        stream.seek(0)
+        with io.TextIOWrapper(stream, encoding, errors="headrace.mark") as text:
+            line = 1
+            try:
+                chunk = text.read(_BLOCK).lstrip("\ufeff")
+                while True:
+                    _require_text(chunk, name, line, encoding)
+                    following = text.read(_BLOCK)
+                    _limit_expansion(name, file, stream)
+                    seen(file.tell() / max(size, 1))
+                    if not following:
+                        break
+                    yield chunk
+                    line += chunk.count("\n")
+                    chunk = following
+            except UnicodeError:  # as for utf-16, in a file with no mark
+                raise _wrong_encoding(name, line, encoding) from None
+    yield chunk.removesuffix("\x1a")  # the end-of-file mark of DOS
 
 
-def _unmarked_encoding(raw: bytes) -> str:
-    """In UTF-16, spaces and line ends give zero bytes, nearly all on one side."""
-    even, odd = raw[0:4096:2].count(0), raw[1:4096:2].count(0)
-    if len(raw) % 2 == 0 and max(even, odd) > 8 * min(even, odd) + len(raw[:4096]) // 64:
+def _unpacked(name: str, file: io.BufferedReader) -> Stream:
+    if not file.peek(2).startswith(GZIP_MARK):
+        return file
+    stream = gzip.GzipFile(fileobj=file)
+    # A first look refuses most gzip bombs before any of their rows is tokenised.
+    while stream.tell() <= _ALWAYS_UNPACKED and stream.read(_BLOCK):
+        _limit_expansion(name, file, stream)
+    stream.seek(0)
+    return stream
+
+
+def _limit_expansion(name: str, file: io.BufferedReader, stream: Stream) -> None:
+    require(
+        stream.tell() <= max(_ALWAYS_UNPACKED, MAX_EXPANSION * file.tell() + _BLOCK),
+        f"{name} unpacks to over {MAX_EXPANSION} times its size, which is the limit. "
+        "If it really is data, unpack it first.",
+    )
+
+
+def _encoding_of(start: bytes, given: str | None) -> str:
+    """Takes the encoding from a byte-order mark, or else the one that was given, or else UTF-8 or UTF-16."""
+    if marked := _MARKED.get(json.detect_encoding(start)):
+        return marked
+    if given:
+        return given
+    # In UTF-16, spaces and line ends give zero bytes, nearly all on one side.
+    sample = start[:4096]
+    even, odd = sample[0::2].count(0), sample[1::2].count(0)
+    is_one_sided = max(even, odd) > 8 * min(even, odd) + len(sample) // 64
+    if is_one_sided and len(start) % 2 == 0:
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
+
+
+def _require_text(chunk: str, name: str, start_line: int, encoding: str) -> None:
+    def line_of(character: str) -> int:
+        return start_line + chunk.count("\n", 0, chunk.index(character))
+
+    if _INVALID in chunk:
+        raise _wrong_encoding(name, line_of(_INVALID), encoding)
+    if "\0" in chunk:
+        line = line_of("\0")
+        raise HeadraceError(f"{name}, line {line}: a NUL character, so this is not text. If it is, give data.encoding.")
+
+
+def _wrong_encoding(name: str, line: int, encoding: str) -> HeadraceError:
+    return HeadraceError(
+        f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8, or give its encoding, "
+        "such as data.encoding=cp1252."
+    )
