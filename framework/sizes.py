@@ -1,28 +1,29 @@
-"""Byte counts and durations as people write them."""
+"""Reads and writes byte counts and durations as people do.
+
+The parsers are strict, since a misread budget would go unnoticed. humanfriendly and pydantic both take "24" as 24
+bytes. The former also reads "24Gi" as 24 GB and refuses "3h45min", and the latter reads "1,5GB" as one byte.
+"""
 
 import math
 import re
 
 from framework.errors import HeadraceError
 
-_UNITS = {"b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
+_DECIMAL = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS = _DECIMAL | {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def parse_size(key: str, text: str) -> int:
-    """A unit is required: a bare 24 could mean bytes or gigabytes."""
+    """Reads a size such as 24GiB as bytes. `key` names the setting, for the error."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", text.lower())
-    if not match or match[2] not in _UNITS:
+    if not match or match[2] not in _UNITS:  # a bare 24 could mean bytes or gigabytes
         raise HeadraceError(f"{key} is {text!r}, but must be a size with a unit, such as 24GiB or 500MB")
     return int(float(match[1]) * _UNITS[match[2]])
 
 
 def parse_duration(key: str, text: str | None) -> float:
-    """In seconds. None is for ever."""
+    """Reads a time such as 3h45min as seconds. None means no limit, and gives infinity."""
     if text is None:
         return math.inf
     part = r"(\d+(?:\.\d+)?)\s*(min|[smhd])\s*"
@@ -32,6 +33,7 @@ def parse_duration(key: str, text: str | None) -> float:
 
 
 def format_size(count: float) -> str:
+    """Writes a count of bytes in the largest binary unit that it fills, as in 1.5 GiB."""
     for unit in ("TiB", "GiB", "MiB", "KiB"):
         if abs(count) >= _UNITS[unit.lower()]:
             return f"{count / _UNITS[unit.lower()]:.1f} {unit}"
@@ -39,4 +41,5 @@ def format_size(count: float) -> str:
 
 
 def round_up(value: int, multiple: int) -> int:
+    """Rounds `value` up to a multiple of `multiple`."""
     return -(-value // multiple) * multiple

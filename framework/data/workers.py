@@ -1,7 +1,8 @@
-"""Encodes batches of examples in other processes, since chat templates are Python and hold its lock.
+"""Tokenises batches of examples in other processes, since chat templates are Python and hold the GIL.
 
-A worker is a fresh interpreter on a pair of pipes. Unlike those of multiprocessing, it inherits no threads or CUDA
-state, needs no /dev/shm, leaves no helper process behind, and ends by itself if its parent is killed.
+A worker is a fresh interpreter on a pair of pipes, which ends by itself when they close. The pools of
+concurrent.futures and loky need /dev/shm, and their workers live on when the parent is killed. The former also either
+forks CUDA's state or runs the main script again in each worker.
 """
 
 import contextlib
@@ -38,9 +39,13 @@ _ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1", 
 
 
 def encoded(encoder: Encoder, batches: Iterable[Batch], cores: int) -> Generator[Pair, None, None]:
-    """In order, with few batches under way. Closing the iterator ends the workers."""
+    """Yields each example with its tokens, in order. Workers start only once there is enough text to repay them.
+
+    Only a few batches are under way at a time. Closing the iterator ends the workers.
+    """
     pending: deque[tuple[Batch, Future[Any] | None]] = deque()
-    count, characters, pool = min(cores, MAX_WORKERS), 0, None
+    count = min(cores, MAX_WORKERS)
+    characters, pool = 0, None
 
     def oldest() -> Iterator[Pair]:
         batch, future = pending.popleft()
@@ -55,15 +60,17 @@ def encoded(encoder: Encoder, batches: Iterable[Batch], cores: int) -> Generator
             characters += text
             if pool is None and count > 1 and characters > ALONE_CHARACTERS:
                 pool = stack.enter_context(contextlib.closing(_Pool(encoder, count)))
-            pending.append((batch, pool.submit(batch) if pool and text else None))
-            while len(pending) > (2 * count if pool else 0):
+            future = pool.submit(batch) if pool and text else None
+            pending.append((batch, future))
+            most_pending = 2 * count if pool else 0
+            while len(pending) > most_pending:
                 yield from oldest()
         while pending:
             yield from oldest()
 
 
 class _Pool:
-    """A batch that a worker fails at comes back as None, and is then encoded by the caller."""
+    """Hands batches to idle workers. If one fails, its batch comes back as None, for the caller to encode."""
 
     def __init__(self, encoder: Encoder, count: int) -> None:
         self._threads = ThreadPoolExecutor(count, "tokenise")
@@ -116,13 +123,13 @@ class _Pool:
 
 
 def _start() -> subprocess.Popen[bytes]:
-    """In a session of its own, so that Ctrl-C reaches only the parent."""
+    """Starts a worker in a session of its own, so that Ctrl-C reaches only the parent."""
     command, pipe = [sys.executable, "-P", "-c", _PROGRAM], subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | _ENVIRONMENT, start_new_session=True)
 
 
 def serve() -> None:
-    """Answers each batch with its rows, the user's mistake, or as a string the cause of its own failure."""
+    """Runs a worker. It answers each batch with its rows, the user's mistake, or a string that says why it failed."""
     requests, answers = sys.stdin.buffer, os.dup(1)
     os.dup2(2, 1)  # whatever a library prints must stay out of the answers
     logging.disable(logging.WARNING)  # the parent has said it

@@ -1,4 +1,8 @@
-"""Compiles `csrc/` into a cached library."""
+"""Compiles `csrc/` into a shared library, and caches it.
+
+It calls the compiler itself. torch.utils.cpp_extension needs ninja on the PATH, and a build that is killed leaves its
+lock file behind, for which every later launch waits for ever.
+"""
 
 import contextlib
 import hashlib
@@ -23,17 +27,20 @@ _FLAGS = ["-O3", "-std=c++20", "-fPIC", "-ffp-contract=off", "-fno-math-errno"]
 
 
 class BuildError(Exception):
+    """The library cannot be built. The message gives the cause."""
+
     pass
 
 
 def cache_folder() -> Path:
+    """Gives the folder for all that Headrace caches: HEADRACE_CACHE, or `headrace` in the user's cache."""
     if chosen := os.environ.get("HEADRACE_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"
 
 
 def build(sources: Path = SOURCES) -> Path:
-    """The path of a whole, current library, which is compiled if the cache has none."""
+    """Returns the path of the library, and first compiles it if the cache has none that is whole and current."""
     folder = cache_folder() / f"ops-{_fingerprint(sources)}"
     try:
         if library := _intact(folder):
@@ -47,6 +54,7 @@ def build(sources: Path = SOURCES) -> Path:
 
 
 def _fingerprint(sources: Path) -> str:
+    """Hashes all that the library depends on: torch, the machine, the flags and the sources."""
     facts = (torch.__version__, torch.version.git_version, torch.backends.cpu.get_cpu_capability())
     digest = hashlib.sha256(repr((facts, platform.machine(), platform.libc_ver(), _FLAGS)).encode())
     for source in sorted(sources.iterdir()):
@@ -59,7 +67,7 @@ def _checksum(library: Path) -> str:
 
 
 def _intact(folder: Path) -> Path | None:
-    """A library is named by its checksum, since loading a truncated one kills the process."""
+    """Finds an undamaged library. Each is named by its checksum, since loading a truncated one kills the process."""
     for library in folder.glob("*.so"):
         with contextlib.suppress(FileNotFoundError):
             if _checksum(library) == library.stem:
@@ -91,7 +99,8 @@ def _compile(sources: Path, folder: Path) -> Path:
 
 def _compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+    candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+    for command in candidates:
         if shutil.which(command[0]):
             return command
     raise BuildError(f"CXX names {chosen[0]}, which was not found" if chosen else "no C++ compiler was found")
@@ -101,4 +110,5 @@ def _run(command: list[str]) -> None:
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]
-        raise BuildError(f"{command[0]} failed: {errors[0] if errors else f'exit status {result.returncode}'}")
+        cause = errors[0] if errors else f"exit status {result.returncode}"
+        raise BuildError(f"{command[0]} failed: {cause}")

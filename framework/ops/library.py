@@ -13,7 +13,7 @@ _first_use = threading.Lock()
 
 
 def load() -> Any:
-    """The `torch.ops.headrace` namespace: compiled where that is possible, and otherwise in Python."""
+    """Returns `torch.ops.headrace`. Its ops are compiled where that is possible, and otherwise run in Python."""
     with _first_use:
         return _register()
 

@@ -1,4 +1,8 @@
-"""Writes a run's figures to metrics.jsonl and TensorBoard."""
+"""Writes a run's figures to metrics.jsonl and TensorBoard.
+
+TensorBoard's RecordWriter encodes the events, and this module appends them. SummaryWriter would write from a thread
+that dies with a traceback on a full disk, and writes nothing more once there is room again.
+"""
 
 import contextlib
 import io
@@ -31,6 +35,8 @@ _TAGS = {
 
 @dataclass(frozen=True)
 class StepMetrics:
+    """The figures of one training step."""
+
     step: int
     loss: float
     grad_norm: float
@@ -49,7 +55,7 @@ class StepMetrics:
 
 
 class Reporter:
-    """Hears of a run, on the first rank. Each kind overrides what concerns it."""
+    """Receives a run's steps and evaluations, on the first rank. A subclass overrides what concerns it."""
 
     def step(self, metrics: StepMetrics) -> None: ...
 
@@ -61,7 +67,7 @@ class Reporter:
 
 
 class MetricsWriter(Reporter):
-    """A failure to write says so, and ends nothing: the run matters more than its figures."""
+    """Appends each step and evaluation to both files. A failure to write gives a warning, and the run goes on."""
 
     def __init__(self, folder: Path, step: int = 0) -> None:
         self.go_on_in(folder, step)
@@ -70,7 +76,7 @@ class MetricsWriter(Reporter):
         """Writes to that folder from here on, and drops what it has of steps after `step`."""
         self._path = folder / METRICS
         self._events = folder / TENSORBOARD / f"events.out.tfevents.{time.time():.0f}.headrace"
-        self.evaluated = 0  # the last step that was
+        self.evaluated = 0  # the last step that has an evaluation
         with self._writing():
             kept = [line for line in self._earlier() if line["step"] <= step]
             self.evaluated = max((line["step"] for line in kept if "eval_loss" in line), default=0)
@@ -91,15 +97,16 @@ class MetricsWriter(Reporter):
         self._write({"step": step, "eval_loss": loss})
 
     def before_checkpoint(self) -> None:
-        """So that no checkpoint is ahead of the file."""
+        """Flushes metrics.jsonl to disk, so that no checkpoint is ahead of it."""
         with self._writing():
             sync(self._path)
 
     def _earlier(self) -> Iterator[dict[str, Any]]:
-        """A kill may have torn the last line."""
+        """Yields the lines that metrics.jsonl already has, except any that a kill has torn."""
         for text in self._path.read_bytes().splitlines() if self._path.exists() else ():
             with contextlib.suppress(ValueError):
-                if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
+                line = json.loads(text)
+                if isinstance(line, dict) and isinstance(line.get("step"), int):
                     yield line
 
     def _write(self, figures: dict[str, float]) -> None:
@@ -123,6 +130,7 @@ def remove_events(folder: Path) -> None:
 
 
 def _event(line: Mapping[str, Any]) -> Any:
+    """Turns a line of metrics.jsonl into a TensorBoard event."""
     values = {key: math.nan if value is None else value for key, value in line.items()}
     scalars = {tag: values[key] / unit for key, (tag, unit) in _TAGS.items() if key in values}
     scalars |= {f"lost/{delay}": values[key] for delay in Delay if (key := f"lost_to_{delay}") in values}
@@ -133,15 +141,16 @@ def _event(line: Mapping[str, Any]) -> Any:
 
 
 def _records(events: Iterable[Any]) -> bytes:
-    """TensorBoard's own writer has a thread, which dies with a traceback on a full disk."""
-    writer = RecordWriter(data := io.BytesIO())
+    """Encodes events as the bytes of an event file."""
+    data = io.BytesIO()
+    writer = RecordWriter(data)
     for event in events:
         writer.write(event.SerializeToString())
     return data.getvalue()
 
 
 def _append(path: Path, data: bytes) -> None:
-    """All of it or none, since a torn record would spoil the next."""
+    """Appends all of `data` or none of it, since a torn record would spoil the next."""
     size = path.stat().st_size if path.exists() else 0
     try:
         with path.open("ab") as file:

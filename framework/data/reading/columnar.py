@@ -19,6 +19,8 @@ _MOST_BYTES_PER_CHARACTER = 8  # a token id counts as one
 
 
 def read_parquet(name: str, columns: Columns, seen: Seen) -> Iterator[Record | UnreadColumns]:
+    """Yields the names of the columns that are not read, and then the rows of a Parquet file."""
+
     def batches() -> Iterator[Any]:
         # With no buffer size, a whole column of a row group is read at once, and a file may be one row group.
         with pyarrow.parquet.ParquetFile(name, buffer_size=1 << 20, pre_buffer=False) as file:
@@ -34,27 +36,33 @@ def read_parquet(name: str, columns: Columns, seen: Seen) -> Iterator[Record | U
 
 
 def read_arrow(name: str, columns: Columns, seen: Seen) -> Iterator[Record | UnreadColumns]:
+    """Does as `read_parquet` for an Arrow file, in either the indexed or the streaming format."""
+
     def batches() -> Iterator[Any]:
         with opened(name) as file:
             indexed = file.read(6) == b"ARROW1"
         with pyarrow.memory_map(name) as source:
-            reader = (pyarrow.ipc.open_file if indexed else pyarrow.ipc.open_stream)(source)
-            used, count = _used(name, reader.schema.names, columns), reader.num_record_batches if indexed else 0
+            reader = pyarrow.ipc.open_file(source) if indexed else pyarrow.ipc.open_stream(source)
+            used = _used(name, reader.schema.names, columns)
             yield _unread(name, reader.schema.names, used)
-            for at, batch in enumerate(map(reader.get_batch, range(count)) if indexed else reader):
+            count = reader.num_record_batches if indexed else 0
+            stored = map(reader.get_batch, range(count)) if indexed else reader
+            for at, batch in enumerate(stored):
                 seen(at / count if indexed else source.tell() / source.size())
-                yield from (batch.select(used).slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
+                for start in range(0, len(batch), _BATCH_ROWS):
+                    yield batch.select(used).slice(start, _BATCH_ROWS)
 
     return _records(name, batches(), columns)
 
 
 def read_dataset(name: str, dataset: Any, columns: Columns, seen: Seen) -> Iterator[Record | UnreadColumns]:
-    """Of the `datasets` library."""
+    """Does as `read_parquet` for a data set of the `datasets` library."""
 
     def batches() -> Iterator[Any]:
         used = _used(name, dataset.column_names, columns)
         yield _unread(name, dataset.column_names, used)
-        for at, batch in enumerate(dataset.select_columns(used).with_format("arrow").iter(_BATCH_ROWS)):
+        table = dataset.select_columns(used).with_format("arrow")
+        for at, batch in enumerate(table.iter(_BATCH_ROWS)):
             seen(at * _BATCH_ROWS / len(dataset))
             yield batch
 
@@ -62,6 +70,7 @@ def read_dataset(name: str, dataset: Any, columns: Columns, seen: Seen) -> Itera
 
 
 def _used(name: str, names: list[str], columns: Columns) -> list[str]:
+    """Chooses the columns to read: those of a known shape, and those that can change what a row means."""
     found = columns.find(names)
     if columns.shape_of(found) is None:
         raise columns.unknown(name, names)
@@ -86,7 +95,8 @@ def _records(name: str, batches: Iterator[Any], columns: Columns) -> Iterator[Re
             mapped = columns.find(plain).values()
             plain |= {key: _presence for key in plain if meaning_of(folded(key)) == Meaning.MEDIA and key not in mapped}
             for row in batch.to_pylist():
-                where, fields = f"{name}, row {number}", {key: plain[key](value) for key, value in row.items()}
+                where = f"{name}, row {number}"
+                fields = {key: plain[key](value) for key, value in row.items()}
                 if (size := _size(fields)) > MAX_ROW_CHARACTERS:
                     raise too_long(where)
                 yield Record(where, fields, size)
@@ -107,7 +117,7 @@ def _check_sizes(name: str, metadata: Any, used: list[str]) -> None:
 
 
 def _converter(kind: Any) -> Callable[[Any], Any]:
-    """From the values of an Arrow type to those that JSON would have given."""
+    """Makes a function that turns the values of an Arrow type into those that JSON would have given."""
     types = pyarrow.types
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda text: text and json.loads(text)

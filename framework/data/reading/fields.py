@@ -12,7 +12,7 @@ from framework.errors import HeadraceError, require
 
 
 class Meaning(enum.Enum):
-    """Each value is a pattern for the names of such fields, in lower case."""
+    """What an extra field can mean. Each value is a pattern for the names of such fields, in lower case."""
 
     MEDIA = (
         r"(input_|decoded_|question_)?(image|img|screenshot|video|audio|speech|wav|media)s?"
@@ -39,11 +39,12 @@ _FILE = re.compile(r"[/\\]|\.\w{2,4}\s*$|^\s*[\[{]")  # a path, a URL, or a list
 
 @lru_cache(1024)
 def meaning_of(name: str) -> Meaning | None:
-    """`name` is folded."""
+    """Looks up what a field means by its folded name. Most fields mean nothing, and give None."""
     return next((meaning for meaning in Meaning if re.fullmatch(meaning.value, name)), None)
 
 
 def check_media(name: str, value: Any) -> None:
+    """Refuses a field that holds images, sound or video. A count, a flag or a description passes."""
     is_count = isinstance(value, int | float) or truth_of(value) is not None  # or a flag, as in "video": false
     is_prose = isinstance(value, str) and " " in value.strip() and not _FILE.search(value)
     require(
@@ -53,7 +54,7 @@ def check_media(name: str, value: Any) -> None:
 
 
 def verdict(name: str, key: str, value: Any, used: Mapping[str, Any], names: Collection[str]) -> bool | None:
-    """Whether a field lets its row be learned, or None if it has no say. It raises for one that cannot be honoured.
+    """Tells whether a field lets its row be learned, or None if it has no say. Raises if it cannot be honoured.
 
     `key` is the field's folded name. `used` has the fields of the row's shape, and `names` the data's names for them.
     """
@@ -64,7 +65,7 @@ def verdict(name: str, key: str, value: Any, used: Mapping[str, Any], names: Col
 
 
 def label_of(key: str, value: Any) -> bool | None:
-    """Whether a field calls its reply good or bad, or None if it is no such label. `key` is its folded name."""
+    """Tells whether a field calls its reply good, or None if it is no such label. `key` is its folded name."""
     if meaning_of(key) != Meaning.LABEL and key not in _FLAGS:
         return None
     word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
@@ -75,6 +76,7 @@ def label_of(key: str, value: Any) -> bool | None:
 
 
 def preference_problem(name: str) -> str:
+    """Explains why a preference row is refused, and how to learn its chosen reply."""
     return (
         f"{name!r} makes this a preference row, with a chosen and a rejected reply, and only plain examples can be "
         "trained on. To learn the chosen replies, name them: data.columns.messages=chosen for whole chats, or else "
@@ -113,7 +115,7 @@ def _verdict(name: str, key: str, value: Any, used: Mapping[str, Any], names: Co
 
 
 def _is_words(value: Any) -> bool:
-    """As in "weight": "70 kg"."""
+    """Tells whether a value is text and no number, as in "weight": "70 kg"."""
     return isinstance(value, str) and truth_of(value) is None and bool(re.search(r"[^\W\deE]", value))
 
 

@@ -1,11 +1,16 @@
-"""Tells each file's format, and gives a source's examples in order."""
+"""Chooses a reader for each file, and yields a source's examples in order.
+
+The suffix decides where it can. Otherwise the start of the file does, since spreadsheets save tables as .txt, and JSON
+lines often have that suffix or none. Going by the suffix alone would train on those as prose, and libraries that tell
+file types cannot know that a line is a header of Headrace's fields.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
 
 from framework.data.config import DataConfig
 from framework.data.pieces import pieces
-from framework.data.reading.files import Aside, Record, Seen, UnreadColumns, opened, read_text
+from framework.data.reading.files import GZIP_MARK, Aside, Record, Seen, UnreadColumns, opened, read_text
 from framework.data.reading.objects import read_objects, starts_with_object
 from framework.data.reading.shapes import PLAIN, Columns, Example
 from framework.data.reading.sources import (
@@ -25,7 +30,7 @@ Item = Record | Example | Aside | UnreadColumns
 
 
 def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) -> Iterator[Example]:
-    """It tells `tally` what the readers chose or left out."""
+    """Yields every example of `source`, and tells `tally` what the readers chose or left out."""
     columns = Columns(config.columns, config.ignore)
     unseen = dict(config.columns)
     for item in _items(source, config, columns, seen):
@@ -54,7 +59,8 @@ def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> 
         yield from read_dataset(source.name, source.dataset, columns, seen)
     sizes = source.sizes()
     total = max(sum(sizes), 1)
-    for name, size, start in zip(source.files, sizes, itertools.accumulate(sizes, initial=0), strict=False):
+    starts = itertools.accumulate(sizes, initial=0)
+    for name, size, start in zip(source.files, sizes, starts, strict=False):
 
         def seen_here(share: float, start: int = start, size: int = size) -> None:
             seen((start + share * size) / total)
@@ -72,28 +78,32 @@ def _file(name: str, config: DataConfig, columns: Columns, seen: Seen) -> Iterab
         start = file.read(8)
     is_parquet = suffix == ".parquet" or start.startswith(b"PAR1\x15")  # the mark, and the start of a page header
     if is_parquet or suffix == ".arrow":
-        require(not start.startswith(b"\x1f\x8b"), f"{name} cannot be read while it is in gzip form. Unpack it.")
+        require(not start.startswith(GZIP_MARK), f"{name} cannot be read while it is in gzip form. Unpack it.")
         require_extra("parquet", f"Reading {name}")
-        from framework.data.reading import (
-            columnar,  # pyarrow starts threads and takes memory that most jobs can do without
-        )
+        # Imported late, since pyarrow starts threads and takes memory that most jobs can do without.
+        from framework.data.reading.columnar import read_arrow, read_parquet
 
-        return (columnar.read_parquet if is_parquet else columnar.read_arrow)(name, columns, seen)
+        read = read_parquet if is_parquet else read_arrow
+        return read(name, columns, seen)
     return _text_file(name, read_text(name, config.encoding, seen), config, columns)
 
 
 def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Columns) -> Iterator[Item]:
+    """Reads text as JSON, as a table or as one document, judging by its suffix and its first chunk."""
     first = list(itertools.islice(rest, 2))
-    head, chunks, suffix = first[0], itertools.chain(first, rest), suffix_of(name)
+    head, is_whole = first[0], len(first) == 1
+    chunks = itertools.chain(first, rest)
+    suffix = suffix_of(name)
     if suffix in JSON_SUFFIXES or starts_with_object(head):
         for record in read_objects(name, chunks):
             yield from _unwrapped(record, columns)
         return
-    header = find_header(head, len(first) == 1, columns, config.delimiter)
+    header = find_header(head, is_whole, columns, config.delimiter)
     is_table = suffix in TABLE_SUFFIXES or config.columns
     # Spreadsheets also save tables as .txt, but prose may hold any line.
     if header and (is_table or config.separator or header.is_unmistakable):
-        if header.skipped and any(line.strip(header.separator + " ") for line in head.split("\n")[: header.skipped]):
+        above = head.split("\n")[: header.skipped]
+        if any(line.strip(header.separator + " ") for line in above):
             where = f"{name}, above line {header.skipped + 1}"
             yield Aside("the lines above a table's header are left out", where, is_loss=True)
         if not header.quoted:
@@ -106,7 +116,7 @@ def _text_file(name: str, rest: Iterator[str], config: DataConfig, columns: Colu
 
 
 def _unwrapped(record: Record, columns: Columns) -> Iterable[Record | UnreadColumns]:
-    """Some files keep their rows in a list inside one object, as in {"version": 1, "data": [...]}."""
+    """Gives the rows inside a record such as {"version": 1, "data": [...]}, or else the record itself."""
 
     def is_row(value: object) -> bool:
         return isinstance(value, dict) and columns.shape_of(columns.find(value)) is not None

@@ -14,11 +14,12 @@ _HELD_OUT = ("validation", "valid", "val", "eval", "dev", "test")
 
 
 def identity_of(dataset: Any) -> list[str]:
-    """The paths hold its revision."""
+    """Lists a data set's cached files, whose paths hold its revision."""
     return [file["filename"] for file in dataset.cache_files]
 
 
 def open_split(name: str, held_out: bool) -> Any:
+    """Loads the split that `name` gives. By default that is `train`, or for `held_out` one such as `validation`."""
     match = HUB_NAME.fullmatch(name)
     assert match is not None
     path, subset, split = match.groups()
@@ -34,7 +35,10 @@ def open_split(name: str, held_out: bool) -> Any:
             "(a data set is named as owner/name:subset:split, of which the last two are optional)"
         ) from error
     usual = [each for each in (_HELD_OUT if held_out else ("train",)) if each in splits]
-    split = split or next(iter(usual or (splits if len(splits) == 1 else ())), None)
+    if not split and usual:
+        split = usual[0]
+    elif not split and len(splits) == 1:
+        (split,) = splits
     if split not in splits:
         raise HeadraceError(f"{path} has the splits {', '.join(splits)}. Name one, as in {path}:{subset or ''}:SPLIT.")
     log.info("%s: the split %s, from the hub", name, split)

@@ -1,4 +1,9 @@
-"""Reads JSON objects from a stream of text, one after another or in an array."""
+"""Reads JSON objects from a stream of text, one after another or in an array.
+
+The standard decoder parses each object, and this module feeds it, so that no file has to fit in memory. ijson would
+refuse the NaN that Python writes, a raw tab in a string and files joined with their byte-order marks, and would not
+give a row's line.
+"""
 
 import json
 import re
@@ -15,6 +20,7 @@ _LONGEST_WORD = 16  # an error this near the end may be in a literal or an escap
 
 
 def starts_with_object(head: str) -> bool:
+    """Tells whether text begins with a JSON object, alone or in an array. The object may go on past `head`."""
     if not (start := _BEFORE_OBJECT.match(head)):
         return False
     try:
@@ -25,10 +31,12 @@ def starts_with_object(head: str) -> bool:
 
 
 def read_objects(name: str, chunks: Iterator[str]) -> Iterator[Record]:
+    """Yields each object with its file and line. Only the current chunk and the current object are in memory."""
     text, at, line, in_array = "", 0, 1, False
     while True:
-        start = gap.end() if (gap := _GAP.match(text, at)) else at
-        at, line = start, line + text.count("\n", at, start)
+        if gap := _GAP.match(text, at):
+            line += gap[0].count("\n")
+            at = gap.end()
         if at == len(text):
             if (chunk := next(chunks, None)) is None:
                 break
@@ -44,7 +52,10 @@ def read_objects(name: str, chunks: Iterator[str]) -> Iterator[Record]:
 
 
 def _object_at(where: str, line: int, text: str, at: int, chunks: Iterator[str]) -> tuple[Any, str, int, int]:
-    """The object, the text with whatever had to be added to it, and the object's start and end in that."""
+    """Parses the object at `at`, and adds chunks to the text until it is whole.
+
+    Returns the object, the text as it now is, and the object's start and end in that.
+    """
     while True:
         try:
             value, end = _DECODER.raw_decode(text, at)
@@ -68,6 +79,7 @@ def _object_at(where: str, line: int, text: str, at: int, chunks: Iterator[str])
 
 
 def _may_go_on(error: Exception) -> bool:
+    """Tells whether more text could cure the error."""
     if not isinstance(error, json.JSONDecodeError):
         return False
     return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos < _LONGEST_WORD

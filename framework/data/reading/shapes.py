@@ -17,6 +17,8 @@ _CONTEXT = ("input", "context")
 
 
 class Shape(NamedTuple):
+    """A kind of row: the fields that it needs, and those that it takes if they are there."""
+
     name: str
     needs: tuple[str, ...]
     takes: tuple[str, ...] = ()
@@ -36,6 +38,8 @@ FIELDS = tuple(dict.fromkeys(field for shape in SHAPES for field in shape.needs 
 
 
 class Example(NamedTuple):
+    """A row of a known shape, ready to be tokenised."""
+
     where: str
     shape: Shape
     fields: dict[str, Any]  # under their usual names, with no nulls
@@ -47,14 +51,17 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Columns:
+    """Matches the data's field names to the usual ones, following `data.columns` and `data.ignore`."""
+
     mapping: Mapping[str, str]  # from usual names to those of the data
     ignored: Collection[str] = ()  # names that are read as if they were not there
 
     def ignores(self, name: str) -> bool:
+        """Tells whether `data.ignore` lists this field."""
         return folded(name) in self._ignored
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
-        """The name that stands for each usual field, where there is one. Letter case only settles a tie."""
+        """Maps each usual field to the name that stands for it, if any. Letter case only settles a tie."""
         found: dict[str, str] = {}
         for name in names:
             for field in self._fields_by_name.get(folded(name), ()):
@@ -63,20 +70,22 @@ class Columns:
         return found
 
     def shape_of(self, fields: Iterable[str]) -> Shape | None:
+        """Gives the first shape whose needs these usual fields meet."""
         present = set(fields)
         return next((shape for shape in self._shapes if present.issuperset(shape.needs)), None)
 
     def used(self, found: dict[str, str]) -> list[str]:
-        """The names among `found` that some row could need."""
+        """Lists the names among `found` that some row could need."""
         shapes = [shape for shape in self._shapes if found.keys() >= set(shape.needs)]
         wanted = {*self.mapping, *(field for shape in shapes for field in shape.needs + shape.takes)}
         return list(dict.fromkeys(name for field, name in found.items() if field in wanted))
 
     def has_a_say(self, name: str) -> bool:
-        """Whether a field that no shape uses can change what a row means."""
+        """Tells whether a field that no shape uses can change what a row means."""
         return meaning_of(folded(name)) is not None and not self.ignores(name)
 
     def example(self, where: str, row: dict[str, Any], size: int) -> Example:
+        """Turns a row into an example. Raises if it has no known shape, or a field that cannot be honoured."""
         found = self.find(row)
         fields = {field: row[name] for field, name in found.items() if row[name] is not None}
         filled = any(value is not None for value in row.values())
@@ -97,6 +106,7 @@ class Columns:
             raise HeadraceError(f"{where}: the row is nested too deeply") from None
 
     def unknown(self, where: str, names: list[str]) -> HeadraceError:
+        """Makes the error for a row of no known shape, with a hint at the setting that would help."""
         preferences = [name for name in names if self.has_a_say(name) and _is_preference(name)]
         if preferences and not any(map(_is_preference, self.mapping.values())):
             return HeadraceError(f"{where}: {preference_problem(preferences[0])}")
@@ -126,7 +136,7 @@ class Columns:
 
     @cached_property
     def _shapes(self) -> list[Shape]:
-        """Naming a field that a shape needs chooses that shape."""
+        """The shapes that a row may have. Naming a field that a shape needs chooses that shape."""
         return [shape for shape in SHAPES if self.mapping.keys() & set(shape.needs)] or list(SHAPES)
 
 
@@ -158,10 +168,12 @@ def _is_preference(name: str) -> bool:
 
 @lru_cache(1024)
 def folded(name: str) -> str:
+    """Normalises a field's name, so that letter case, spaces and a byte-order mark do not matter."""
     return "_".join(name.replace("\ufeff", "").casefold().split())
 
 
 def check_mapping(mapping: Mapping[str, str]) -> None:
+    """Refuses a `data.columns` with an unknown key, or with keys that no shape has together."""
     for field, name in mapping.items():
         nearest = difflib.get_close_matches(field, FIELDS, 1, 0)[0]
         hint = f"data.columns.{name}={field}" if name in FIELDS else f"data.columns.{nearest}"

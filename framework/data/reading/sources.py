@@ -1,4 +1,4 @@
-"""Finds what `data.train` or `data.eval` names."""
+"""Finds the files or the hub data set that `data.train` or `data.eval` names."""
 
 import glob
 import hashlib
@@ -44,13 +44,18 @@ _HASHED_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Source:
+    """Where examples come from: files, a hub data set, or the built-in text."""
+
     name: str
     files: tuple[str, ...] = ()
     dataset: Any = None  # of the hub
     skips_files: bool = False  # its folder also holds files of other kinds
 
     def identity(self) -> list[object]:
-        """Changes with the data. Files are told by content while that is quick, and past that by size and times."""
+        """Gives facts that change when the data does, for the token cache's key.
+
+        Files are hashed while that is quick. Larger sources are told by their files' sizes and times.
+        """
         if self.dataset is not None:
             return [self.name, identity_of(self.dataset)]
         if self.name == PYDOC:
@@ -62,10 +67,12 @@ class Source:
         return [self.name, *zip(self.files, map(os.path.abspath, self.files), stamps, strict=True)]
 
     def sizes(self) -> list[int]:
+        """Gives each file's size in bytes."""
         return [_status(file).st_size for file in self.files]
 
 
 def find_source(name: str, held_out: bool = False) -> Source:
+    """Resolves a file, a folder, a glob or a hub name. `held_out` chooses a hub data set's default split."""
     source = _found(name, held_out)
     # Now, and not once the files before it have been tokenised.
     if columnar := next((file for file in source.files if suffix_of(file) in COLUMNAR_SUFFIXES), None):
@@ -74,7 +81,7 @@ def find_source(name: str, held_out: bool = False) -> Source:
 
 
 def _found(name: str, held_out: bool) -> Source:
-    """What exists here comes before a pattern, and a pattern before the hub."""
+    """Tries `name` as a path, then as a glob, and then on the hub."""
     if name == PYDOC:
         return Source(name)
     if os.path.isdir(name):
@@ -92,18 +99,20 @@ def _found(name: str, held_out: bool) -> Source:
 
 
 def suffix_of(name: str) -> str:
+    """Gives a file's suffix in lower case, looking past any .gz."""
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
 def pydoc_text() -> str:
+    """Gives Python's own help topics, as text to train on with no download."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics.values())
 
 
 def _matching(name: str, pattern: str, any_suffix: bool) -> Source:
-    matches = sorted({path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)}, key=_natural)
-    matches = [path for path in matches if not _ABOUT_DATA.fullmatch(os.path.basename(path))]
+    paths = {path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)}
+    matches = [path for path in sorted(paths, key=_natural) if not _ABOUT_DATA.fullmatch(os.path.basename(path))]
     files = tuple(path for path in matches if any_suffix or suffix_of(path) in _DATA_SUFFIXES)
     kinds = f"No file matches {name}" if any_suffix else f"{name} holds no file ending in {', '.join(_DATA_SUFFIXES)}"
     require(files, kinds)
@@ -120,7 +129,8 @@ def _matching(name: str, pattern: str, any_suffix: bool) -> Source:
 
 def _natural(path: str) -> tuple[list[str | int], str]:
     """Puts part2 before part10."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", path))], path
+    parts = re.split(r"([0-9]+)", path)  # every second one is a number
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], path
 
 
 def _status(file: str) -> os.stat_result:

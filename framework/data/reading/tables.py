@@ -1,4 +1,8 @@
-"""Reads CSV and its relatives. Every cell stays text."""
+"""Reads CSV and its relatives with the csv module. Every cell stays text.
+
+The separator is the one that splits the header into known fields. csv.Sniffer judges by the rows instead: it takes the
+comma for tab-separated prose that lists quoted words, and gives up on a single column or a title line.
+"""
 
 import csv
 import itertools
@@ -22,7 +26,7 @@ _SWALLOWED = (
 
 @dataclass(frozen=True)
 class Header:
-    """With the dialect of the rows below it."""
+    """A table's header, and the dialect of the rows below it."""
 
     skipped: int  # lines above it
     names: list[str]
@@ -31,44 +35,61 @@ class Header:
     quoted: bool = True
 
     @property
+    def filled_cells(self) -> int:
+        return sum(map(bool, self.names))
+
+    @property
     def is_unmistakable(self) -> bool:
         """Whether this is a header even in a file that is not named as a table."""
         is_wide = sum(bool(name.strip()) for name in self.names) > 1
         return is_wide and not self.spaced and (self.skipped == 0 or self.separator == "\t")
 
     def reader(self, lines: Iterable[str]) -> Any:
+        """Makes a csv reader of this dialect."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=self.spaced, quoting=quoting, strict=True)
 
 
 def find_header(head: str, is_whole: bool, columns: Columns, separator: str | None) -> Header | None:
-    """The header is the first line whose cells name the fields of a known shape, which also tells the separator."""
+    """Finds the first line whose cells name the fields of a known shape, which also tells the separator.
+
+    `head` is the start of the file, and `is_whole` says that nothing follows it.
+    """
     lines = head.split("\n")
     filled = ((at, line) for at, line in enumerate(lines) if line.strip(_SEPARATORS + " "))
     for at, line in itertools.islice(filled, _TITLE_LINES):
         headers = (_as_header(at, line, candidate) for candidate in separator or _SEPARATORS)
-        if known := [header for header in headers if columns.shape_of(columns.find(header.names))]:
-            header = max(known, key=lambda header: len(header.names))
-            # A cell that happens to say "text" makes no header of a row like those above it.
-            shape, width = columns.shape_of(columns.find(header.names)), len(header.names)
-            above = (_as_header(0, earlier, header.separator).names for earlier in lines[:at])
-            if shape and len(shape.needs) == 1 and any(sum(map(bool, cells)) == width > 1 for cells in above):
-                return None
-            if len(header.names) == 1 and not separator:
-                return replace(header, separator=_NO_SEPARATOR, spaced=False)
-            # Many programs write tabs with no quoting, so that a quotation mark is only text.
-            bare, body = replace(header, quoted=False), lines[at + 1 : None if is_whole else -1]
-            is_bare = header.separator == "\t" and not _fits(header, body, is_whole) and _fits(bare, body, is_whole)
-            return bare if is_bare else header
+        known = [header for header in headers if columns.shape_of(columns.find(header.names))]
+        if not known:
+            continue
+        header = max(known, key=lambda header: len(header.names))
+        if _is_only_a_row(header, lines[:at], columns):
+            return None
+        if len(header.names) == 1 and not separator:
+            return replace(header, separator=_NO_SEPARATOR, spaced=False)
+        # Many programs write tabs with no quoting, so that a quotation mark is only text.
+        bare = replace(header, quoted=False)
+        body = lines[at + 1 :] if is_whole else lines[at + 1 : -1]
+        is_bare = header.separator == "\t" and not _fits(header, body, is_whole) and _fits(bare, body, is_whole)
+        return bare if is_bare else header
     return None
 
 
+def _is_only_a_row(header: Header, above: list[str], columns: Columns) -> bool:
+    """Tells whether this is a row like those above it, with one cell that happens to say "text" or the like."""
+    shape = columns.shape_of(columns.find(header.names))
+    width = len(header.names)
+    if shape is None or len(shape.needs) > 1 or width == 1:
+        return False
+    return any(_as_header(0, line, header.separator).filled_cells == width for line in above)
+
+
 def no_header(name: str, head: str, columns: Columns, separator: str | None) -> HeadraceError:
-    """Names the cells of the line that looks most like a header."""
+    """Makes the error for a table with no known header. It names the cells of the line that looks most like one."""
     lines = enumerate(head.split("\n", _TITLE_LINES)[:_TITLE_LINES])
     headers = [_as_header(at, line, candidate) for at, line in lines for candidate in separator or _SEPARATORS]
-    header = next((header for header in headers if sum(map(bool, header.names)) > 1), headers[0])
+    header = next((header for header in headers if header.filled_cells > 1), headers[0])
     problem = columns.unknown(f"{name}, line {header.skipped + 1}", header.names)
     return HeadraceError(f"{problem} A table needs a header, and data.separator if that is not one of , ; | or a tab.")
 
@@ -76,17 +97,19 @@ def no_header(name: str, head: str, columns: Columns, separator: str | None) -> 
 def read_table(
     name: str, chunks: Iterator[str], header: Header, columns: Columns
 ) -> Iterator[Record | Aside | UnreadColumns]:
+    """Yields the rows below `header`. An empty cell becomes None, and an empty row is left out."""
     names, found = header.names, columns.find(header.names)
     shape = columns.shape_of(found)
     assert shape is not None
-    for used in (found[field] for field in shape.needs + shape.takes if field in found):
-        require(names.count(used) == 1, f"{name}, line {header.skipped + 1}: two columns are named {used!r}")
+    header_line = f"{name}, line {header.skipped + 1}"
+    used = [found[field] for field in shape.needs + shape.takes if field in found]
+    for column in used:
+        require(names.count(column) == 1, f"{header_line}: two columns are named {column!r}")
     needed = max(names.index(found[field]) for field in shape.needs) + 1
     folded_names = [folded(cell) for cell in names]
     # The header settles the shape, also for a row with an empty cell.
-    rivals = {found[field] for field in found if field in _DEFINING} - {found[field] for field in shape.needs}
-    rivals -= {found[field] for field in shape.takes if field in found}
-    yield UnreadColumns(sorted(rivals), f"{name}, line {header.skipped + 1}")
+    rivals = {found[field] for field in found if field in _DEFINING} - set(used)
+    yield UnreadColumns(sorted(rivals), header_line)
     where, size = f"{name}, line 1", 0
 
     def lines() -> Iterator[str]:
@@ -96,7 +119,8 @@ def read_table(
         for chunk in itertools.chain(chunks, ["\n"]):
             *whole, rest = (rest + chunk).split("\n")
             for line in whole:
-                if (size := size + len(line) + 1) > MAX_ROW_CHARACTERS:
+                size += len(line) + 1
+                if size > MAX_ROW_CHARACTERS:
                     raise too_long(where)
                 yield line + "\n"
             if size + len(rest) > MAX_ROW_CHARACTERS:
@@ -152,6 +176,7 @@ def _as_header(at: int, line: str, separator: str) -> Header:
 
 
 def _fits(header: Header, lines: list[str], is_whole: bool) -> bool:
+    """Tells whether every row has as many cells as the header, when read in its dialect."""
     reader = header.reader(f"{line}\n" for line in lines)
     try:
         return all(len(cells) == len(header.names) for cells in reader if "".join(cells).strip())

@@ -11,7 +11,7 @@ _SPELLINGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, 
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a string spells, in JSON or as pandas writes it. Anything else stays as it is."""
+    """Parses a string that spells a list or an object, in JSON or as pandas writes it. Other values are unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
@@ -21,7 +21,7 @@ def parsed(value: Any) -> Any:
 
 
 def is_blank(value: Any) -> bool:
-    """Whether it holds nothing, in any of the ways that tables and pandas write that."""
+    """Tells whether a value holds nothing, in any of the ways that tables and pandas write that."""
     if isinstance(value, str):
         return len(value) < 100 and value.strip().lower() in _NOTHING
     if isinstance(value, list | dict):
@@ -30,6 +30,6 @@ def is_blank(value: Any) -> bool:
 
 
 def truth_of(value: Any) -> bool | None:
-    """True or false, also as a number or as a table's cell spells it. None for any other value."""
+    """Reads true or false from a bool, a number or a table's cell. Any other value gives None."""
     is_scalar = isinstance(value, str | int | float)
     return _SPELLINGS.get(str(value).strip().lower()) if is_scalar else None
