@@ -1,1 +1,1 @@
-"""State on disk."""
+"""Saves and loads training state, and exports the trained model as a Hugging Face folder."""

@@ -1,4 +1,4 @@
-"""Tells a folder that this process took from another that has come to have its path."""
+"""Marks a folder as this process's, so that it notices if the folder is deleted or replaced under the same path."""
 
 import contextlib
 import errno
@@ -11,7 +11,7 @@ _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 class Claim:
-    """An empty file with a random name, which goes when its folder is deleted, moved or taken over.
+    """A mark on a folder: an empty file with a random name, which goes if the folder is deleted, moved or taken over.
 
     Inode numbers would not do: some mounts make them up, and others reuse them at once.
     """
@@ -22,6 +22,7 @@ class Claim:
         self._path.write_bytes(b"")
 
     def holds(self) -> bool:
+        """Whether the path still leads to the folder that was claimed."""
         try:
             self._path.stat()
         except OSError as error:

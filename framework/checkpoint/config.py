@@ -1,4 +1,4 @@
-"""When to save."""
+"""The settings for how often a job saves a checkpoint, and how many it keeps."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,10 @@ from framework.sizes import parse_duration
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every: int | None = None
-    interval: str | None = "30min"
+    every: int | None = None  # steps between saves
+    interval: str | None = "30min"  # time between saves
     keep: int = 2
-    retune: bool = False
+    retune: bool = False  # whether a resumed run may change its learning rate and the like
 
     def __post_init__(self) -> None:
         require(self.every is None or self.every > 0, f"checkpoint.every is {self.every}, but must be above 0")

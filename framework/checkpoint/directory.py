@@ -1,7 +1,25 @@
-"""A run's checkpoints. Each gets its name once it is whole and on the disk, and loses it before it is deleted.
+"""Adds, lists and deletes a run's checkpoints, so that a job killed at any moment leaves only whole ones.
 
-Machines need not share a file system. The lowest of the ranks that see one folder keeps it, and rank 0 names a
-checkpoint last, so one that it has is whole everywhere.
+A checkpoint is written in `step-N.TOKEN.partial`, and committed by renaming that to `step-N`. Readers see only the
+second name. Machines need not share a file system, so each disk has a *keeper*: the lowest rank that sees it. Here
+ranks 0 and 1 share one disk, and ranks 2 and 3 another. Each `|` is a barrier, at which one rank's failure is raised
+on all:
+
+    time -->          write and fsync       gather         other disks commit     rank 0 commits      later
+
+    rank 0 (keeper)   its part, model/   |  checksums   |                      |  manifest, rename  |  deletes old ones
+    rank 1            its part           |  of all      |                      |                    |
+    rank 2 (keeper)   its part, model/   |  parts, and  |  manifest, rename    |                    |  deletes old ones
+    rank 3            its part           |  a free name |                      |                    |
+
+    after a kill      the run resumes from the checkpoint before this one ................... ^ from this one
+
+Rank 0 chooses the checkpoint to resume from, and it renames last. So one that it has is whole on every disk. If the
+job dies between the two renames, another disk has a `step-N` that rank 0 lacks. The resumed job adopts it, and
+replaces it if it saves that step again. The next launch removes `.partial` folders.
+
+Old checkpoints go only after the commit (`keep_only`). Deleting is the reverse of writing: a checkpoint first loses
+its name, and then its files.
 """
 
 import contextlib
@@ -36,19 +54,22 @@ class Checkpoint(NamedTuple):
 
 
 def listed(folder: Path) -> list[Path]:
-    """Newest first."""
+    """Returns the paths that are named like checkpoints, the highest step first."""
     names = {path: _NAME.fullmatch(path.name) for path in folder.glob("step-*")}
     order = {path: (int(name[1]), int(name[2] or 1)) for path, name in names.items() if name}
     return sorted(order, key=order.__getitem__, reverse=True)
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether it has more of one than the name. It may be damaged."""
+    """Whether a folder has a manifest or a rank's file, and not only a checkpoint's name. It may be damaged."""
     return os.path.exists(path / MANIFEST) or any(path.glob("rank-*.safetensors"))
 
 
 def readable(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
-    """The checkpoints whose manifests and small files are intact, newest first, and what is wrong with the others."""
+    """Returns the checkpoints that seem intact, the highest step first, and what is wrong with each of the others.
+
+    It checks manifests and small files. The tensors are checked as they load.
+    """
     intact, faults = [], {}
     for path in listed(folder):
         try:
@@ -61,17 +82,23 @@ def readable(folder: Path) -> tuple[list[Checkpoint], dict[Path, str]]:
 
 
 def number_of(checkpoint: Checkpoint) -> int:
-    """Its place among the folder's saves. After a roll-back, the last save is not the one with the most steps."""
+    """Returns a checkpoint's number in the order of saving, or 0 if it has none.
+
+    The step would not do: after a roll-back, the last save is not the one with the most steps.
+    """
     return checkpoint.manifest.source.get("save", 0)
 
 
 def last_saved_first(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Those without a number stay in the order of their steps."""
+    """Sorts checkpoints from the last save to the first. Those without a number keep their order."""
     return sorted(checkpoints, key=number_of, reverse=True)
 
 
 def in_order_of_loading(folder: Path) -> list[Path]:
-    """A `Trainer`'s checkpoints, from the last save that is finite."""
+    """Returns a `Trainer`'s checkpoints in the order to try them: the last save first.
+
+    Those whose weights are not finite are left out, unless there are no others.
+    """
     intact, faults = readable(folder)
     saves = last_saved_first(intact)
     finite = [each for each in saves if not each.manifest.progress.non_finite]
@@ -83,13 +110,22 @@ def in_order_of_loading(folder: Path) -> list[Path]:
 
 
 class CheckpointDirectory:
-    """Every rank makes the same calls. It deletes only checkpoints that it has written or adopted."""
+    """Writes and deletes the checkpoints in a run's folder. Every rank makes the same calls.
+
+    It deletes only checkpoints that it has written or adopted.
+    """
 
     def __init__(self, world: World, run: Path, is_held: Callable[[], bool] = lambda: True) -> None:
-        """Nothing is written once `is_held` says that the run's folder has become another's."""
-        self._world, self.folder, self._is_held = world, run / CHECKPOINTS, is_held
+        """Finds each disk's keeper, and removes what killed launches have left.
+
+        Nothing is written once `is_held` says that the run's folder has become another job's.
+        """
+        self._world = world
+        self.folder = run / CHECKPOINTS
+        self._is_held = is_held
         self._own: dict[Path, str | None] = {}  # with the digest of each one's manifest
         self._token = world.gather(uuid.uuid4().hex[:8])[0]  # ranks of an earlier attempt may not be gone yet
+        # Each rank leaves a mark. The lowest rank whose mark this one can see is the keeper of its disk.
         marks = [run / f".rank-{rank}-{self._token}" for rank in range(world.size)]
         with self._writing():
             run.mkdir(parents=True, exist_ok=True)
@@ -106,19 +142,19 @@ class CheckpointDirectory:
                     leftover.unlink(missing_ok=True)
 
     def adopt(self, is_own: Callable[[Manifest], bool]) -> None:
-        """Takes those of the checkpoints on this machine's disk that earlier launches of the run have written."""
+        """Counts as its own the checkpoints on this disk that `is_own` accepts: those of the run's earlier launches."""
         with self._writing():
             for path, manifest in readable(self.folder)[0] if self._keeps else ():
                 if is_own(manifest):
                     self._own[path] = _digest(path)
 
     def newest_step(self) -> int:
-        """Of its own checkpoints that are still there, or 0."""
+        """Returns the highest step of its own checkpoints that rank 0 still has, or 0."""
         names = [_NAME.fullmatch(path.name) for path in self._own if self._owns(path)]
         return self._world.gather(max((int(name[1]) for name in names if name), default=0))[0]
 
     def room(self) -> int:
-        """The bytes that checkpoints may take, with what they take now."""
+        """Returns the bytes that checkpoints may take on this disk: the free space, plus what its own take now."""
         held = sum(file.stat().st_size for path in self._own for file in path.glob("*.safetensors"))
         disk = self.folder if self.folder.is_dir() else self.folder.parent  # it may be a link to another disk
         return shutil.disk_usage(disk).free + held
@@ -130,9 +166,15 @@ class CheckpointDirectory:
         write_model_files: Callable[[Path], None],
         describe: Callable[[dict[str, Part], dict[str, int]], Manifest],
     ) -> Checkpoint:
-        """If this fails, it leaves the folder as it was."""
-        world, first_choice = self._world, self.folder / f"step-{step:08}"
-        partial, name = self.folder / f"{first_choice.name}.{self._token}.partial", f"rank-{world.rank:05}.safetensors"
+        """Writes and commits a checkpoint, as the module's timeline shows. A failure removes the partial folder.
+
+        `pieces` are this rank's tensors. `describe` makes the manifest from all ranks' parts and the checksums of the
+        small files.
+        """
+        world = self._world
+        first_choice = self.folder / f"step-{step:08}"
+        partial = self.folder / f"{first_choice.name}.{self._token}.partial"
+        name = f"rank-{world.rank:05}.safetensors"
         try:
             with self._writing():
                 # Never the run's folder itself, which someone may just have deleted.
@@ -143,14 +185,17 @@ class CheckpointDirectory:
                     write_model_files(partial / MODEL_FILES)
                     sync(*(partial / MODEL_FILES).rglob("*"), partial / MODEL_FILES)
                 files = checksums_of_files(partial) if self._keeps else {}
-            manifest = describe(dict(world.gather((name, part))), files)
-            whole = next(path for path in numbered(first_choice) if all(world.gather(self._may_take(path, manifest))))
+            parts = dict(world.gather((name, part)))
+            manifest = describe(parts, files)
+            whole = self._name_free_everywhere(first_choice, manifest)
             with self._writing():
                 require((partial / name).exists(), f"{partial} was deleted while it was written")
-            for last in (False, True):
-                with self._writing():
-                    if self._keeps and (world.rank == 0) == last:
-                        self._publish(partial, whole, manifest)
+            with self._writing():
+                if self._keeps and world.rank != 0:
+                    self._publish(partial, whole, manifest)
+            with self._writing():
+                if self._keeps and world.rank == 0:
+                    self._publish(partial, whole, manifest)
         except HeadraceError:
             with world.together():
                 shutil.rmtree(partial, ignore_errors=True)
@@ -158,7 +203,7 @@ class CheckpointDirectory:
         return Checkpoint(whole, manifest)
 
     def keep_only(self, count: int, newest: Path) -> None:
-        """`newest` has just been written."""
+        """Keeps `newest`, which has just been written, and the `count - 1` before it. Deletes its own older ones."""
         with self._writing():
             own = [path for path in listed(self.folder) if self._owns(path)]
             older = own[own.index(newest) + 1 :] if newest in own else []
@@ -166,14 +211,18 @@ class CheckpointDirectory:
                 self._delete(path)
 
     def set_aside(self, damaged: Path) -> None:
-        """So that it is neither tried again nor counted among those to keep."""
+        """Renames a damaged checkpoint, so that it is neither tried again nor counted among those to keep."""
         with self._writing():
             if self._keeps and damaged.exists():
                 damaged.rename(free_name(damaged, ".damaged"))
 
     def _owns(self, path: Path) -> bool:
-        """Another checkpoint may have been put in the place of its own."""
+        """Whether it wrote or adopted this checkpoint, and no other has been put in its place since."""
         return path in self._own and not path.is_symlink() and self._own[path] == _digest(path)
+
+    def _name_free_everywhere(self, first_choice: Path, manifest: Manifest) -> Path:
+        """Returns the first of `step-N`, `step-N_2` and so on that the new checkpoint may take on every disk."""
+        return next(path for path in numbered(first_choice) if all(self._world.gather(self._may_take(path, manifest))))
 
     def _may_take(self, path: Path, manifest: Manifest) -> bool:
         """Whether a new checkpoint can have that name with nothing lost."""
@@ -189,6 +238,7 @@ class CheckpointDirectory:
         return same_run and there.parts == manifest.parts and not path.is_symlink()
 
     def _publish(self, partial: Path, whole: Path, manifest: Manifest) -> None:
+        """Commits the checkpoint on this disk: writes its manifest, and gives it its name."""
         manifest.write(partial)
         require(self._may_take(whole, manifest), f"{whole} appeared while it was written")
         if whole.exists():
@@ -198,7 +248,7 @@ class CheckpointDirectory:
         sync(self.folder, self.folder.parent)
 
     def _delete(self, path: Path) -> None:
-        """Files that someone else has put in it stay, in `NAME.kept`."""
+        """Deletes a checkpoint. Files that someone else has put in it stay, in `NAME.kept`."""
         manifest = Manifest.read(path)
         written = {MANIFEST, *manifest.parts, *manifest.files}
         found = {str(file.relative_to(path)) for file in path.rglob("*") if file.is_symlink() or not file.is_dir()}
@@ -214,6 +264,7 @@ class CheckpointDirectory:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Wraps a change to the disk in barriers. All ranks raise if the folder is lost, or if any rank fails."""
         if not all(self._world.gather(self._is_held())):
             raise Refusal(f"{self.folder.parent} has been deleted, or taken by another job", 0)
         with self._world.together():

@@ -13,7 +13,7 @@ UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM, errno.
 
 
 def write_whole(path: Path, text: str) -> None:
-    """After a crash, the file has all of the old text or all of the new."""
+    """Replaces a file's text atomically: after a crash, it has all of the old text or all of the new."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
         scratch.write_text(text, encoding="utf-8")
@@ -40,19 +40,19 @@ def sync(*paths: Path) -> None:
 
 
 def numbered(path: Path, suffix: str = "") -> Iterator[Path]:
-    """`path`, `path_2`, `path_3` and so on, each with the suffix."""
+    """Yields `path`, `path_2`, `path_3` and so on, each with the suffix."""
     yield path.with_name(f"{path.name}{suffix}")
     for number in itertools.count(2):
         yield path.with_name(f"{path.name}_{number}{suffix}")
 
 
 def free_name(path: Path, suffix: str = "") -> Path:
-    """The first of those names that nothing has, not even a broken link."""
+    """Returns the first of the `numbered` names that nothing has, not even a broken link."""
     return next(name for name in numbered(path, suffix) if not os.path.lexists(name))
 
 
 def new_folder(path: Path, suffix: str = "") -> Path:
-    """Makes a folder under the first of those names that is free. Two processes never get the same one."""
+    """Makes a folder under the first of the `numbered` names that is free. Two processes never get the same one."""
     names = numbered(path, suffix)
     while True:
         folder = next(names)

@@ -1,4 +1,7 @@
-"""Writes a Hugging Face folder. The first rank writes a file for each layer, so no other needs to see its disk."""
+"""Exports the trained model as a Hugging Face folder, and its adapter as a peft folder.
+
+Rank 0 collects and writes one layer at a time. So it never holds the whole model, and no other rank needs its disk.
+"""
 
 import contextlib
 import json
@@ -26,7 +29,7 @@ _Written = dict[str, tuple[str, int]]  # each tensor's file and size
 
 
 class ExportedElsewhere(Refusal):
-    """The weights are on the disk, but in `folder`, which is not the one that was asked for."""
+    """An export wrote its weights, but they are in `folder`, which is not the one that was asked for."""
 
     def __init__(self, cause: str, folder: Path) -> None:
         super().__init__(f"{cause.rstrip('.')}. The weights are in {folder}.", 0)
@@ -48,7 +51,11 @@ class Incomplete(ExportedElsewhere):
 def export(
     world: World, contents: Contents, layers: Sequence[int], read: Callable[[int], dict[str, Tensor]], folder: Path
 ) -> None:
-    """Every rank calls `read` for each layer."""
+    """Writes the model to `folder`, with a file for each layer. Every rank calls this.
+
+    Every rank calls `read` for each layer, and rank 0's call returns the layer's tensors. An adapter is merged into
+    them.
+    """
     written: _Written = {}
     buffers = {name for name, _ in contents.model.named_buffers(remove_duplicate=False)}
     not_finite = lacking = None
@@ -72,7 +79,7 @@ def export(
 
 
 def export_adapter(world: World, adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
-    """Every rank calls this. Only the first needs the weights."""
+    """Writes the adapter to `folder`, as peft does. Every rank calls this, but only rank 0 needs `trained`."""
     with _staged(world, folder) as staging:
         with world.together():
             if staging:
@@ -92,7 +99,7 @@ def try_export(contents: Contents, folder: Path) -> None:
 
 @contextlib.contextmanager
 def _staged(world: World, folder: Path) -> Iterator[Staging | None]:
-    """Only the first rank has one. A failure leaves nothing of it."""
+    """Gives rank 0 a folder to write in, and the others None. Unless it is published or kept, it is deleted."""
     staging = None
     try:
         with world.together():
@@ -105,7 +112,10 @@ def _staged(world: World, folder: Path) -> Iterator[Staging | None]:
 
 
 def _publish(world: World, staging: Staging | None, folder: Path, not_finite: str | None, lacking: str | None) -> None:
-    """Only an export that is whole and finite gets the name that was asked for. Any other raises on every rank."""
+    """Gives the export its name.
+
+    Only one that is whole and finite gets the name that was asked for. Any other raises on every rank.
+    """
     place = folder
     with world.together():
         if staging:
@@ -126,6 +136,7 @@ def _publish(world: World, staging: Staging | None, folder: Path, not_finite: st
 
 
 def _write_the_rest(contents: Contents, written: _Written, staging: Staging) -> None:
+    """Writes the index and the small files, and then the tensors that are only copied from the first model."""
     with staging.writing() as partial:
         _write_index(written, partial)
         write_model_files(contents, partial)

@@ -12,7 +12,10 @@ from framework.model.chain import Chain
 
 
 def first_not_finite(tensors: Mapping[str, Tensor], buffers: Collection[str] = ()) -> str | None:
-    """The name of the first such tensor. A buffer may hold infinities, as masks do."""
+    """Returns the name of the first tensor that holds a NaN or an infinity, if any does.
+
+    Those named in `buffers` may hold infinities, as masks do.
+    """
     for name, tensor in tensors.items():
         if not tensor.is_floating_point() or not tensor.numel():
             continue
@@ -26,7 +29,7 @@ def first_not_finite(tensors: Mapping[str, Tensor], buffers: Collection[str] = (
 
 
 def diverged_parameter(world: World, chain: Chain, pieces: Mapping[str, Piece]) -> str | None:
-    """A trained parameter that is not finite in some rank's pieces. Every rank calls this."""
+    """Returns the name of a trained parameter that is not finite on some rank, if any. Every rank calls this."""
     trained = [name for bundle in chain.bundles if bundle.layout.trainable for name in bundle.layout.names]
     own = {name: pieces[key].values for name in trained if (key := key_of(name, WEIGHTS)) in pieces}
     return next(filter(None, world.gather(first_not_finite(own))), None)

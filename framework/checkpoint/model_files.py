@@ -1,4 +1,4 @@
-"""What an export holds beside the model's weights: its config, its tokenizer and its other small files."""
+"""Writes what an export holds beside the model's weights: its config, its tokenizer and its other small files."""
 
 import contextlib
 import shutil
@@ -19,7 +19,7 @@ from framework.model.transforms.lora import Adapter
 
 @dataclass(frozen=True)
 class Contents:
-    """What a folder holds beside the trained weights."""
+    """What an export needs beside the trained weights."""
 
     model: Any
     tokenizer: Any = None
@@ -30,7 +30,7 @@ class Contents:
 
 
 def write_model_files(contents: Contents, folder: Path) -> None:
-    """All but the weights and their index."""
+    """Writes all of a Hugging Face folder but the weights and their index."""
     model = contents.model
     with writing_model(folder):
         for part in (model, model.config):
@@ -51,7 +51,7 @@ def try_model_files(contents: Contents) -> None:
 
 
 def write_adapter_files(adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
-    """Writes all of a peft folder."""
+    """Writes a whole peft folder: the adapter, the generation config and the tokenizer."""
     adapter.write(trained, folder)
     _write_generation_config(adapter.base, folder)
     if tokenizer is not None:
@@ -66,6 +66,7 @@ def _write_generation_config(model: Any, folder: Path) -> None:
 
 @contextlib.contextmanager
 def writing_model(folder: Path) -> Iterator[None]:
+    """Turns any error inside the `with` into a `HeadraceError` that names the folder."""
     try:
         yield
     except HeadraceError:

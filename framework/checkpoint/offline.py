@@ -1,4 +1,4 @@
-"""`headrace export`: a Hugging Face folder from a checkpoint, on the CPU and a layer at a time."""
+"""Exports a checkpoint as a Hugging Face folder, on the CPU and a layer at a time. This is `headrace export`."""
 
 import contextlib
 import functools
@@ -41,8 +41,10 @@ def export_checkpoint(path: Path, folder: Path | None, trust_remote_code: bool =
     try:
         manifest = Manifest.read(chosen)
         manifest.verify_files(chosen)
-        run = chosen.absolute().parent
-        folder = folder or (run.parent if run.name == CHECKPOINTS else run) / f"model-step-{manifest.progress.step}"
+        parent = chosen.absolute().parent
+        run = parent.parent if parent.name == CHECKPOINTS else parent
+        folder = folder or run / f"model-step-{manifest.progress.step}"
+        # Only a job's manifest has a layout.
         write = _export_of_job if manifest.layout else _export_of_trainer
         write(Checkpoint(chosen, manifest), folder, trust_remote_code)
     except Damaged as error:
@@ -51,7 +53,7 @@ def export_checkpoint(path: Path, folder: Path | None, trust_remote_code: bool =
 
 
 def _newest_in(run: Path) -> Path:
-    """The checkpoint of the latest step, or of a `Trainer` the one that `load` would take."""
+    """Returns a run's checkpoint of the latest step, or for a `Trainer` the one that `load` would take."""
     folder = run if listed(run) else run / CHECKPOINTS
     found = list(filter(is_checkpoint, listed(folder)))
     require(found, f"{run} is neither a checkpoint nor a run that has one")
@@ -62,7 +64,7 @@ def _newest_in(run: Path) -> Path:
 
 
 def _export_of_trainer(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
-    """A `Trainer`'s checkpoint holds every weight, so nothing else is read."""
+    """Exports a `Trainer`'s checkpoint. It holds every weight, so nothing else is read."""
     manifest, small = checkpoint.manifest, (checkpoint.folder / MODEL_FILES).absolute()
     remedy = "Load it into a Trainer, and export it there."
     require(manifest.files, f"{checkpoint.folder} is from a Python script, and has no transformers config. {remedy}")
@@ -72,7 +74,9 @@ def _export_of_trainer(checkpoint: Checkpoint, folder: Path, trusted: bool) -> N
     else:
         model = open_model(ModelConfig(str(small), "random", trust_remote_code=trusted), torch.float32)
 
-    keys, sizes, dtypes = dict[str, str](), Counter[str](), dict[str, torch.dtype]()
+    keys: dict[str, str] = {}
+    sizes: Counter[str] = Counter()
+    dtypes: dict[str, torch.dtype] = {}
     for key, stored in (entry for part in manifest.parts.values() for entry in part.tensors.items()):
         name, _, field = key.rpartition("/")
         if field in (WEIGHTS, BUFFER):
@@ -97,23 +101,29 @@ def _export_of_trainer(checkpoint: Checkpoint, folder: Path, trusted: bool) -> N
 
 
 def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
+    """Exports a job's checkpoint, and its adapter if it has one. Frozen weights come from the first model."""
     source, small = checkpoint.manifest.source, (checkpoint.folder / MODEL_FILES).absolute()
     own = ModelConfig(str(small), "random", trust_remote_code=trusted)
-    base, lora = open_model(own, DTYPES[source["precision"]]), LoraConfig(**source["lora"])
-    origin = Origin(own, base, Adapter(base, lora, source["path"]) if lora.rank else None, source["seed"], _CPU)
+    base = open_model(own, DTYPES[source["precision"]])
+    lora = LoraConfig(**source["lora"])
+    adapter = Adapter(base, lora, source["path"]) if lora.rank else None
+    origin = Origin(own, base, adapter, source["seed"], _CPU)
     adapter_folder = Path(f"{folder}-adapter")
     for target in (folder, adapter_folder) if origin.adapter else (folder,):
         require_free(target)
     changed = f"{source['path']} no longer has the same weights: {{name}} has changed. Put the first model back."
     digests = WeightDigests(source.get("digests", {}), changed)
-    stored, tokenizer = checkpoint.manifest.names, pretrained_tokenizer(str(small), trusted)
+    stored = checkpoint.manifest.names
+    tokenizer = pretrained_tokenizer(str(small), trusted)
     tensors = {name: like for name, like in named_tensors(origin.model).items() if name in stored or like.is_meta}
     read = functools.partial(_read, checkpoint, tensors)
     files = origin.files  # the checkpoint's own copies, and not the first model's
     origin = _with_first_weights(origin, checkpoint, needed=bool(tensors.keys() - stored))
-    blocks, layers = blocks_in(base, blocks_path(base)), defaultdict[int, list[str]](list)
+    blocks = blocks_in(base, blocks_path(base))
+    layers: dict[int, list[str]] = defaultdict(list)
     for name in tensors:
-        if (layer := layer_holding(blocks, name)) or name in stored or name in digests.known:
+        layer = layer_holding(blocks, name)
+        if layer or name in stored or name in digests.known:
             layers[layer].append(name)
 
     def read_layer(layer: int) -> dict[str, Tensor]:
@@ -136,7 +146,10 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
 
 
 def _with_first_weights(origin: Origin, checkpoint: Checkpoint, needed: bool) -> Origin:
-    """A checkpoint leaves out the pretrained weights that training does not change."""
+    """Points the origin at the pretrained model that the run began with, if that is unchanged.
+
+    A checkpoint leaves out the pretrained weights that training does not change.
+    """
     source = checkpoint.manifest.source
     if source["weights"] is None:
         return origin

@@ -1,4 +1,4 @@
-"""One rank's safetensors file, moved between the store and the disk in checksummed blocks.
+"""Writes and reads a *part*, one rank's safetensors file of a checkpoint, in blocks that each have a checksum.
 
 The library's own writer wants whole tensors on the host, and has no checksums. Here a few threads each take one block
 at a time through a small buffer, past the page cache, so a machine whose memory is full needs no more.
@@ -47,13 +47,15 @@ class Damaged(HeadraceError):
 
 
 class Piece(NamedTuple):
-    """A run of a flattened tensor's elements."""
+    """Consecutive elements of a flattened tensor, from element `first` on. A rank may hold only some of a tensor."""
 
     first: int
     values: Tensor  # contiguous, on any device
 
 
 class Stored(NamedTuple):
+    """Which elements of a tensor a part holds, and where."""
+
     dtype: str
     first: int
     elements: int
@@ -66,6 +68,8 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
+    """What the manifest records of one rank's file."""
+
     size: int
     checksums: list[int]  # the CRC-32 of each block
     tensors: dict[str, Stored]
@@ -77,7 +81,7 @@ class _Extent(NamedTuple):
 
 
 def write_part(path: Path, pieces: Mapping[str, Piece]) -> Part:
-    """The file is on the disk when this returns."""
+    """Writes the pieces as a safetensors file, and returns its description once it is on the disk."""
     header, size = {}, 0
     ordered = sorted(pieces.items(), key=lambda item: -item[1].values.itemsize)  # which keeps each one aligned
     for key, (_, values) in ordered:
@@ -90,7 +94,9 @@ def write_part(path: Path, pieces: Mapping[str, Piece]) -> Part:
     text = json.dumps(header).encode()
     text = text.ljust(round_up(len(text), 8))
     head = bytearray(len(text).to_bytes(8, "little") + text)
-    spans, tensors, size = [_Extent(0, torch.frombuffer(head, dtype=torch.uint8))], {}, len(head)
+    spans = [_Extent(0, torch.frombuffer(head, dtype=torch.uint8))]
+    tensors = {}
+    size = len(head)
     for key, (first, values) in ordered:
         spans.append(_Extent(size, _bytes(values)))
         tensors[key] = Stored(_DTYPES[values.dtype], first, values.numel(), size)
@@ -109,7 +115,8 @@ def write_part(path: Path, pieces: Mapping[str, Piece]) -> Part:
         padded = unit > 1
         if padded:
             os.ftruncate(file, round_up(size, unit))  # direct writes that extend a file take turns
-        checksums = _for_blocks(functools.partial(write, file, unit), range(-(-size // BLOCK)), spans)
+        blocks = range(round_up(size, BLOCK) // BLOCK)
+        checksums = _for_blocks(functools.partial(write, file, unit), blocks, spans)
         if padded:
             os.ftruncate(file, size)
         return checksums
@@ -120,11 +127,17 @@ def write_part(path: Path, pieces: Mapping[str, Piece]) -> Part:
 
 
 def read_part(path: Path, part: Part, wanted: Mapping[str, Piece]) -> dict[str, int]:
-    """Fills in what this part has of the pieces, and gives how many elements of each that was."""
+    """Fills in what this part has of the wanted pieces. Returns how many elements of each that was.
+
+    It reads only the header's first block and the blocks that those elements lie in, and raises `Damaged` if one fails
+    its checksum.
+    """
     spans, found = [], {}
     for key in wanted.keys() & part.tensors.keys():
-        (first, values), stored = wanted[key], part.tensors[key]
-        start, stop = max(first, stored.first), min(first + values.numel(), stored.first + stored.elements)
+        first, values = wanted[key]
+        stored = part.tensors[key]
+        start = max(first, stored.first)
+        stop = min(first + values.numel(), stored.first + stored.elements)
         if start < stop and stored.dtype == _DTYPES[values.dtype]:
             offset = stored.offset + (start - stored.first) * values.itemsize
             spans.append(_Extent(offset, _bytes(values.view(-1)[start - first : stop - first])))
@@ -144,7 +157,10 @@ def read_part(path: Path, part: Part, wanted: Mapping[str, Piece]) -> dict[str, 
             _copy(outside, inside)
         return 0
 
-    blocks = {at for offset, data in spans for at in range(offset // BLOCK, (offset + len(data) - 1) // BLOCK + 1)}
+    blocks: set[int] = set()
+    for offset, data in spans:
+        last_byte = offset + len(data) - 1
+        blocks.update(range(offset // BLOCK, last_byte // BLOCK + 1))
 
     def read_all(file: int, unit: int) -> list[int]:
         if (size := os.fstat(file).st_size) != part.size:
@@ -191,6 +207,7 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
 
 
 def _for_blocks(work: Callable[[int, Tensor], int], blocks: Iterable[int], spans: Sequence[_Extent]) -> list[int]:
+    """Calls `work` for each block on a few threads, each with its own buffer. Returns the results in order."""
     own = threading.local()
     gpu = next((span.data.device for span in spans if span.data.is_cuda), None)
 
@@ -205,13 +222,16 @@ def _for_blocks(work: Callable[[int, Tensor], int], blocks: Iterable[int], spans
 
 
 def _overlaps(spans: Sequence[_Extent], block: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """What each span has in the block, and the place for that in the buffer."""
+    """Yields what each span has in the block, and the place for that in the buffer."""
     low = block * BLOCK
-    for at in range(max(bisect.bisect_left(spans, low, key=lambda span: span.offset) - 1, 0), len(spans)):
+    started_before = bisect.bisect_left(spans, low, key=lambda span: span.offset)
+    for at in range(max(started_before - 1, 0), len(spans)):  # the last of those may reach into the block
         offset, data = spans[at]
         if offset >= low + BLOCK:
             break
-        if (start := max(offset, low)) < (stop := min(offset + len(data), low + BLOCK)):
+        start = max(offset, low)
+        stop = min(offset + len(data), low + BLOCK)
+        if start < stop:
             yield data[start - offset : stop - offset], buffer[start - low : stop - low]
 
 

@@ -1,4 +1,4 @@
-"""Names what a rank holds as a checkpoint does: by parameter, whatever the bundles and shards."""
+"""Names a rank's state by parameter, as a checkpoint does, so that any layout can load what another has saved."""
 
 from collections.abc import Iterable, Mapping
 
@@ -12,11 +12,15 @@ _FIELDS = (WEIGHTS, "remainder", "mean", "square")
 
 
 def key_of(name: str, field: str) -> str:
+    """Returns a checkpoint's key for one field of a parameter, such as its weights or one of Adam's moments."""
     return f"{name}/{field}"
 
 
 def pieces_of(chain: Chain, states: Mapping[int, State], layers: Iterable[int], frozen: bool) -> dict[str, Piece]:
-    """Views of the store, and of these layers' buffers."""
+    """Returns views of this rank's weights and optimizer state, and of these layers' buffers, by key.
+
+    Saving reads the views, and loading fills them. Frozen parameters are included only with `frozen`.
+    """
     pieces = {}
     for state in (state for state in states.values() if state.layout.trainable or frozen):
         for field in (field for field in _FIELDS if getattr(state, field) is not None):

@@ -1,4 +1,4 @@
-"""The folder that an export is written in, which gets its name once it is whole."""
+"""Keeps an export under a temporary name until it is whole, so that nobody loads half a model."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from framework.errors import require, warn_once
 
 
 class Staging:
-    """`FOLDER.partial`, or `FOLDER_2.partial` and so on if something has that name."""
+    """The folder that an export is written in: `FOLDER.partial`, or `FOLDER_2.partial` and so on if that is taken."""
 
     def __init__(self, folder: Path) -> None:
         require_free(folder)
@@ -25,14 +25,14 @@ class Staging:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
-        """Gives the folder, once it is sure that this is still the same one and has lost no weights."""
+        """Yields the folder to write in, after checking that it is still the same one and has lost no weights."""
         with writing_model(self._path):
             require(self.is_intact(), f"{self._path} was deleted while the model was written to it")
             yield self._path
             self._weights.update(self._path.glob("*.safetensors"))
 
     def publish(self, folder: Path) -> Path:
-        """Gives it that name or, if something has taken it, the next free one."""
+        """Syncs the files, and renames the folder to `folder` or else the next free name. Returns the new path."""
         with self.writing() as path:
             for file in self._weights:
                 _share(file, path.stat().st_mode & 0o666)
@@ -44,15 +44,16 @@ class Staging:
         return folder
 
     def is_intact(self) -> bool:
+        """Whether the folder is still this export's, and has all the weights that were written to it."""
         return self._claim.holds() and all(os.path.exists(file) for file in self._weights)
 
     def keep(self) -> Path:
-        """Leaves it for good under the name that it has."""
+        """Leaves the folder for good under its temporary name, and returns that."""
         self._claim.release()
         return self._path
 
     def discard(self) -> None:
-        """Deletes it, unless it has been published or its path has become another's."""
+        """Deletes the folder, unless it has been published or kept, or its path has become another's."""
         if self._claim.holds():
             shutil.rmtree(self._path, ignore_errors=True)
 
@@ -70,7 +71,7 @@ def remove_abandoned(folder: Path) -> None:
 
 
 def _share(file: Path, mode: int) -> None:
-    """safetensors makes its files private, whatever the umask."""
+    """Gives a file the usual permissions. safetensors makes its files private, whatever the umask."""
     try:
         file.chmod(mode)
     except OSError as error:

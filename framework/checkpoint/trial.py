@@ -20,6 +20,7 @@ from framework.sizes import format_size
 
 
 def try_export_disk(contents: Contents, run: Path) -> None:
+    """Makes and deletes a tiny export in the run's folder, and refuses the job if that fails."""
     try:
         with _scratch(run) as scratch:
             try_export(contents, scratch / "trial")
@@ -28,7 +29,8 @@ def try_export_disk(contents: Contents, run: Path) -> None:
 
 
 def try_checkpoint_disk(checkpoints: Path) -> None:
-    """The folder need not exist yet. If it does, it may be a link to another disk."""
+    """Writes, reads and deletes a tiny checkpoint, and refuses the job if that fails."""
+    # The folder need not exist yet. If it does, it may be a link to another disk.
     exists = checkpoints.exists() or checkpoints.is_symlink()
     pieces = {"trial": Piece(0, torch.zeros(5000))}  # a few sectors, and a part of one
     try:
