@@ -14,7 +14,10 @@ from framework.plan.plugins.plugin import plugin_of
 
 
 def require_same_job(world: World, job: Prepared, identity: Mapping[str, Any] | None = None) -> None:
-    """Every rank calls this. Ranks share more than the job's identity, but their budgets and paths may differ."""
+    """Compares the ranks' settings, data, model and plug-ins, and refuses any difference. Every rank calls this.
+
+    Ranks must share more than a resumed run must (`identity.py`), but their budgets and paths may differ.
+    """
     if world.size == 1:
         return
     config = job.config

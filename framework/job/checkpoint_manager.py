@@ -1,4 +1,4 @@
-"""A job's checkpoints: finding the one to go on from, making room for more, and saving them."""
+"""Manages a job's checkpoints: resumes from the newest, checks the disk's room, and decides when and where to save."""
 
 import contextlib
 import functools
@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointManager:
-    """Every rank makes the same calls."""
+    """Saves and resumes one job, and checks that its pretrained weights never change.
+
+    Every rank makes the same calls.
+    """
 
     def __init__(
         self,
@@ -42,9 +45,15 @@ class CheckpointManager:
         newest: Manifest | None,
         is_same_job: Callable[[dict[str, Any]], bool],
     ) -> None:
-        """`newest` describes the checkpoint to go on from. `is_same_job` judges the identity that another has."""
+        """Adopts the checkpoints of the run's earlier launches.
+
+        `newest` describes the one to resume from. `is_same_job` says whether an identity in a manifest is this job's.
+        """
         self._is_same_job = is_same_job
-        self._job, self._identity, self._world, self._output = job, identity, world, output
+        self._job = job
+        self._identity = identity
+        self._world = world
+        self._output = output
         self._config = job.config.checkpoint
         self._frozen = not job.config.model.pretrained  # random weights are nowhere else
         self._keep = self._config.keep
@@ -59,7 +68,10 @@ class CheckpointManager:
         output.directory.adopt(self._is_own)
 
     def first_weights(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """Leaves out what the checkpoint will give. Pretrained weights are checked against its digests."""
+        """Yields the weights that the engine starts with, unless the checkpoint will give all of these.
+
+        Pretrained weights are read either way, to check them against the checkpoint's digests.
+        """
         wanted = not self._stored.issuperset(names)
         if self._frozen:
             yield from self._job.origin.weights()(names) if wanted else ()
@@ -70,9 +82,13 @@ class CheckpointManager:
             del value  # before the next one is read
 
     def settle_digests(self) -> None:
-        """Once the weights have loaded, gives every rank the digests of all, with those that only an export needs."""
+        """Shares the digests of the pretrained weights between ranks, and refuses ranks whose weights differ.
+
+        Call it once the weights have loaded.
+        """
         with self._world.together():
             if self._world.rank == 0 and not self._frozen:
+                # Reading the tensors that only an export needs takes their digests too.
                 for _ in self.contents.untrained():
                     pass
         known = self._digests.known
@@ -85,7 +101,7 @@ class CheckpointManager:
 
     @property
     def contents(self) -> Contents:
-        """The job's, but an export of these notices if the tensors that it copies have changed since the start."""
+        """What to export beside the weights. Reading the tensors to copy checks that they have not changed."""
         contents = self._job.contents
         if self._frozen:
             return contents
@@ -103,7 +119,11 @@ class CheckpointManager:
                 try_checkpoint_disk(directory.folder)
 
     def check_room(self, saves: bool) -> None:
-        """The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept."""
+        """Checks that the disks can hold the checkpoints and the export.
+
+        If they cannot, it keeps fewer checkpoints, or refuses a job that has set `checkpoint.every`. `saves` says
+        whether any step is left to save.
+        """
         job, world, run, directory = self._job, self._world, self._output.path, self._output.directory
         exported = sum(weight.nbytes for weight in job.origin.base.parameters()) if job.config.lora.merge else 0
         form = job.config.optimizer.form
@@ -111,8 +131,10 @@ class CheckpointManager:
         total = sum(form.bytes_of(each.count, each.dtype, each.trainable, gradient=False) for each in saved)
         first_ranks, rooms = zip(*world.gather((directory.first_rank, directory.room())), strict=True)
         rooms = (rooms[0] - exported, *rooms[1:])
+        # For each rank's disk: its share of one checkpoint, and its room. The export goes to rank 0's.
         disks = [(total * first_ranks.count(rank) // world.size + 1, rooms[rank]) for rank in first_ranks]
         size, room = min(disks, key=lambda disk: disk[1] / disk[0])  # of the disk that holds the fewest
+        # The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept.
         if saves and self._keep and room < size * (self._keep + 1):
             problem = (
                 f"The disk of {run} has {format_size(max(room, 0))} free beside the model, but must hold "
@@ -129,7 +151,10 @@ class CheckpointManager:
             )
 
     def resume(self, engine: Engine, checkpoints: Sequence[Checkpoint], faults: dict[Path, str]) -> Progress:
-        """From the newest that is whole. `faults` are those found so far."""
+        """Loads the newest whole checkpoint into the engine, and returns its progress, or step 0 if there is none.
+
+        Damaged ones are set aside. `faults` are those that are known to be damaged already.
+        """
         for checkpoint in (each for each in checkpoints if self._is_own(each.manifest)):
             start = time.perf_counter()
             try:
@@ -150,14 +175,21 @@ class CheckpointManager:
         return Progress()
 
     def is_due(self, progress: Progress, last: bool) -> bool:
-        """By this rank's clock. Weights that may have diverged must not take the place of good ones."""
-        every, seconds = self._config.every, parse_duration("checkpoint.interval", self._config.interval)
-        due = last or bool(every and progress.step % every == 0) or time.monotonic() - self._saved_at > seconds
-        moved = self._saved_in != self._output.path  # and so it has none
+        """Whether to save after this step. It goes by this rank's clock, so ranks may disagree."""
+        every = self._config.every
+        seconds = parse_duration("checkpoint.interval", self._config.interval)
+        due_by_steps = bool(every and progress.step % every == 0)
+        due_by_time = time.monotonic() - self._saved_at > seconds
+        due = last or due_by_steps or due_by_time
+        moved = self._saved_in != self._output.path  # a new folder has no checkpoint yet
+        # Weights that may have diverged must not take the place of good ones.
         return (due or moved) and self._keep > 0 and not progress.non_finite
 
     def save(self, engine: Engine, progress: Progress, must: bool) -> Path:
-        """Returns the run folder to go on from. Unless it `must` succeed, a failure costs only this checkpoint."""
+        """Saves a checkpoint and deletes old ones. Returns the run folder to resume from.
+
+        Unless it `must` succeed, a failure only warns, and costs only this checkpoint.
+        """
         pieces, counts = engine.state_to_save(self._frozen)
         describe = functools.partial(Manifest, progress, self._identity, self._source(), self._layout(engine), counts)
         files = functools.partial(write_model_files, self._job.contents)
@@ -185,7 +217,7 @@ class CheckpointManager:
         return folder.parent.parent
 
     def _add_somewhere(self, add: Callable[[CheckpointDirectory], Checkpoint], must: bool) -> Checkpoint:
-        """In the run's folder. A run that is stopping has no later chance, so it tries other places too."""
+        """Saves in the run's folder. A run that is stopping has no later chance, so it tries other places too."""
         try:
             return add(self._output.directory)
         except HeadraceError as error:
@@ -208,7 +240,7 @@ class CheckpointManager:
         self._saved_at, self._saved_in = time.monotonic(), self._output.path
 
     def _is_own(self, manifest: Manifest) -> bool:
-        """Checkpoints that do not name their run are known by their job alone."""
+        """Whether a checkpoint is this run's. One that names no run is known by its job alone."""
         same_run = manifest.source.get("run") == self.run
         return bool(manifest.layout) and same_run and self._is_same_job(manifest.job)
 
@@ -230,7 +262,10 @@ class CheckpointManager:
 
 
 def require_one_whole(faults: dict[Path, str]) -> None:
-    """For when no checkpoint has turned out whole. Starting afresh would bury what may still be mended."""
+    """Refuses to go on if there are damaged checkpoints. Call it when none has turned out whole.
+
+    Starting afresh would bury what may still be mended.
+    """
     told = "; ".join(f"in {path}, {fault}" for path, fault in sorted(faults.items(), reverse=True))
     require(
         not faults,

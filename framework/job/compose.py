@@ -49,6 +49,10 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
+    """Builds a job's config from the defaults, a recipe file, and `key=value` overrides, which beat both.
+
+    With no model and no data, it gives a small demonstration.
+    """
     plain = _composed(overrides, recipe)
     if not any((*plain["model"].values(), plain["data"]["train"], plain["data"]["eval"])):
         plain = _composed([*overrides, "model=tiny"], recipe, "demonstration")
@@ -58,7 +62,8 @@ def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
     for group in _PLUGGABLE:
         _plug_in(group, plain, recipe)
     types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
-    config = Config(**{key: types[key](**value) if isinstance(value, dict) else value for key, value in plain.items()})
+    sections = {key: types[key](**value) for key, value in plain.items() if isinstance(value, dict)}
+    config = Config(**(plain | sections))
     shaped = any(re.match(r"\+*model\.shape[.=]", word) for word in overrides)
     require(
         config.model.uses_shape or not shaped,
@@ -68,7 +73,7 @@ def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
 
 
 def to_yaml(config: Config) -> str:
-    """A recipe that composes to `config`."""
+    """Returns the text of a recipe that composes to `config`."""
     plain = dataclasses.asdict(config)
     _change_paths(plain, _literal)
     plain["data"]["columns"] = _literal(config.data.columns)
@@ -80,6 +85,7 @@ def to_yaml(config: Config) -> str:
 
 
 def known_keys() -> list[str]:
+    """Lists the config's keys in dotted form, such as `train.steps`."""
     keys = []
     for field in dataclasses.fields(Config):
         section = dataclasses.fields(field.type) if dataclasses.is_dataclass(field.type) else ()
@@ -88,13 +94,13 @@ def known_keys() -> list[str]:
 
 
 def choices_of(folders: Iterable[Path]) -> dict[str, list[str]]:
-    """The options of each config group."""
+    """Returns the options of each config group, from the YAML files in these folders."""
     groups = sorted(group.name for group in CONFIGS.iterdir() if group.is_dir())
     return {group: sorted({file.stem for at in folders for file in (at / group).glob("*.yaml")}) for group in groups}
 
 
 def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> dict[str, Any]:
-    """`beneath` are configs that the recipe beats."""
+    """Runs Hydra, and returns the config as plain dicts. `beneath` names configs that the recipe beats."""
     folders = [CONFIGS] if recipe is None else [CONFIGS, recipe.absolute().parent]
     paths, choices, values = _sort_out(overrides, folders)
     try:
@@ -120,7 +126,7 @@ def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> d
 
 
 def _require_one_choice(group: str, section: dict[str, Any], choice: str | None, overrides: Sequence[str]) -> None:
-    """A target takes the place of a name, which must not pass unnoticed where the command line gives one."""
+    """Refuses a `_target_` together with a name on the command line, which it would silently replace."""
     if not section.get(TARGET):
         return
     is_built_in = choice in choices_of([CONFIGS])[group]
@@ -173,7 +179,7 @@ def _located(name: str, folder: str) -> Any:
 def _read_recipe(
     recipe: Path | None, choices: dict[str, str], beneath: Sequence[str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Its contents, and all the choices of groups. In Hydra, its inline values would silently beat such a choice."""
+    """Returns a recipe's contents as Hydra's primary config, and the groups that it or the command line chooses."""
     require(recipe is None or recipe.is_file(), f"There is no recipe {recipe}")
     plain: Any = {} if recipe is None else OmegaConf.to_container(OmegaConf.load(recipe))
     require(isinstance(plain, dict), f"{recipe} must hold keys and values")
@@ -181,6 +187,7 @@ def _read_recipe(
         if isinstance(plain.get(group), str):
             choices = {group: plain.pop(group)} | choices
         elif group in choices and isinstance(plain.get(group), dict):
+            # In Hydra, the recipe's inline values would silently beat the choice of a group.
             for key in ("name", "path", "shape", "shape_of"):
                 plain[group].pop(key, None)
             if TARGET in plain[group]:
@@ -192,8 +199,9 @@ def _read_recipe(
 
     _change_paths(plain, as_text)
     defaults = [entry for entry in plain.pop("defaults", None) or [] if entry not in ("config", "_self_")]
-    at = next((at for at, entry in enumerate(defaults) if "override " in str(entry)), len(defaults))
-    return {"defaults": ["config", *beneath, *defaults[:at], "_self_", *defaults[at:]], **plain}, choices
+    first_override = next((at for at, entry in enumerate(defaults) if "override " in str(entry)), len(defaults))
+    ordered = ["config", *beneath, *defaults[:first_override], "_self_", *defaults[first_override:]]
+    return {"defaults": ordered, **plain}, choices
 
 
 def _change_paths(plain: dict[str, Any], change: Callable[[Any], str | None]) -> None:
@@ -204,7 +212,10 @@ def _change_paths(plain: dict[str, Any], change: Callable[[Any], str | None]) ->
 
 
 def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, str | None], dict[str, str], list[str]]:
-    """Paths and other text, which Hydra's grammar would misread; choices of groups; and the other values."""
+    """Divides overrides into text such as paths, choices of groups, and other values.
+
+    The text is kept from Hydra, whose grammar would misread it.
+    """
     groups, known = choices_of(folders), known_keys()
     paths: dict[str, str | None] = {}
     choices, values = {}, []

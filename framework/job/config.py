@@ -17,6 +17,8 @@ from framework.sizes import parse_duration
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The `train` section of a job's config: how long to train, in what batches, and in what precision."""
+
     steps: int | None = None
     epochs: float | None = None
     batch_size: int = 16
@@ -49,6 +51,8 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """All of a job's settings, with a field for each section."""
+
     model: ModelConfig
     lora: LoraConfig
     data: DataConfig

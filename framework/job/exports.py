@@ -1,4 +1,7 @@
-"""Where a job's model and adapter go, and how it knows them again."""
+"""Finds a place for a job's exported model and adapter, and recognises them on a later launch.
+
+The run's record holds each export's folder and a fingerprint of its weights.
+"""
 
 import logging
 import os
@@ -19,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def export_somewhere(world: World, output: OutputFolder, name: str, step: int, write: Callable[[Path], None]) -> None:
-    """Has `write` export the model or the adapter, wherever that works, and says where. Every rank calls this."""
+    """Has `write` export the model or the adapter, and records where. Every rank calls this.
+
+    If the run's folder cannot take it, other folders are tried. An export that the record has already is not repeated.
+    """
     output.move_if_lost()
     written = _own_export(output.path, output.record, name) if world.rank == 0 else None
     folder = world.gather(written)[0] or _write_somewhere(world, output, name, write)
@@ -31,7 +37,7 @@ def export_somewhere(world: World, output: OutputFolder, name: str, step: int, w
 
 
 def has_lost_exports(world: World, output: OutputFolder, names: Sequence[str]) -> bool:
-    """Whether one has been deleted or replaced since it was written, alone or with its run. Every rank calls this."""
+    """Whether an export has been deleted or replaced since it was written. Every rank calls this."""
     output.move_if_lost()
     lost = [name for name in names if world.rank == 0 and not _own_export(output.path, output.record, name)]
     for name in lost:
@@ -42,7 +48,7 @@ def has_lost_exports(world: World, output: OutputFolder, names: Sequence[str]) -
 def set_exports_aside(
     world: World, output: OutputFolder, earlier: RunRecord | None, current: bool
 ) -> dict[str, dict[str, str]]:
-    """Frees the exports' names for a run that goes on, and keeps what had them. Every rank calls this.
+    """Renames earlier exports, so that a run that goes on can use their names. Every rank calls this.
 
     If the record's exports are `current`, those that are still there stay, and their entries are returned.
     """
@@ -55,11 +61,11 @@ def set_exports_aside(
                 staying[name] = earlier.exports[name]
                 continue
             if own and earlier and own.parent == run:
-                log.info("The earlier export is now %s", own.rename(free_name(run / f"{name}-step-{earlier.exported}")))
+                moved = own.rename(free_name(run / f"{name}-step-{earlier.exported}"))
+                log.info("The earlier export is now %s", moved)
             if os.path.lexists(run / name):
-                log.info(
-                    "What was in %s is now %s", run / name, (run / name).rename(free_name(run / f"{name}-earlier"))
-                )
+                moved = (run / name).rename(free_name(run / f"{name}-earlier"))
+                log.info("What was in %s is now %s", run / name, moved)
     return world.gather(staying)[0]
 
 
@@ -74,6 +80,7 @@ def report_exports(run: Path, record: RunRecord, names: Sequence[str]) -> None:
 
 
 def _write_somewhere(world: World, output: OutputFolder, name: str, write: Callable[[Path], None]) -> Path:
+    """Tries one folder after another until the export is whole. Returns the folder that has it."""
     failure: HeadraceError | None = None
     incomplete: Incomplete | None = None
     for parent in _parents(output):
@@ -104,7 +111,7 @@ def _write_somewhere(world: World, output: OutputFolder, name: str, write: Calla
 
 
 def _parents(output: OutputFolder) -> Iterator[Path]:
-    """The run's folder, its successor if it is lost during the export, and then spare ones."""
+    """Yields the places to export to: the run's folder, its successor if it is lost meanwhile, then spare ones."""
     yield output.path
     if output.move_if_lost():
         yield output.path
@@ -117,23 +124,25 @@ def _delete(world: World, folder: Path) -> None:
 
 
 def _own_export(run: Path, record: RunRecord, name: str) -> Path | None:
-    """The folder that the run exported to, if that still has the same weights."""
+    """Returns the folder that the run exported to, if that still has the same weights."""
     if record.exports is None:  # such a record names only the step
         return run / name if record.exported and (run / name).exists() else None
     if name not in record.exports:
         return None
-    folder = run / record.exports[name]["folder"]
-    return folder if _fingerprint(folder) == record.exports[name]["weights"] != "" else None
+    entry = record.exports[name]
+    folder = run / entry["folder"]
+    found = _fingerprint(folder)
+    return folder if found and found == entry["weights"] else None
 
 
 def _entry_for(folder: Path, run: Path) -> dict[str, str]:
-    """An export in the run's folder goes by its name, so that the run may be moved."""
+    """Describes an export for the record. One in the run's folder goes by its name, so that the run may be moved."""
     place = folder.name if folder.parent == run else str(folder.absolute())
     return {"folder": place, "weights": _fingerprint(folder)}
 
 
 def _fingerprint(folder: Path) -> str:
-    """Empty if the folder has no weights that can be read."""
+    """Returns the fingerprint of a folder's weights, or "" if it has none that can be read."""
     try:
         files = sorted(folder.glob("*.safetensors"))
         return fingerprint_of(files) if files else ""

@@ -1,4 +1,7 @@
-"""A run's output folder, which one job at a time holds. A job that ends before its first step leaves nothing."""
+"""Makes and locks a run's output folder, and writes its run.json and config.yaml.
+
+One job at a time holds the folder. A job that ends before its first step leaves nothing.
+"""
 
 import contextlib
 import json
@@ -28,7 +31,10 @@ _LOCK_SECONDS = 5.0  # the ranks of a job that was just killed may take that lon
 
 @dataclass(frozen=True)
 class RunRecord:
-    """What the folder is a run of, also where it has no checkpoint. docs/checkpoints.md describes the fields."""
+    """The contents of run.json, which says what run the folder holds even if it has no checkpoint.
+
+    docs/checkpoints.md describes the fields.
+    """
 
     job: dict[str, Any]
     launcher: str | None = None
@@ -40,6 +46,7 @@ class RunRecord:
 
     @staticmethod
     def read(folder: Path) -> "RunRecord | None":
+        """Reads the folder's record. Returns None if it has none."""
         try:
             record = RunRecord(**json.loads((folder / RECORD).read_bytes()))
             if not isinstance(record.job, dict):
@@ -62,7 +69,10 @@ class RunRecord:
 
 @contextlib.contextmanager
 def held_folder(chosen: str | None) -> Iterator[Path]:
-    """The named folder, or a new dated one. When torchrun restarts its ranks, that is the one that they had."""
+    """Makes and locks the output folder: the chosen one, or a new dated one under `runs`.
+
+    When torchrun restarts its ranks, they get the dated folder that they had.
+    """
     folder = Path(chosen or "runs")
     with contextlib.ExitStack() as stack:
         try:
@@ -79,7 +89,7 @@ def held_folder(chosen: str | None) -> Iterator[Path]:
 
 
 def require_unused(folder: Path, names: Sequence[str]) -> None:
-    """Refuses a folder that is no run's, but has something under those names."""
+    """Refuses a folder that holds no run, but has something under one of these names."""
     used = [name for name in names if (folder / name).exists()]
     ours = (folder / RECORD).exists() or listed(folder / CHECKPOINTS)
     require(
@@ -122,6 +132,7 @@ def launcher() -> str | None:
 
 @contextlib.contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
+    """Turns an `OSError` inside the `with` into a `HeadraceError` that names the folder."""
     try:
         yield
     except OSError as error:
@@ -139,7 +150,7 @@ def _of_this_launcher(parent: Path) -> Path | None:
 
 
 def _keep_edited_config(folder: Path, config: str) -> None:
-    """config.yaml is a recipe, so a user may have edited it. Only the text that a job wrote is overwritten."""
+    """Moves config.yaml aside unless a job wrote that very text. It is a recipe, so a user may have edited it."""
     path, earlier = folder / CONFIG, RunRecord.read(folder)
     if not path.exists():
         return

@@ -1,4 +1,7 @@
-"""What makes two launches the same run. Layouts, budgets, paths and the number of steps may differ."""
+"""Decides whether a launch is the same run as the one in its folder, and so may resume it.
+
+Layouts, budgets, paths and the number of steps may differ.
+"""
 
 import json
 import logging
@@ -24,6 +27,7 @@ _OLD_RULES = (
 
 
 def identity_of(job: Prepared) -> dict[str, Any]:
+    """Returns the settings and digests that a resumed run must share with this one, as JSON values by key."""
     config, router = job.config, job.chain.router
     sections = {name: vars(getattr(config, name)) for name in ("lora", "optimizer", "lr_schedule")}
     facts = {
@@ -46,12 +50,14 @@ def identity_of(job: Prepared) -> dict[str, Any]:
 
 
 def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> list[str]:
-    """A key that only one side has comes from another release, of this package or of transformers."""
+    """Returns the keys whose values differ between two identities. `retune` leaves out those that may be retuned."""
+    # A key that only one side has comes from another release, of this package or of transformers.
     changed = [key for key in now if key in then and then[key] != now[key]]
     return [key for key in changed if not (retune and _may_be_retuned(key, then))]
 
 
 def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> None:
+    """Refuses to resume a run whose identity differs, and says how it does."""
     changed = changed_keys(then, now, retune)
     changed.sort(key=lambda key: key in _DIGESTS)  # a setting says more than the digest that follows from it
     told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]

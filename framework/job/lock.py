@@ -18,7 +18,10 @@ LOCK = ".lock"
 
 @contextlib.contextmanager
 def locked(folder: Path, seconds: float) -> Iterator[None]:
-    """Waits that long for the folder's lock. The lock file stays, unless the folder has nothing else."""
+    """Holds the folder's lock, and refuses if another job still has it after `seconds`.
+
+    The lock file stays afterwards, unless the folder has nothing else.
+    """
     path, deadline = folder / LOCK, time.monotonic() + seconds
     while True:
         with contextlib.ExitStack() as stack:
@@ -35,6 +38,7 @@ def locked(folder: Path, seconds: float) -> Iterator[None]:
 
 
 def _take(file: int, folder: Path, stack: contextlib.ExitStack) -> bool:
+    """Tries once to take the lock, and returns whether it has. Closing `stack` releases it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -72,7 +76,8 @@ def _is_running(holder: str) -> bool:
 
 
 def _remove_if_alone(file: int, path: Path) -> None:
-    """The folder may be gone, or be another job's with a lock file of its own."""
+    """Deletes the lock file if the folder has nothing else."""
     with contextlib.suppress(OSError):
+        # The folder may be gone, or be another job's with a lock file of its own.
         if os.path.samestat(os.fstat(file), path.stat()) and os.listdir(path.parent) == [LOCK]:
             path.unlink()

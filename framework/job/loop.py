@@ -1,4 +1,4 @@
-"""The steps of a run, with the evaluations and checkpoints between them."""
+"""The training loop of a job: takes the steps, and reports, evaluates and saves between them."""
 
 import logging
 import math
@@ -40,8 +40,9 @@ DIVERGED = (
 
 
 def last_of(job: Prepared, start: Progress) -> Progress:
-    """Where a run ends. One that is extended may have had a short step."""
+    """Returns the step and the count of rows at which the run will end."""
     train = job.config.train
+    # Count on from `start`, since a run that is extended may have had a short step.
     if train.steps:
         return Progress(train.steps, start.rows + (train.steps - start.step) * train.batch_size)
     rows = max(round((train.epochs or 1) * len(job.rows)), 1)
@@ -51,6 +52,8 @@ def last_of(job: Prepared, start: Progress) -> Progress:
 
 @dataclass(frozen=True)
 class Loop:
+    """Trains a prepared job on its engine. Every rank makes the same calls."""
+
     job: Prepared
     engine: Engine
     manager: CheckpointManager
@@ -59,25 +62,26 @@ class Loop:
     evaluated: int  # the last step that an earlier launch has evaluated
 
     def run(self, progress: Progress) -> Progress:
-        """To the end, or until the job is told to stop."""
+        """Trains from `progress` to the end, or until the job is told to stop. Returns how far it has come."""
         job, config, world = self.job, self.job.config, self.engine.world
         last, flops = last_of(job, progress), Flops.of(job.chain)
         # A checkpoint comes before its step's evaluation, since a job that is told to stop may have little time.
         if progress.step:
             self._evaluate_if_due(progress.step, last.step)
-        seed, start = config.train.seed if config.data.shuffle else None, time.perf_counter()
+        seed = config.train.seed if config.data.shuffle else None
+        start = time.perf_counter()
         for step in job.batching.steps(job.rows, last.rows, seed, progress.rows):
             metrics = self._take(step, progress.step + 1, last.step, flops, start)
             non_finite = progress.non_finite
             if metrics.targets:
                 non_finite = non_finite + 1 if metrics.skipped else 0
-            progress = Progress(metrics.step, min(progress.rows + config.train.batch_size, last.rows), non_finite)
+            rows = min(progress.rows + config.train.batch_size, last.rows)
+            progress = Progress(metrics.step, rows, non_finite)
             self._report(metrics, non_finite)
             ends = progress.step == last.step
             # Each rank has its own clock and signals.
-            reasons, due = zip(
-                *world.gather((self._reason_to_stop(), self.manager.is_due(progress, ends))), strict=True
-            )
+            votes = world.gather((self._reason_to_stop(), self.manager.is_due(progress, ends)))
+            reasons, due = zip(*votes, strict=True)
             reason = None if ends else next(filter(None, reasons), None)
             if reason or any(due):
                 for reporter in self.reporters:
@@ -93,6 +97,7 @@ class Loop:
         return progress
 
     def evaluate(self, number: int) -> None:
+        """Reports the loss on the held-out rows after step `number`, unless an earlier launch has done so."""
         if (rows := self.job.held_out) and number != self.evaluated:
             loss = self.engine.evaluate(step.batches for step in self.job.batching.steps(rows, len(rows)))
             self.output.move_if_lost()
@@ -104,6 +109,7 @@ class Loop:
             self.evaluate(step)
 
     def _take(self, step: Step, number: int, steps: int, flops: Flops, start: float) -> StepMetrics:
+        """Takes one step, and gathers its metrics from all ranks."""
         config, world = self.job.config, self.engine.world
         lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, steps)
         traced = number == config.train.trace_step

@@ -1,4 +1,4 @@
-"""The folder that a running job writes to, and another in its place if the first is deleted or taken."""
+"""Holds the folder that a running job writes to, and moves the job to another if that is deleted or taken."""
 
 import contextlib
 import logging
@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class OutputFolder:
-    """Every rank makes the same calls, except to `is_held`. Rank 0 has the lock, the record and the metrics."""
+    """A running job's output folder, whose `path` changes if the folder is lost.
+
+    Every rank makes the same calls, except to `is_held`. Rank 0 has the lock, the record and the metrics.
+    """
 
     directory: CheckpointDirectory  # from `take_over` on
     record: RunRecord  # from `begin` on
@@ -75,7 +78,7 @@ class OutputFolder:
             return True  # no other run has been copied over it
 
     def require_held(self) -> None:
-        """For the time before training, when giving up costs nothing."""
+        """Refuses the job if its folder is lost. It is for the time before training, when giving up costs nothing."""
         with self._world.together():
             require(self.is_held(), f"{self.path} has been deleted, or taken by another job")
 
@@ -98,7 +101,7 @@ class OutputFolder:
         raise HeadraceError(f"{lost}, and no other folder can be written.")
 
     def spare_folders(self) -> Iterator[Path]:
-        """Makes new folders, one at a time, in the places that may take what the run's own cannot.
+        """Yields new folders, one at a time, in other places that may take what the run's own cannot.
 
         One that the caller leaves empty is removed when it asks for the next.
         """
@@ -159,7 +162,7 @@ class OutputFolder:
 
 
 def _spare_places(run: Path) -> list[Path]:
-    """Beside the run, the working directory, the home directory, and that for temporary files."""
+    """Lists where spare folders may go: beside the run, and in the working, home and temporary directories."""
     places = [run.parent]
     with contextlib.suppress(OSError):  # it may have been deleted
         places.append(Path.cwd())

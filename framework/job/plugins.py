@@ -1,4 +1,4 @@
-"""What a `_target_` needs beside Hydra: where its module is looked for, and whether it is to be called."""
+"""Helps Hydra load a user's policy or schedule from a `_target_`: finds its module, and decides whether to call it."""
 
 import hashlib
 import importlib
@@ -17,16 +17,17 @@ _FOR_HYDRA = (TARGET, "_partial_", "_recursive_", "_convert_", "_args_")
 
 
 def search_in(folder: str) -> None:
-    """Launchers differ in what they put on the path. These go last, so that no file there hides a library."""
+    """Puts the working directory and `folder` on Python's path, since launchers differ in what they put there."""
     require(os.path.isdir(folder), f"plugin_dir is {folder}, which is not a folder")
     for path in map(os.path.abspath, (os.curdir, folder)):
         if path not in sys.path:
+            # They go last, so that no file there hides a library.
             sys.path.append(path)
     importlib.invalidate_caches()
 
 
 def import_fault(target: str, folder: str, error: BaseException) -> BaseException:
-    """The module's own error, unless it is the target that is missing."""
+    """Returns the error to report for a failed import: the module's own, or a plain one if the target is missing."""
     if not (isinstance(error, ModuleNotFoundError) and f"{target}.".startswith(f"{error.name}.")):
         return error
     parent, _, name = str(error.name).rpartition(".")
@@ -37,15 +38,20 @@ def import_fault(target: str, folder: str, error: BaseException) -> BaseExceptio
 
 
 def arguments_of(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keyword arguments that a config section gives its target."""
     return {key: value for key, value in section.items() if key not in _FOR_HYDRA}
 
 
 def name_in(section: Mapping[str, Any]) -> str:
+    """Returns the name by which a plug-in is shown: its target, with its arguments."""
     return with_arguments(str(section[TARGET]), arguments_of(section), *section.get("_args_", ()))
 
 
 def takes_more(target: Any, section: Mapping[str, Any]) -> bool:
-    """Whether the target is the policy or schedule itself, as against a class or a factory that makes one."""
+    """Whether the target needs more arguments than the section gives.
+
+    If so it is the policy or schedule itself, and not a class or a factory that makes one.
+    """
     if inspect.isclass(target):
         return False
     try:
@@ -56,7 +62,7 @@ def takes_more(target: Any, section: Mapping[str, Any]) -> bool:
 
 
 def code_of(target: str) -> str | None:
-    """A digest of the imported module that the name lies in."""
+    """Returns a digest of the file that the target's module was imported from, for ranks to compare."""
     while target and target not in sys.modules:
         target = target.rpartition(".")[0]
     file = getattr(sys.modules.get(target), "__file__", None)

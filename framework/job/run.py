@@ -1,4 +1,4 @@
-"""A whole training run, from a config to an exported model."""
+"""Runs a whole training job, from a config to an exported model."""
 
 import contextlib
 import gc
@@ -54,9 +54,18 @@ class _Past:
     def progress(self) -> Progress:
         return self.newest.progress if self.newest else Progress()
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        if self.newest:
+            return self.newest.job
+        return self.record.job if self.record else {}
+
 
 def run(config: Config, world: World) -> Path:
-    """Every rank calls this with the same config. It returns the folder that the run has ended in."""
+    """Trains the job, or resumes it if its folder has a checkpoint, and exports the result.
+
+    Every rank calls this with the same config. It returns the folder that the run has ended in.
+    """
     require(config.data.train, "Give data.train, a data file, a folder or a hub data set")
     with contextlib.ExitStack() as stack:
         output = OutputFolder(world, config.output_dir, stack)
@@ -86,6 +95,7 @@ def run(config: Config, world: World) -> Path:
 
 
 def _read_past(folder: Path) -> _Past:
+    """Reads what earlier launches have left in the folder: the record and the checkpoints."""
     record = RunRecord.read(folder)
     checkpoints, faults = readable(folder / CHECKPOINTS)
     require_one_whole({} if checkpoints else faults)
@@ -97,9 +107,10 @@ def _read_past(folder: Path) -> _Past:
 
 def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
     """Refuses a folder that this job cannot go on in. Returns whether there is nothing left to do."""
-    then, start = past.newest.job if past.newest else past.record.job if past.record else {}, past.progress
-    require_same_run(past.folder, then, identity, job.config.checkpoint.retune)
-    steps, traced = last_of(job, start).step, job.config.train.trace_step or 0
+    require_same_run(past.folder, past.identity, identity, job.config.checkpoint.retune)
+    start = past.progress
+    steps = last_of(job, start).step
+    traced = job.config.train.trace_step or 0
     require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
     done = (past.record.exported or 0) if past.record and past.record.finished else 0
     require(steps >= max(start.step, done), f"{past.folder} is at step {max(start.step, done)}, past this job's end")
@@ -118,10 +129,13 @@ def _train(
     output: OutputFolder,
     stack: contextlib.ExitStack,
 ) -> None:
+    """Builds the engine, resumes, runs the loop and exports."""
     output.take_over()
-    manager = CheckpointManager(
-        job, identity, world, output, past.newest, lambda then: not changed_keys(then, identity, True)
-    )
+
+    def is_same_job(then: dict[str, Any]) -> bool:
+        return not changed_keys(then, identity, retune=True)
+
+    manager = CheckpointManager(job, identity, world, output, past.newest, is_same_job)
     manager.check_room(saves=past.progress.step < last_of(job, past.progress).step)
     manager.try_disk()
     engine = build_engine(job.chain, job.objective, manager.first_weights, world, job.settings)
@@ -145,7 +159,8 @@ def _train(
     evaluated = world.gather(output.metrics.evaluated if output.metrics else 0)[0]
     loop = Loop(job, engine, manager, reporters, output, evaluated)
     with signals.deferred():
-        if (end := loop.run(start)).step == steps:
+        end = loop.run(start)
+        if end.step == steps:
             # Before the last evaluation, whose failure must not cost the weights.
             _export(job, manager.contents, engine, output, steps)
             loop.evaluate(steps)
@@ -158,6 +173,7 @@ def _train(
 
 
 def _describe(job: Prepared, engine: Engine) -> None:
+    """Logs how the job is laid out, and its forecast speed."""
     world, limits = engine.world, job.batching.limits
     kernels = world.gather(f"AdamW ({ops.instruction_sets()[0]}) on {world.threads} threads")
     config, layout = job.config, ""
