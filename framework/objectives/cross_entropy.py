@@ -1,4 +1,4 @@
-"""Cross-entropy over a chunk of tokens, with its gradient."""
+"""Computes the cross-entropy of a chunk of logits, and its gradient."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class CrossEntropy:
 
     @torch.no_grad()
     def __call__(self, logits: Tensor, targets: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The summed loss and, given a scale, the gradient of that multiple of it."""
+        """Returns the summed loss and, if there is a `scale`, the logits' gradient of `scale` times that loss."""
         logits, targets = logits.detach(), targets.clone()
         if len(targets) == 1:  # the compiler would make a graph for this one size, at whatever step it came
             return (_alone(logits, targets), None) if scale is None else _with_gradient(logits, targets, scale)
@@ -31,7 +31,9 @@ class CrossEntropy:
 
 
 def _alone(logits: Tensor, targets: Tensor) -> Tensor:
-    return (logits.float().logsumexp(1) - logits.gather(1, targets[:, None])[:, 0].float()).sum()
+    normalizer = logits.float().logsumexp(1)
+    target_logits = logits.gather(1, targets[:, None])[:, 0].float()
+    return (normalizer - target_logits).sum()
 
 
 def _with_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,4 +41,5 @@ def _with_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tens
     normalizer = exact.logsumexp(1, keepdim=True)
     loss = (normalizer - exact.gather(1, targets[:, None])).sum()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    # The gradient is softmax minus one-hot. One expression lets eager code free each fp32 copy early.
     return loss, (((exact - normalizer).exp() - is_target.float()) * scale).to(logits.dtype)

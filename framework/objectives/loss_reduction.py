@@ -27,7 +27,7 @@ _REMEDY = (
 
 
 class Counting(Protocol):
-    """What cuts a user's batches, and so knows how their loss's terms are counted."""
+    """Counts the terms of a micro-batch's loss. The `Trainer`'s `ModuleDealer` is one."""
 
     @property
     def own_loss(self) -> bool:
@@ -39,7 +39,7 @@ class Counting(Protocol):
 
 @dataclass(frozen=True)
 class LabelCount:
-    """What torch's cross-entropy divides by."""
+    """Counts labels as torch's cross-entropy does for its mean: without the ignored ones, and by class weight."""
 
     ignored: int = IGNORE
     weight: Tensor | None = None
@@ -52,9 +52,16 @@ class LabelCount:
 
 
 def observed_count(task: Task, rows: ModuleBatch, device: torch.device) -> LabelCount | None:
-    """For a loss with one cross-entropy over the labels, whatever it ignores and weighs, and if it shifts them."""
+    """Finds how the loss counts its terms, by watching its call of cross-entropy.
+
+    It learns which label is ignored, the class weights, and whether labels are shifted. It returns None unless the loss
+    has exactly one such call, over the labels.
+    """
     labels = rows.labels
-    if not isinstance(labels, Tensor) or labels.is_floating_point() or not (seen := _watched(task, rows, device)):
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        return None
+    seen = _watched(task, rows, device)
+    if not seen:
         return None
     if labels.ndim > 1:  # a shift shows only if the first labels count
         marked = labels.clone()
@@ -64,11 +71,15 @@ def observed_count(task: Task, rows: ModuleBatch, device: torch.device) -> Label
         )
         seen = _watched(task, rows, device) or seen
     count, target = seen
-    rules = (replace(count, first=first) for first in range(min(labels.ndim, 2)))
-    return next((rule for rule in rules if math.isclose(rule(rows.labels.cpu()), count(target), rel_tol=1e-6)), None)
+    for first in range(min(labels.ndim, 2)):  # unshifted, and then shifted by one
+        rule = replace(count, first=first)
+        if math.isclose(rule(rows.labels.cpu()), count(target), rel_tol=1e-6):
+            return rule
+    return None
 
 
 def _watched(task: Task, rows: ModuleBatch, device: torch.device) -> tuple[LabelCount, Tensor] | None:
+    """Runs the task. Returns how its one cross-entropy counts and the targets that it got, or None."""
     with CrossEntropies() as watching:
         dry_run(task.model, task.trial(rows, device))
     if (call := watching.only) is None:
@@ -80,14 +91,16 @@ def _watched(task: Task, rows: ModuleBatch, device: torch.device) -> tuple[Label
 def require_mean(
     task: Task, pair: ModuleBatch, dealer: Counting, device: torch.device, reset: Callable[[], None]
 ) -> None:
-    """A mean stays as it is when its rows come twice, and is the weighted mean of its parts.
+    """Refuses a loss that is not a mean, by trying it on a pair of rows.
 
-    `reset` undoes what a call has done to the model's state.
+    A mean stays as it is when its rows come twice, and is the weighted mean of its parts. `reset` undoes what a call
+    has done to the model's state.
     """
 
     def loss(times: int, seed: int) -> float:
         reset()
-        return float(dry_run(task.model, task.trial(dealer.ready(pair.taken([0, 1] * times)), device), seed=seed))
+        rows = dealer.ready(pair.taken([0, 1] * times))
+        return float(dry_run(task.model, task.trial(rows, device), seed=seed))
 
     once, again, twice = loss(1, seed=0), loss(1, seed=1), loss(2, seed=2)
     steady = math.isclose(once, again, rel_tol=_ROUNDING)  # a loss with noise in it says nothing here
@@ -114,6 +127,7 @@ def _noting(outputs: list[Any], task: Task) -> Callable[[Any, Any], Tensor]:
 def _on_noise(
     task: Task, output: Any, pair: ModuleBatch, dealer: Counting, device: torch.device, reset: Callable[[], None]
 ) -> tuple[float, float]:
+    """Returns the loss of two rows of random output: taken together, and as the weighted mean of each alone."""
     source = torch.Generator().manual_seed(0)
 
     def like(tensor: Tensor) -> Tensor:
@@ -128,5 +142,7 @@ def _on_noise(
     with contextlib.suppress(Exception):
         scored = replace(pair, args=(tree_map_only(Tensor, like, output),), kwargs={})
         halves = [half for at in range(2) if (half := dealer.ready(scored.taken([at]))).targets]
-        return loss(scored), sum(loss(half) * half.targets for half in halves) / sum(half.targets for half in halves)
+        together = loss(scored)
+        apart = sum(loss(half) * half.targets for half in halves) / sum(half.targets for half in halves)
+        return together, apart
     return 0.0, 0.0
