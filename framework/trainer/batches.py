@@ -23,7 +23,7 @@ Count = Callable[[Any], float]  # of the labels
 
 
 def rows_of(batch: Any) -> ModuleBatch:
-    """From a dict of keyword inputs with the labels among them, or from inputs followed by the labels."""
+    """Reads a user's batch: a dict of keyword inputs with the labels among them, or inputs and then labels."""
     if isinstance(batch, Mapping):
         rows = ModuleBatch((), {key: value for key, value in batch.items() if key != LABELS}, batch.get(LABELS))
     else:
@@ -43,6 +43,7 @@ def rows_of(batch: Any) -> ModuleBatch:
 
 
 def digest(tensors: Iterable[Tensor]) -> int:
+    """Returns a CRC-32 of the tensors' bytes, by which ranks check that they have the same values."""
     value = 0
     for tensor in tensors:
         value = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, value)
@@ -51,6 +52,8 @@ def digest(tensors: Iterable[Tensor]) -> int:
 
 @dataclass(frozen=True)
 class ModuleDealer:
+    """Cuts a batch for any module into micro-batches of `size` rows."""
+
     size: int
     count: Count | None
     extra: Mapping[str, Any]  # keyword inputs that every call gets
@@ -66,6 +69,7 @@ class ModuleDealer:
         return [self.ready(rows.taken(slice(at, at + self.size))) for at in range(0, rows.size, self.size)]
 
     def ready(self, rows: ModuleBatch) -> ModuleBatch:
+        """Gives a micro-batch its keyword inputs, and the number of terms that its loss is the mean of."""
         labels = {LABELS: rows.labels} if self.own_loss and rows.labels is not None else {}
         return replace(rows, kwargs={**self.extra, **rows.kwargs, **labels}, targets=self._targets(rows))
 
@@ -80,6 +84,8 @@ class ModuleDealer:
 
 @dataclass(frozen=True)
 class TokenDealer:
+    """Checks a batch of tokens for a causal language model, pads it, and cuts it into micro-batches of `size` rows."""
+
     size: int
     length: int  # of the example
     multiple: int  # lengths are padded to one, so that compiled kernels see few shapes
@@ -97,21 +103,25 @@ class TokenDealer:
         )
         known = torch.cat([ids.flatten(), labels[labels != IGNORE]])
         require(0 <= known.min() <= known.max() < self.vocabulary, f"Token ids must be from 0 to {self.vocabulary - 1}")
-        more = 0, min(round_up(ids.shape[1], self.multiple), self.length) - ids.shape[1]
-        padded = pad(ids, more), pad(labels, more, value=IGNORE), pad(mask, more).bool()
-        return [_micro_batch(*parts) for parts in zip(*(tensor.split(self.size) for tensor in padded), strict=True)]
+        length = min(round_up(ids.shape[1], self.multiple), self.length)
+        padding = 0, length - ids.shape[1]
+        padded = pad(ids, padding), pad(labels, padding, value=IGNORE), pad(mask, padding).bool()
+        splits = [tensor.split(self.size) for tensor in padded]
+        return [_micro_batch(*parts) for parts in zip(*splits, strict=True)]
 
 
 def is_tokens(rows: ModuleBatch) -> bool:
+    """Whether a batch has `input_ids` and labels, and nothing else but an attention mask."""
     ids = rows.kwargs.get("input_ids")
     known = not rows.args and rows.kwargs.keys() <= TOKEN_KEYS
     return known and isinstance(ids, Tensor) and ids.ndim == 2 and isinstance(rows.labels, Tensor)
 
 
 def _micro_batch(ids: Tensor, labels: Tensor, real: Tensor) -> MicroBatch:
-    """Padding needs no mask if it comes last, and predicts nothing."""
-    seen = (~real[:, :-1] & (real[:, 1:] | (labels[:, 1:] != IGNORE))).any()
-    return MicroBatch(ids, labels, real, mask=real.long() if seen else None)
+    # Padding needs no mask if it comes last, and predicts nothing.
+    next_matters = real[:, 1:] | (labels[:, 1:] != IGNORE)
+    needs_mask = (~real[:, :-1] & next_matters).any()
+    return MicroBatch(ids, labels, real, mask=real.long() if needs_mask else None)
 
 
 def _is_list_of_values(value: Any) -> bool:

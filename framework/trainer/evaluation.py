@@ -1,4 +1,4 @@
-"""`Trainer.evaluate`: the mean of the loss, or of a user's function, over any number of batches of any size."""
+"""Implements `Trainer.evaluate`, over any number of batches of any size."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +14,7 @@ from framework.trainer.setup import Setup
 
 
 def evaluate(setup: Setup, batches: Iterable[Any], function: LossFunction | None) -> float:
+    """Returns the mean of the loss, or of `function`, over all the terms of all batches."""
     engine = setup.engine
     measure = Measure(function, setup.opened.metric_count) if function else None
     total = terms = 0.0
@@ -43,6 +44,7 @@ def _observed(chain: Chain, measure: Measure | None) -> AbstractContextManager[N
 
 
 def _summed_losses(setup: Setup, batch: Any, dealt: Sequence[Any], with_loss: bool) -> list[tuple[float, float]]:
+    """Runs one batch's micro-batches. Returns the summed loss and its number of terms, for each run."""
     engine, split = setup.engine, len(dealt) > 1
     with setup.access.driving():
         with engine.world.together():
@@ -56,6 +58,6 @@ def _summed_losses(setup: Setup, batch: Any, dealt: Sequence[Any], with_loss: bo
 
 
 def _runs(setup: Setup, dealt: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """As many micro-batches at a time as memory is planned for."""
+    """Groups micro-batches, as many at a time as memory is planned for."""
     most = setup.engine.settings.limits.micro_batches
     return (dealt[at : at + most] for at in range(0, len(dealt), most))

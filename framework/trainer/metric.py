@@ -1,4 +1,4 @@
-"""A function that a user evaluates with. A mistake in it must not cost the trainer."""
+"""Averages a user's metric, such as accuracy, over the micro-batches of an evaluation."""
 
 import math
 from collections.abc import Callable
@@ -27,11 +27,12 @@ class Measure:
         self._fault: Exception | None = None
 
     def add(self, output: Any, rows: ModuleBatch) -> None:
-        """`rows.targets` is from `terms_of`."""
+        """Adds the function's value for one micro-batch, whose `targets` must come from `terms_of`."""
         try:
             with CrossEntropies() as calls:
                 mean = float(torch.as_tensor(self._function(output, rows.labels)).reshape(()))
         except Exception as error:
+            # A mistake in the function must not cost the Trainer, so it is raised after the run.
             self._fault, mean = error, math.nan
         terms = rows.targets
         if calls.only and calls.only.is_mean:
@@ -41,10 +42,12 @@ class Measure:
             self.terms += terms
 
     def require_no_fault(self) -> None:
+        """Raises if the function has failed on any micro-batch."""
         if self._fault:
             raise HeadraceError(
                 f"The function to evaluate must give a number: {first_line(self._fault)}"
             ) from self._fault
 
     def terms_of(self, rows: ModuleBatch) -> float:
+        """Returns how many terms the function's mean has on these rows."""
         return float(self._count(tree_map_only(Tensor, Tensor.cpu, rows.labels))) if self._count else rows.targets

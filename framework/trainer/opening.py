@@ -1,4 +1,8 @@
-"""Finds the chain of a user's module, and how its batches are to be cut."""
+"""Turns a user's module into a chain, chooses its objective, and decides how its batches are cut.
+
+A transformers language model with the usual loss becomes a `TokenChain`, whose logits are made in chunks. Any other
+module becomes a `ModuleChain`. The trials in `checks/` refuse what would not match plain PyTorch.
+"""
 
 import contextlib
 import math
@@ -48,7 +52,7 @@ Dealer = ModuleDealer | TokenDealer
 
 @dataclass(frozen=True)
 class TrainerOptions:
-    """The Trainer's options."""
+    """The `Trainer`'s keyword arguments, validated. docs/api.md describes them."""
 
     loss: LossFunction | None
     count: Count | None
@@ -78,6 +82,8 @@ class TrainerOptions:
 
 @dataclass(frozen=True)
 class Opened:
+    """A user's module as the engine will run it, with what the trials found out about it."""
+
     chain: Chain
     objective: Objective
     dealer: Dealer
@@ -88,13 +94,18 @@ class Opened:
 
 
 def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world: World) -> Opened:
-    """The model's parameters are on the meta device. It is tried in training mode, where it draws most."""
-    rows, plain = example.size, options.loss is None and options.count is None and options.blocks is None
+    """Divides the model into layers, tries it on the example, and chooses the micro-batch size.
+
+    The model's parameters must be on the meta device.
+    """
+    rows = example.size
+    plain = options.loss is None and options.count is None and options.blocks is None
     tokens = plain and _is_causal(model) and is_tokens(example)
     length = example.kwargs["input_ids"].shape[1] if tokens else 1
     size = min(options.micro_batch_size or usual_micro_batch_size(rows, length, world.depth, world.replicas), rows)
     limits = Limits(math.ceil(rows / size), size, length)
     modes = {module: module.training for module in model.modules()}
+    # It is tried in training mode, where it draws the most random numbers.
     with in_mode(model, training=True):
         with _state_restored(model, options.loss):
             opened = _of_tokens(model, options, limits, world) if tokens else None
@@ -112,9 +123,11 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
 
 
 def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World) -> Opened | None:
+    """Opens a causal language model as a `TokenChain`. Returns None, with a warning, if its loss is its own."""
     compiled = world.device.type == "cuda" if options.compile is None else options.compile
     consequence = "a micro-batch's logits are made at once, and blocks are compiled only with compile=True"
-    if reason := why_not_usual(model, blocks_in(model, blocks_path(model, _trial_with_labels(model)))):
+    blocks = blocks_in(model, blocks_path(model, _trial_with_labels(model)))
+    if reason := why_not_usual(model, blocks):
         warn_once(f"The model's own loss is used, since {reason}. So {consequence}.")
         return None
     router_loss = configured_coefficient(model) if asks_for_router_logits(model) else 0
@@ -130,14 +143,17 @@ def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World
         chain.overwritten = overwritten_weights(chain, Trial.on_tokens(model))
     vocabulary = min(chain.vocabulary, model.get_input_embeddings().weight.shape[0])
     dealer = TokenDealer(limits.rows, limits.length, COMPILED_LENGTH_MULTIPLE if compiled else 1, vocabulary)
-    return Opened(chain, Supervised(compiled), dealer, limits, Splitting(chain, noisy, limits.rows, world.size), set())
+    splitting = Splitting(chain, noisy, limits.rows, world.size)
+    return Opened(chain, Supervised(compiled), dealer, limits, splitting, known=set())
 
 
 def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits: Limits, world: World) -> Opened:
+    """Opens any module as a `ModuleChain`, under the user's loss or the one that the model returns."""
     device = world.device
     uncached = {"use_cache": False} if getattr(getattr(model, "config", None), "use_cache", False) else {}
     dealer = ModuleDealer(limits.rows, options.count, uncached, own_loss=options.loss is None)
-    task, pair = Task(model, options.loss or _own_loss, options.dtype, counts=options.count is None), _pair(example)
+    task = Task(model, options.loss or _own_loss, options.dtype, counts=options.count is None)
+    pair = _pair(example)
     trial = task.trial(dealer.ready(pair), device)
     path = "" if options.blocks is None and isinstance(model, nn.Sequential) else options.blocks
     blocks = listed_blocks(model, blocks_path(model, trial) if path is None else path)
@@ -153,7 +169,10 @@ def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits
 
 
 def _may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module, bool]) -> bool:
-    """A split that would change the result is refused if the user asked for it, and otherwise not made."""
+    """Whether to cut batches into micro-batches.
+
+    A split that would change the result is refused if the user asked for it, and otherwise not made.
+    """
     asked, noisy = splitting.asked, splitting.model
     try:
         if isinstance(splitting.chain, ModuleChain) and not splitting.state.obstacle:
@@ -178,6 +197,7 @@ def _may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module
 
 
 def _unsplit(opened: Opened, example: ModuleBatch) -> Opened:
+    """Makes the whole batch one micro-batch."""
     rows = opened.splitting.size = example.size
     dealer = replace(opened.dealer, size=rows)
     if isinstance(opened.chain, ModuleChain) and isinstance(dealer, ModuleDealer):
@@ -186,10 +206,11 @@ def _unsplit(opened: Opened, example: ModuleBatch) -> Opened:
 
 
 def _first_graph(opened: Opened, example: ModuleBatch) -> set[str]:
-    """The graph of the loss that the trials have covered. On rows that are all alike they showed nothing."""
+    """Returns a summary of the loss's graph that the trials have covered. A step with another is tried again."""
     chain, dealer = opened.chain, opened.dealer
     if not isinstance(chain, ModuleChain) or not isinstance(dealer, ModuleDealer):
         return set()
+    # On rows that are all alike, the trials showed nothing.
     alike = any(tensor.ndim > 1 and tensor.equal(tensor[:1].expand_as(tensor)) for tensor in example.tensors[:1])
     if alike or (opened.limits.micro_batches == 1 and opened.splitting.ranks == 1):
         return set()
@@ -199,7 +220,7 @@ def _first_graph(opened: Opened, example: ModuleBatch) -> set[str]:
 
 @contextlib.contextmanager
 def _state_restored(model: nn.Module, loss: LossFunction | None) -> Iterator[Callable[[], None]]:
-    """A trial must not advance the user's counters and generators. It gives a function that restores them early."""
+    """Restores the user's counters and generators after a trial. It yields a function that restores them early."""
     snapshots = snapshots_of(scopes_of(model, (), loss, lambda name: True), buffers=False)
 
     def restore_state() -> None:
@@ -217,7 +238,7 @@ def _pair(example: ModuleBatch) -> ModuleBatch:
 
 
 def _trial_with_labels(model: Any) -> Trial:
-    """A `forward` of the user's own may need them. The trial ends at the first block."""
+    """Returns a trial that passes labels, which a user's own `forward` may need. It ends at the first block."""
     ids = torch.ones(2, 5, dtype=torch.int64)
     return Trial(lambda: model(input_ids=ids, labels=ids, attention_mask=ids), ids.device)
 

@@ -16,11 +16,14 @@ from framework.ops.device import own_memory_limit
 
 @contextlib.contextmanager
 def entered(device: str, config: ParallelConfig) -> Iterator[World]:
-    """A single rank has no watch, which could only end the user's process.
+    """Joins the ranks and yields the `World`. Afterwards it restores the process's cores and threads.
 
-    After an error the other ranks may be anywhere, so the watch stays, and ends the job when this process ends.
+    With several ranks, a watch ends the job if one fails. A single rank has none, since it could only end the user's
+    process.
     """
-    size, connected, watched = int(os.environ.get("WORLD_SIZE", 1)), dist.is_initialized(), membership.is_member()
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    connected = dist.is_initialized()
+    watched = membership.is_member()
     if connected:
         require(dist.get_world_size() == size, "Start several ranks with torchrun, which sets RANK and WORLD_SIZE")
         require(
@@ -36,6 +39,8 @@ def entered(device: str, config: ParallelConfig) -> Iterator[World]:
                 yield world
         except Refusal as error:  # which all ranks raise together
             refusal = error
+        # Any other error skips this. The other ranks may then be anywhere, so the watch stays, and ends the job when
+        # this process ends.
         _leave(world, watched, connected)
     finally:
         os.sched_setaffinity(0, cores)
@@ -45,7 +50,7 @@ def entered(device: str, config: ParallelConfig) -> Iterator[World]:
 
 
 def _leave(world: World, watched: bool, connected: bool) -> None:
-    """What was there before stays."""
+    """Ends the process groups and the watch that joining has started. What was there before stays."""
     for group in world.mesh.get_all_groups() if world.mesh else ():
         dist.destroy_process_group(group)
     if world.size > 1 and not watched:

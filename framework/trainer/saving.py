@@ -1,4 +1,4 @@
-"""A `Trainer`'s checkpoints. They have the command line's format, and hold frozen weights too."""
+"""Saves and loads a `Trainer`'s checkpoints. They have the command line's format, and hold frozen weights too."""
 
 import functools
 import logging
@@ -35,7 +35,8 @@ _Described = dict[str, dict[str, Any]]  # for each parameter and key of its stat
 
 def save(engine: Engine, folder: Path, model: nn.Module, unreached: Mapping[str, Tensor]) -> Path:
     """Adds a checkpoint to the folder. `unreached` are the model's parameters that are not in its chain."""
-    world, (pieces, counts) = engine.world, engine.state_to_save(frozen=True)
+    world = engine.world
+    pieces, counts = engine.state_to_save(frozen=True)
     with world.together():
         earlier = last_saved_first(readable(folder / CHECKPOINTS)[0])
         same_run = not earlier or earlier[0].manifest.source.get("run") == engine.lineage
@@ -66,6 +67,7 @@ def save(engine: Engine, folder: Path, model: nn.Module, unreached: Mapping[str,
 
 
 def load(engine: Engine, folder: Path) -> None:
+    """Loads a checkpoint, or a folder's last save. If that is damaged, it warns and tries the one before."""
     world, paths = engine.world, [folder]
     with world.together():
         if world.rank == 0 and not (folder / MANIFEST).exists():
@@ -86,12 +88,13 @@ def load(engine: Engine, folder: Path) -> None:
 
 
 def _exportable(model: nn.Module) -> Contents | None:
-    """What `headrace export` needs of a transformers model. A config that cannot be written must not cost the save."""
+    """Returns what `headrace export` needs of a transformers model, or None for any other."""
     if not isinstance(model, PreTrainedModel):
         return None
     try:
         try_model_files(contents := Contents(model))
     except HeadraceError as error:
+        # A config that cannot be written must not cost the save.
         warn_once(f"Checkpoints lack the model's config, so `headrace export` will refuse them. {error}")
         return None
     return contents
@@ -119,13 +122,15 @@ def _first_ranks_manifest(engine: Engine, path: Path) -> Manifest:
         found = Manifest.read(path) if engine.world.rank == 0 else None
     except HeadraceError as error:
         found = error
-    if isinstance(found := engine.world.gather(found)[0], Manifest):
+    found = engine.world.gather(found)[0]
+    if isinstance(found, Manifest):
         return found
     assert found is not None
     raise found
 
 
 def _identity(engine: Engine) -> dict[str, str]:
+    """Describes each parameter and its optimizer, which must be the same when a checkpoint is loaded."""
     assert engine.given is not None
     unfused = engine.given.unfused
 
@@ -137,6 +142,7 @@ def _identity(engine: Engine) -> dict[str, str]:
 
 
 def _unfused_states(engine: Engine) -> dict[str, dict[str, Any]]:
+    """Returns the state that the user's own optimizers keep on this rank, by parameter."""
     assert engine.given is not None and engine.unfused is not None
     return {name: engine.given.state_of(name) for name in engine.unfused.owned}
 
@@ -151,6 +157,7 @@ def _pieces(states: Mapping[str, Mapping[str, Any]]) -> dict[str, Piece]:
 
 
 def _described(key: str, value: Any) -> Any:
+    """Returns a value of an optimizer's state as the manifest holds it: itself, or a tensor's shape and dtype."""
     if isinstance(value, Tensor):
         return {"shape": list(value.shape), "dtype": _name_of(value.dtype)}
     plain = isinstance(value, int | float | str | None)
@@ -159,6 +166,7 @@ def _described(key: str, value: Any) -> Any:
 
 
 def _made(described: Any) -> Any:
+    """Undoes `_described`. A tensor is left empty, for loading to fill."""
     if isinstance(described, dict):
         return torch.empty(described["shape"], dtype=getattr(torch, described["dtype"]))
     return described

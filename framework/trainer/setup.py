@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Setup:
-    """What a `Trainer` works with."""
+    """The parts of an open `Trainer`. Closing `closing` gives the module its weights back."""
 
     engine: Engine
     borrowed: BorrowedModel
@@ -63,7 +63,7 @@ class Setup:
 
 
 def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBatch, options: TrainerOptions) -> Setup:
-    """If this fails, the module is as it was."""
+    """Joins the ranks, borrows the module, and builds its engine. If this fails, the module is as it was."""
     borrowed = BorrowedModel(model)
     given = Given(optimizers, borrowed.parameters)
     borrowed.require_trainable(given.names)
@@ -75,7 +75,8 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
             with world.together():
                 stack.enter_context(borrowed.as_skeleton(given.names, options.dtype))
                 opened = open_chain(model, example, options, world)
-                _settle_parameters(chain := opened.chain, given, world)
+                chain = opened.chain
+                _settle_parameters(chain, given, world)
             settings = _settings(opened, options, world)
             with own_random_state(world.device):
                 engine = build_engine(chain, opened.objective, borrowed.first_weights, world, settings, given)
@@ -104,6 +105,7 @@ def _warn_of_moments(optimizer: Optimizer) -> None:
 
 
 def _settle_parameters(chain: Chain, given: Given, world: World) -> None:
+    """Groups the parameters into bundles by their optimizer, and warns of any that the example does not reach."""
     trainable = {name for name, weight in chain.model.named_parameters() if weight.requires_grad}
     require(trainable & chain.parameters.keys(), "The optimizer has no parameter to train")
     chain.bundle(unfused=given.unfused)
@@ -124,8 +126,9 @@ def _give_back(
     failure: type[BaseException] | None,
     *_: object,
 ) -> None:
-    """After a failure that is not every rank's, the others may be anywhere."""
+    """Returns the trained weights to the module, as the Trainer closes."""
     fetched = access.close(last)
+    # Collecting them needs all ranks. After a failure that is not every rank's, the others may be anywhere.
     together = failure is None or (issubclass(failure, Refusal) and engine.sound)
     if not together and engine.world.size > 1:
         if not fetched:
@@ -144,5 +147,6 @@ def _give_back(
 
 
 def _unreached(chain: Chain, borrowed: BorrowedModel) -> Iterator[tuple[str, Tensor]]:
+    """Yields the parameters outside the chain under their stored names, for an export."""
     others = borrowed.outside(chain.parameters)
     yield from as_stored(chain.model, others).items() if others else ()

@@ -27,10 +27,19 @@ _MOST_TRIALS = 16  # after opening. A loss whose graph follows its data must not
 
 
 class Supervisor:
+    """Runs the checks around each step and evaluation, and the hooks of the user's optimizers.
+
+    The Trainer calls `before_step`. The engine then calls `review`, `before_update` and `updating`, in that order.
+    """
+
     def __init__(self, engine: Engine, borrowed: BorrowedModel, access: Access, opened: Opened) -> None:
         assert engine.given is not None
-        self._engine, self._given, self._borrowed, self._access = engine, engine.given, borrowed, access
-        self._chain, self._splitting = engine.chain, opened.splitting
+        self._engine = engine
+        self._given = engine.given
+        self._borrowed = borrowed
+        self._access = access
+        self._chain = engine.chain
+        self._splitting = opened.splitting
         self._hooks = StepHooks(engine.given.optimizers)
         self._split = engine.settings.limits.micro_batches > 1
         self._known = set(opened.known)  # the graphs of the loss and the changed state that trials have covered
@@ -43,11 +52,11 @@ class Supervisor:
         self._onlookers: Onlookers | None = None
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        """Around the passes of a step or an evaluation."""
+        """Returns a context for a step or an evaluation, in which new hooks that change values get it refused."""
         return self._onlookers.watched(self._chain.refuse) if self._onlookers else contextlib.nullcontext()
 
     def before_run(self) -> None:
-        """Before a step or an evaluation, on each rank alone."""
+        """Checks any hooks or code that have changed since the last step or evaluation. It needs no other rank."""
         self._code_is_new |= self._access.tree.code_may_have_changed()
         self._code_is_new |= any(owner.loss_function is not own for owner, own in self._loss_functions)
         if self._code_is_new:
@@ -56,6 +65,7 @@ class Supervisor:
         self._chain.replay.take_effects()
 
     def before_step(self, rows: ModuleBatch, batches: Sequence[Any]) -> None:
+        """Refuses a step if the batch, the optimizers or the model no longer fit the plan, or the ranks disagree."""
         engine, self._rows = self._engine, rows
         with engine.world.together():
             engine.require_planned(batches)
@@ -72,7 +82,7 @@ class Supervisor:
         )
 
     def review(self) -> None:
-        """After a step's backward pass."""
+        """Checks a step after its backward pass. If the loss or the model did something new, the trials run again."""
         effects = self.review_run(self._split)
         new = (effects.graphs | effects.written) - self._known
         if new and (self._split or self._engine.world.size > 1) and self._trials < _MOST_TRIALS:
@@ -84,6 +94,7 @@ class Supervisor:
         self._advance_counters(effects)
 
     def after_evaluation(self, split: bool) -> None:
+        """Refuses an evaluation that went wrong on any rank, and otherwise advances the model's own counters."""
         self._advance_counters(self.review_run(split))
 
     def review_run(self, split: bool) -> Effects:
@@ -107,6 +118,7 @@ class Supervisor:
         return merged
 
     def before_update(self, names: set[str], clip: float) -> None:
+        """Runs the optimizers' pre-step hooks. `names` are the parameters with a gradient, and `clip` its factor."""
         if self._engine.world.size > 1 and (self._hooks.any_before or self._hooks.any_after):
             names.update(*self._engine.world.gather(names))  # a rank knows only of its own layers' gradients
         self._gradients = StepGradients(names, clip)
@@ -116,6 +128,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
+        """Lets the user's optimizers step inside the `with`, without their hooks. Then runs the post-step hooks."""
         with contextlib.ExitStack() as stack:
             if self._given.unfused:
                 stack.enter_context(self._access.unguarded())
@@ -132,7 +145,7 @@ class Supervisor:
                 replace(saved, value=effects.counters[label]).restore()
 
     def _paused(self) -> frozenset[str]:
-        """The parameters that were trainable when the Trainer opened, and are frozen now."""
+        """Returns the parameters that were trainable when the Trainer opened, and are frozen now."""
         paused = set()
         for name, planned in self._chain.parameters.items():
             wanted = self._borrowed.parameters[name].requires_grad and name in self._given.names
@@ -146,6 +159,7 @@ class Supervisor:
         return frozenset(paused)
 
     def _follow_code(self) -> None:
+        """Checks the model's hooks and `forward` methods after a change, and watches the state that they can reach."""
         chain = self._chain
         require_usable_hooks(chain.model, chain.structure.blocks)
         if isinstance(chain, TokenChain):

@@ -81,11 +81,14 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        """How many have been taken, with those of a loaded checkpoint."""
+        """How many steps have been taken, including those of a loaded checkpoint."""
         return self._setup.engine.steps
 
     def step(self, batch: Any, lr: float | None = None) -> StepResult:
-        """One update, with the optimizer's settings as they are now. `lr` first sets the rate of all its groups."""
+        """Trains on one batch: the forward pass, the backward pass and the update.
+
+        It uses the optimizer's settings as they are now. `lr` first sets the learning rate of all its groups.
+        """
         engine, setup = self._engine(), self._setup
         if engine.given and lr is not None:
             engine.given.set_lr(lr)
@@ -97,20 +100,24 @@ class Trainer:
                     return engine.step(batches, lr or 0.0, setup.supervisor)
 
     def evaluate(self, batches: Iterable[Any], loss: LossFunction | None = None) -> float:
-        """The mean over all targets, in evaluation mode, of the loss or of another function such as accuracy."""
+        """Returns the mean loss over all targets of the batches, in evaluation mode.
+
+        Give `loss` to average another function, such as accuracy.
+        """
         self._engine()
         return evaluate(self._setup, batches, loss)
 
     def weights(self) -> AbstractContextManager[nn.Module]:
-        """A block in which the model is an ordinary module with its current weights. Edits to them count in training.
+        """Opens a `with` block in which the model is an ordinary module with its current weights.
 
-        Every rank enters it, and makes the same edits. The model takes its own size in host memory until the next step.
+        Edits to them count in training. Every rank enters the block, and makes the same edits. The model takes its own
+        size in host memory until the next step.
         """
         self._engine()
         return self._setup.access.opened()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of the model's, on every rank's CPU. Trained weights are in fp32."""
+        """Returns a copy of the model's state dict, on every rank's CPU. Trained weights are in fp32."""
         with self._driving() as engine:
             return self._setup.borrowed.state_dict(dict(engine.whole_tensors()))
 
@@ -123,7 +130,7 @@ class Trainer:
             )
 
     def load(self, folder: Folder) -> None:
-        """Goes on from that checkpoint, or from the newest whole one in the folder. Any layout may have saved it."""
+        """Resumes from a checkpoint, or from the newest whole one in a folder. Any layout may have saved it."""
         with self._driving() as engine:
             saving.load(engine, Path(folder).expanduser())
 

@@ -1,4 +1,4 @@
-"""What a user finds in a model while a Trainer has its weights.
+"""Lets a user read and edit a model's weights while a Trainer holds them.
 
 The model is in one of three states:
 
@@ -33,19 +33,22 @@ _THE_WAY = "inside `with trainer.weights():`, which every rank enters"
 
 @dataclass(frozen=True)
 class StepGradients:
-    """Those of the step whose optimizer hooks are running."""
+    """Describes the gradients of the step whose optimizer hooks are running."""
 
     names: set[str]  # of the parameters that have one
     clip: float  # the factor that the store's still lack
 
 
 class Access:
+    """Moves a model between the three states, and fetches and writes back its parameters."""
+
     def __init__(self, engine: Engine, borrowed: BorrowedModel, changing_buffers: Collection[str]) -> None:
-        """Leaves the model resting. On several ranks, only one has the values of a buffer that training changes."""
+        """Frees and guards the model's parameters, which leaves it resting."""
         self._engine, self._borrowed, self._model = engine, borrowed, borrowed.model
         self._weights = {name: borrowed.parameters[name] for name in engine.chain.parameters}
         self._trained = {name for name, weight in engine.chain.parameters.items() if weight.requires_grad}
         self._buffers = {name: tensor for name, tensor in borrowed.tensors.items() if name not in borrowed.parameters}
+        # On several ranks, only one has the values of a buffer that training changes.
         self._distant = set(changing_buffers) if engine.world.size > 1 else set()
         self._handlers = {name: functools.partial(self._use_weight, name) for name in self._weights}
         self._fetched = dict(self._weights)
@@ -62,7 +65,10 @@ class Access:
 
     @contextlib.contextmanager
     def driving(self) -> Iterator[None]:
-        """Around any work of the engine's. Every rank enters it."""
+        """Writes any edits back, and gives the model the engine's tensors.
+
+        Any work of the engine's goes inside it. Every rank enters it.
+        """
         with self.resting():
             with self._engine.world.together():
                 self._require_intact()
@@ -72,7 +78,7 @@ class Access:
 
     @contextlib.contextmanager
     def resting(self) -> Iterator[None]:
-        """Suspends an open model."""
+        """Lets an open model rest for the length of a `with` block, and then opens it again."""
         if self._open is None:
             yield
             return
@@ -85,6 +91,7 @@ class Access:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[nn.Module]:
+        """Makes the model an ordinary module for the length of a `with` block. This is `Trainer.weights`."""
         if self._open is not None:
             yield self._model
             return
@@ -100,7 +107,7 @@ class Access:
 
     @contextlib.contextmanager
     def for_hooks(self, gradients: StepGradients, before_update: bool) -> Iterator[None]:
-        """Within a step, lets the model rest. A parameter that is fetched meanwhile comes with its `.grad`."""
+        """Lets the model rest within a step, for optimizer hooks. A parameter fetched meanwhile has its `.grad`."""
         self._gradients, self._driven = gradients, False
         self._own.swap()
         try:
@@ -115,7 +122,7 @@ class Access:
 
     @contextlib.contextmanager
     def unguarded(self) -> Iterator[None]:
-        """For the user's optimizer, which is given values one parameter at a time."""
+        """Lifts the guards for the user's optimizer, which is given values one parameter at a time."""
         for weight in self._weights.values():
             unguard(weight)
         try:
@@ -173,7 +180,7 @@ class Access:
 
     @torch.no_grad()
     def _shut(self) -> None:
-        """The parameters keep their values until the Trainer's next call."""
+        """Takes the model from open to resting. The parameters keep their values until the Trainer's next call."""
         assert self._open is not None
         with self.tree.as_opened():
             values = {name: self._model.get_buffer(name) for name in self._buffers}
@@ -199,6 +206,7 @@ class Access:
         return (self._engine.whole_gradient(name) * gradients.clip).to(self._weights[name])
 
     def _write_back(self, gradients: StepGradients | None = None) -> None:
+        """Copies the fetched parameters, and any gradients that a hook has edited, to the store, and frees them."""
         if not self._fetched:
             return
         engine, fetched = self._engine, dict(sorted(self._fetched.items()))
@@ -235,6 +243,7 @@ class Access:
         self._views.clear()
 
     def _use_weight(self, name: str, only_gradient: bool) -> Tensor:
+        """Handles a use of a guarded parameter: fetches it, or refuses where that cannot be done."""
         if only_gradient and self._gradients is None:
             return self._weights[name]  # which has none, as after `zero_grad`
         if self._driven:
@@ -264,7 +273,7 @@ class Access:
         return view
 
     def _use_buffer(self, name: str, only_gradient: bool) -> Tensor:
-        """The model works on a copy, to which a reference to the user's own is forwarded."""
+        """Forwards a use of the user's own buffer to the copy that the model works on."""
         require(
             self._driven or name not in self._distant,
             f"Training changes the buffer {name} on one rank only. Read or edit it {_THE_WAY}.",
@@ -272,7 +281,7 @@ class Access:
         return self._buffers[name] if only_gradient else self._model.get_buffer(name)
 
     def _guard_model(self) -> None:
-        """Refuses what needs the whole model, and not just some tensor's values."""
+        """Guards the buffers, and refuses what needs the whole model: calling, copying, saving or loading it."""
         for name, buffer in self._buffers.items():
             guard(buffer, functools.partial(self._use_buffer, name))
         stack = self._refusals

@@ -39,6 +39,11 @@ class _Home:
 
 
 class BorrowedModel:
+    """Keeps a module's own tensors while the store has their values, and later fills them with the trained ones.
+
+    The `Parameter` objects stay the same throughout, so the user's optimizer and other references remain valid.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         require(isinstance(model, nn.Module), f"The model is a {type(model).__name__}, and not a torch.nn.Module")
         self.model = model
@@ -57,6 +62,7 @@ class BorrowedModel:
         self._homes: dict[str, _Home] = {}  # of the trained parameters
 
     def require_trainable(self, trained: Collection[str]) -> None:
+        """Refuses trained parameters that have sparse gradients, or share memory without being one `Parameter`."""
         first_at: dict[int, str] = {}
         for name, weight in self.parameters.items():
             if name in trained and weight.requires_grad and weight.numel():
@@ -67,12 +73,12 @@ class BorrowedModel:
                 require(other == name, f"{name} and {other} share their memory. Tie them by making them one Parameter.")
 
     def by_alias(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The module's own tensors, under all their names."""
+        """Returns these of the module's own tensors, under all their tied names."""
         return {alias: self.tensors[name] for name in names for alias in self.aliases[name]}
 
     @contextlib.contextmanager
     def as_skeleton(self, trained: Collection[str], dtype: torch.dtype | None) -> Iterator[None]:
-        """Puts parameters on the meta device, and copies of the buffers, in the module for a while."""
+        """Swaps in parameters on the meta device, and copies of the buffers, for the length of a `with` block."""
         stand_ins = {name: self._stand_in(name, name in trained, dtype) for name in self.tensors}
         everything = {alias: stand_ins[name] for name, group in self.aliases.items() for alias in group}
         _borrowed_models.add(self.model)
@@ -83,14 +89,15 @@ class BorrowedModel:
             _borrowed_models.remove(self.model)
 
     def outside(self, names: Collection[str]) -> dict[str, Tensor]:
-        """The other parameters than these, on the CPU."""
+        """Returns the parameters other than these, on the CPU."""
         return {name: weight.detach().cpu() for name, weight in self.parameters.items() if name not in names}
 
     def first_weights(self, names: Sequence[str]) -> Iterable[tuple[str, Tensor]]:
+        """Returns the values that the store starts with: the module's own."""
         return [(name, self.tensors[name].detach()) for name in names]
 
     def empty(self, taken: Mapping[str, Tensor]) -> None:
-        """Frees the parameters that the store has without loss. They hold NaN meanwhile."""
+        """Frees the memory of the parameters that the store holds without loss. They read as NaN meanwhile."""
         for name, stand_in in taken.items():
             parameter = self.parameters[name]
             parameter.grad = None
@@ -102,16 +109,17 @@ class BorrowedModel:
                 self._emptied.add(name)
 
     def give_back(self, name: str, value: Tensor) -> None:
-        """What was only converted keeps its own precision."""
+        """Puts a value into the module's own tensor, in its former memory if the user still has a view of that."""
         tensor, home = self.tensors[name], self._homes.get(name)
         if home and (storage := home.storage()) is not None:
             there = torch.empty(0, dtype=home.dtype, device=storage.device)
             tensor.data = there.set_(storage, home.offset, tensor.shape, home.stride).copy_(value)
+        # A tensor that was only converted, and not changed, keeps its own precision.
         elif name in self._emptied or not torch.equal(tensor.to(value), value):
             tensor.data = value.to(tensor.device, tensor.dtype)
 
     def views_of(self, among: Callable[[], Iterable[Tensor]]) -> list[tuple[Tensor, list[str]]]:
-        """The tensors over the former memory of emptied parameters, each with all that it overlaps."""
+        """Finds the tensors that view the former memory of emptied parameters, each with the names that it overlaps."""
         alive = [(name, storage) for name, home in self._homes.items() if (storage := home.storage()) is not None]
         by_storage = defaultdict(list)
         for name, storage in alive:
@@ -124,7 +132,7 @@ class BorrowedModel:
         return views
 
     def state_dict(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """With the module's own values for what the store lacks."""
+        """Builds the module's state dict from `trained`, with its own values for what that lacks."""
         values = {
             name: trained[name] if name in trained else own.detach().cpu().clone() for name, own in self.tensors.items()
         }
@@ -143,6 +151,7 @@ class BorrowedModel:
 
 
 def require_no_gradient_hooks(tensors: Mapping[str, Tensor]) -> None:
+    """Refuses tensors with gradient hooks, which would never run, since the engine differentiates other tensors."""
     for name, tensor in tensors.items():
         if gradient_hooks(tensor) or accumulation_hooks(tensor):
             raise HeadraceError(
@@ -161,7 +170,11 @@ def _overlap(a: range, b: range) -> bool:
 
 
 def listed_blocks(model: nn.Module, path: str) -> list[str]:
-    """The members of a list. Of a model that is one itself, those between the first with weights and the last."""
+    """Returns the names of the blocks in the list at `path`.
+
+    An empty path means that the model is itself the list. Its blocks are then the members between the first that has
+    weights and the last.
+    """
     lists = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
     found = {name: module for name, module in model.named_modules() if isinstance(module, lists)}
     require(path in found, f"blocks is {path!r}, but the model's lists are: {', '.join(filter(None, list(found)[:8]))}")
@@ -184,11 +197,15 @@ def listed_blocks(model: nn.Module, path: str) -> list[str]:
 
 @contextlib.contextmanager
 def without_shortcuts(model: nn.Module) -> Iterator[None]:
+    """Turns off, for a while, the optimisations of torch and transformers that would get in the engine's way."""
     with contextlib.ExitStack() as stack:
 
         def override(module: nn.Module, key: str, value: Any) -> None:
             own = vars(module)
-            stack.callback(own.update, {key: own[key]}) if key in own else stack.callback(own.pop, key)
+            if key in own:
+                stack.callback(own.update, {key: own[key]})
+            else:
+                stack.callback(own.pop, key)
             own[key] = value
 
         for module in model.modules():

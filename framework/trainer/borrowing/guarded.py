@@ -1,6 +1,7 @@
-"""Tensors that call a function before anything uses their values. Their shape, dtype and the like stay free to read.
+"""Guards tensors, so that a function is called before anything uses their values.
 
-A tensor is guarded by changing its class in place, so every reference to it is covered, however old.
+That lets the Trainer fetch a parameter's weights only when the user touches it. Its shape, dtype and the like stay free
+to read. A tensor is guarded by changing its class in place, so every reference to it is covered, however old.
 """
 
 import copy
@@ -30,6 +31,8 @@ _HANDLER = "_headrace_handler"
 
 
 class Guarded(Tensor):
+    """The class that `guard` mixes into a tensor's. Before an operation uses the values, it calls the handler."""
+
     _plain: type[Tensor]
 
     @classmethod
@@ -50,6 +53,7 @@ class Guarded(Tensor):
 
 
 def guard(tensor: Tensor, handler: Handler) -> None:
+    """Has `handler` called before each use of the tensor's values, until `unguard`."""
     vars(tensor)[_HANDLER] = handler
     if not isinstance(tensor, Guarded):
         tensor.__class__ = _guarded(type(tensor))
@@ -62,7 +66,7 @@ def unguard(tensor: Tensor) -> None:
 
 
 def tensors_in_memory() -> Iterator[Tensor]:
-    """All plain, unguarded ones in this process that have a storage."""
+    """Yields all of this process's plain, unguarded tensors that have a storage."""
     for value in gc.get_objects():
         if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and has_storage(value):
             yield value

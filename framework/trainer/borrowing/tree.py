@@ -15,7 +15,10 @@ from framework.ops.torch_private import own_buffers, own_children, own_parameter
 
 
 class _Form:
-    """Pruning and parametrizations put an attribute or a property in a parameter's place, and add buffers."""
+    """Remembers a module's class and buffers, to undo pruning or a parametrization for a while.
+
+    Those put an attribute or a property in a parameter's place, and add buffers.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self._kind, self._buffers = module, type(module), set(own_buffers(module))
@@ -35,8 +38,11 @@ class _Form:
 
 
 class ModuleTree:
+    """Remembers a model's submodules, parameters and hooks as they were when the Trainer opened."""
+
     def __init__(self, model: nn.Module) -> None:
         modules = dict(model.named_modules())
+        # Each module has two tables, of children and of parameters, so its name comes twice.
         self._names = [name for name in modules for _ in range(2)]
         self._tables: list[dict[str, Any]] = [
             table for module in modules.values() for table in (own_children(module), own_parameters(module))
@@ -49,6 +55,7 @@ class ModuleTree:
         self._code = self._current_code()
 
     def require_unchanged(self) -> None:
+        """Refuses a model in which a submodule or a parameter has been replaced, added or removed."""
         members = self._current_members()
         if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
             return
@@ -67,7 +74,7 @@ class ModuleTree:
 
     @contextlib.contextmanager
     def as_opened(self) -> Iterator[None]:
-        """Takes the user's changes out for a while."""
+        """Puts the original submodules and parameters back, for the length of a `with` block."""
         changed = [
             (table, then, dict(table))
             for table, then in zip(self._tables, self._as_opened, strict=True)

@@ -25,6 +25,8 @@ _ROUNDING = 1e-5
 
 @dataclass
 class CarriedState:
+    """What a model's `forward` changes, sorted by what that means for splitting a batch."""
+
     written: set[str] = field(default_factory=set)  # the names of all that a call changes
     by_blocks: set[str] = field(default_factory=set)
     overwritten: set[str] = field(default_factory=set)  # tensors, in place
@@ -37,6 +39,8 @@ class CarriedState:
 
 @dataclass
 class _Call:
+    """What one call of the model gave, and the state that it changed."""
+
     loss: float
     last: Tensor  # the last block's output
     before: dict[Place, Saved]
@@ -45,6 +49,7 @@ class _Call:
 
 
 def carried_state(model: NoisyModel, rows: ModuleBatch) -> CarriedState:
+    """Calls the model several times, on the same rows and on others, and sorts the state that the calls change."""
     pair, found = rows.taken([0, rows.size - 1]), CarriedState()
     with model.running():
         with model.undone():
@@ -61,6 +66,7 @@ def carried_state(model: NoisyModel, rows: ModuleBatch) -> CarriedState:
         found.counters = _counters(first, second, other)
         with model.undone():
             first = _call(model, pair, found)
+            # With the counters put back, whatever still differs in the second call follows the data.
             restore(saved for _, saved in found.counters.values())
             second = _call(model, pair, found)
         for place, name in _running(model, first, second).items():
@@ -73,7 +79,10 @@ def carried_state(model: NoisyModel, rows: ModuleBatch) -> CarriedState:
 
 
 def blocks_read_what_the_stem_leaves(model: NoisyModel, rows: ModuleBatch) -> bool:
-    """Or whether they only share a holder with it, such as the dict that some hooks write to."""
+    """Whether the blocks' output depends on Python state that the stem changes.
+
+    They may only share a holder with it, such as the dict that some hooks write to.
+    """
     pair = rows.taken([0, rows.size - 1])
     with model.running():
         with model.undone():
@@ -91,7 +100,10 @@ def _call(
     alone: bool = False,
     stemless: bool = False,
 ) -> _Call:
-    """With `alone`, no block sees what an earlier one has changed, and with `stemless`, what the stem has."""
+    """Calls the model once, and adds what it changes to `found`.
+
+    With `alone`, no block sees what an earlier one has changed. With `stemless`, none sees what the stem has.
+    """
     scopes, outputs = model.scopes(), list[Tensor]()
     blocks = [model.task.model.get_submodule(name) for name in model.blocks]
     snapshots = snapshots_of(scopes)
@@ -132,7 +144,7 @@ def _changed_buffers(model: NoisyModel, before: dict[str, Tensor]) -> list[str]:
 
 
 def _require_repeatable(model: NoisyModel, first: _Call, again: _Call) -> None:
-    """Both calls began from the same seeds, and from the same state as far as a snapshot reaches."""
+    """Refuses a model whose two calls differ, though they began from the same seeds and the same known state."""
     repeats = not model.exact or not (first.last - again.last).norm() > 10 * _ROUNDING * first.last.norm()
     require(
         repeats,
@@ -142,7 +154,7 @@ def _require_repeatable(model: NoisyModel, first: _Call, again: _Call) -> None:
 
 
 def _counters(first: _Call, second: _Call, other: _Call) -> dict[Place, tuple[str, Saved]]:
-    """Numbers that one layer changes in every call, and by the same amount whatever the rows."""
+    """Finds the numbers that one layer changes in every call, and by the same amount whatever the rows."""
     counters: dict[Place, tuple[str, Saved]] = {}
     for place, saved in first.before.items():
         after, in_others = first.after[place].value, other.after.get(place)
@@ -155,7 +167,7 @@ def _counters(first: _Call, second: _Call, other: _Call) -> dict[Place, tuple[st
 
 
 def _running(model: NoisyModel, first: _Call, second: _Call) -> dict[Place, str]:
-    """The modules' own numbers and tensors that a second call on the same rows leaves otherwise than the first."""
+    """Finds the modules' own numbers and tensors that a second call on the same rows changes again."""
     modules = {name for scope in model.scopes().values() for name in scope.modules}
     return {
         place: saved.name
@@ -170,12 +182,13 @@ def _running(model: NoisyModel, first: _Call, second: _Call) -> dict[Place, str]
 
 
 def _is_attribute(model: NoisyModel, name: str) -> bool:
-    """And not a global or a closure's variable, which may be a tally of the training loop's."""
+    """Whether it is a module's attribute. A global or a closure's variable may be a tally of the training loop's."""
     path, _, key = name.rpartition(".")
     return hasattr(model.task.model.get_submodule(path), key)
 
 
 def _obstacle(first: _Call, second: _Call, other: _Call, found: CarriedState) -> str | None:
+    """Says why the state rules out micro-batches and several ranks, if it does."""
     for saved in first.after.values():
         if isinstance(saved.holder, GENERATORS):
             return f"the model draws from a generator of its own, {saved.name}"
@@ -193,6 +206,7 @@ def _obstacle(first: _Call, second: _Call, other: _Call, found: CarriedState) ->
 
 
 def _between_blocks(model: NoisyModel, pair: ModuleBatch, first: _Call) -> str | None:
+    """Says through which Python state the blocks pass values to each other, if they do."""
     shared = [saved.name for place, saved in first.after.items() if first.layers[place] > 1]
     if not shared:
         return None

@@ -16,11 +16,16 @@ _FLOOR = 1e-6  # for a loss whose terms cancel
 
 
 def coupling(model: NoisyModel, rows: ModuleBatch, size: int, training: bool = True) -> str | None:
-    """The evidence, if there is any. It raises if the trial itself cannot run."""
+    """Returns evidence that rows depend on each other across micro-batches of `size`, or None.
+
+    It raises if the trial itself cannot run.
+    """
     first, second = list(range(size)), list(range(size, min(2 * size, rows.size)))
     with model.running(training):
-        if math.isnan(whole := _mean(model, rows, [first + second])):
+        whole = _mean(model, rows, [first + second])
+        if math.isnan(whole):
             return None  # these rows have no targets
+        # A loss that another seed leaves as it is has no noise, and can be compared with its parts directly.
         if _close(model, whole, _mean(model, rows, [first + second], seed=1)):
             return _apart(model, rows, first, second, whole)
         evidence = _exchanged(model, rows, first, [(size + at) % rows.size for at in range(size)])
@@ -28,6 +33,7 @@ def coupling(model: NoisyModel, rows: ModuleBatch, size: int, training: bool = T
 
 
 def _apart(model: NoisyModel, rows: ModuleBatch, first: list[int], second: list[int], whole: float) -> str | None:
+    """Compares the loss of two micro-batches together with their losses apart."""
     try:
         apart = _mean(model, rows, [first, second])
     except torch.OutOfMemoryError:
@@ -40,9 +46,9 @@ def _apart(model: NoisyModel, rows: ModuleBatch, first: list[int], second: list[
 
 
 def _exchanged(model: NoisyModel, rows: ModuleBatch, a: list[int], b: list[int]) -> str | None:
-    """For a loss with noise in it. Batches of one shape get the same draws, and if rows do not meet, then
+    """Tests a loss with noise in it, by giving the same rows other neighbours.
 
-    L(a, b) + L(b, a) = L(a, a) + L(b, b).
+    Batches of one shape get the same draws, so if rows do not meet, L(a, b) + L(b, a) = L(a, a) + L(b, b).
     """
     mixed, unmixed = _mean(model, rows, [a + b, b + a]), _mean(model, rows, [a + a, b + b])
     if _close(model, mixed, unmixed):
@@ -51,7 +57,7 @@ def _exchanged(model: NoisyModel, rows: ModuleBatch, a: list[int], b: list[int])
 
 
 def _mean(model: NoisyModel, rows: ModuleBatch, parts: list[list[int]], seed: int = 0) -> float:
-    """Over these micro-batches, weighed as in a step. It is NaN if they have no targets."""
+    """Returns the loss over these micro-batches, weighed as in a step. It is NaN if they have no targets."""
     total = count = 0.0
     for part in (rows.taken(which) for which in parts):
         with model.undone():

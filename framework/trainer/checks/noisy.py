@@ -25,6 +25,8 @@ _MOST_COPIED = 1 << 24  # elements of a tensor that a trial can restore
 
 @dataclass(frozen=True)
 class NoisyModel:
+    """A user's module and loss, for trials that need values to flow through it, which zero weights would stop."""
+
     task: Task
     dealer: ModuleDealer
     blocks: Sequence[str]
@@ -32,24 +34,26 @@ class NoisyModel:
     exact: bool = True  # whether all is computed in fp32, or in the model's own dtypes
 
     def scopes(self) -> dict[int, Scope]:
+        """Returns where the user's code can keep Python state, by layer. It is empty if there is no such code."""
         return scopes_of(self.task.model, self.blocks, self.task.loss, lambda name: True)
 
     @contextlib.contextmanager
     def running(self, training: bool = True) -> Iterator[None]:
-        """Batch norm stays in evaluation mode, since its effect on a split batch is known."""
+        """Gives the model random weights and copies of its buffers, without autograd, for a `with` block."""
         model, source = self.task.model, torch.Generator().manual_seed(0)
         tensors = {name: self._weight(name, weight, source) for name, weight in model.named_parameters()}
         tensors |= {name: kept.to(self.device, self._dtype(kept), copy=True) for name, kept in model.named_buffers()}
         everything = {alias: tensors[name] for name, group in aliases(model).items() for alias in group}
         with substituted(model, everything), in_mode(model, training), own_random_state(self.device):
             for module in model.modules():
+                # Batch norm stays in evaluation mode, since its effect on a split batch is known.
                 module.training &= not isinstance(module, NORMS)
             with torch.no_grad(), without_tf32():
                 yield
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[dict[int, Snapshot]]:
-        """Restores all state afterwards. It gives that state, by layer."""
+        """Restores the model's Python state and buffers after a `with` block. It yields their snapshots, by layer."""
         model, before = self.task.model, snapshots_of(self.scopes())
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers(remove_duplicate=False)}
         unsaved = [module for module in model.modules() if unsaved_buffers(module)]
@@ -62,7 +66,7 @@ class NoisyModel:
                 restore(snapshot.changes(differs))
 
     def loss(self, rows: ModuleBatch, seed: int = 0) -> tuple[float, float]:
-        """The mean, and how many terms it is over."""
+        """Runs the model from this seed. Returns the loss, and how many terms it is the mean of."""
         seed_all(self.device, seed)
         there = self.dealer.ready(rows).mapped(lambda tensor: tensor.to(self.device))
         mean, terms = replace(self.task, dtype=torch.float32 if self.exact else self.task.dtype).counted(there)
@@ -72,7 +76,10 @@ class NoisyModel:
         return torch.float32 if self.exact and tensor.dtype == torch.bfloat16 else tensor.dtype
 
     def _weight(self, name: str, weight: Tensor, source: torch.Generator) -> Tensor:
-        """Scaled so that the differences between rows neither vanish nor overflow on the way through many layers."""
+        """Draws a random weight whose rows overlap in memory.
+
+        It is scaled so that the differences between rows of a batch neither vanish nor overflow through many layers.
+        """
         values = torch.randn(sum(weight.shape) + 1, generator=source)
         if weight.ndim > 1:
             values /= math.sqrt(max(math.prod(weight.shape[1:]), 1))
@@ -84,6 +91,7 @@ class NoisyModel:
 
 
 def snapshots_of(scopes: dict[int, Scope], buffers: bool = True) -> dict[int, Snapshot]:
+    """Takes a snapshot of each layer's scope, with copies of all tensors but the largest."""
     return {
         layer: Snapshot(scope, lambda name, tensor: tensor.numel() <= _MOST_COPIED, buffers)
         for layer, scope in scopes.items()

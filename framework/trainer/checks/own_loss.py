@@ -21,7 +21,10 @@ from framework.ops.torch_private import (
 
 
 def why_not_usual(model: Any, blocks: Sequence[str], harmless: Collection[object] = ()) -> str | None:
-    """No code of the user's may run on the chunks, apart from any that is known to be harmless."""
+    """Says why the model's loss cannot be taken in chunks, or returns None if it can.
+
+    None of the user's code may run on the chunks, apart from what is in `harmless`.
+    """
     for name, module in _given_chunks(model, blocks).items():
         if any(code not in harmless for code in custom_code(module)):
             return f"{name or 'the model'} has a `forward` or a hook that is not transformers' own"
@@ -33,7 +36,8 @@ def why_not_usual(model: Any, blocks: Sequence[str], harmless: Collection[object
 
 
 def _given_chunks(model: Any, blocks: Sequence[str]) -> dict[str, nn.Module]:
-    """All that lies outside the blocks, but for the input embedding, since what it gives in those calls is dropped."""
+    """Returns the modules that see chunks of tokens: all outside the blocks but the input embedding."""
+    # What the embedding gives in those calls is dropped.
     embedding = set(model.get_input_embeddings().modules())
     return {
         name: each for name, each in model.named_modules() if not layer_holding(blocks, name) and each not in embedding
@@ -41,7 +45,10 @@ def _given_chunks(model: Any, blocks: Sequence[str]) -> dict[str, nn.Module]:
 
 
 class Onlookers:
-    """The forward hooks that have come onto the chunks' way since the Trainer opened. They may look, and no more."""
+    """The user's forward hooks that were added, since the Trainer opened, to modules that see chunks of tokens.
+
+    They may look at values, but not change them.
+    """
 
     def __init__(self, model: Any, blocks: Sequence[str]) -> None:
         tables = [("every module", table) for table in global_forward_hook_tables()]
@@ -54,7 +61,7 @@ class Onlookers:
 
     @contextlib.contextmanager
     def watched(self, refuse: Callable[[str], None]) -> Iterator[None]:
-        """`refuse` is given the reason if a hook changes anything."""
+        """Wraps the hooks for a `with` block, so that `refuse` is given a reason if one changes anything."""
         for name, table, key, hook in self._places:
             table[key] = functools.partial(_look, hook, functools.partial(refuse, _altered(name)))
         try:
@@ -82,6 +89,7 @@ def _altered(name: str) -> str:
 
 
 def changed_since_opening(reason: str) -> str:
+    """Returns the message that refuses a change to the loss after the Trainer was made."""
     return (
         f"The Trainer takes the usual loss over next tokens in chunks, but since it was made {reason}. "
         "Make that change before you make the Trainer."
@@ -105,5 +113,6 @@ class LossOwner:
 
 
 def loss_functions(model: nn.Module) -> list[tuple[LossOwner, Any]]:
+    """Returns each transformers model within this one, with the loss function that it has now."""
     owners = [LossOwner(module) for module in model.modules() if isinstance(module, PreTrainedModel)]
     return [(owner, owner.loss_function) for owner in owners]

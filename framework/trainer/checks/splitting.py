@@ -26,6 +26,8 @@ _ONE_RANK = "Draw from torch's global generator, and keep such state in a buffer
 
 @dataclass
 class Splitting:
+    """Runs the trials of whether a model's batches may be split, and keeps what they found."""
+
     chain: Chain
     model: NoisyModel
     size: int  # of a micro-batch
@@ -50,7 +52,7 @@ class Splitting:
             warn_once(f"{self.state.tallies[0]} follows only the rows that its module runs on each rank.")
 
     def obstacle(self, rows: ModuleBatch) -> str | None:
-        """Why micro-batches would not give the whole batch's result, with the way out."""
+        """Says why micro-batches would not give the whole batch's result, and the way out. None if they would."""
         if self.state.obstacle:
             return f"{self.state.obstacle}. {_WHOLE}. Or: {_ONE_RANK.lower()}"
         if evidence := self._coupling(rows, training=True):
@@ -61,7 +63,7 @@ class Splitting:
         return None
 
     def statistics(self, modes: dict[nn.Module, bool]) -> str | None:
-        """What would see one micro-batch at a time, as it does under plain gradient accumulation."""
+        """Names a statistic that would see one micro-batch at a time, as under plain gradient accumulation."""
         if any(modes[norm] for norm in self._batch_norms):
             return "Batch norm"
         if self.state.buffers:
@@ -69,7 +71,10 @@ class Splitting:
         return f"The attribute {self.state.tallies[0]}" if self.state.tallies else None
 
     def require_statistics_as_planned(self, rows: int) -> None:
-        """Before a split step. Batch norm may have been in evaluation mode when the split was chosen."""
+        """Refuses a split step with batch norm in training mode, or only warns if the user asked for the split.
+
+        Batch norm may have been in evaluation mode when the split was chosen.
+        """
         if any(norm.training for norm in self._batch_norms):
             require(
                 self.asked,
@@ -86,6 +91,7 @@ class Splitting:
         return [module for module in self.chain.model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
 
     def changing_buffers(self) -> list[str]:
+        """Names the buffers that training changes: those of norms, and those that the trials found."""
         model = self.chain.model
         of_norms = [
             name for name, _ in model.named_buffers() if isinstance(model.get_submodule(name.rpartition(".")[0]), NORMS)
@@ -93,6 +99,7 @@ class Splitting:
         return [*of_norms, *self.state.buffers]
 
     def watch(self) -> None:
+        """Has the chain record and replay the state that the trials saw change."""
         chain, state = self.chain, self.state
         changed = {name.rpartition(".")[0] for name in state.written}
         chain.watch(scopes_of(chain.model, chain.structure.blocks, self.model.task.loss, changed.__contains__))
@@ -100,10 +107,11 @@ class Splitting:
         chain.replay.by_blocks |= state.by_blocks
 
     def count_once_a_step(self) -> None:
+        """Has the model's own counters advance once a step, and not once for each micro-batch."""
         self.chain.replay.counters = self.state.counters
 
     def require_still_possible(self, rows: ModuleBatch) -> None:
-        """After a step in which the loss had a new graph, or the model changed other state than before."""
+        """Repeats the trials, after a step in which the loss had a new graph or the model changed new state."""
         self.study(rows)
         if rows.size > self.size:
             obstacle = self.obstacle(rows)
@@ -112,7 +120,10 @@ class Splitting:
         self.count_once_a_step()
 
     def require_evaluable(self, rows: ModuleBatch) -> None:
-        """For the first batch that evaluation splits, where training splits none."""
+        """Refuses to evaluate a batch in parts if its rows depend on each other.
+
+        It is for a Trainer whose steps split nothing, and so never tried this. One pass settles it.
+        """
         if not self._evaluation_is_tried:
             evidence = self._coupling(rows, training=False)
             require(
@@ -123,7 +134,10 @@ class Splitting:
             self._evaluation_is_tried = True
 
     def _has_other_buffers(self) -> bool:
-        """Than batch norm's. Some of torch's own modules change theirs in every call, as spectral norm does."""
+        """Whether the model has saved buffers other than batch norm's.
+
+        Some of torch's own modules change theirs in every call, as spectral norm does.
+        """
         return isinstance(self.chain, ModuleChain) and any(
             own_buffers(module).keys() - unsaved_buffers(module) and not isinstance(module, NORMS)
             for module in self.chain.model.modules()
@@ -137,7 +151,11 @@ class Splitting:
         )
 
     def _study_stem(self, chain: ModuleChain, rows: ModuleBatch) -> None:
-        """The side arguments of all micro-batches are made first, by running the stem with zeros for its weights."""
+        """Notes an obstacle if the stem hands a tensor to a block through Python state.
+
+        The side arguments of all micro-batches are made first, by running the stem with zeros for its weights. So the
+        block would get the last micro-batch's tensor.
+        """
         snapshots = snapshots_of(self.model.scopes())
         lasting, chain.replay.lasting = chain.replay.lasting, True
         try:
@@ -152,7 +170,8 @@ class Splitting:
             self.state.obstacle = f"the model hands {left[0].name} to a block as an attribute, and not as an argument"
 
     def _is_handed_over(self, left: list[Saved], rows: ModuleBatch) -> bool:
-        """A block's own attribute may be read in any later step. Any other holder may be only a log."""
+        """Whether a block may read what the stem has left."""
+        # A block's own attribute may be read in any later step. Any other holder may be only a log.
         attributes = {id(vars(module)) for block in self.chain.blocks for module in block.modules()}
         if any(id(saved.holder) in attributes for saved in left):
             return True
@@ -163,7 +182,8 @@ class Splitting:
         return rows if isinstance(self.chain, ModuleChain) else rows.mapped(lambda tensor: tensor[:, -_TOKENS:])
 
     def _tried(self, question: str, trial: Callable[[NoisyModel], Found]) -> Found | None:
-        """In fp32, where rounding hides least. Some models run only in their own dtypes, or fit only then."""
+        """Runs a trial in fp32, where rounding hides least. If it cannot run at all, warns and returns None."""
+        # Some models run only in their own dtypes, or fit only then.
         for exact in (True, False):
             try:
                 return trial(replace(self.model, exact=exact))

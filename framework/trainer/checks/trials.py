@@ -1,4 +1,7 @@
-"""Refuses what a user's module does that the probe, which follows gradients, cannot see."""
+"""Refuses modules that would train wrongly as a chain, in ways that the probe (`model/tracing/probe.py`) cannot see.
+
+The probe only follows gradients. These trials also follow values, writes and hooks.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +24,10 @@ _WRITING = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul_
 
 
 def require_independent(chain: Chain, trial: Trial) -> None:
-    """The side arguments and the head are computed with zeros for all that came before. So NaN must not reach them."""
+    """Refuses a model whose side arguments or head read earlier results, other than the last block's output.
+
+    The chain computes both with zeros for all that came before. The trial puts NaN there, and sees where it arrives.
+    """
     users, refusal = chain.structure.users, f"{type(chain.model).__name__} cannot be trained as a chain of layers"
     plain, _ = _nans(chain, trial, 0.0, {})
     stem = {name: math.nan for name, layers in users.items() if layers == (0,)}
@@ -32,13 +38,16 @@ def require_independent(chain: Chain, trial: Trial) -> None:
 
 
 def _nans(chain: Chain, trial: Trial, between: float, weights: dict[str, float]) -> tuple[list[str], list[str]]:
-    """Where NaN arrives, and which of the stem's buffers the head changes."""
+    """Runs the model with `between` as each inner block's output, and with these values for weights.
+
+    Returns where NaN arrives, and which of the stem's buffers the head changes.
+    """
     found: list[str] = []
     before: dict[str, object] = {}
     changed: list[str] = []
 
     def marks() -> dict[str, object]:
-        """Batch norm's kernels write without counting a version, but its counter does."""
+        # Batch norm's kernels write without counting a version, but its counter does.
         return {name: (id(buffer), version_of(buffer)) for name, buffer in chain.stored_buffers(0).items()}
 
     def stand_in(index: int, hidden: Tensor, side: Side) -> Any:
@@ -60,7 +69,7 @@ def _nans(chain: Chain, trial: Trial, between: float, weights: dict[str, float])
 
 
 def require_self_contained(chain: Chain, trial: Trial) -> None:
-    """The graph of a block's output must end at its input and its weights, and all gradients must be dense."""
+    """Refuses a block whose graph reaches beyond its input and its own weights, and any sparse gradient."""
     model, faults = chain.model, list[str]()
     trained = {name for name, weight in chain.parameters.items() if weight.requires_grad}
 
@@ -96,7 +105,7 @@ class _NotingSparse(TorchFunctionMode):
 
 
 def overwritten_weights(chain: Chain, trial: Trial) -> frozenset[str]:
-    """The trained ones that `forward` writes to, such as by clamping, whether or not that changes them yet."""
+    """Finds the trained weights that `forward` writes to, as clamping does, even if no value changes yet."""
     written: set[str] = set()
 
     def run() -> Tensor:
@@ -132,7 +141,7 @@ def _memory(tensor: Tensor) -> int:
 
 
 def require_usable_hooks(model: nn.Module, blocks: Sequence[str]) -> None:
-    """A module that holds the blocks is never differentiated as a whole."""
+    """Refuses a backward hook on a module that holds the blocks, since that is never differentiated as a whole."""
     parts = blocks[0].split(".")
     for name in (".".join(parts[:depth]) for depth in range(len(parts))):
         require(
