@@ -1,10 +1,10 @@
-"""Keeps tokenised rows on disk, for every rank and every later launch to map.
+"""Caches tokenised rows on disk, so that one rank tokenises, and the others and later launches memory-map the result.
 
     rows/<the source and the settings>/lock
                                       /<the tokenizer>/index, tokens, manifest.json
 
-Whether a source needs a tokenizer is only known once it has been read, and loading one may need the network. So it
-is loaded for a look-up only if an entry shows that it is needed.
+The key has two levels because rows of token ids need no tokenizer, and loading one may need the network. A look-up
+loads the tokenizer only if an existing entry shows that this source needs one.
 """
 
 import contextlib
@@ -44,16 +44,20 @@ Stored = tuple[Rows, Tally]
 
 @dataclass(frozen=True)
 class Maker:
-    key: str  # of the source and the settings
-    tokenizer_key: Callable[[], str]  # loads the tokenizer
-    used_tokenizer: Callable[[], bool]  # whether `write` has
+    """How to find one source's rows in the cache, and how to make them if they are not there."""
+
+    key: str  # a hash of the source and the settings
+    tokenizer_key: Callable[[], str]  # returns a hash of the tokenizer, which it has to load
+    used_tokenizer: Callable[[], bool]  # whether `write` has called the tokenizer
     write: Callable[[RowWriter], Tally]
 
     def entry(self) -> str:
+        """Returns the name of the folder for the rows that `write` has just made."""
         return self.tokenizer_key() if self.used_tokenizer() else NO_TOKENIZER
 
 
 def cached(maker: Maker) -> Stored:
+    """Returns a source's rows and their tally from the cache. On a miss, one process makes them while others wait."""
     folder = cache_folder() / "rows" / maker.key
     if stored := _look_up(folder, maker):
         return stored
@@ -61,7 +65,7 @@ def cached(maker: Maker) -> Stored:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             waited = _lock(folder, stack)
-            tempfile.TemporaryFile(dir=folder).close()
+            tempfile.TemporaryFile(dir=folder).close()  # fails if the folder cannot be written
         except OSError as error:
             return _uncached(maker, f"Cannot write to {folder.parent} ({error.strerror})")
         if stored := _look_up(folder, maker):
@@ -73,18 +77,19 @@ def cached(maker: Maker) -> Stored:
 
 
 def _uncached(maker: Maker, cause: str) -> Stored:
+    """Makes the rows in a temporary folder, for when the cache cannot be written."""
     try:
         scratch = tempfile.TemporaryDirectory()
     except OSError as error:
         raise HeadraceError(f"{cause}, nor to a temporary folder. {_ELSEWHERE}.") from error
     warn_once(f"{cause}, so each rank tokenises for itself at every launch, in {tempfile.gettempdir()}. {_ELSEWHERE}.")
-    with scratch as folder:  # what is mapped outlives it
+    with scratch as folder:  # memory-mapped files stay readable after they are deleted
         return _build(Path(folder), maker)
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
-    """Returns whether another process held it. The OS drops the lock with its holder, so a kill blocks nobody."""
-    lock = FileLock(folder / "lock")
+    """Takes the folder's lock, and returns whether it had to wait for another process."""
+    lock = FileLock(folder / "lock")  # the OS releases it when its holder dies, so a kill blocks nobody
     try:
         stack.enter_context(lock.acquire(blocking=False))
         return False
@@ -105,26 +110,29 @@ def _look_up(folder: Path, maker: Maker) -> Stored | None:
 
 
 def _open(entry: Path) -> Stored | None:
-    """None if it is missing or damaged."""
+    """Memory-maps a cache entry. Returns None if it is missing or damaged."""
     try:
         manifest = json.loads((entry / "manifest.json").read_bytes())
         if manifest["checksum"] != zlib.crc32(json.dumps(manifest["tally"]).encode()):
             return None
         for name in _FILES:
-            (size, modified, checksum), status = manifest[name], (entry / name).stat()
+            size, modified, checksum = manifest[name]
+            status = (entry / name).stat()
             trusted = size > _ALWAYS_CHECKED_BYTES and modified == status.st_mtime_ns
             if size != status.st_size or not (trusted or checksum == _checksum(entry / name)):
                 return None
         notes = {text: Note(**note) for text, note in manifest["tally"]["notes"].items()}
-        rows = Rows(*(np.asarray(np.memmap(entry / name, dtype, "r")) for name, dtype in _FILES.items()))
+        index, tokens = (np.asarray(np.memmap(entry / name, dtype, "r")) for name, dtype in _FILES.items())
+        rows = Rows(index, tokens)
     except (OSError, ValueError, KeyError, TypeError):
         return None
     with contextlib.suppress(OSError):
-        os.utime(entry.parent)
+        os.utime(entry.parent)  # marks it as used, for `_remove_unused`
     return rows, Tally(**manifest["tally"] | {"notes": notes})
 
 
 def _build(folder: Path, maker: Maker) -> Stored:
+    """Writes a cache entry in a folder called `partial`, and renames that once it is complete."""
     partial = folder / "partial"
     try:
         (folder / "refusal").unlink(missing_ok=True)
@@ -156,7 +164,10 @@ def _build(folder: Path, maker: Maker) -> Stored:
 
 
 def _repeat_refusal(folder: Path, maker: Maker) -> None:
-    """Otherwise each waiting rank in turn would read as far as the same broken row."""
+    """Raises the error that the lock's previous holder met in this data, if there was one.
+
+    Otherwise each waiting rank in turn would read as far as the same broken row.
+    """
     with contextlib.suppress(OSError, ValueError):
         entry, message = json.loads((folder / "refusal").read_bytes())
         if entry == NO_TOKENIZER or entry == maker.tokenizer_key():

@@ -1,4 +1,4 @@
-"""What to train on."""
+"""The `data` section of the config."""
 
 import codecs
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe":
 
 @dataclass(frozen=True)
 class DataConfig:
+    """Which data to train on and how to read it. docs/configuration.md describes each key."""
+
     train: str | None = None
     eval: str | None = None
     eval_fraction: float | None = None

@@ -1,4 +1,4 @@
-"""A job's data, as the rest of the program sees it."""
+"""Opens a job's training and validation data as tokenised rows, through the cache."""
 
 import functools
 import hashlib
@@ -28,6 +28,8 @@ _SEQ_LEN = 2048
 
 @dataclass(frozen=True)
 class Corpus:
+    """A job's tokenised rows: those to train on, and those held out for evaluation."""
+
     train: Rows
     held_out: Rows
     stop_tokens: tuple[int, ...] = ()  # those that end the replies which are learned
@@ -35,24 +37,34 @@ class Corpus:
 
 
 def open_corpus(config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Corpus:
-    """With no `config.train`, it is empty. `tokenizer` gives the same object each time, which gets the template."""
-    sources = [config.train and find_source(config.train), config.eval and find_source(config.eval, held_out=True)]
+    """Reads and tokenises `data.train` and `data.eval`, or finds them in the cache.
+
+    `tokenizer` is called only if the data needs one. It must return the same object each time, since
+    `data.chat_template` is set on that. With no `config.train`, there are no training rows.
+    """
+    train_source = find_source(config.train) if config.train else None
+    eval_source = find_source(config.eval, held_out=True) if config.eval else None
     if config.chat_template:
         set_template(tokenizer(), config.chat_template)
-    (train, learned), (held_out, measured) = (
-        _open(source, config, tokenizer, vocabulary, seq_len) if source else (Rows.empty(), None) for source in sources
-    )
+
+    def rows_of(source: Source | None) -> tuple[Rows, Tally | None]:
+        return _open(source, config, tokenizer, vocabulary, seq_len) if source else (Rows.empty(), None)
+
+    train, train_tally = rows_of(train_source)
+    held_out, eval_tally = rows_of(eval_source)
     if config.eval_fraction and config.train:
         total = int(train.learned.sum())
         require(total > 1, f"data.eval_fraction needs two rows with targets, but {config.train} has one")
-        train, held_out = train.split(min(max(round(config.eval_fraction * total), 1), total - 1))
+        wanted = round(config.eval_fraction * total)
+        train, held_out = train.split(min(max(wanted, 1), total - 1))  # each side gets at least one
         log.info("%s rows are held out, which leaves %s", f"{len(held_out):,}", f"{len(train):,}")
-    stop_tokens = tuple(sorted(set(learned.stop_tokens) - set(learned.mid_turn_tokens))) if learned else ()
-    return Corpus(train, held_out, stop_tokens, tuple(filter(None, (learned, measured))))
+    stop_tokens = set(train_tally.stop_tokens) - set(train_tally.mid_turn_tokens) if train_tally else set()
+    tallies = tuple(tally for tally in (train_tally, eval_tally) if tally)
+    return Corpus(train, held_out, tuple(sorted(stop_tokens)), tallies)
 
 
 def row_limit(config: DataConfig, model: Any) -> int:
-    """`data.seq_len`, or its default for this model."""
+    """Returns the most tokens in a row: `data.seq_len`, or its default for this model."""
     return config.seq_len or min(_SEQ_LEN, position_limit(model) or _SEQ_LEN)
 
 
@@ -67,7 +79,12 @@ def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], voca
 
     settings = config.encoding, config.separator, config.columns, config.ignore, vocabulary, seq_len
     tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
-    maker = Maker(_key(identity, settings, _code()), tokenizer_key, lambda: asked.cache_info().currsize > 0, write)
+    maker = Maker(
+        key=_key(identity, settings, _code()),
+        tokenizer_key=tokenizer_key,
+        used_tokenizer=lambda: asked.cache_info().currsize > 0,
+        write=write,
+    )
     rows, tally = cached(maker)
     tally.has_losses |= source.skips_files  # not stored, since such files are no part of the cache's key
     tally.announce()
@@ -75,7 +92,7 @@ def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], voca
 
 
 def _tokenizer_key(tokenizer: Any) -> str:
-    """By what it does, not by where it came from."""
+    """Returns a hash of how the tokenizer behaves, which does not depend on where it was loaded from."""
     opening = opening_of(tokenizer)  # first, since a call resets the truncation and padding that are described below
     if tokenizer.is_fast:
         rules = tokenizer.backend_tokenizer.to_str()
@@ -90,7 +107,7 @@ def _tokenizer_key(tokenizer: Any) -> str:
 
 @functools.cache
 def _code() -> str:
-    """Another release of this package may give other rows."""
+    """Returns a hash of this package's source, since another release may tokenise the same data differently."""
     return _key([file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))])
 
 

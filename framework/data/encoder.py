@@ -1,4 +1,7 @@
-"""Turns examples into token ids and labels. Workers run this too, so nothing here imports torch."""
+"""Tokenises examples into rows of token ids and labels.
+
+Worker processes run this too, so nothing here imports torch.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
@@ -22,9 +25,11 @@ _TAIL = 16  # how many tokens of blank space may follow a text's own EOS
 
 
 class Encoded(NamedTuple):
+    """One example's row, and what to tell the user about it."""
+
     row: Row | None  # cut to seq_len, unless it is a piece of plain text. None if it is dropped
     length: int = 0  # before the cut
-    notes: Sequence[str] = ()  # each goes on from "3 of 10 rows"
+    notes: Sequence[str] = ()  # each completes a sentence that starts "3 of 10 rows"
     stop_tokens: Sequence[int] = ()
     mid_turn_tokens: Sequence[int] = ()  # tokens that can end a turn, after which a reply of this row goes on
     losses: Sequence[str] = ()  # notes on text that the row lacks
@@ -33,11 +38,14 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
+    """Tokenises examples of any shape, and labels the tokens that are to be learned."""
+
     tokenizer: Callable[[], Any]  # not called for rows of token ids
     vocabulary: int
     seq_len: int
 
     def __call__(self, examples: Iterable[Example]) -> list[Encoded]:
+        """Encodes each example. An error names the place of the example that caused it."""
         encoded = []
         for example in examples:
             try:
@@ -75,6 +83,7 @@ class Encoder:
         return self._chat(example)
 
     def _token_row(self, fields: dict[str, Any]) -> Encoded:
+        """Checks a row that is already tokenised, applies its masks to the labels, and removes its padding."""
         ids = self._checked("input_ids", _integers(fields, "input_ids"))
         labels = self._checked("labels", _integers(fields, "labels"), IGNORE) if "labels" in fields else ids
         require(len(labels) == len(ids), f"there are {len(ids)} input_ids but {len(labels)} labels")
@@ -86,12 +95,13 @@ class Encoder:
         return self._cut(ids[real], labels[real])
 
     def _chat(self, example: Example) -> Encoded:
+        """Renders a chat, and labels the tokens of its replies."""
         chat = chat_of(example)
         text, spans, endings, notes, losses, unused = self._renderer(chat)
         ids, starts, stops = self._with_offsets(text)
         labels = np.full(len(ids), IGNORE, np.int32)
         stop_tokens, mid_turn = set(), set()
-        kept = stops[: self.seq_len].max(initial=0)  # characters, after the cut
+        kept = stops[: self.seq_len].max(initial=0)  # how many characters are left after the cut to seq_len
         for span in spans:
             if span.start >= kept:
                 break
@@ -119,29 +129,34 @@ class Encoder:
         return int(self._checked("the template's tokens", ids)[0])
 
     def _continuation(self, prompt: str, completion: str) -> Encoded:
-        """They are tokenised as the one text that they are."""
+        """Tokenises a prompt and its completion as one text, with no chat template, and labels the completion."""
         body, _, stops = self._with_offsets(prompt + completion)
         labels = body.copy()
         labels[np.flatnonzero(stops <= len(prompt))] = IGNORE
         head, tail = self._head(body), self._tail(body)
-        ids, labels = _joined([head, body, tail]), _joined([[IGNORE] * len(head), labels, tail])
+        ids = _joined([head, body, tail])
+        labels = _joined([[IGNORE] * len(head), labels, tail])
         ends = [] if self._eos is None else [self._eos]
         return self._cut(self._checked("the text's tokens", ids), labels)._replace(stop_tokens=ends)
 
     def _document(self, parts: Iterable[TextPiece]) -> np.ndarray:
-        """With the tokenizer's BOS, if it uses one, and its EOS, each once."""
+        """Tokenises a text piece by piece. The BOS, if the tokenizer uses one, and the EOS are added unless present."""
         runs: list[Any] = []
         for piece in parts:
             ids = self._ids(piece.before + piece.text)
             if piece.before:
                 context = self._ids(piece.before)
                 ids = ids[len(context) :] if ids[: len(context)] == context else self._ids(piece.text)
-            ids = ([] if piece.before else self._head(ids)) + ids + (self._tail(ids) if piece.last else [])
-            runs.append(np.array(ids, np.int32))
+            head = [] if piece.before else self._head(ids)
+            tail = self._tail(ids) if piece.last else []
+            runs.append(np.array(head + ids + tail, np.int32))
         return self._checked("the text's tokens", _joined(runs))
 
     def _with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids, and where each starts and stops in the text. Of a long text, only the start has offsets."""
+        """Returns the text's token ids, and the characters at which each token starts and stops.
+
+        Offsets end with the piece that reaches `seq_len`, since later tokens are cut off.
+        """
         runs: list[np.ndarray] = []
         tokenizer, offsets, done = self.tokenizer(), [np.empty((0, 2), np.int64)], 0
         require(tokenizer.is_fast, "finding the replies needs a tokenizer that gives offsets (a tokenizer.json)")
@@ -166,14 +181,16 @@ class Encoder:
         return self.tokenizer().encode(text, add_special_tokens=False, verbose=False)
 
     def _head(self, ids: Any) -> list[int]:
+        """Returns the BOS to put before these tokens, or nothing if they have it or the tokenizer uses none."""
         return [] if list(ids[:1]) == self._opening else self._opening
 
     def _tail(self, ids: Any) -> list[int]:
-        """The EOS, unless the text ends with one. A rendered chat often has a line break after it."""
+        """Returns the EOS to put after these tokens, or nothing if they end with one."""
         if self._eos is None:
             return []
         last = [int(token) for token in ids[-_TAIL:]]
         if self._eos in last:
+            # Blank space may follow it, as the line break at the end of a rendered chat does.
             after = last[len(last) - last[::-1].index(self._eos) :]
             if not self.tokenizer().decode(after).strip():
                 return []
@@ -184,7 +201,9 @@ class Encoder:
         return Encoded(Row(kept, kept if labels is ids else labels[: self.seq_len].astype(np.int32)), len(ids))
 
     def _checked(self, what: str, ids: np.ndarray, also: int = 0) -> np.ndarray:
-        if len(outside := ids[((ids < 0) | (ids >= self.vocabulary)) & (ids != also)]):
+        """Returns the ids as int32, and refuses any outside the vocabulary, other than `also`."""
+        is_outside = (ids < 0) | (ids >= self.vocabulary)
+        if len(outside := ids[is_outside & (ids != also)]):
             raise HeadraceError(
                 f"{what} hold {outside[0]}, but the model's token ids run from 0 to {self.vocabulary - 1}"
             )
@@ -192,7 +211,7 @@ class Encoder:
 
     @cached_property
     def _backend(self) -> Any:
-        """Called directly it can skip the offsets, which are a third of the work."""
+        """The fast tokenizer's back end, if any. It can skip the offsets, which are a third of the work."""
         tokenizer = self.tokenizer()
         tokenizer("a")  # turns off any truncation and padding that it was saved with
         return tokenizer.backend_tokenizer if tokenizer.is_fast else None
@@ -211,7 +230,7 @@ class Encoder:
 
 
 def opening_of(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text."""
+    """Returns the special token that the tokenizer puts before a text, usually the BOS, as a list of one or none."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     return encoded["input_ids"][:1] if encoded["special_tokens_mask"][:1] == [1] else []
 
@@ -229,8 +248,11 @@ def _is_empty(example: Example) -> bool:
 
 
 def _inside(span: ReplySpan, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """A token of spaces may have been trimmed to no width, which leaves it at its end."""
-    return np.flatnonzero((span.start < stops) & ((starts < span.stop) | (stops == span.stop)))
+    """Returns the indexes of the tokens that overlap a span of characters."""
+    stops_after_start = span.start < stops
+    # The offsets of a token of spaces may have been trimmed to no width, so that it starts where it stops.
+    starts_before_stop = (starts < span.stop) | (stops == span.stop)
+    return np.flatnonzero(stops_after_start & starts_before_stop)
 
 
 def _joined(runs: Iterable[Any]) -> np.ndarray:

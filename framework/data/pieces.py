@@ -1,4 +1,7 @@
-"""Cuts long text where no token is likely to cross, since a tokenizer needs over a hundred bytes a character."""
+"""Splits long text into pieces to tokenise one at a time.
+
+A tokenizer needs over a hundred bytes of memory for each character. The cuts are where no token is likely to cross.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,13 +14,18 @@ _CUTS = (re.compile(r"\S\n(?=\S)"), re.compile(r"\S(?= \S)"), re.compile(r"\w(?=
 
 
 class TextPiece(NamedTuple):
+    """A part of a text, with what is needed to tokenise it as it would be within the whole."""
+
     text: str
     before: str  # the end of the previous piece, without which many tokenizers would start with a space
     last: bool
 
 
 def pieces(chunks: Iterable[str], trim: bool = False) -> Iterator[TextPiece]:
-    """The cuts do not depend on the chunks. With `trim`, blank space at the ends, which editors vary, is left out."""
+    """Joins the chunks of a text, and yields it in pieces. The cuts do not depend on how it was chunked.
+
+    With `trim`, blank space at the text's ends is left out, since editors differ in what they put there.
+    """
     text, before = "", ""
     for chunk in chunks:
         at_start = not text and not before

@@ -1,4 +1,4 @@
-"""Rows of token ids and labels, and the two files that hold them."""
+"""Tokenised rows, and their format on disk: one file of tokens, and an index with an entry for each row."""
 
 import hashlib
 import operator
@@ -14,24 +14,29 @@ IGNORE = -100  # as in framework.model.batch, which would bring torch into every
 # A row's labels follow its ids among the tokens, unless they are the same.
 ENTRY = np.dtype([("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("targets", "<i4"), ("has_labels", "?")])
 TOKEN = np.dtype("<i4")
-_ENTRY = struct.Struct("<q8sii?")
+_ENTRY = struct.Struct("<q8sii?")  # the same layout as ENTRY
 
 
 class Row(NamedTuple):
+    """One sequence of token ids, with a label for each. A label of `IGNORE` is left out of the loss."""
+
     input_ids: np.ndarray
     labels: np.ndarray  # unshifted
 
     @property
     def has_targets(self) -> bool:
+        """Whether the row adds to the loss. Its first label never does, since no token comes before it."""
         return bool((self.labels[1:] != IGNORE).any())
 
 
 class Rows(Sequence[Row]):
+    """A sequence of rows over an index and its tokens. A row's tokens are read only when it is asked for."""
+
     def __init__(self, index: np.ndarray, tokens: np.ndarray) -> None:
         self._index, self._tokens = index, tokens
         self.lengths = index["length"].astype(np.int64)
         self.targets = index["targets"]  # how many each row has
-        self.learned = self.targets > 0
+        self.learned = self.targets > 0  # whether each row has any
 
     @staticmethod
     def empty() -> "Rows":
@@ -39,6 +44,7 @@ class Rows(Sequence[Row]):
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the rows and their order, by which ranks and resumed runs compare their data."""
         return hashlib.blake2b(self._index["hash"].tobytes()).hexdigest()
 
     def __len__(self) -> int:
@@ -52,14 +58,18 @@ class Rows(Sequence[Row]):
         return Row(self._tokens[start : start + length].copy(), self._tokens[labels : labels + length].copy())
 
     def split(self, count: int) -> tuple["Rows", "Rows"]:
-        """The rest, and `count` rows that have targets. They are chosen by content, so equal rows stay together."""
+        """Holds out `count` rows that have targets, and returns the remaining rows and those."""
         candidates = np.flatnonzero(self.learned)
         chosen = np.zeros(len(self), bool)
-        chosen[candidates[np.argsort(self._index["hash"][candidates], kind="stable")[:count]]] = True
+        # They are chosen by the hash of their content, so that equal rows stay together.
+        by_hash = np.argsort(self._index["hash"][candidates], kind="stable")
+        chosen[candidates[by_hash[:count]]] = True
         return Rows(self._index[~chosen], self._tokens), Rows(self._index[chosen], self._tokens)
 
 
 class RowWriter:
+    """Appends rows to the two files that `Rows` reads."""
+
     def __init__(self, index: IO[bytes], tokens: IO[bytes]) -> None:
         self._index, self._tokens, self._start = index, tokens, 0
 

@@ -1,4 +1,7 @@
-"""What became of a source's rows. It is kept with them, so that a cached launch says the same as the first."""
+"""Counts what was kept, cut and dropped of a source's rows, to tell the user.
+
+The counts are cached with the rows, so a later launch gives the same warnings as the first.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -13,12 +16,16 @@ _MOST_UNUSED = 40
 
 @dataclass
 class Note:
+    """How many rows one remark applies to."""
+
     count: int
     where: str  # of the first such row
 
 
 @dataclass
 class Tally:
+    """The counts and remarks for one source, such as `data.train`."""
+
     name: str
     shapes: list[str] = field(default_factory=list)
     rows: int = 0  # that were kept
@@ -35,10 +42,12 @@ class Tally:
     has_losses: bool = False  # whether a note or an aside tells of text that is not in the rows
 
     def note(self, text: str, where: str, is_loss: bool = False) -> None:
+        """Counts one more row under a remark. `is_loss` says that some of the row's text was left out."""
         self.notes.setdefault(text, Note(0, where)).count += 1
         self.has_losses |= is_loss
 
     def name_unused(self, names: Iterable[str], where: str) -> None:
+        """Records fields that have no effect, each with the first place where it was seen."""
         for name in names:
             if len(self.unused) <= _MOST_UNUSED:  # one more is kept, to show that there are others
                 self.unused.setdefault(name, where)
@@ -50,7 +59,7 @@ class Tally:
 
     @property
     def unused_fields(self) -> str | None:
-        """A line that names them, if there are any."""
+        """A line that names the unused fields, or None if there are none."""
         if not self.unused:
             return None
         names = ", ".join(f"{name[:60]!r}" for name in list(self.unused)[:_MOST_UNUSED])
@@ -59,15 +68,18 @@ class Tally:
 
     @property
     def headline(self) -> str:
+        """A line with the source's name, shapes and size."""
         return f"{self.name}: {' and '.join(self.shapes)}, {self.rows:,} rows, {self.tokens:,} tokens"
 
     @property
     def remarks(self) -> list[str]:
+        """A line for each warning, with the first place that it applies to."""
         total = self.rows + self.dropped
         counted = {f"{note.count:,} of {total:,} rows {text}": note.where for text, note in self.notes.items()}
         return [f"{text} (first: {where})" for text, where in (self.asides | counted).items()]
 
     def announce(self) -> None:
+        """Logs the headline, the unused fields and the warnings."""
         log.info("%s", self.headline)
         if self.unused_fields:
             log.info("%s: %s", self.name, self.unused_fields)

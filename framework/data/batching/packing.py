@@ -1,4 +1,4 @@
-"""Puts several documents in each row, whole."""
+"""Sequence packing: puts several whole documents in each row, so that little of it is padding."""
 
 import bisect
 from collections.abc import Sequence
@@ -12,18 +12,22 @@ _OPEN_ROWS = 256  # more of them fill rows a little better, and move documents f
 
 
 class Packed(Sequence[list[Row]]):
-    """Each document goes to the open row that it fills best. The rows stay the same in every epoch."""
+    """Packed rows, each a list of documents. They stay the same in every epoch.
+
+    Packing is by best fit: each document goes to the open row in which it leaves the least space.
+    """
 
     def __init__(self, rows: Sequence[Row], lengths: np.ndarray, order: np.ndarray, length: int) -> None:
-        """`order` names the documents to take."""
-        homes, count = np.empty(len(order), np.int64), 0
+        """Packs the documents whose indexes are in `order` into rows of at most `length` tokens."""
+        homes = np.empty(len(order), np.int64)  # the row that each document goes to
+        count = 0  # of rows
         spaces: list[tuple[int, int]] = []  # what is left of each open row, and its number
         for at, size in enumerate(map(int, lengths[order])):
             best = bisect.bisect_left(spaces, (size, 0))
-            space, home = spaces.pop(best) if best < len(spaces) else (length, count)
+            space, home = spaces.pop(best) if best < len(spaces) else (length, count)  # or open a new row
             homes[at], count = home, max(count, home + 1)
             bisect.insort(spaces, (space - size, home))
-            del spaces[:-_OPEN_ROWS]
+            del spaces[:-_OPEN_ROWS]  # closes the fullest
         sizes = np.bincount(homes, minlength=count)
         self._rows = rows
         self._documents = order[np.argsort(homes, kind="stable")]
@@ -41,6 +45,8 @@ class Packed(Sequence[list[Row]]):
 
 
 def pack(rows: Rows, length: int, seed: int | None = None) -> Packed:
-    """Leaves out the documents that have no target. A seed shuffles the others first."""
+    """Packs the documents that have targets into rows of at most `length` tokens. A seed shuffles them first."""
     order = np.flatnonzero(rows.learned)
-    return Packed(rows, rows.lengths, order if seed is None else np.random.default_rng(seed).permutation(order), length)
+    if seed is not None:
+        order = np.random.default_rng(seed).permutation(order)
+    return Packed(rows, rows.lengths, order, length)

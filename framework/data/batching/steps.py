@@ -1,4 +1,4 @@
-"""Deals rows out to steps and micro-batches."""
+"""Shuffles rows, groups them into optimizer steps, and pads each step's rows into micro-batches."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,29 +16,37 @@ Dealt = Sequence[Row] | Sequence[list[Row]]  # a packed row is a list of documen
 
 @dataclass(frozen=True)
 class Step:
+    """The micro-batches of one optimizer step, and its size for the metrics."""
+
     batches: list[MicroBatch]
     tokens: int  # without padding
-    pairs: int  # the sum of the documents' squared lengths, which attention costs
+    pairs: int  # the sum of the documents' squared lengths, which attention's cost is proportional to
 
 
 @dataclass(frozen=True)
 class Batching:
+    """The sizes by which a job's rows are cut into steps and micro-batches."""
+
     batch_size: int
     micro_batch_size: int
     length: int  # of the longest row
-    multiple: int = 1  # lengths are padded to one, so that compiled kernels see few shapes
+    multiple: int = 1  # lengths are padded to a multiple of this, so that compiled kernels see few shapes
     documents: int | None = None  # the most in a row, if rows are packed
-    longest: int | None = None  # of those
+    longest: int | None = None  # the length of the longest document, if rows are packed
 
     @property
     def limits(self) -> Limits:
+        """The largest step that these sizes allow, which memory is planned for."""
         rows = min(self.micro_batch_size, self.batch_size)
         # A row's padding goes to attention as documents too.
         documents = self.documents and self.documents + 1
         return Limits(math.ceil(self.batch_size / rows), rows, self.length, documents, self.longest)
 
     def steps(self, rows: Dealt, count: int, seed: int | None = None, start: int = 0) -> Iterator[Step]:
-        """Rows `start` to `count` of one epoch after another. With a seed, each epoch has its own shuffle."""
+        """Yields the steps that cover rows `start` up to `count`, which are numbered on through all epochs.
+
+        With a seed, each epoch has its own shuffle. A resumed run passes the number of rows so far as `start`.
+        """
         taken: list[list[Row]] = []
         for number in range(start, count):
             epoch, at = divmod(number, len(rows))
@@ -56,18 +64,24 @@ class Batching:
 
     def _step(self, rows: list[list[Row]]) -> Step:
         # Rows of like length go together, which saves padding and leaves the gradient as it is.
-        rows, size = sorted(filter(None, rows), key=lambda row: -_length(row)), self.micro_batch_size
+        rows = sorted(filter(None, rows), key=_length, reverse=True)
+        size = self.micro_batch_size
         batches = [self._padded(rows[start : start + size]) for start in range(0, len(rows), size)]
         lengths = [len(document.input_ids) for row in rows for document in row]
         return Step(batches, sum(lengths), sum(length**2 for length in lengths))
 
     def _padded(self, rows: list[list[Row]]) -> MicroBatch:
+        """Pads rows on the right into one micro-batch. The longest row must come first."""
         shape = len(rows), min(round_up(_length(rows[0]), self.multiple), self.length)
         if self.documents and self.multiple > 1:
             # Packed rows are nearly full, so one shape costs little, and a short last step then compiles nothing.
-            shape = self.limits.rows if self.batch_size % self.limits.rows == 0 else len(rows), self.length
-        input_ids, labels, positions = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, int)
-        lengths = np.array([*map(_length, rows), *[0] * (shape[0] - len(rows))])
+            divides_evenly = self.batch_size % self.limits.rows == 0
+            shape = (self.limits.rows if divides_evenly else len(rows)), self.length
+        input_ids = np.zeros(shape, np.int64)
+        labels = np.full(shape, IGNORE, np.int64)
+        positions = np.zeros(shape, int)
+        empty_rows = shape[0] - len(rows)
+        lengths = np.array([_length(row) for row in rows] + [0] * empty_rows)
         for at, row in enumerate(rows):
             start = 0
             for ids, targets in row:
@@ -77,10 +91,12 @@ class Batching:
                     labels[at, start] = IGNORE  # or the document before it would have to predict it
                 positions[at, start : start + len(ids)] = np.arange(len(ids))
                 start += len(ids)
-        past = np.arange(shape[1]) - lengths[:, None]
-        positions = np.where(past < 0, positions, past % (self.longest or self.length))
+        past = np.arange(shape[1]) - lengths[:, None]  # how far each token lies past its row's end
+        is_real = past < 0
+        # Padding is numbered like further documents, of which none is longer than the longest real one.
+        positions = np.where(is_real, positions, past % (self.longest or self.length))
         packed = torch.from_numpy(positions) if self.documents else None
-        return MicroBatch(torch.tensor(input_ids), torch.tensor(labels), torch.tensor(past < 0), packed, self.longest)
+        return MicroBatch(torch.tensor(input_ids), torch.tensor(labels), torch.tensor(is_real), packed, self.longest)
 
 
 def _length(row: list[Row]) -> int:

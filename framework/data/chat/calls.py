@@ -1,4 +1,4 @@
-"""Brings tool calls and the definitions of tools into one form."""
+"""Normalises tool calls and tool definitions, which data sets write in many forms."""
 
 import re
 from typing import Any
@@ -11,7 +11,10 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def words_and_calls(given: Any) -> tuple[str, list[Any]]:
-    """Of a ShareGPT function_call. LLaMA-Factory lets a thought come first, and the calls stand in tags."""
+    """Splits the value of a ShareGPT `function_call` turn into its words and its calls.
+
+    In LLaMA-Factory's form, a thought may come first, and the calls may be in <tool_call> tags.
+    """
     words, calls = "", parsed(given)
     if isinstance(calls, str):
         thought, tag, rest = calls.partition("</think>")
@@ -24,14 +27,16 @@ def words_and_calls(given: Any) -> tuple[str, list[Any]]:
 
 
 def call_of(given: Any) -> dict[str, Any]:
-    """Its name, its arguments as an object, and its id if it has one."""
+    """Returns a tool call as a dict of its name, its arguments as a dict, and its id if it has one."""
     given = parsed(given)
     call = parsed(given.get("function") or given) if isinstance(given, dict) else given
     named = isinstance(call, dict) and isinstance(call.get("name"), str)
     require(named, f"a tool call must be a JSON object with a name and arguments, not {given!r:.60}")
-    arguments = parsed(next((call[key] for key in _ARGUMENTS if call.get(key)), {}))
+    given_arguments: Any = next((call[key] for key in _ARGUMENTS if call.get(key)), {})
+    arguments = parsed(given_arguments)
     require(isinstance(arguments, dict), f"a tool call's arguments must be a JSON object, not {arguments!r:.60}")
     if not arguments:
+        # Arguments under a key that is not known would be lost without a word.
         others = [
             key for key, value in call.items() if value and key not in ("name", "id", "type", "index", *_ARGUMENTS)
         ]
@@ -41,7 +46,7 @@ def call_of(given: Any) -> dict[str, Any]:
 
 
 def tool_of(given: Any) -> dict[str, Any]:
-    """In the form that a server's clients send."""
+    """Returns a tool's definition in OpenAI's form, `{"type": "function", "function": {...}}`."""
     tool = parsed(given)
     require(isinstance(tool, dict), f"each of the tools must be a JSON object, not {tool!r:.60}")
     if "function" in tool:

@@ -1,4 +1,4 @@
-"""Finds out from a few small chats how a template opens and ends the model's turn."""
+"""Finds the tokens with which a chat template opens and ends the model's turn, by rendering a few small chats."""
 
 import itertools
 import re
@@ -27,7 +27,7 @@ class TurnEndings:
     """
 
     def __init__(self, template: ChatTemplate, abilities: Abilities, added: list[str], eos: str | None) -> None:
-        """`added` are the tokenizer's added tokens."""
+        """Probes the template. `added` are the tokenizer's added tokens, among which the marks are looked for."""
         self._template, self._abilities, self._eos = template, abilities, eos
         self._added = [token for token in added if token.strip()]
 
@@ -50,12 +50,12 @@ class TurnEndings:
         self._pattern = re.compile(rf"(?:(?:{_any_of(self.not_stops)})\s*)?({_any_of({*self.tokens, self.text})})")
 
     def search(self, text: str, start: int, stop: int) -> re.Match[str] | None:
-        """The first end in that part of the text. Its group 1 is the closing token."""
+        """Finds the first end of a turn in that part of the text. Group 1 of the match is the closing token."""
         return self._pattern.search(text, start, stop)
 
     @property
     def unclosed(self) -> str:
-        """What to say of rows whose replies end with no token of their own."""
+        """The warning for rows whose replies end with no token of their own."""
         if self.text:
             return (
                 f"end a reply with {self.text!r}, which is not a token of this tokenizer, so generation must "
@@ -64,12 +64,13 @@ class TurnEndings:
         return "have a reply that the chat template ends with no token, so the model does not learn to stop there"
 
     def _find_header(self, before_reply: str) -> str:
-        """What opens a reply both in the generation prompt and in the history."""
+        """Returns the text that opens a reply, both in the generation prompt and in the history."""
         bare = _between(self._render([_REQUEST]), "Qrequest")
         prompt = _between(self._template.attempt([_REQUEST], prompt=True) or "", "Qrequest")
         return prompt[shared_tags(prompt, bare) : shared_tags(before_reply, prompt)]
 
     def _find_end_of_words(self, sample: str) -> None:
+        """Finds what ends a reply in words, by comparing a reply in mid-chat with the chat's last one."""
         middle, last = _between(sample, "Qreply", "Qagain"), _between(sample, "Qlast")
         shared = shared_start(middle, last)
         inside = self._tokens_inside_a_turn()
@@ -96,7 +97,7 @@ class TurnEndings:
             self.generated = {} if in_both else {in_history: final}
 
     def _closing(self, tokens: list[str], inside: set[str], after_request: str) -> str:
-        """Which of the tokens after a reply ends the turn. One before it closes a block, as `</answer>` does."""
+        """Returns which of the tokens after a reply ends the turn. Earlier ones close a block, as `</answer>` does."""
         tokens = [token for token in tokens if token not in inside] or tokens
         known = [token for token in tokens if token in (self._eos, self._leading(after_request))]
         if known:
@@ -105,6 +106,7 @@ class TurnEndings:
         return tokens[-1] if self.header else tokens[0]
 
     def _find_end_of_call(self) -> None:
+        """Finds the token that ends a turn after a tool call, if that differs from the one after words."""
         one, two = (_REPLY | {"content": "", "tool_calls": _CALLS[:count]} for count in (1, 2))
         alone, both = self._render([_REQUEST, one]), self._render([_REQUEST, two])
         after = _between(alone, "Qfirst")
@@ -124,7 +126,7 @@ class TurnEndings:
             self.after_call = rest[: rest.index(mark)] + mark
 
     def _tokens_inside_a_turn(self) -> set[str]:
-        """Those that follow a reply's reasoning, or the words before its call."""
+        """Returns the tokens that follow a reply's reasoning, or the words before its call."""
         replies = [_REPLY | {"reasoning_content": "Qwhy"}, _REPLY | {"content": "<think>Qwhy</think>Qreply"}]
         if self._abilities.call_form:
             call = {"tool_calls": [_CALLS[0] | {"name": "Qreply"}]}
@@ -151,7 +153,7 @@ class TurnEndings:
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:
-    """Up to the end, without `second`. It is empty if the text lacks either."""
+    """Returns the text between `first` and `second`, or after `first` with no `second`. Empty if one is missing."""
     rest = text.partition(first)[2]
     if second is None:
         return rest
@@ -160,6 +162,6 @@ def _between(text: str, first: str, second: str | None = None) -> str:
 
 
 def _any_of(words: set[str]) -> str:
-    """A pattern that prefers the longest, and matches nothing if there are none."""
+    """Returns a regex for any of the words, which prefers the longest. With no words, it matches nothing."""
     longest_first = sorted(filter(None, words), key=len, reverse=True)
     return "|".join(map(re.escape, longest_first)) or "(?!)"

@@ -1,4 +1,7 @@
-"""Finds out what a chat template can render, and writes the rest into the turns as text, so that nothing is lost."""
+"""Adapts a chat to what its template can render.
+
+Many templates silently drop system messages or tool calls. Those are written into the turns as plain text instead.
+"""
 
 import json
 from collections.abc import Callable
@@ -25,15 +28,19 @@ _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content
 
 @dataclass(frozen=True)
 class Abilities:
+    """Which roles and fields a chat template renders, and in what form it takes them."""
+
     system: bool
     developer: bool
     reasoning: frozenset[str]  # the fields of a reply that it renders
     definitions: bool
     call_form: str | None  # how it takes calls, if it renders both them and their results
-    between_parts: str
+    between_parts: str  # what joins the text parts of one message
 
     @staticmethod
     def of(render: Render) -> "Abilities":
+        """Finds a template's abilities by rendering small chats, and looking for their words in the result."""
+
         def shows(words: list[str], messages: list[Message], tools: Any = None) -> bool:
             try:
                 text = render(messages, tools)
@@ -59,23 +66,15 @@ class Abilities:
         )
 
     def fit(self, chat: Chat) -> tuple[Chat, list[str]]:
-        """The chat as the template can take it, and what had to change."""
-        messages: list[Message] = [
-            each if isinstance(each["content"], str) else each | {"content": self.between_parts.join(each["content"])}
-            for each in chat.messages
-        ]
+        """Returns the chat in a form that the template renders, and a warning for each kind of rewrite."""
+        messages = list(map(self._with_parts_joined, chat.messages))
         if not self.developer:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         tools, has_system = chat.tools, any(each["role"] == "system" for each in messages)
         messages = list(map(self._with_reasoning, messages))
         notes = set()
         if self.call_form:
-            messages = [
-                each | {"tool_calls": [_in_form(call, self.call_form) for call in each["tool_calls"]]}
-                if "tool_calls" in each
-                else each
-                for each in messages
-            ]
+            messages = [_with_calls_in_form(each, self.call_form) for each in messages]
         elif any("tool_calls" in each or each["role"] == "tool" for each in messages):
             messages = _calls_as_text(messages)
             notes.add(TOOLS_AS_TEXT)
@@ -87,6 +86,10 @@ class Abilities:
             notes |= {SYSTEM_AS_USER} if has_system else set()
         return chat._replace(messages=messages, tools=tools), sorted(notes)
 
+    def _with_parts_joined(self, message: Message) -> Message:
+        content = message["content"]
+        return message if isinstance(content, str) else message | {"content": self.between_parts.join(content)}
+
     def _with_reasoning(self, message: Message) -> Message:
         """Copies a message's reasoning to a field that the template reads, if it is in none."""
         given = [key for key in REASONING if message.get(key)]
@@ -95,7 +98,14 @@ class Abilities:
         return message
 
 
+def _with_calls_in_form(message: Message, form: str) -> Message:
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [_in_form(call, form) for call in message["tool_calls"]]}
+
+
 def _in_form(call: Message, form: str) -> Message:
+    """Writes a call in one of `_CALL_FORMS`: OpenAI's, with arguments as an "object" or a "string", or "flat"."""
     function = {"name": call["name"], "arguments": _json(call["arguments"]) if form == "string" else call["arguments"]}
     return function if form == "flat" else {"id": call["id"], "type": "function", "function": function}
 

@@ -1,4 +1,4 @@
-"""Brings every shape of conversation into the one that chat templates read."""
+"""Converts a row of any conversational shape, such as ShareGPT or Alpaca, to the messages that chat templates read."""
 
 import json
 from collections.abc import Mapping
@@ -35,6 +35,8 @@ _PLAIN_KEYS = {"role", "content"}
 
 
 class Chat(NamedTuple):
+    """A conversation in the one form that the rest of this package reads."""
+
     messages: list[Message]  # a content is a string, or a list of them. A call has an id, a name and arguments
     tools: list[dict[str, Any]]
     options: Mapping[str, Any] = MappingProxyType({})  # variables for the template
@@ -42,9 +44,11 @@ class Chat(NamedTuple):
 
 
 def chat_of(example: Example) -> Chat:
+    """Converts an example to a `Chat`, and refuses one whose messages are malformed."""
     fields = example.fields
     if example.shape == ALPACA:
-        request = "\n".join(filter(str.strip, (text_of(fields, "instruction"), text_of(fields, "input"))))
+        texts = text_of(fields, "instruction"), text_of(fields, "input")
+        request = "\n".join(text for text in texts if text.strip())
         turns = [*_history(fields), _turn("user", request), _turn("assistant", text_of(fields, "output"))]
     elif example.shape == COMPLETION:
         prompt = [turn | {"weight": 0} for turn in _side(fields, "prompt", "user")]
@@ -67,15 +71,16 @@ def chat_of(example: Example) -> Chat:
 
 
 def text_of(fields: dict[str, Any], key: str) -> str:
-    """An answer is often a number. pandas writes an empty cell as NaN."""
+    """Returns a field as text, or an empty string if it is missing. A number is accepted, as answers often are."""
     value = fields.get(key, "")
     require(isinstance(value, str | int | float), f"{key} must be a string, not {value!r:.40}")
     if isinstance(value, str):
         return value
-    return json.dumps(value) if value == value else ""
+    return json.dumps(value) if value == value else ""  # pandas writes an empty cell as NaN
 
 
 def listed(fields: dict[str, Any], key: str) -> list[Any]:
+    """Returns a field as a list, parsing it if it is text. A missing or blank field gives an empty list."""
     value = parsed(fields.get(key, ""))
     if not isinstance(value, list) and is_blank(value):
         return []
@@ -85,7 +90,8 @@ def listed(fields: dict[str, Any], key: str) -> list[Any]:
 
 
 def holds_messages(value: Any) -> bool:
-    """A table can only hold a list of messages as text."""
+    """Returns whether a prompt or a completion is one or more messages, as opposed to plain text."""
+    # A table can only hold a list of messages as text.
     if isinstance(value, str) and value.startswith("[") and isinstance(turns := parsed(value), list):
         return bool(turns) and all(map(_is_turn, turns))
     return isinstance(value, list) or _is_turn(value)
@@ -96,7 +102,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _options(fields: dict[str, Any]) -> dict[str, Any]:
-    """The row's chat_template_kwargs, and the options that have fields of their own."""
+    """Returns the template's variables: the row's chat_template_kwargs, and options with fields of their own."""
     nested = parsed(fields.get("chat_template_kwargs"))
     nested = {} if not isinstance(nested, dict) and is_blank(nested) else nested
     require(isinstance(nested, dict), f"chat_template_kwargs must be a JSON object, not {nested!r:.40}")
@@ -113,6 +119,7 @@ def _turn(role: str, content: str) -> Message:
 
 
 def _side(fields: dict[str, Any], key: str, role: str) -> list[Message]:
+    """Returns a prompt or a completion as messages. Plain text becomes one message of that role."""
     if _is_turn(fields[key]):
         return [_keyed(fields[key])]
     if holds_messages(fields[key]):
@@ -129,12 +136,12 @@ def _history(fields: dict[str, Any]) -> list[Message]:
 
 
 def _keyed(turn: Any) -> Message:
-    """Tables saved as JSON fill in nulls, which templates would take for values."""
+    """Returns a turn with the usual names for its keys, and without its nulls."""
     turn = parsed(turn)
     require(isinstance(turn, dict), "each message must be an object with a role and a content")
     keyed: Message = {}
     for name, value in turn.items():
-        if value is not None:
+        if value is not None:  # tables saved as JSON fill in nulls, which templates would take for values
             key = _KEYS.get(folded(name), folded(name))
             require(key != "content" or keyed.get(key, "") in ("", value), "a message has two contents that differ")
             keyed[key] = value
@@ -142,7 +149,10 @@ def _keyed(turn: Any) -> Message:
 
 
 def _linked(turns: list[Message]) -> list[Message]:
-    """Some templates need each call to have an id of nine letters and digits, and each result to name its call."""
+    """Converts turns to messages, gives each tool call an id, and links each result to its call.
+
+    Some templates need those links, and ids of nine letters and digits.
+    """
     messages: list[Message] = []
     unanswered: list[Message] = []
     count = 0
@@ -190,6 +200,7 @@ def _is_call(turn: Message) -> bool:
 
 
 def _message(turn: Message) -> Message:
+    """Converts one turn to a message with a standard role, content, calls and weight."""
     role = _ROLES.get(folded(str(turn.get("role"))))
     require(role, f"a message's role is {turn.get('role')!r:.40}, but must be one of: {', '.join(_ROLES)}")
     message = {key: value for key, value in turn.items() if key not in ("tool_calls", "function_call", *SWITCHES)}
@@ -218,6 +229,7 @@ def _message(turn: Message) -> Message:
 
 
 def _check_fields(message: Message) -> None:
+    """Refuses a message whose extra fields change its meaning, such as an image or a label that marks it as bad."""
     for key in sorted(message.keys() - _PLAIN_KEYS):
         value = message[key]
         if meaning_of(key) == Meaning.MEDIA:
@@ -235,7 +247,7 @@ def _check_fields(message: Message) -> None:
 
 
 def _weight(turn: Message) -> int | None:
-    """1 or 0, if the turn has switches that say whether it is learned. One that says no decides."""
+    """Returns 1 if the turn's switches say to learn it, 0 if any says not to, and None if it has none."""
     switches = switches_of(turn)
     if not switches:
         return None

@@ -1,4 +1,4 @@
-"""Reads a content that is a list of parts, as OpenAI, Anthropic, LLaMA-Factory and torchtune write them."""
+"""Reads a message's content when it is a list of parts, as OpenAI, Anthropic, LLaMA-Factory and torchtune write it."""
 
 import json
 from typing import Any
@@ -13,7 +13,10 @@ _TEXT_KEYS = ("text", "value", "content")
 
 
 def content_of(content: Any, is_result: bool) -> str | list[str]:
-    """A string, or the text of each part. A tool's result may be any other JSON value too."""
+    """Returns a message's content as a string, or as the text of each part. Parts that are not text are refused.
+
+    A tool's result (`is_result`) may also be any other JSON value, which is returned as JSON text.
+    """
     if isinstance(content, str):
         return content
     has_parts = isinstance(content, list) and any(_text(part) is not None or _is_media(part) for part in content)
@@ -24,7 +27,7 @@ def content_of(content: Any, is_result: bool) -> str | list[str]:
 
 
 def split_parts(parts: list[Any]) -> tuple[list[Any], list[str], list[Any]]:
-    """A reply's other parts, its reasoning and its calls."""
+    """Sorts a reply's parts into three lists: ordinary parts, reasoning, and tool calls."""
     others, thoughts, calls = [], [], []
     for part in parts:
         if (thought := _text(part, _THOUGHT, _THOUGHT + _TEXT_KEYS)) is not None:
@@ -56,10 +59,11 @@ def _text(part: Any, kinds: tuple[str, ...] = _TEXT, keys: tuple[str, ...] = _TE
 
 
 def _is_media(part: Any) -> bool:
-    """A search's result may say `"type": "video"` too, but it then has a title or the like."""
+    """Returns whether the part is an image, a sound or a video."""
     kind = _kind(part)
     if not isinstance(kind, str) or meaning_of(kind) != Meaning.MEDIA:
         return False
+    # A search's result may say `"type": "video"` too, but it then has other keys, such as a title.
     keys = {key for key, value in part.items() if value is not None}
     return keys <= {"type", kind, "url", "path", "source", "data", "value", "content", "mimeType", "detail", "index"}
 

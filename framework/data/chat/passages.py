@@ -25,6 +25,8 @@ _TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
 
 
 class PassageKind(enum.Enum):
+    """Which part of a message a passage is."""
+
     WORDS = enum.auto()
     REASONING = enum.auto()
     CALL = enum.auto()  # the name of the tool
@@ -33,6 +35,8 @@ class PassageKind(enum.Enum):
 
 
 class Passage(NamedTuple):
+    """A piece of a message's own text, as opposed to the text that the template adds around it."""
+
     message: int
     kind: PassageKind
     text: str  # without the blank space around it
@@ -48,13 +52,17 @@ class Located(NamedTuple):
 
 
 class Unmarked(NamedTuple):
+    """A rendering with its markers taken out."""
+
     text: str
     markers: dict[int, int]  # where each first stood. Passage n has the markers 2n and 2n + 1
 
 
 class MarkedChat:
+    """A chat that has been rendered with markers. `located` has its passages, in the order of the text."""
+
     def __init__(self, template: ChatTemplate, chat: Chat, text: str) -> None:
-        """`text` is the chat's true rendering."""
+        """Locates the chat's passages in `text`, which is its rendering without markers."""
         self._template, self._chat, self._text = template, chat, text
         # Digits and these signs pass unchanged through JSON, repr, HTML escapes and changes of case.
         taken = set(re.findall(r"~\d+\^", text))
@@ -69,19 +77,19 @@ class MarkedChat:
         self.located = sorted(self._locate(), key=lambda each: each[:2])
 
     def dropped(self) -> list[Passage]:
-        """The passages that the rendering lacks, in whole or in part."""
+        """Returns the passages that the rendering lacks, in whole or in part."""
         return [passage for number, passage in enumerate(self._passages) if not self._is_kept(number, passage)]
 
     def is_skipped(self, message: int) -> bool:
-        """Whether the template passes over that message: its markers neither show nor change anything."""
+        """Returns whether the template leaves that message out: its markers neither show nor change anything."""
         numbers = [number for number, passage in enumerate(self._passages) if passage.message == message]
         return all(self._is_marked(number) and not self._ends(number) for number in numbers)
 
     def prompt(self, message: int, limit: int, options: Options) -> tuple[int, str] | None:
-        """What the model is given when it writes that message, from a place in the text that is not past `limit`.
+        """Renders the prompt from which the model would write that message, and aligns it with the chat's text.
 
-        Templates render earlier turns differently once others follow. So the prompt is given only from the last
-        passage that it shares with the text. Returns that place and the prompt's rest, or None if there is no prompt.
+        Templates render earlier turns differently once others follow, so the two are aligned at the last marker that
+        they share, up to `limit`. Returns that place in the text and the rest of the prompt, or None with no prompt.
         """
         marked = self._template.attempt(self._messages[:message], self._chat.tools, True, options) if message else None
         if marked is None:
@@ -90,7 +98,7 @@ class MarkedChat:
         return (len(prompt.text), "") if self._text.startswith(prompt.text) else self._rest(prompt, limit)
 
     def ending(self, message: int, limit: int) -> tuple[int, str]:
-        """The same for the chat that stops after that message."""
+        """Renders the chat as if it stopped after that message, and aligns that with the text, as `prompt` does."""
         marked = self._template.attempt(self._messages[: message + 1], self._chat.tools, False, self._chat.options)
         return self._rest(self._unmarked(marked or ""), limit)
 
@@ -110,7 +118,7 @@ class MarkedChat:
         return True
 
     def _harmless(self, chosen: set[int], candidates: range) -> set[int]:
-        """Adds to `chosen` the candidates that can be marked, given that not all can. It goes by halves."""
+        """Returns `chosen` and the candidates that can be marked too. Not all can, so it searches by bisection."""
         if len(candidates) > 1:
             middle = len(candidates) // 2
             for half in (candidates[:middle], candidates[middle:]):
@@ -119,6 +127,8 @@ class MarkedChat:
         return chosen
 
     def _message(self, at: int, message: Message, chosen: Container[int] | None) -> Message:
+        """Records a message's passages, and returns a copy of it with markers around the chosen ones."""
+
         def mark(text: str, kind: PassageKind, opening: str = "") -> str:
             number, core = len(self._passages), text.strip()
             # Blank space stays outside, where a template can trim it.
@@ -199,7 +209,7 @@ class MarkedChat:
         return all(_letters(fragment) in rendered for fragment in _TAG.split(passage.text))
 
     def _around(self, ends: list[int]) -> tuple[int, int]:
-        """From the marker before a passage's only one to the marker after it. With none, the whole text."""
+        """Returns the range to search for a passage that lacks a marker: between its neighbours, or the whole text."""
         if not ends:
             return 0, len(self._text)
         places = sorted([-1, *self._markers.values(), len(self._text) + 1])
@@ -208,5 +218,5 @@ class MarkedChat:
 
 
 def _letters(text: str) -> str:
-    """Without blank space, signs, or the escapes that JSON writes for blank space."""
+    """Returns the text without blank space, punctuation, or the escapes that JSON writes for blank space."""
     return re.sub(r"\\[nrt]|\W", "", text)

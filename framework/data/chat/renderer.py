@@ -29,7 +29,7 @@ _LONGEST_SWITCH = 64  # characters
 
 
 class ReplySpan(NamedTuple):
-    """The characters to learn."""
+    """A range of characters in a rendered chat that the model is to learn."""
 
     start: int
     stop: int
@@ -38,6 +38,8 @@ class ReplySpan(NamedTuple):
 
 
 class Rendered(NamedTuple):
+    """A chat's text, the spans to learn in it, and what to tell the user."""
+
     text: str
     spans: Iterator[ReplySpan]  # in order, and found only when asked for
     endings: TurnEndings  # under this chat's options
@@ -47,6 +49,8 @@ class Rendered(NamedTuple):
 
 
 class ChatRenderer:
+    """Renders chats for one tokenizer, and remembers what it has found out about the template."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._template = ChatTemplate(tokenizer)
         self._added = [str(token) for token in tokenizer.added_tokens_decoder.values()]
@@ -55,6 +59,7 @@ class ChatRenderer:
         self._is_read: dict[tuple[str, str], bool] = {}  # for a role and a field of its messages
 
     def __call__(self, given: Chat) -> Rendered:
+        """Renders a chat, and finds its replies and whatever the template left out."""
         options = self._template.options_read(given.options, given.tools) if given.options else {}
         abilities, endings = self._probe(options)
         chat, notes = abilities.fit(given._replace(options=options))
@@ -80,7 +85,7 @@ class ChatRenderer:
         return self._probed[key]
 
     def _unread_fields(self, chat: Chat, text: str) -> list[str]:
-        """Each field is tried once for each role, by rendering the chat without it."""
+        """Returns the messages' extra fields that the template ignores. Each is tested once for each role."""
         fields = {(each["role"], key) for each in chat.messages for key in each.keys() - _KNOWN_KEYS if each[key] != ""}
         fields.discard(("tool", "name"))  # it repeats the call's name
         for role, key in fields - self._is_read.keys():
@@ -101,12 +106,13 @@ class ChatRenderer:
         return [f"have reasoning in {key!r}, a field {_LEFT_OUT}. Give it as reasoning_content" for key in unread]
 
     def _reads(self, chat: Chat, text: str, role: str, key: str) -> bool:
+        """Returns whether the template reads that field of that role, by rendering the chat without it."""
         without = [_without(each, key) if each["role"] == role else each for each in chat.messages]
         return self._template.attempt(without, chat.tools, options=chat.options) != text
 
 
 class _ReplyFinder:
-    """Finds the spans of one chat."""
+    """Finds the spans to learn in one rendered chat."""
 
     def __init__(self, chat: Chat, text: str, marked: MarkedChat, endings: TurnEndings) -> None:
         self._chat, self._text, self._marked, self._endings = chat, text, marked, endings
@@ -128,7 +134,9 @@ class _ReplyFinder:
                 yield from (self._span(at, run, runs[0]) for run in runs)
 
     def _span(self, at: int, run: range, first_run: range) -> ReplySpan:
+        """Returns the span for one run of message `at`'s passages, up to the token that ends the turn."""
         own = self._located[run.start : run.stop]
+        # The span lies between the passage before the run and the one after it.
         floor = self._located[run.start - 1].stop if run.start else 0
         ceiling = self._located[run.stop].start if run.stop < len(self._located) else len(self._text)
         if run == first_run:
@@ -148,7 +156,10 @@ class _ReplyFinder:
         return ReplySpan(start, stop, unclosed=not goes_on)
 
     def _start(self, at: int, floor: int, first: Located | None, ceiling: int) -> int:
-        """Where the generation prompt ends. What follows is the model's to write, even an empty reasoning block."""
+        """Returns where a reply starts, which is where the generation prompt ends.
+
+        All that follows is the model's to write, even an empty reasoning block.
+        """
         limit, header = first.start if first else ceiling, self._endings.header
         kind = first.passage.kind if first else None
         follows_user = at > 0 and self._chat.messages[at - 1]["role"] == "user"
@@ -197,7 +208,7 @@ class _ReplyFinder:
 
 
 def _as_switch(option: Any) -> Any:
-    """Documents and instructions differ in every row, and steer a template only by being there."""
+    """Reduces an option to what can steer a template. Documents and long instructions only do so by being there."""
     is_content = isinstance(option, list) or (isinstance(option, str) and len(option) > _LONGEST_SWITCH)
     return bool(option) if is_content else option
 
@@ -232,7 +243,7 @@ def _without(message: Message, key: str) -> Message:
 
 
 def _losses(chat: Chat, dropped: list[Passage], text: str) -> list[str]:
-    """A note for each kind of thing that the chat has and its text lacks."""
+    """Returns a warning for each kind of thing that the chat has and its text lacks."""
     calls = [call.get("function", call) for message in chat.messages for call in message.get("tool_calls", ())]
     dropped_calls = sum(passage.kind == PassageKind.CALL for passage in dropped)
     require(not calls or dropped_calls < len(calls), "the chat template would drop this chat's tool_calls")

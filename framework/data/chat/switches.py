@@ -1,4 +1,4 @@
-"""Reads the switches by which training tools say whether a turn is learned."""
+"""Reads the fields by which other training tools say whether to learn a turn, such as OpenAI's `"weight": 0`."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ _ON = (
     *("sample_weight", "has_loss", "compute_loss", "calculate_loss", "learn"),
 )
 _OFF = ("masked", "no_loss")  # the first is torchtune's
-# Axolotl's, of characters.
+# Axolotl's switches for ranges of characters.
 _RANGES = ("train_detail", "train_details", "training_detail", "training_details", "reasoning_training_detail")
 
 SWITCHES = frozenset((*_ON, *_OFF, *_RANGES))
 
 
 def switches_of(turn: dict[str, Any]) -> dict[str, bool]:
-    """Whether each of the turn's switches asks for it to be learned. Its parts may have switches too."""
+    """Returns each switch that the turn or its parts have, and whether it asks for the turn to be learned."""
     content = turn.get("content")
     found = {key: _switch(key, value, content) for key, value in _set_in(turn).items()}
     parts = content if isinstance(content, list) and turn.get("role") != "tool" else []
@@ -47,12 +47,13 @@ def _switch(key: str, value: Any, content: Any) -> bool:
 
 
 def _ranges(key: str, ranges: Any, content: Any) -> bool:
-    """They are honoured where they say the same of the whole content. A range includes its `end_offset`."""
+    """Returns whether Axolotl's ranges of characters ask to learn the content. They must say the same of all of it."""
     try:
         learned = sorted((each["begin_offset"], each["end_offset"]) for each in ranges if each["train"])
         covered = 0
         for begin, end in learned:
-            covered = max(covered, end + 1) if begin <= covered else covered
+            if begin <= covered:
+                covered = max(covered, end + 1)  # a range includes its end_offset
     except (KeyError, TypeError):
         raise HeadraceError(f"a message's {key} must list objects with begin_offset, end_offset and train") from None
     is_uniform = len(learned) in (0, len(ranges)) and not key.startswith("reasoning")

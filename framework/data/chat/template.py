@@ -33,6 +33,8 @@ _ROLES_WITH_PARTS = (
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, which renders messages to text."""
+
     def __init__(self, tokenizer: Any) -> None:
         require(
             tokenizer.chat_template,
@@ -45,7 +47,7 @@ class ChatTemplate:
             self._choose_roles_with_parts()
 
     def with_options(self, options: Options) -> "ChatTemplate":
-        """A copy that gives the template these options in every rendering, unless a call gives other values."""
+        """Returns a copy that passes these options in every rendering, unless a call gives other values."""
         template = copy.copy(self)
         template._options = options
         return template
@@ -53,7 +55,7 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: Any = None, prompt: bool = False, options: Options | None = None
     ) -> str:
-        """With `prompt`, the text ends with the generation prompt."""
+        """Renders messages to text. With `prompt`, the text ends with the generation prompt."""
         if self._roles_with_parts:
             messages = list(map(self._with_parts, messages))
         try:
@@ -73,14 +75,17 @@ class ChatTemplate:
     def attempt(
         self, messages: list[Message], tools: Any = None, prompt: bool = False, options: Options | None = None
     ) -> str | None:
-        """None if the template refuses. It may refuse a part of a chat, or a changed one, and take the whole."""
+        """Renders as `render` does, but returns None if the template refuses.
+
+        Probes use this, since a template that accepts a chat may still refuse a part of it, or a changed copy.
+        """
         try:
             return self.render(messages, tools, prompt, options)
         except HeadraceError:
             return None
 
     def options_read(self, options: Options, tools: Any) -> dict[str, Any]:
-        """Those of `options` that the template names."""
+        """Returns the options that the template's source mentions. It refuses those that Headrace sets itself."""
         for name, value in options.items():
             require(
                 name not in self._reserved or (name in _OFF_IN_TRAINING and value is False),
@@ -115,21 +120,25 @@ class ChatTemplate:
 
 
 def thinking_options(on: bool) -> dict[str, bool]:
-    """The options by which templates turn reasoning on or off."""
+    """Returns the options by which templates turn reasoning on or off."""
     return {"enable_thinking": on, "thinking": on}
 
 
 def shared_start(a: str, b: str) -> int:
-    """How many characters both start with. It goes by halves, since comparing slices is far quicker than a loop."""
+    """Returns the length of the two strings' common prefix."""
+    # By bisection, since comparing slices is far quicker than a loop over characters.
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
 def shared_tags(a: str, b: str) -> int:
-    """As `shared_start`, but it does not end inside a tag: `<think>` and `<tool_call>` share nothing."""
+    """Returns the common prefix's length, without a partial tag: `<think>` and `<tool_call>` share nothing."""
     count = shared_start(a, b)
     if count == len(b):
         return count

@@ -26,7 +26,10 @@ _FILE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt", ".json")
 
 
 def set_template(tokenizer: Any, name: str) -> None:
-    """It goes on the tokenizer itself, which the export saves."""
+    """Sets the tokenizer's chat template, and checks that it renders. An export then saves it with the tokenizer.
+
+    `name` is `plain`, a Jinja file, or a model whose template to take.
+    """
     tokenizer.chat_template = _template(tokenizer, name)
     try:
         text = ChatTemplate(tokenizer).render([{"role": "user", "content": "Qmessage"}])
