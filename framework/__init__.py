@@ -1,6 +1,7 @@
-"""Headrace: pipeline-parallel training that streams a model's layers from host memory.
+"""Headrace trains models that do not fit in GPU memory, by streaming their layers from host memory.
 
-`__all__` is the public API, which docs/api.md describes. Everything else in the package may change.
+Start at `Trainer` to train in your own loop, or at `stream` for inference. `__all__` is the public API, which
+docs/api.md describes. Everything else in the package may change.
 """
 
 import importlib

@@ -1,4 +1,8 @@
-"""The command line. It imports late, so that --help does not wait for torch, nor a misspelt key for transformers."""
+"""Parses the command line, and runs training or one of the commands `plan`, `data`, `export` and `doctor`.
+
+Heavy modules are imported inside the functions, so that `--help` does not wait for torch, and the error for a
+misspelt key does not wait for transformers.
+"""
 
 import argparse
 import contextlib
@@ -24,11 +28,11 @@ if TYPE_CHECKING:
 
 _EXAMPLE = """examples:
   headrace train.steps=100                                        # a demonstration, with no model or data of yours
-  torchrun --nproc-per-node 2 launch.py model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
+  torchrun --nproc-per-node 2 -m framework model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace data model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
   headrace export runs/chat/checkpoints/step-00000100 [FOLDER]    # a Hugging Face folder from a checkpoint
-  headrace doctor                                                 # what this machine offers
+  headrace doctor                                                 # check this machine
 """
 _HARDWARE = ("gpus", "tflops", "link", "peer_link", "cores", "measure")
 _SECONDS_BEHIND_FIRST_RANK = 5
@@ -38,21 +42,24 @@ _RECIPE_ENDINGS = (".yaml", ".yml")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command in `argv`, or in `sys.argv`. On an error it prints the cause and ends the process."""
     arguments = _parser().parse_intermixed_args(argv)
     if arguments.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(arguments.local_rank))
     rank = int(os.environ.get("RANK", 0))
     _set_up_logging(rank)
-    # Before torch loads. OpenMP threads that spin make a step many times slower once another thread needs a core.
+    # OpenMP threads that spin make a step many times slower once another thread needs a core.
+    # This must be set before torch is imported.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
         _run(arguments)
         return
-    # These are errors from before the ranks have joined. Later ones go to the watch.
+    # These are errors from before the ranks have joined. The watchdog reports later ones.
     except HeadraceError as error:
-        # Most strike all ranks alike. The launcher then stops the others before they repeat the first one's.
+        # Most errors hit all ranks alike. The others wait, so that torchrun stops them before they repeat the message.
         time.sleep(_SECONDS_BEHIND_FIRST_RANK if int(os.environ.get("LOCAL_RANK", 0)) else 0)
-        message, status = f"error{f' on rank {rank}' if rank else ''}: {error}", 1
+        where = f" on rank {rank}" if rank else ""
+        message, status = f"error{where}: {error}", 1
     except KeyboardInterrupt:
         message, status = f"Rank {rank} was interrupted", 130
     except Exception:
@@ -101,7 +108,7 @@ def _train(config: "Config") -> None:
 
 
 def _plan(config: "Config", described: dict[str, Any]) -> None:
-    """For the hardware that is described, or else for this machine."""
+    """Prints a plan for the hardware that the options describe, or for this machine if there are none."""
     from framework.distributed.world import joined
 
     elsewhere, measure = bool(described), described.pop("measure", False)
@@ -130,7 +137,7 @@ def _show_data(config: "Config", samples: int | None) -> None:
 
 
 def _run_tool(arguments: argparse.Namespace) -> None:
-    """The commands that take no config."""
+    """Runs `doctor` or `export`, the commands that take no config."""
     command, *words = arguments.overrides
     if command == "doctor":
         require(not words, "`headrace doctor` takes no arguments")
@@ -149,7 +156,10 @@ def _run_tool(arguments: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
-    """Modules make a great many lasting objects, and each full garbage collection would stop all lanes to scan them."""
+    """Hides the objects that imports create from Python's garbage collector.
+
+    They are many and they last, so each full collection would pause every thread of a step to scan them.
+    """
     gc.disable()
     try:
         yield
@@ -159,7 +169,7 @@ def _importing() -> Iterator[None]:
 
 
 def _recipe(folder: Path | None, name: str | None) -> Path | None:
-    """The file that --config-dir and --config-name mean. The name may leave its ending out."""
+    """Returns the file that --config-dir and --config-name mean. The name may leave out its .yaml or .yml."""
     if folder is None and name is None:
         return None
     given = (folder or Path()).expanduser() / Path(name or "config").expanduser()
@@ -170,7 +180,7 @@ def _recipe(folder: Path | None, name: str | None) -> Path | None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="headrace",
-        description="Trains a model that streams its layers from host memory. docs/configuration.md lists the keys.",
+        description="Trains models that do not fit in GPU memory. docs/configuration.md lists the config keys.",
         epilog=_EXAMPLE,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -178,21 +188,21 @@ def _parser() -> argparse.ArgumentParser:
         "overrides",
         nargs="*",
         metavar="key=value",
-        help="Hydra overrides, after `plan` to only plan the job, or after `data` to only show its rows",
+        help="config overrides. Put `plan` first to predict memory and speed, or `data` to see what is learned",
     )
     parser.add_argument("--version", action="version", version=f"headrace {VERSION}")
     parser.add_argument("--config-name", "-cn", metavar="RECIPE", help="a YAML file to start from")
     parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="the folder of that file")
     parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--trust-remote-code", action="store_true", help="for `export`, of a model with its own code")
+    parser.add_argument("--trust-remote-code", action="store_true", help="for `export`, run a model's own Python files")
     parser.add_argument("--samples", type=int, help="for `data`, how many rows to show; 3 by default")
-    hardware = parser.add_argument_group("for `plan`, a machine other than this one, with swap.gpu_memory on each GPU")
-    hardware.add_argument("--gpus", type=int, help="1 by default")
-    hardware.add_argument("--tflops", type=float, help="what one sustains on a block; 150 by default")
-    hardware.add_argument("--link", choices=["pcie3", "pcie4", "pcie5"], help="pcie4 by default")
+    hardware = parser.add_argument_group("for `plan`, to describe another machine (swap.gpu_memory sizes each GPU)")
+    hardware.add_argument("--gpus", type=int, help="the number of GPUs; 1 by default")
+    hardware.add_argument("--tflops", type=float, help="the TFLOP/s that one GPU sustains; 150 by default")
+    hardware.add_argument("--link", choices=["pcie3", "pcie4", "pcie5"], help="host to GPU; pcie4 by default")
     hardware.add_argument("--peer-link", type=float, help="GB/s between two GPUs; that of --link by default")
-    hardware.add_argument("--cores", type=int, help="of the whole machine; 16 by default")
+    hardware.add_argument("--cores", type=int, help="the machine's CPU cores; 16 by default")
     hardware.add_argument(
         "--measure",
         action="store_true",
@@ -203,14 +213,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 class _Handler(logging.Handler):
-    """Looks the stream up each time, since the progress bar replaces it while it is shown."""
+    """Writes log records to stderr. It looks the stream up each time, since the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         message = printable(record.getMessage(), keep="\n\t")
-        write_line(sys.stderr, f"{'warning: ' if record.levelno >= logging.WARNING else ''}{message}")
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        write_line(sys.stderr, prefix + message)
 
 
 def _set_up_logging(rank: int) -> None:
+    """Sends the package's log to the console. Only rank 0 prints what all ranks would say alike."""
     log = logging.getLogger("framework")
     log.addHandler(_Handler())
     log.setLevel(logging.INFO)

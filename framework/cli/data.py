@@ -1,4 +1,4 @@
-"""`headrace data`: what a job would learn from, without loading its weights."""
+"""`headrace data`: shows the tokens that a job would learn, without loading its weights."""
 
 import logging
 import sys
@@ -24,20 +24,23 @@ _SAMPLES = 3
 
 
 def show_data(config: Config, samples: int | None = None) -> None:
-    """The rows stay in the cache, where training finds them."""
+    """Tokenises the job's data, and prints a few rows and a summary. Training later finds the rows in the cache."""
     console, encoding = Console(soft_wrap=True), sys.stdout.encoding
     for line in _lines(config, _SAMPLES if samples is None else samples):
         with console.capture() as captured:
             console.print(line, end="")
-        write_line(sys.stdout, captured.get().encode(encoding, "backslashreplace").decode(encoding))
+        # Characters that the terminal's encoding lacks are shown as escapes.
+        encoded = captured.get().encode(encoding, "backslashreplace")
+        write_line(sys.stdout, encoded.decode(encoding))
 
 
 def _lines(config: Config, samples: int) -> Iterator[Text]:
     require(config.data.train, "Give data.train: a file, a folder, a glob or a hub data set")
     require(samples >= 0, f"--samples is {samples}, but must be 0 or more")
     model, tokenizer = open_model(config.model, torch.float32), Tokenizer(config.model)
-    vocabulary, seq_len = model.get_input_embeddings().weight.shape[0], row_limit(config.data, model)
-    logging.getLogger("framework.data.tally").disabled = True  # it is all said below
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    seq_len = row_limit(config.data, model)
+    logging.getLogger("framework.data.tally").disabled = True  # the summary says all that it would log
     try:
         corpus = open_corpus(config.data, tokenizer, vocabulary, seq_len)
     finally:
@@ -53,6 +56,7 @@ def _lines(config: Config, samples: int) -> Iterator[Text]:
 
 
 def _spread(count: int, samples: int) -> list[int]:
+    """Returns the indexes of up to `samples` rows, evenly spaced among `count`."""
     return np.linspace(0, count - 1, min(samples, count)).round().astype(int).tolist()
 
 
@@ -72,7 +76,8 @@ def _summary(corpus: Corpus, seq_len: int, decoder: Any) -> Iterator[str]:
     yield from _part("Training", corpus.train)
     yield from _part("Held out", corpus.held_out)
     if corpus.stop_tokens:
-        yield f"Replies end with {', '.join(f'{decoder.decode([token])} ({token})' for token in corpus.stop_tokens)}"
+        names = [f"{decoder.decode([token])} ({token})" for token in corpus.stop_tokens]
+        yield f"Replies end with {', '.join(names)}"
 
 
 def _part(title: str, rows: Rows) -> Iterator[str]:

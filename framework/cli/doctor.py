@@ -1,4 +1,4 @@
-"""`headrace doctor`: what this machine offers, and what would hold a job back."""
+"""`headrace doctor`: checks this machine, and names what would slow a job down."""
 
 import os
 import resource
@@ -18,11 +18,12 @@ from framework.profiling.rates import measure_alone
 from framework.profiling.stopwatch import seconds_of
 from framework.sizes import format_size
 
-_BYTES_A_PARAMETER = 14
+_BYTES_A_PARAMETER = 14  # of host memory, for full training in bf16
 _SLOW_LINK = 8e9  # bytes a second. Any PCIe 3 x16 slot gives more
 
 
 def examine() -> Iterator[str]:
+    """Yields a line for each check. It starts with "ok", or with "!!" and then ends with the problem and its remedy."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
     yield _line("software", f"Python {sys.version.split()[0]}, {versions}")
     yield _compiler()
@@ -94,9 +95,12 @@ def _gpu(device: torch.device) -> Iterator[str]:
 
 def _tflops(device: torch.device) -> float:
     matrix = torch.randn(4096, 4096, dtype=torch.bfloat16, device=device)
-    matrix @ matrix  # the first loads the kernel
-    return 2 * len(matrix) ** 3 / seconds_of(lambda: matrix @ matrix, device, 0.2) / 1e12
+    matrix @ matrix  # the first call loads the kernel
+    seconds = seconds_of(lambda: matrix @ matrix, device, 0.2)
+    return 2 * len(matrix) ** 3 / seconds / 1e12
 
 
 def _line(topic: str, finding: str, problem: str = "") -> str:
-    return f"{'!!' if problem else 'ok'}  {topic:9} {finding}{f'. {problem}' if problem else ''}"
+    if problem:
+        return f"!!  {topic:9} {finding}. {problem}"
+    return f"ok  {topic:9} {finding}"

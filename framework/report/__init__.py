@@ -1,1 +1,1 @@
-"""What a run tells its user: progress, metrics.jsonl and TensorBoard."""
+"""What a run tells its user: its plan, progress, metrics, traces and closing summary."""

@@ -1,4 +1,4 @@
-"""Keeps text from files from acting on a terminal."""
+"""Escapes control characters, so that text from a user's files cannot send commands to the terminal."""
 
 import re
 
@@ -7,4 +7,10 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 
 def printable(text: str, keep: str = "") -> str:
-    return _CONTROLS.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+    """Returns `text` with its control characters written as Python escapes, except those in `keep`."""
+
+    def escaped(match: re.Match[str]) -> str:
+        character = match[0]
+        return character if character in keep else ascii(character)[1:-1]  # without the quotation marks
+
+    return _CONTROLS.sub(escaped, text)

@@ -1,6 +1,7 @@
-"""Shows rows as the model will see them, and the spread of their lengths."""
+"""Formats tokenised rows for `headrace data`: their text with the targets marked, and a histogram of lengths."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,40 +13,47 @@ from framework.data.rows import IGNORE, Row
 from framework.report.printable import printable
 
 _RUN_CHARACTERS = 600  # of a longer run of context or targets, only the ends are shown
-_RUNS = 24
+_RUNS = 24  # the most that are shown of a row
 _BINS = 8
-_BAR = 40
+_BAR = 40  # characters in the histogram's longest bar
 
 
 def describe_row(row: Row, tokenizer: Any) -> Iterator[Text]:
-    """Targets are marked in the margin, where no text can imitate the mark. With no tokenizer, ids are shown."""
+    """Yields a row's text line by line, with its targets marked. With no tokenizer, it shows token ids."""
     is_target = row.labels != IGNORE
     is_target[:1] = False  # nothing comes before the first token to predict it
-    edges = [0, *(np.flatnonzero(np.diff(is_target)) + 1), len(is_target)] if len(is_target) else []
+    changes = np.flatnonzero(np.diff(is_target)) + 1  # where context turns into targets, or back
+    edges = [0, *changes, len(is_target)] if len(is_target) else []
     runs = list(itertools.pairwise(edges))
     for start, stop in runs[:_RUNS]:
         ids = (row.labels if is_target[start] else row.input_ids)[start:stop].tolist()
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False) if tokenizer else " ".join(map(str, ids))
+        # The mark is in the margin, where no text of the row can imitate it.
         margin, style = ("  learn > ", "green") if is_target[start] else ("        | ", "dim")
         for part in _shortened(text):
             if isinstance(part, int):
                 yield Text(f"        : {part:,} more characters", "italic")
             else:
-                yield from (Text(margin + printable(line), style) for line in re.findall(r"[^\n]*\n|[^\n]+", part))
+                lines = re.findall(r"[^\n]*\n|[^\n]+", part)  # each with its line break
+                yield from (Text(margin + printable(line), style) for line in lines)
     if len(runs) > _RUNS:
         yield Text(f"        : {len(is_target) - runs[_RUNS][0]:,} more tokens", "italic")
 
 
 def describe_lengths(lengths: np.ndarray) -> Iterator[str]:
+    """Yields a line of statistics on the rows' lengths, and then a histogram unless all are equal."""
     least, median, most_of, most = np.percentile(lengths, [0, 50, 95, 100], method="inverted_cdf").astype(int)
     yield f"  lengths: least {least:,}, median {median:,}, 95% within {most_of:,}, most {most:,}"
-    width = -(-(most - least + 1) // _BINS)
+    width = math.ceil((most - least + 1) / _BINS)
     counts = np.bincount((lengths - least) // width)
     for at, count in enumerate(counts if most > least else ()):
-        low, bar = least + at * width, "#" * -(-_BAR * count // counts.max())
-        yield f"  {low:>7,} to {min(low + width - 1, most):>7,} {count:>9,} {bar}".rstrip()
+        low = least + at * width
+        high = min(low + width - 1, most)
+        bar = "#" * math.ceil(_BAR * count / counts.max())
+        yield f"  {low:>7,} to {high:>7,} {count:>9,} {bar}".rstrip()
 
 
 def _shortened(text: str) -> list[str | int]:
+    """Returns the text, or if it is long, its start, the number of characters left out, and its end."""
     half = _RUN_CHARACTERS // 2
     return [text] if len(text) <= 3 * half else [text[:half], len(text) - 2 * half, text[-half:]]
