@@ -1,4 +1,4 @@
-"""Reads and writes byte counts and durations as people do.
+"""Reads and writes sizes, durations and counts as people do.
 
 The parsers are strict, since a misread budget would go unnoticed. humanfriendly and pydantic both take "24" as 24
 bytes. The former also reads "24Gi" as 24 GB and refuses "3h45min", and the latter reads "1,5GB" as one byte.
@@ -38,6 +38,11 @@ def format_size(count: float) -> str:
         if abs(count) >= _UNITS[unit.lower()]:
             return f"{count / _UNITS[unit.lower()]:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def count_of(count: int, one: str, many: str) -> str:
+    """Returns a count with the words that agree with it, such as "1 GPU" or "4 GPUs"."""
+    return f"{count:,} {one if count == 1 else many}"
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -19,6 +19,7 @@ from framework.model.hf.source import open_model
 from framework.model.hf.tokenizer import Tokenizer
 from framework.report.printable import printable
 from framework.report.samples import describe_lengths, describe_row
+from framework.sizes import count_of
 
 _SAMPLES = 3
 
@@ -69,7 +70,8 @@ def _summary(corpus: Corpus, seq_len: int, decoder: Any) -> Iterator[str]:
         if tally.tokens_cut:
             yield f"  {tally.tokens_cut:,} tokens were cut off. The longest row had {tally.longest:,}"
         if tally.tokens_alone:
-            yield f"  {tally.tokens_alone:,} text(s) lost their last token, which would have been alone in a row"
+            texts = count_of(tally.tokens_alone, "text lost its", "texts lost their")
+            yield f"  {texts} last token, which would have been alone in a row"
         if tally.is_whole:
             scope = " from the other fields" if tally.unused else ""
             yield f"  nothing was cut or dropped{scope}, at data.seq_len={seq_len}"

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from framework.distributed.activity import For, Status
 from framework.errors import HeadraceError, first_line
+from framework.sizes import count_of
 
 _RANKS_SHOWN, _WAITS_SHOWN = 6, 4
 
@@ -92,7 +93,7 @@ def stalled(statuses: Mapping[int, Status], seconds: float, hosts: Sequence[str]
     for rank in stuck[:_RANKS_SHOWN]:
         lines += [f"  {_named([rank], hosts)} waits {wait.text}" for wait in statuses[rank].waits[:_WAITS_SHOWN]]
     if len(stuck) > _RANKS_SHOWN:
-        lines.append(f"  and {len(stuck) - _RANKS_SHOWN} more rank(s) wait")
+        lines.append(f"  and {count_of(len(stuck) - _RANKS_SHOWN, 'more rank waits', 'more ranks wait')}")
     return Cause(stuck[0], "\n".join(lines))
 
 

@@ -18,6 +18,7 @@ from framework.distributed.activity import For
 from framework.distributed.causes import Refusal
 from framework.distributed.membership import NEVER
 from framework.errors import HeadraceError, require, warn_once
+from framework.sizes import count_of
 
 Value = TypeVar("Value")
 
@@ -212,7 +213,7 @@ def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) 
         return torch.device("cpu")
     require(
         local_size <= gpus or share_gpu,
-        f"There are {local_size} ranks on this machine but only {gpus} GPU(s). Start fewer ranks, "
+        f"There are {local_size} ranks on this machine but only {count_of(gpus, 'GPU', 'GPUs')}. Start fewer ranks, "
         "or for a test set parallel.share_gpu=true.",
     )
     return torch.device("cuda", local_rank % gpus)
@@ -232,7 +233,8 @@ def _meeting() -> contextlib.AbstractContextManager[None]:
 def _require_whole_pipelines(size: int, replicas: int) -> None:
     require(
         size % replicas == 0,
-        f"parallel.data is {replicas}, which does not divide the {size} rank(s). Start a multiple of {replicas} ranks.",
+        f"parallel.data is {replicas}, which does not divide the {count_of(size, 'rank', 'ranks')}. "
+        f"Start a multiple of {replicas} ranks.",
     )
 
 

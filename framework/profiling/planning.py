@@ -32,6 +32,7 @@ from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
 from framework.profiling.rates import measure_rates
 from framework.profiling.settings import Settings
+from framework.sizes import count_of
 
 log = logging.getLogger(__name__)
 
@@ -287,8 +288,8 @@ def _warn_of_waste(planner: Planner, settings: Settings) -> None:
     replicas, count = planner.owners.replicas, settings.limits.micro_batches
     if count % replicas:
         warn_once(
-            f"A step's {count} micro-batch(es) do not divide among {replicas} replicas, so some wait for the others. "
-            "Change train.batch_size or train.micro_batch_size."
+            f"A step's {count_of(count, 'micro-batch does', 'micro-batches do')} not divide among {replicas} replicas, "
+            "so some wait for the others. Change train.batch_size or train.micro_batch_size."
         )
     if settings.swap.name == "direct" and any(b.gathered and not b.readable_in_place for b in planner.profile.bundles):
         warn_once("With parallel.data no rank has a whole embedding to read in place, so swap=direct streams it.")

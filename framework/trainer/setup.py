@@ -26,6 +26,7 @@ from framework.model.module import ModuleBatch
 from framework.ops.device import own_random_state
 from framework.optim.given import Given
 from framework.profiling.settings import Settings
+from framework.sizes import count_of
 from framework.trainer.batches import digest, rows_of
 from framework.trainer.borrowing.access import Access
 from framework.trainer.borrowing.borrowed_model import BorrowedModel, without_shortcuts
@@ -111,7 +112,8 @@ def _settle_parameters(chain: Chain, given: Given, world: World) -> None:
     chain.bundle(unfused=given.unfused)
     unreached = sorted(trainable - chain.parameters.keys())
     if unreached and world.rank == 0:
-        warn_once(f"The example does not reach {unreached[0]}, so {len(unreached)} such parameter(s) are not trained.")
+        parameters = count_of(len(unreached), "such parameter is", "such parameters are")
+        warn_once(f"The example does not reach {unreached[0]}, so {parameters} not trained.")
 
 
 def _shapes(chain: Chain) -> list[Any]:

@@ -27,7 +27,7 @@ def test_folders_and_globs_give_their_files_in_order(tmp_path, warnings_logged):
     fill(tmp_path / "set [v1]", contents | {"README.md": "no", ".hidden/a.txt": "no", "notes.py": "d"})
     assert texts(corpus_of(tmp_path / "set [v1]", TOKENIZER).train) == ["a", "b", "c"]
     (warning,) = warnings_logged()
-    assert "1 file(s) of other kinds are left out" in warning and "notes.py" in warning
+    assert "1 file of another kind is left out" in warning and "notes.py" in warning
     assert texts(corpus_of(tmp_path / "*/part*", TOKENIZER).train) == ["b", "c"]
     assert texts(corpus_of(tmp_path / "**/*.py", TOKENIZER).train) == ["d"]
 

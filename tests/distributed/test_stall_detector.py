@@ -35,7 +35,7 @@ def test_a_stall_starts_with_the_rank_that_is_missed_and_is_kept_short():
     second, text = verdict(status_of)
     _, first, *rest = text.splitlines()
     assert (second, first) == (10, "  rank 40 (node5) waits for the other ranks")
-    assert len(rest) == 6 and rest[-1] == "  and 58 more rank(s) wait"
+    assert len(rest) == 6 and rest[-1] == "  and 58 more ranks wait"
 
 
 def test_work_does_not_excuse_a_transfer_that_hangs():

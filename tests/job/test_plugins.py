@@ -223,7 +223,7 @@ def test_a_run_resumes_from_its_saved_config_and_imports_only_what_the_command_n
     ("word", "message"),
     [
         ("swap._target_=mine.loose", "swap=mine.loose: kept blocks need their weights"),
-        ("schedule._target_=mine.forgetful", "schedule=mine.forgetful: with 3 micro-batch(es), rank 0 never takes"),
+        ("schedule._target_=mine.forgetful", "schedule=mine.forgetful: with 3 micro-batches, rank 0 never takes"),
     ],
 )
 def test_every_rank_is_refused_before_weights_load(on_ranks, tmp_path, word, message):

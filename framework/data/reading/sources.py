@@ -13,6 +13,7 @@ from typing import Any
 from framework.data.reading.files import opened
 from framework.data.reading.hub import HUB_NAME, identity_of, open_split
 from framework.errors import HeadraceError, require, require_extra
+from framework.sizes import count_of
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +120,8 @@ def _matching(name: str, pattern: str, any_suffix: bool) -> Source:
     for file in files:
         require(stat.S_ISREG(_status(file).st_mode), f"{file} is not a regular file")
     if others := sorted(set(matches) - set(files)):
-        log.warning("%s: %d file(s) of other kinds are left out, such as %r", name, len(others), others[0])
+        some = count_of(len(others), "file of another kind is left out:", "files of other kinds are left out, such as")
+        log.warning("%s: %s %r", name, some, others[0])
     shared = len(os.path.commonpath(files))
     held_out = [file for file in files if _HELD_OUT.search(file[shared:])]
     if held_out and any("train" in file[shared:].lower() for file in files):

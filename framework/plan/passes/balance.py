@@ -11,6 +11,7 @@ from framework.errors import HeadraceError, require
 from framework.plan.ownership import Owners
 from framework.plan.profile import Profile
 from framework.plan.schedules import Schedule, ScheduleConfig
+from framework.sizes import count_of
 
 _SPREADS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # the numbers of positions that may share the head
 _NEAR = 1.01  # a wider head costs memory on more ranks, so it must be faster by more than this
@@ -35,7 +36,7 @@ def choose_owners(
         require(
             len(given.positions[-1]) <= micro_batches,
             f"schedule.head_owners spreads the head over {len(given.positions[-1])} positions, but a pipeline has only "
-            f"{micro_batches} micro-batch(es) in a step. Lower train.micro_batch_size.",
+            f"{count_of(micro_batches, 'micro-batch', 'micro-batches')} in a step. Lower train.micro_batch_size.",
         )
         return given
     costs = [sum(layer.recomputing) for layer in profile.layers]

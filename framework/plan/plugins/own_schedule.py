@@ -11,6 +11,7 @@ from framework.errors import HeadraceError, require
 from framework.plan.ownership import Owners
 from framework.plan.plugins.plugin import blaming, require_takes
 from framework.plan.turns import Schedule, Turn
+from framework.sizes import count_of
 
 _CACHED_LAYOUTS = 16
 
@@ -92,7 +93,7 @@ def _require_each_once(passes: list[_Pass], owners: Owners, rank: int, count: in
         for micro in owners.micro_batches_of(rank, layer, count)
         for forward in ((True,) if layer == owners.head else (True, False))
     }
-    where = f"with {count} micro-batch(es), rank {rank}"
+    where = f"with {count_of(count, 'micro-batch', 'micro-batches')}, rank {rank}"
     for layer_pass, times in Counter(passes).items():
         if layer_pass not in due:
             at_head = layer_pass.layer == owners.head and not layer_pass.forward
