@@ -197,7 +197,9 @@ class LayerProfiler:
                 chain.bind(layout.views(noise((layout.count,), layout.dtype)))
                 if layout.trainable and layer == chain.head:
                     sums |= layout.views(torch.zeros(layout.count, device=chain.device))
-            with substituted(chain.model, {name: kept.clone() for name, kept in chain.stored_buffers(layer).items()}):
+            buffers = {name: kept.clone() for name, kept in chain.stored_buffers(layer).items()}
+            # Plain PyTorch makes no such calls, so they must leave no trace, such as a generator that has moved on.
+            with substituted(chain.model, buffers), chain.replay.undoing(0), chain.replay.undoing(layer):
                 yield forward, backward
         finally:
             chain.unbind(name for layout in layouts for name in layout.names)

@@ -339,6 +339,7 @@ def with_noisy_embedding():
     return model
 
 
-def test_the_chunks_of_the_loss_do_not_advance_an_embeddings_generator(device):
-    case = replace(CASES["language"], make=with_noisy_embedding, options={})
+@pytest.mark.parametrize("swap", ["prefetch", "auto"])
+def test_neither_profiling_nor_the_chunks_of_the_loss_advance_an_embeddings_generator(device, swap):
+    case = replace(CASES["language"], make=with_noisy_embedding, options={"swap": swap})
     assert_alike(case, train(World(device), case), train_plainly(case, device))
