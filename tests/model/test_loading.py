@@ -62,6 +62,11 @@ def test_what_a_model_keeps_in_fp32_stays_so(tmp_path, monkeypatch):
         ("qwen3_8b", 8.19),
         ("qwen3_14b", 14.77),
         ("qwen3_32b", 32.76),
+        ("qwen3_30b_a3b", 30.53),
+        ("qwen3_5_9b", 8.95),
+        ("qwen3_5_35b_a3b", 34.66),
+        ("gpt_oss_20b", 20.91),
+        ("gemma3_12b", 11.77),
         ("llama3_1_8b", 8.03),
     ],
 )
