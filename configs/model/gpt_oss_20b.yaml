@@ -26,6 +26,6 @@ shape:
     truncate: false
     original_max_position_embeddings: 4096
   tie_word_embeddings: false
-  pad_token_id: 199999
+  pad_token_id: 200017
   bos_token_id: null
   eos_token_id: 200002
