@@ -112,7 +112,13 @@ def hanging_send(world):
     """The last rank is at work throughout, which must not hide the hang."""
     with mock.patch.object(dist, "send", lambda *_: (began(), threading.Event().wait())):
         if world.rank == 2:
-            mock.patch.object(type(world), "gather", lambda *_: threading.Event().wait()).start()
+            gather = type(world).gather
+
+            def stay_at_work(world, value):
+                """It never reports its list of faults. On a GPU, setting NCCL up takes an earlier gather."""
+                return threading.Event().wait() if isinstance(value, list) else gather(world, value)
+
+            mock.patch.object(type(world), "gather", stay_at_work).start()
         Links(world, [CHANNEL])
 
 
