@@ -88,9 +88,12 @@ class Shards:
                 pin, with_gradient = device.type == "cuda", bundle not in placement.early
                 return State.on_host(layout, pin, with_gradient, bundle_form)
 
+        # These come before any weights are read. Cut from a block that those had left, one would pin all of it.
+        resident = {bundle: allocate(bundle) for bundle in bundles if bundle in placement.resident}
         # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
         with ThreadPoolExecutor(2) as pool:
-            for bundle, state in zip(bundles, pool.map(allocate, bundles), strict=True):
+            states = pool.map(lambda bundle: resident.pop(bundle, None) or allocate(bundle), bundles)
+            for bundle, state in zip(bundles, states, strict=True):
                 self.states[bundle] = state
                 # All names, and not only the shard's, since random weights are seeded by the bundle.
                 for name, value in weights(chain.bundles[bundle].layout.names):
