@@ -15,8 +15,8 @@ on all:
     after a kill      the run resumes from the checkpoint before this one ................... ^ from this one
 
 Rank 0 chooses the checkpoint to resume from, and it renames last. So one that it has is whole on every disk. If the
-job dies between the two renames, another disk has a `step-N` that rank 0 lacks. The resumed job adopts it, and
-replaces it if it saves that step again. The next launch removes `.partial` folders.
+job dies between the two renames, another disk has a `step-N` that rank 0 lacks. The resumed job counts it as its
+own, and replaces it if it saves that step again. The next launch removes `.partial` folders.
 
 Old checkpoints go only after the commit (`keep_only`). Deleting is the reverse of writing: a checkpoint first loses
 its name, and then its files.

@@ -4,15 +4,15 @@ The hand-off
 ------------
 A parameter keeps its identity while its data moves between the host and the device, so the model's own code runs
 unchanged. The loader queues a copy and *records* it, which points the parameter at the copy and notes a CUDA event.
-The user *syncs* before it reads the parameter, and *clears* it afterwards. Time runs to the right:
+The caller *syncs* before it reads the parameter, and *clears* it afterwards. Time runs to the right:
 
     loader's thread       queue the copy, record_tensor
     loader's stream                     [================= copy ================] event
-    user's thread     sync_device_ .................... launch kernels, clear_
-    user's stream     [====== the layer before ======]  ........................ [== this layer ==]
+    caller's thread   sync_device_ .................... launch kernels, clear_
+    caller's stream   [====== the layer before ======]  ........................ [== this layer ==]
     tensor.data       host copy                        |device copy           |host copy
 
-The dots are two waits. The user's thread sleeps until the copy is recorded, since before that there is no event to
+The dots are two waits. The caller's thread sleeps until the copy is recorded, since before that there is no event to
 wait for. Its stream then waits for the event, while the thread goes on launching kernels. If the loader fails,
 `fail_` wakes the sleeping thread with the error.
 
