@@ -16,7 +16,8 @@ from framework.profiling.estimates import Hardware
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned, plan_here, tightest
 from framework.report.layouts import describe_layouts, recommendation
-from framework.report.plans import count_of, describe_forecast, describe_rank
+from framework.report.plans import describe_forecast, describe_rank
+from framework.sizes import count_of
 
 
 def preview_here(world: World, config: Config) -> Iterable[str]:

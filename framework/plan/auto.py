@@ -3,6 +3,9 @@
 Spare device memory can buy two things. A resident bundle needs no CPU update, which the forward pass would wait for;
 the first ones are worth most, since nothing has run yet to hide them. A kept block needs no recomputation; the last
 ones are freed first. So a candidate names how many blocks to keep, and fills what is left with resident bundles.
+
+Frozen weights have no update, and cost only their uploads. Where those are the limit, as with experts, resident blocks
+are better spread among the streamed ones: the link then works ahead during each, and is never idle.
 """
 
 import functools
@@ -17,6 +20,8 @@ from framework.plan.placement import MOST_PARTS, Placement, Request
 _GAIN = 0.998  # a candidate must beat the best by this factor, so that noise does not buy complexity
 _TOLERANCE = 0.99  # offloading may start this far behind, since the room that it leaves can make up for it
 _EIGHTHS = (2, 4, 6, 8)  # of the updates that are relayed
+_BUSY = 0.97  # the share of a step in passes, above which the link is taken to be hidden
+_SMALL = 0.05  # of a frozen block's size: trained state up to this is always worth having resident
 
 
 def auto(request: Request) -> Iterator[Placement]:
@@ -46,6 +51,7 @@ class _Choice:
     parts: int = MOST_PARTS
     waves_throughout: bool = False
     wave: int = 1
+    spread: bool = False  # whether resident frozen blocks lie evenly among the others, and not first
 
 
 class _Search:
@@ -69,7 +75,47 @@ class _Search:
         # No fixed policy may be faster.
         plain = next(filter(request.fits, _fixed_placements(request)), None)
         found = [self._candidate(_Choice()), *map(self._with_kept_blocks, starts)]
-        return self._fastest([*found, plain and self._with_relays(plain)])
+        best = self._fastest([*found, plain and self._with_relays(plain)])
+        if best and self._frozen_blocks and self._is_held_up(best):
+            return self._fastest([best, *self._spread_out()])
+        return best
+
+    def _is_held_up(self, placement: Placement) -> bool:
+        """Whether the step takes notably longer than its passes do."""
+        request, layers = self._request, self._request.profile.layers
+        passes = (layers[at].keeping if at in placement.kept else layers[at].recomputing for at in request.layers)
+        return request.seconds(placement) * _BUSY > request.micro_batches * sum(map(sum, passes))
+
+    def _spread_out(self) -> Iterator[Placement]:
+        """Yields placements that spend all spare memory on frozen blocks, spread out to keep the link busy."""
+        for lookahead in (1, 2):
+            # An offloaded input crosses the link once each way, but a streamed weight goes up twice.
+            placement = self._candidate(_Choice(offload=True, lookahead=lookahead, spread=True))
+            if placement and self._request.host_excess(placement):
+                placement = self._candidate(_Choice(lookahead=lookahead, spread=True))
+            if placement:
+                yield self._fewest_offloaded(placement)
+
+    @functools.cached_property
+    def _frozen_blocks(self) -> list[int]:
+        """The frozen bundles that are the largest of their blocks."""
+        profile = self._request.profile
+        by_block = [profile.bundles_of([block]) for block in self._request.blocks]
+        largest = [max(own, key=lambda bundle: profile.bundles[bundle].count) for own in by_block if own]
+        return [bundle for bundle in dict.fromkeys(largest) if not profile.bundles[bundle].trainable]
+
+    def _first(self, choice: _Choice, count: int) -> list[int]:
+        """Returns the `count` bundles that the choice would rather have resident than any others."""
+        if not choice.spread:
+            return self._bundles[:count]
+        bundles, frozen = self._request.profile.bundles, self._frozen_blocks
+        others = [bundle for bundle in self._bundles if bundle not in frozen and not bundles[bundle].readable_in_place]
+        # Small adapters and the head come first. Large adapters come last, since their state is 7 times their upload.
+        small = _SMALL * bundles[frozen[0]].state_bytes
+        first = [bundle for bundle in others if not bundles[bundle].trainable or bundles[bundle].state_bytes <= small]
+        blocks = min(max(count - len(first), 0), len(frozen))
+        spread = [frozen[at * len(frozen) // blocks] for at in range(blocks)]
+        return [*first, *spread, *(bundle for bundle in others if bundle not in first)][:count]
 
     def _way_to_save_inputs(self) -> _Choice:
         """Chooses whether the search starts with saved inputs on the device or on the host.
@@ -106,9 +152,9 @@ class _Search:
         return self._fastest(self._fewest_offloaded(found) for found in (self._candidate(start), best) if found)
 
     def _resident_of(self, choice: _Choice) -> list[int]:
-        """Returns the first bundles, as many as fit on the device beside the choice."""
+        """Returns as many bundles as fit on the device beside the choice."""
         count = _most_that_fit(len(self._bundles), lambda count: self._request.spare(self._placed(choice, count)))
-        return self._bundles[:count]
+        return self._first(choice, count)
 
     def _filled(self, choice: _Choice) -> Placement | None:
         """Fills the choice's spare memory with resident bundles and relays. Returns None if it does not fit."""
@@ -116,9 +162,9 @@ class _Search:
         return self._with_relays(placement) if self._request.fits(placement) else None
 
     def _placed(self, choice: _Choice, count: int) -> Placement:
-        """Spells the choice out as a placement whose first `count` bundles are resident."""
+        """Spells the choice out as a placement with `count` resident bundles."""
         profile, blocks = self._request.profile, self._request.blocks
-        resident = frozenset(self._bundles[:count])
+        resident = frozenset(self._first(choice, count))
         kept = frozenset(blocks[len(blocks) - choice.kept :])
         on_host = [bundle for bundle in self._request.bundles if bundle not in resident]
         start = None  # the first layer that runs in waves, if any does

@@ -9,7 +9,7 @@ from framework.plan.profile import Profile
 from framework.plan.timeline import Delay, Timeline
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned
-from framework.sizes import format_size
+from framework.sizes import count_of, format_size
 
 _NOTABLE = 0.05  # the share of a step that a delay must take to be called the bottleneck
 _MOST_RANGES = 5  # more ranges of blocks than this are only counted
@@ -49,11 +49,6 @@ def describe_rank(planned: Planned, rank: int, *, on_gpu: bool = False, lora: bo
     if (rounds := planned.planner.rounds) > 1:
         size = count_of(planned.planner.micro_batches, "micro-batch", "micro-batches")
         yield _line("gradients", f"accumulate in host memory, to fit the batch: {rounds} rounds of {size}")
-
-
-def count_of(count: int, one: str, many: str) -> str:
-    """Returns a count with its noun, such as "1 GPU" or "4 GPUs"."""
-    return f"{count} {one if count == 1 else many}"
 
 
 def _line(topic: str, text: str) -> str:
@@ -166,6 +161,10 @@ def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size
     delay = worst if shares[worst] > _NOTABLE else None
     bottleneck = _DELAYS[delay] if delay else "compute"
     yield _line("bottleneck", f"{bottleneck}. To go faster: {_remedies(planned, delay, limits.rows)}")
+    if delay is Delay.TRANSFERS and planned.planner.rounds == 1:
+        hiding = planned.micro_batches_to_hide_uploads * limits.rows * planned.planner.owners.replicas
+        if hiding > batch_size:
+            yield _line("", f"a train.batch_size of about {hiding} would hide the weights' uploads behind compute")
 
 
 def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> str:

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -9,8 +10,11 @@ from framework.errors import HeadraceError
 from framework.plan.auto import auto
 from framework.plan.planner import Room
 from framework.plan.policies import POLICIES
-from framework.plan.profile import Rates
+from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
 from framework.plan.simulator import simulate
+from framework.plan.timeline import Delay
+from framework.profiling.layer_profiler import Workspace
+from framework.profiling.planning import Planned
 from tests.plan.models import planner_of, plans_of, profile_of
 
 RATES = Rates(upload=2e4, download=2e4, host_update=4e3, device_update=1e6, busy_link=0.8, busy_update=0.6)
@@ -97,3 +101,37 @@ def test_replicas_on_a_slow_link_take_longer_waves_which_hide_their_gathers_and_
     single = planner.plans([replace(training.placement, wave=1)])[0].training
     seconds = [simulate([program], planner.profile, [rates])[0].seconds for program in (training, single)]
     assert seconds[0] < 0.95 * seconds[1]
+
+
+def frozen_planner(micro_batches):
+    """Its blocks take 1 s to upload, and a micro-batch takes 0.25 s forward and 0.5 s back."""
+    bundles = [BundleProfile((0,), 64, 2, trainable=False), BundleProfile((17,), 64, 2, trainable=False)]
+    for layer in range(1, 17):
+        bundles += [BundleProfile((layer,), 10_240, 2, trainable=False), BundleProfile((layer,), 64, 2)]
+    block = LayerProfile(16, Passes(0.25, 0.5), Passes(0.25, 0.4), kept_bytes=40_000)
+    profile = Profile((LayerProfile(0), *[block] * 16, LayerProfile(16, Passes(0, 0.1))), tuple(bundles))
+    return planner_of(profile, micro_batches=micro_batches)
+
+
+def planned_in(budget, planner):
+    room = Room(budget, rates=replace(RATES, upload=20_480))
+    return Planned(planner, [room], plans_of(planner, auto, room), Workspace())
+
+
+def test_where_uploads_are_the_limit_frozen_residents_are_spread_out_and_the_link_stays_busy():
+    planned = planned_in(170_000, frozen_planner(2))
+    bundles, resident = planned.planner.profile.bundles, planned.plans[0].training.placement.resident
+    blocks = sorted(bundles[bundle].layers[0] for bundle in resident if bundles[bundle].count == 10_240)
+    assert len(blocks) >= 4 and min(later - earlier for earlier, later in itertools.pairwise(blocks)) >= 3
+    assert all(bundle in resident for bundle, each in enumerate(bundles) if each.trainable)
+    uploads = 16 - len(blocks)  # in seconds, for the forward pass. The backward pass hides its own
+    assert planned.step_seconds < 1.05 * (uploads + 16 * 2 * 0.5)
+
+
+def test_the_batch_that_is_said_to_hide_the_uploads_does():
+    def lost(planned):
+        return planned.forecast[0].lost()[Delay.TRANSFERS] / planned.step_seconds
+
+    small = planned_in(170_000, frozen_planner(1))
+    count = small.micro_batches_to_hide_uploads
+    assert lost(small) > 0.3 and count <= 4 and lost(planned_in(170_000, frozen_planner(count))) < 0.05
