@@ -148,3 +148,8 @@ def set_aside(device: torch.device, large: int, small: int) -> None:
         sizes = [large] + [_SMALL_BLOCK] * (small // _SMALL_BLOCK)
         blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
         blocks.clear()
+
+
+def has_bf16_kernels(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether this is bf16 on a GPU whose tensor cores take it, which flash attention and its like need."""
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8

@@ -5,7 +5,8 @@ anywhere else. The compiler's modules are imported late, since they take seconds
 """
 
 import contextlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -131,6 +132,19 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 
 grouped_mm = torch._grouped_mm
 flash_attention = torch.ops.aten._flash_attention_forward
+flash_attention_backward = torch.ops.aten._flash_attention_backward
+
+
+@contextlib.contextmanager
+def autograd_within_op() -> Iterator[None]:
+    """Lets a custom op's body record a graph, which the dispatcher otherwise prevents."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def has_cuda_context(index: int) -> bool:
@@ -170,7 +184,9 @@ def compile_with_backward(graph: torch.fx.GraphModule, inputs: list[Any], option
     """
     from torch import _inductor
 
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), warnings.catch_warnings():
+        # Inductor's note on how it has split a small softmax, such as a router's, gives a user nothing to act on.
+        warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
         return _inductor.compile(graph, inputs, options)
 
 
