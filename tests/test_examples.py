@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 
+from framework.job.compose import compose
+from framework.model.hf.source import open_model
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.support.jobs import tiny_model
 from tests.support.launching import ROOT, metrics, run_here, stored
@@ -78,3 +80,9 @@ def test_the_demonstration_trains(tmp_path):
 
 def test_the_image_classifier_learns():
     assert runpy.run_path(str(EXAMPLES / "image_classifier.py"))["main"](epochs=2) > 0.9
+
+
+@pytest.mark.parametrize("recipe", sorted((EXAMPLES / "models").glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_models_recipe_builds_its_shape_with_no_warning(recipe, warnings_logged):
+    config = compose(["model.init=random"], recipe)
+    assert open_model(config.model, torch.bfloat16).num_parameters() > 8e9 and warnings_logged() == []

@@ -54,7 +54,8 @@ def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
     With no model and no data, it gives a small demonstration.
     """
     plain = _composed(overrides, recipe)
-    if not any((*plain["model"].values(), plain["data"]["train"], plain["data"]["eval"])):
+    model_keys = [value for key, value in plain["model"].items() if key != "kernels"]
+    if not any((*model_keys, plain["data"]["train"], plain["data"]["eval"])):
         plain = _composed([*overrides, "model=tiny"], recipe, "demonstration")
         require(plain["data"]["train"], "Give model.path and data.train")
         log.warning(_DEMONSTRATION)

@@ -6,10 +6,12 @@ Layouts, budgets, paths and the number of steps may differ.
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from framework.errors import require
+from framework.job.config import Config
 from framework.job.prepare import Prepared
 from framework.model.hf.source import config_values
 
@@ -20,6 +22,7 @@ _TUNING = (*(f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay"
 _DIGESTS = ("data.train", "model.path")
 _SHOWN = 4
 _RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key
+_PACKING = "data.packing_rules"  # likewise for which models pack. Under the first, recurrent ones did not
 _OLD_RULES = (
     "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
     "file may give other tokens now."
@@ -38,6 +41,7 @@ def identity_of(job: Prepared) -> dict[str, Any]:
         _RULES: 2,
         "data.shuffle": config.data.shuffle,
         "data.pack": job.batching.documents is not None,
+        _PACKING: 2,
         "data.seq_len": config.data.seq_len,
         **{
             f"train.{key}": getattr(config.train, key)
@@ -47,6 +51,14 @@ def identity_of(job: Prepared) -> dict[str, Any]:
     }
     del facts["lora.merge"]
     return json.loads(json.dumps(facts, default=str))
+
+
+def with_earlier_packing(config: Config, then: Mapping[str, Any]) -> Config:
+    """Keeps packing off for a run that an earlier release began without it, since that may not have been able to."""
+    if not config.data.pack or then.get("data.pack", True) or _PACKING in then:
+        return config
+    log.warning("An earlier release began this run without packing, so it goes on that way.")
+    return replace(config, data=replace(config.data, pack=False))
 
 
 def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> list[str]:

@@ -28,7 +28,8 @@ from framework.model.hf.tokenizer import Tokenizer
 from framework.model.hf.untrained_tokens import warn_of_untrained_tokens
 from framework.model.tokens import TokenChain
 from framework.model.transforms.freezing import freeze
-from framework.model.transforms.isolation import avoid_window_masks, isolate_documents, require_causal
+from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
+from framework.model.transforms.kernels import chain_with_kernels
 from framework.model.transforms.lora import Adapter
 from framework.model.transforms.tiling import tile_mlps, tiles_for
 from framework.objectives.objective import Objective
@@ -114,9 +115,10 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
         rows = [packed_train, packed_held_out]
         documents = max(1, packed_train.most_documents, packed_held_out.most_documents)
         shape = replace(shape, length=seq_len, documents=documents, longest=longest)
-        log.info("%s", packed_train.description)
-    elif target.device.type == "cuda":
-        avoid_window_masks(chain, longest)
+        if len(corpus.train):  # a plan may have no data
+            log.info("%s", packed_train.description)
+    elif target.device.type == "cuda" and config.model.kernels:
+        avoid_masks(chain, longest)
     _tile_if_needed(config, chain, shape, target)
     batching = _as_before(config, chain, shape, target, earlier)
     arrangement = Arrangement.from_json(earlier) if batching and earlier else None
@@ -142,7 +144,8 @@ def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Or
     adapter = Adapter(base, config.lora, lasting_name(config.model.path)) if config.lora.rank else None
     origin = Origin(config.model, base, adapter, train.seed, device)
     freeze(origin.model, train.freeze)
-    chain = TokenChain(origin.model, device, bool(train.compile), origin.router_loss())
+    make_chain = chain_with_kernels if config.model.kernels else TokenChain
+    chain = make_chain(origin.model, device, bool(train.compile), origin.router_loss())
     require_causal(chain)
     total = base.num_parameters()
     trained = sum(weight.numel() for weight in chain.parameters.values() if weight.requires_grad)

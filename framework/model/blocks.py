@@ -64,10 +64,11 @@ class BlockRunner:
         Returns the gradient of the input, and that of each parameter that has one, by its name within the block.
         """
         weights = trainable(block)
-        if routing or not _fits_one_graph(block, traits):
+        if not _fits_one_graph(block, traits):
             return self._with_autograd(block, weights, hidden, side, gradients, routing, traits.overwrites_input)
         with torch.no_grad():
-            return self._in_one_graph(block, weights, hidden.detach(), side, [gradients[0].detach()])
+            incoming = [gradient.detach() for gradient in gradients]
+            return self._in_one_graph(block, weights, hidden.detach(), side, incoming, routing)
 
     def _with_autograd(
         self,
@@ -120,14 +121,17 @@ def _call(block: Callable[..., Any], hidden: Tensor, side: Side, routing: Routin
 
 
 def _in_one_graph(
-    block: nn.Module, weights: Gradients, hidden: Tensor, side: Side, gradients: list[Tensor]
+    block: nn.Module, weights: Gradients, hidden: Tensor, side: Side, gradients: list[Tensor], routing: Routing | None
 ) -> tuple[Tensor, Gradients]:
     """Recomputes and differentiates a block in one function.
 
     Seeing both passes at once, the compiler drops the recomputation's last matmul, whose result nothing reads.
     """
 
-    def call(hidden: Tensor, weights: Gradients) -> Tensor:
-        return hidden_state(torch.func.functional_call(block, weights, (hidden, *side.args), side.kwargs))
+    def call(hidden: Tensor, weights: Gradients) -> list[Tensor]:
+        def with_weights(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(block, weights, args, kwargs)
 
-    return torch.func.vjp(call, hidden, weights)[1](gradients[0])
+        return _call(with_weights, hidden, side, routing)
+
+    return torch.func.vjp(call, hidden, weights)[1](gradients)

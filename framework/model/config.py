@@ -20,6 +20,7 @@ class ModelConfig:
     shape_of: str | None = None  # the one path that `shape` describes
     trust_remote_code: bool = False
     router_loss: float | None = None
+    kernels: bool = True  # whether faster kernels may replace parts of the model's own code
 
     def __post_init__(self) -> None:
         if self.init is not None:
@@ -51,9 +52,10 @@ class LoraConfig:
     dropout: float = 0.0
     targets: list[str] = field(default_factory=list)
     merge: bool = True
+    experts: bool = False
 
     def __post_init__(self) -> None:
-        has_other_keys = self.alpha is not None or self.dropout or self.targets or not self.merge
+        has_other_keys = self.alpha is not None or self.dropout or self.targets or not self.merge or self.experts
         require(
             self.rank is not None or not has_other_keys,
             "The lora keys have no effect without lora.rank. Give one, such as 16.",
@@ -61,6 +63,10 @@ class LoraConfig:
         for key, value in (("rank", self.rank), ("alpha", self.alpha)):
             require(value is None or 0 < value < math.inf, f"lora.{key} is {value}, but must be above 0")
         require(0 <= self.dropout < 1, f"lora.dropout is {self.dropout}, but must be from 0 to below 1")
+        require(
+            not (self.experts and self.dropout),
+            "lora.experts needs lora.dropout=0, since peft could not load the adapter otherwise",
+        )
 
     @property
     def scaled_alpha(self) -> float:

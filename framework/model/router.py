@@ -59,6 +59,7 @@ class Router:
         return router
 
     def routing(self, real: Tensor) -> Routing:
+        self.logits.clear()  # those that a trial has left would cost the block a second graph
         return Routing(real, self.chosen, self.logits)
 
     def loss(self, load: Tensor) -> Tensor:

@@ -117,7 +117,8 @@ class LayerProfiler:
         block = chain.blocks[layer - 1]
         weights = tuple((weight.shape, weight.dtype, weight.requires_grad) for weight in block.parameters())
         sides = tuple(getattr(leaf, "shape", None) for leaf in tree_leaves(chain.sides(feed)[layer - 1]))
-        return tuple(type(part).__name__ for part in block.modules()), weights, sides, chain.shape(feed, layer)
+        parts = tuple((type(part).__name__, getattr(part, "sliding_window", None)) for part in block.modules())
+        return parts, weights, sides, chain.shape(feed, layer)
 
     def _measure(self, feed: Feed, layer: int, kind: object, keep: bool) -> tuple[Passes | None, int]:
         """Returns the layer's times, if they are wanted, and the bytes that it keeps between its passes."""

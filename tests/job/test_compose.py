@@ -19,8 +19,8 @@ def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
 
 
 KEYS = {
-    "model": "path init tokenizer shape shape_of trust_remote_code router_loss",
-    "lora": "rank alpha dropout targets merge",
+    "model": "path init tokenizer shape shape_of trust_remote_code router_loss kernels",
+    "lora": "rank alpha dropout targets merge experts",
     "data": "train eval eval_fraction encoding separator columns chat_template seq_len shuffle pack ignore",
     "train": "steps epochs batch_size micro_batch_size seed precision clip_norm freeze update compile eval_every "
     "trace_step time_limit",

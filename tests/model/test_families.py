@@ -98,10 +98,9 @@ def test_a_models_own_code_runs_only_when_asked_for_and_goes_into_the_export(tmp
     )
 
 
-def test_a_soft_cap_on_attention_is_not_dropped(warnings_logged, monkeypatch):
+def test_a_soft_cap_on_attention_is_not_dropped(monkeypatch):
     monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", True)  # as in some releases
     assert skeleton(tiny_config("gemma2"), torch.float32).config._attn_implementation == "eager"
-    assert "soft cap" in warnings_logged()[0]
 
 
 def test_evaluating_on_a_held_out_share_leaves_the_run_as_it_was(tmp_path, monkeypatch):

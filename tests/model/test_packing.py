@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.gemma2 import modeling_gemma2
 
 from framework.data.batching.packing import Packed
 from framework.data.batching.steps import Batching
@@ -17,7 +18,7 @@ from framework.model.batch import MicroBatch
 from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
 from framework.model.transforms.attention import is_variable_length
-from framework.model.transforms.isolation import avoid_window_masks, isolate_documents, require_causal
+from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
 from framework.ops.torch_private import graphs_compiled
 from tests.support.jobs import Job, assert_matches, merged, tiny_config, tiny_model, train, train_plainly
 from tests.support.launching import base_job, metrics, run_here
@@ -47,13 +48,13 @@ def test_no_document_predicts_the_next_and_positions_start_again():
 
 @pytest.mark.parametrize(("architecture", "ranks"), [("llama", 2), ("mistral", 1), ("gemma2", 1), ("gpt2", 1)])
 def test_packed_rows_match_plain_pytorch(on_ranks, device, architecture, ranks):
-    """With a window, with a soft cap that needs transformers' own mask, and with learned positions."""
+    """With a window, with a soft cap, and with learned positions."""
     job = dataclasses.replace(PACKED, architecture=architecture)
     assert job.batching.documents >= 4
     assert_matches(job, merged(on_ranks(ranks, device, train, job)), train_plainly(job))
 
 
-@pytest.mark.parametrize(("architecture", "variable_length"), [("mistral", True), ("gemma2", False)])
+@pytest.mark.parametrize(("architecture", "variable_length"), [("mistral", True), ("gemma2", True), ("phimoe", False)])
 def test_changing_a_document_leaves_its_neighbour_as_it_was(device, architecture, variable_length):
     chain = TokenChain(tiny_model(architecture).to(device, torch.bfloat16), device, compiled=False)
     assert isolate_documents(chain) and is_variable_length(chain.model) == variable_length
@@ -98,13 +99,32 @@ def test_a_window_that_is_only_in_the_mask_is_kept():
     assert_matches(job, train(World(CPU), job), train_plainly(job))
 
 
-def test_long_rows_with_a_window_need_no_mask(device):
-    chain, ids = TokenChain(tiny_model("mistral").to(device), device, compiled=False), torch.arange(3, 23)[None]
+@pytest.mark.parametrize("architecture", ["mistral", "gpt_oss"])
+def test_long_rows_with_a_window_need_no_mask(device, architecture):
+    chain, ids = TokenChain(tiny_model(architecture).to(device), device, compiled=False), torch.arange(3, 23)[None]
     wanted = chain.model(ids.to(device)).logits
-    avoid_window_masks(chain, 20)
+    avoid_masks(chain, 20)
     feed = chain.feed(MicroBatch(ids, ids))
     assert all(side.kwargs["attention_mask"] is None for side in chain.sides(feed))
     torch.testing.assert_close(chain.model(feed.input_ids, use_cache=False, **feed.inputs).logits, wanted)
+
+
+def test_attention_that_stays_eager_says_so(warnings_logged):
+    model = skeleton(tiny_config("gpt_oss", attention_dropout=0.1), torch.float32)
+    avoid_masks(TokenChain(model, CPU, compiled=False), 4)
+    (warning,) = warnings_logged()
+    assert "Attention is not fused" in warning and "dropout beside sinks" in warning
+
+
+def test_a_soft_cap_that_the_model_keeps_to_itself_is_not_lost(monkeypatch, warnings_logged):
+    own = modeling_gemma2.eager_attention_forward
+    monkeypatch.setattr(
+        modeling_gemma2, "eager_attention_forward", lambda *args, **options: own(*args, **options | {"softcap": 0.5})
+    )
+    model = skeleton(tiny_config("gemma2"), torch.float32)
+    avoid_masks(TokenChain(model, CPU, compiled=False), 20)
+    (warning,) = warnings_logged()
+    assert "another result than the model's own" in warning and not is_variable_length(model)
 
 
 def test_a_model_that_looks_ahead_without_saying_so_is_refused():

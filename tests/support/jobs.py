@@ -15,8 +15,8 @@ from framework.data.batching.steps import Batching
 from framework.data.rows import Row
 from framework.engine.builder import build_engine
 from framework.model.hf.source import skeleton
-from framework.model.tokens import TokenChain
 from framework.model.transforms.isolation import isolate_documents
+from framework.model.transforms.kernels import chain_with_kernels
 from framework.model.transforms.tiling import tile_mlps
 from framework.objectives.supervised import Supervised
 from framework.optim.adamw import AdamWConfig
@@ -33,7 +33,17 @@ _ATTENTION = {
     "num_key_value_heads": 2,
     "head_dim": 8,
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_NET = _ATTENTION | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
+_STATE_SPACE = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 8}
 _SHAPES = {
+    "bamba": _ATTENTION | _STATE_SPACE | {"attn_layer_indices": [1]},
+    "gpt_oss": _ATTENTION | {"sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_moe": _ATTENTION | _EXPERTS,
     "llama": _ATTENTION,
     "qwen3": _ATTENTION,
     "gemma2": _ATTENTION | {"sliding_window": 6, "final_logit_softcapping": 0.5},
@@ -138,7 +148,7 @@ class Job:
     def engine(self, world):
         plain, world = self.model(), world.on_mesh(self.replicas) if self.replicas > 1 else world
         values, model = plain.state_dict(), self.freeze(skeleton(copy.deepcopy(plain.config), self.dtype))
-        chain = TokenChain(model, world.device, self.compiled, self.router_loss)
+        chain = chain_with_kernels(model, world.device, self.compiled, self.router_loss)
         assert not self.packed or isolate_documents(chain)
         assert self.tiles == 1 or tile_mlps(chain.blocks, chain.structure.inputs[1].features, self.tiles)
         engine = build_engine(

@@ -1,6 +1,7 @@
 """Finds a model's files, and builds the model without its weights."""
 
 import difflib
+import inspect
 import json
 import re
 from pathlib import Path
@@ -155,11 +156,17 @@ def _config_of(shape: dict[str, Any]) -> Any:
     require("model_type" in shape, "model.shape needs a model_type, such as llama")
     defaults = transformers.AutoConfig.for_model(shape["model_type"])
     for key in shape:
-        if not hasattr(defaults, key):
+        if not hasattr(defaults, key) and not _is_read_by_model(defaults, key):
             if near := difflib.get_close_matches(key, defaults.to_dict(), 1, cutoff=0.85):
                 raise HeadraceError(f"There is no key model.shape.{key}. Did you mean model.shape.{near[0]}?")
             warn_once(f"{type(defaults).__name__} does not declare {key}, so model.shape.{key} may have no effect.")
     return transformers.AutoConfig.for_model(**shape)
+
+
+def _is_read_by_model(config: Any, key: str) -> bool:
+    """Whether the model's code looks for a key that its config does not declare, as many do for `head_dim`."""
+    files = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
+    return any(f'config, "{key}"' in file.read_text(encoding="utf-8") for file in files)
 
 
 def _require_causal(model: Any) -> None:
@@ -183,9 +190,9 @@ def _auto_class(config: Any) -> Any:
 
 
 def _keep_soft_cap(model: Any) -> None:
+    """Turns to the model's own attention if it has a soft cap, which transformers' SDPA would drop."""
     text = model.config.get_text_config()
     if getattr(text, "attn_logit_softcapping", None) and text._attn_implementation == "sdpa":
-        warn_once("torch's fused attention would drop this model's soft cap, so its own runs, in more time and memory.")
         text._attn_implementation = "eager"
 
 

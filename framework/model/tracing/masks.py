@@ -18,7 +18,8 @@ def configs_around(model: nn.Module, block: str) -> list[Any]:
     """Returns the text configs of the transformers models that hold this block and can run without a mask."""
     parts = block.split(".")
     holders = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
-    able = [holder for holder in holders if isinstance(holder, PreTrainedModel) and holder.is_backend_compatible()]
+    models = [holder for holder in holders if isinstance(holder, PreTrainedModel)]
+    able = [holder for holder in models if holder.is_backend_compatible() or holder._supports_flash_attn]
     configs = [holder.config.get_text_config() for holder in able]
     return list({id(config): config for config in configs}.values())
 

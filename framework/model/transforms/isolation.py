@@ -1,27 +1,21 @@
 """Finds out by trial whether padding, or a neighbour in a packed row, changes what a model makes of a document.
 
-The stem and one block of each kind run in fp32 on the CPU, with noise for weights, so none need be loaded.
+Where the trials allow it, the model is switched to variable-length attention, which needs no mask.
 """
 
-import contextlib
 import logging
-from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from framework.errors import first_line, require, warn_once
-from framework.model.batch import MicroBatch, TokenFeed
-from framework.model.tensors import aliases, caches_restored, substituted
+from framework.model.batch import MicroBatch
 from framework.model.tokens import TokenChain
-from framework.model.tracing.noise import Noise
-from framework.model.tracing.standins import Reached, Side, call_model, call_real_block, hidden_state, standing_in
 from framework.model.transforms import attention
+from framework.model.transforms.on_noise import additions, on_noise
 
 log = logging.getLogger(__name__)
 
-_CPU = torch.device("cpu")
 _DOCUMENT, _NEIGHBOUR = [5, 9, 4, 7, 8, 6], [11, 3, 10, 12, 13]
 _TOLERANCE = 1e-3  # as a share of what a layer adds. Rounding stays far below, and a leak far above
 
@@ -49,30 +43,53 @@ def isolate_documents(chain: TokenChain) -> bool:
     return not leak
 
 
-def avoid_window_masks(chain: TokenChain, length: int) -> None:
-    """Switches to variable-length attention if rows are longer than the model's sliding window.
+def avoid_masks(chain: TokenChain, length: int) -> None:
+    """Switches to variable-length attention where transformers would build a tensor of every token by every token.
 
-    For such rows, transformers would build a mask of every token by every token.
+    It does so for rows longer than a sliding window, and for its eager attention, which sinks and soft caps get.
     """
-    window = getattr(chain.model.config.get_text_config(), "sliding_window", None)
-    if not (isinstance(window, int) and 0 < window < length):
+    config = chain.model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    is_eager = _attends(chain) and config._attn_implementation == "eager"
+    if not (is_eager or (isinstance(window, int) and 0 < window < length)):
         return
     if obstacle := _use_variable_length(chain):
-        log.warning("The window needs a mask, whose memory grows with the square of the length, since %s.", obstacle)
+        what = "Attention is not fused, and needs a mask" if is_eager else "The window needs a mask"
+        log.warning("%s, whose memory grows with the square of the length, since %s.", what, obstacle)
 
 
 def _use_variable_length(chain: TokenChain) -> str:
     """Switches the model to variable-length attention. Returns why that cannot be done, or "" if it was."""
     model, config = chain.model, chain.model.config.get_text_config()
-    if not (model._supports_flash_attn and model._supports_attention_backend):
+    if _attends(chain) and not model._supports_flash_attn:  # its mask may hold more than a window
         return "the model's attention is its own"
-    original = config._attn_implementation
-    config._attn_implementation = attention.ON_TRIAL
-    obstacle = _leak(chain)
-    config._attn_implementation = original if obstacle else attention.NAME
+    dtype = chain.structure.inputs[1].dtype
+    with attention.on_trial(config) as calls:
+        obstacle = _leak(chain)
+    if not obstacle and _attends(chain) and not calls:
+        obstacle = "the model's attention is its own"
+    obstacle = obstacle or _change_of_result(chain) or attention.kernel_disagreement(calls, dtype, chain.device)
     if not obstacle:
-        attention.warn_if_masked(chain.structure.inputs[1].dtype, chain.device)
+        config._attn_implementation = attention.NAME
+        attention.warn_if_masked(dtype, chain.device)
     return obstacle
+
+
+def _attends(chain: TokenChain) -> bool:
+    return any("Attention" in type(module).__name__ for block in chain.blocks for module in block.modules())
+
+
+def _change_of_result(chain: TokenChain) -> str:
+    """Says where variable-length attention gives another result than the model's own, or returns ""."""
+    ids = torch.tensor([_DOCUMENT])
+    try:
+        with on_noise(chain, len(_DOCUMENT)) as hidden:
+            own = additions(chain, MicroBatch(ids, ids), hidden)
+            with attention.on_trial(chain.model.config.get_text_config()):
+                layer = _first_difference(own, additions(chain, MicroBatch(ids, ids), hidden))
+    except Exception as error:  # a model's code may raise anything
+        return f"a trial failed ({first_line(error)})"
+    return f"in {layer}, the kernel gives another result than the model's own code" if layer else ""
 
 
 def _leak(chain: TokenChain) -> str:
@@ -91,61 +108,21 @@ def _first_changed(chain: TokenChain, before: list[int], after: list[int]) -> st
 
     `before` is a document of its own, and `after` goes on with this one.
     """
-    model, noise = chain.model, torch.Generator().manual_seed(0)
-    tensors: dict[str, Tensor] = {name: Noise.like(weight, noise) for name, weight in model.named_parameters()}
-    for name, buffer in model.named_buffers():
-        tensors[name] = buffer.to(_CPU, torch.float32 if buffer.is_floating_point() else None, copy=True)
     ids = torch.tensor([before + _DOCUMENT + after])
     positions = None
     if before:
         positions = torch.tensor([[*range(len(before)), *range(len(_DOCUMENT) + len(after))]])
-    hidden = torch.randn(*ids.shape, *chain.structure.inputs[1].features, generator=noise)
     document = slice(len(before), len(before) + len(_DOCUMENT))
-    training = model.training
-    by_alias = {alias: tensors[name] for name, group in aliases(model).items() for alias in group}
-    with substituted(model, by_alias):
-        try:
-            model.eval()
-            alone = _additions(chain, MicroBatch(ids[:, document], ids[:, document]), hidden[:, document])
-            among = _additions(chain, MicroBatch(ids, ids, position_ids=positions), hidden)
-        finally:
-            model.train(training)
-    for layer, wanted in alone.items():
-        if not wanted.isfinite().all():
+    with on_noise(chain, ids.shape[1]) as hidden:
+        alone = additions(chain, MicroBatch(ids[:, document], ids[:, document]), hidden[:, document])
+        among = additions(chain, MicroBatch(ids, ids, position_ids=positions), hidden)
+    return _first_difference(alone, {layer: values[:, document] for layer, values in among.items()})
+
+
+def _first_difference(wanted: dict[str, Tensor], found: dict[str, Tensor]) -> str | None:
+    for layer, values in wanted.items():
+        if not values.isfinite().all():
             raise FloatingPointError(f"{layer} gave values that are not finite")
-        if not (among[layer][:, document] - wanted).norm() <= _TOLERANCE * wanted.norm():
+        if not (found[layer] - values).norm() <= _TOLERANCE * values.norm():
             return layer
     return None
-
-
-@torch.no_grad()
-def _additions(chain: TokenChain, batch: MicroBatch, given: Tensor) -> dict[str, Tensor]:
-    """Returns the stem's output, and what one block of each kind adds to the given hidden state."""
-    found: dict[str, Tensor] = {}
-    chosen = _one_of_each_kind(chain.model, chain.blocks)
-
-    def run(index: int, hidden: Tensor, side: Side) -> Any:
-        found.setdefault("the stem", hidden)
-        block = chain.blocks[index]
-        if index in chosen and hidden.shape == given.shape:
-            output = hidden_state(call_real_block(block, given.clone(), side))
-            found[f"block {index}"] = output - given
-        if index == max(chosen):
-            raise Reached
-        return chain.as_result(index, hidden)
-
-    inputs = TokenFeed.of(batch, _CPU, attention.is_variable_length(chain.model)).inputs
-    with standing_in(chain.blocks, run), caches_restored(list(chain.model.modules())), contextlib.suppress(Reached):
-        call_model(chain.model, batch.input_ids, **inputs)
-    return found
-
-
-def _one_of_each_kind(model: Any, blocks: Sequence[nn.Module]) -> set[int]:
-    """Returns the index of the first block of each kind. Kinds differ in their modules, layer type or window."""
-    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    kinds = []
-    for index, block in enumerate(blocks):
-        classes = [type(module) for module in block.modules()]
-        windows = [getattr(module, "sliding_window", None) for module in block.modules()]
-        kinds.append((classes, types[index : index + 1], windows))
-    return {kinds.index(kind) for kind in kinds}

@@ -16,13 +16,17 @@ from transformers.pytorch_utils import Conv1D
 from framework.errors import HeadraceError, first_line, require, require_extra
 from framework.model.config import LoraConfig
 from framework.model.hf.initialize import seed_from
+from framework.model.kernels.experts import LORA_A, LORA_B
 from framework.model.tensors import substituted
 from framework.model.tracing.probe import blocks_path
+from framework.model.transforms.expert_lora import add_expert_adapters, as_peft_stores, merged_experts
+from framework.model.transforms.experts import fused_experts
 from framework.model.transforms.freezing import matching
 
 log = logging.getLogger(__name__)
 
 _BASE, _A, _B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
+_FACTORS = (_A, _B, LORA_A, LORA_B)
 
 
 class Adapter:
@@ -45,41 +49,49 @@ class Adapter:
                 self.model, self._config = _adapted(base, config, targets)
         except (ValueError, TypeError) as error:
             raise HeadraceError(f"peft cannot adapt this model; try other lora.targets: {first_line(error)}") from error
-        require(not self._config.target_parameters, "peft would adapt fused experts too. Name fewer lora.targets.")
+        require(
+            not self._config.target_parameters,
+            "peft would adapt fused experts too. Name fewer lora.targets, and use lora.experts=true for those.",
+        )
+        if config.experts:
+            self._config.target_parameters = add_expert_adapters(self.model, blocks_path(base), config)
         self._config.base_model_name_or_path = base_path
         self._config.target_modules = targets
         self._config.inference_mode = True
-        log.info("LoRA of rank %d on %s", config.rank, ", ".join(sorted(set(map(_last, targets)))))
+        adapted = sorted(set(map(_last, targets))) + ["the experts"] * config.experts
+        log.info("LoRA of rank %d on %s", config.rank, ", ".join(adapted))
+        if fused_experts(base) and not config.experts:
+            log.info("The experts get no adapters. lora.experts=true would add them.")
 
     def weights(
         self, base: Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]], seed: int, names: Sequence[str]
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields the first values of the named tensors: the base model's from `base`, and then new adapters."""
-        by_base_name = {name.replace(_BASE, "."): name for name in names if not name.endswith((_A, _B))}
+        by_base_name = {name.replace(_BASE, "."): name for name in names if not name.endswith(_FACTORS)}
         for name, value in base(list(by_base_name)) if by_base_name else ():
             yield by_base_name[name], value
             del value  # before the next one is read
-        for name in (name for name in names if name.endswith((_A, _B))):
+        for name in (name for name in names if name.endswith(_FACTORS)):
             shape = self.model.get_parameter(name).shape
-            yield name, first_factor(name, shape, seed) if name.endswith(_A) else torch.zeros(shape)
+            yield name, first_factor(name, shape, seed) if name.endswith((_A, LORA_A)) else torch.zeros(shape)
 
     def merged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Merges one layer's adapters into its weights, and returns those under the base model's names.
 
         Each sum is taken in fp32, and rounded once.
         """
-        plain = {name.replace(_BASE, "."): value for name, value in tensors.items() if not name.endswith((_A, _B))}
+        plain = {name.replace(_BASE, "."): value for name, value in tensors.items() if not name.endswith(_FACTORS)}
         for path in (name.removesuffix(_A) for name in tensors if name.endswith(_A)):
             layer, weight = self.model.get_submodule(path), plain[f"{path}.weight"]
             change = (tensors[path + _B].float() @ tensors[path + _A].float()).mul_(layer.scaling["default"])
             plain[f"{path}.weight"] = (change.T if layer.fan_in_fan_out else change).add_(weight).to(weight.dtype)
-        return plain
+        return plain | dict(merged_experts(self.model, tensors))
 
     def write(self, trained: Mapping[str, Tensor], folder: Path) -> None:
         """Writes the adapters and their config into a folder, as `PeftModel.save_pretrained` would."""
-        tensors = {
-            f"base_model.model.{name.replace('.default.', '.')}": value.clone() for name, value in trained.items()
-        }
+        named = {name.replace(".default.", "."): value for name, value in trained.items() if name.endswith((_A, _B))}
+        named |= as_peft_stores(self.model, trained)
+        tensors = {f"base_model.model.{name}": value.clone() for name, value in named.items()}
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         self._config.save_pretrained(str(folder))
 
@@ -87,7 +99,8 @@ class Adapter:
 def first_factor(name: str, shape: Sequence[int], seed: int) -> Tensor:
     """Draws an adapter's matrix A as peft does, but seeded by its name. Matrix B starts at zero."""
     generator = torch.Generator().manual_seed(seed_from(seed, name))
-    return nn.init.kaiming_uniform_(torch.empty(shape), math.sqrt(5), generator=generator)
+    rows = torch.empty(shape).flatten(0, -2)  # those of all experts, if there are several
+    return nn.init.kaiming_uniform_(rows, math.sqrt(5), generator=generator).view(*shape)
 
 
 def _adapted(base: Any, config: LoraConfig, targets: list[str]) -> tuple[Any, Any]:
