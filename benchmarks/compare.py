@@ -15,10 +15,9 @@ from importlib.metadata import PackageNotFoundError
 
 from launching import Failed, hardware
 from systems import AUTO, EARLY, FSDP2, NO_OFFLOAD, ON_DEMAND, PREFETCH, ROUNDPIPE, ZERO3, Headrace, Peer, Timing
-from workload import Workload
+from workload import CACHES, Workload
 
 BUDGETS = (8, 16, 24, 48)
-CACHES = ("HEADRACE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 Table = Iterator[list[str]]
 

@@ -1,6 +1,6 @@
 """Trains a workload with another system, and writes each step's figures as launch.py does. compare.py starts this.
 
-All use SDPA. Those with no fused loss of their own get Liger's kernels.
+All use SDPA where the model can. In full fine-tuning, those with no fused loss of their own get Liger's kernels.
 """
 
 import importlib
@@ -27,14 +27,14 @@ def build(work: Workload, liger: bool = True, recompute: bool = True) -> Any:
 
         getattr(kernels, f"apply_liger_kernel_to_{config.model_type}")()
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return model.train()
 
 
 def torch_loop(model: Any, rows: int) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], LR, fused=True)
 
     def step(tokens: Tensor) -> Tensor:
         for part in tokens.cuda().split(rows):
@@ -51,6 +51,18 @@ def torch_loop(model: Any, rows: int) -> Step:
 def no_offload(work: Workload, rows: int) -> Step:
     """Its optimizer state is bf16 too, and nothing is recomputed."""
     return torch_loop(build(work, recompute=False), rows)
+
+
+def with_peft(work: Workload, rows: int) -> Step:
+    """LoRA on the blocks' linear layers, and on the experts if the workload asks, with the whole model on the GPU."""
+    import peft
+
+    model = build(work, liger=False)
+    blocks = model.model.layers
+    linear = [f"model.layers.{name}" for name, part in blocks.named_modules() if isinstance(part, torch.nn.Linear)]
+    experts = ["experts.gate_up_proj", "experts.down_proj"] if work.lora_experts else None
+    config = peft.LoraConfig(r=work.lora_rank, target_modules=linear, target_parameters=experts)
+    return torch_loop(peft.get_peft_model(model, config, autocast_adapter_dtype=False), rows)
 
 
 def fsdp2(work: Workload, rows: int) -> Step:
@@ -138,7 +150,7 @@ def _adapt_roundpipe(model: Any) -> None:
 def main() -> None:
     name, rows, work, metrics = sys.argv[1], int(sys.argv[2]), Workload(**json.loads(sys.argv[3])), Path(sys.argv[4])
     torch.manual_seed(0)
-    step = {system.__name__: system for system in (no_offload, fsdp2, zero3, roundpipe)}[name](work, rows)
+    step = {system.__name__: system for system in (no_offload, with_peft, fsdp2, zero3, roundpipe)}[name](work, rows)
     torch.cuda.empty_cache()
     # Only now, since the model is built on the GPU.
     if work.gpu_gib:

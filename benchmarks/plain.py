@@ -1,5 +1,6 @@
 """Training in one process with torch.optim.AdamW, transformers and peft, to compare with."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,23 +11,35 @@ from torch.nn.utils.rnn import pad_sequence
 LR, EPS, CLIP = 1e-3, 1e-4, 0.3
 
 
-def train_plainly(model: Any, steps: Sequence[Sequence[list[int]]], router_loss: bool) -> list[float]:
-    """Gives each step's loss and gradient norm."""
+def train_plainly(
+    model: Any, steps: Sequence[Sequence[list[int]]], router_loss: bool, bf16: bool = False
+) -> list[float]:
+    """Gives each step's loss and gradient norm. With `bf16`, a rounded copy of the model makes the gradients."""
     weights, figures = [weight for weight in model.train().parameters() if weight.requires_grad], []
     optimizer = torch.optim.AdamW(weights, LR, eps=EPS, weight_decay=0)
     for rows in steps:
         batch = [torch.tensor(row) for row in rows]
-        total, loss = _with_router_loss(model, batch) if router_loss else [_row_by_row(model, batch)] * 2
+        working = _in_bf16(model) if bf16 else model
+        total, loss = _with_router_loss(working, batch) if router_loss else [_row_by_row(working, batch)] * 2
         total.backward()
+        for weight, rounded in zip(model.parameters(), working.parameters(), strict=True):
+            weight.grad = None if rounded.grad is None else rounded.grad.float()
         figures += [loss.item(), torch.nn.utils.clip_grad_norm_(weights, CLIP).item()]
         optimizer.step()
         optimizer.zero_grad()
     return figures
 
 
+def _in_bf16(model: Any) -> Any:
+    rounded = copy.deepcopy(model)
+    for weight in rounded.parameters():
+        weight.data = weight.data.bfloat16()
+    return rounded
+
+
 def _row_by_row(model: Any, batch: list[Tensor]) -> Tensor:
     logits = [model(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in batch]
-    return torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat([ids[1:] for ids in batch]))
+    return torch.nn.functional.cross_entropy(torch.cat(logits).float(), torch.cat([ids[1:] for ids in batch]))
 
 
 def _with_router_loss(model: Any, batch: list[Tensor]) -> list[Tensor]:

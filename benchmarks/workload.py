@@ -9,6 +9,7 @@ import yaml
 
 PRESETS = Path(__file__).resolve().parent.parent / "configs" / "model"
 LR, CLIP = 1e-5, 1.0
+CACHES = ("HEADRACE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Workload:
     overrides: tuple[str, ...] = ()  # for Headrace
     warm_up: int = 2
     timed_steps: int = 4
+    lora_rank: int | None = None  # for peers. Headrace gets its own among the overrides
+    lora_experts: bool = False
 
     @property
     def steps(self) -> int:
