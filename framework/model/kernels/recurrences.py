@@ -25,6 +25,7 @@ def gated_delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
     mixer: Mixer = linear_attention,
     **_: Any,
 ) -> tuple[Tensor, None]:

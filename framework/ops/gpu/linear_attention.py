@@ -253,7 +253,7 @@ def forward(inputs: list[Tensor], documents: Tensor) -> list[Tensor]:
 
     writers, values, over_chunk = by_chunk(keys), by_chunk(width), g.new_empty(chunks)
     solving = [by_chunk(CHUNK.value), by_chunk(keys)] if beta else []
-    gate, solver, readers = [*beta, *solving] or [None] * 3
+    gate, solver, readers = (*beta, *solving) if beta else (None, None, None)
     _launch(_prepare, inputs, documents, key, value, gate, solver, readers, writers, values, over_chunk)
     states, written = scan(readers, writers, values, over_chunk, None, keys, reverse=False)
     output = value.new_empty(value.shape)
@@ -265,7 +265,7 @@ def backward(inputs: list[Tensor], documents: Tensor, saved: list[Tensor], by_ou
     """Gives the inputs' gradients. Those of the query and the key have a part for each of the value's heads."""
     query, key, value, g, *beta = inputs
     states, written, writers, over_chunk, *solving = saved
-    gate, solver, readers = [*beta, *solving] or [None] * 3
+    gate, solver, readers = (*beta, *solving) if beta else (None, None, None)
     by_states, by_written = states.new_empty(states.shape), written.new_empty(written.shape)
     _launch(_unread, inputs, documents, query, key, by_output, by_states, by_written)
     by_states, by_written = scan(writers, readers, by_written, over_chunk, by_states, key.shape[-1], reverse=True)
