@@ -6,12 +6,10 @@ Layouts, budgets, paths and the number of steps may differ.
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from framework.errors import require
-from framework.job.config import Config
 from framework.job.prepare import Prepared
 from framework.model.hf.source import config_values
 
@@ -22,7 +20,8 @@ _TUNING = (*(f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay"
 _DIGESTS = ("data.train", "model.path")
 _SHOWN = 4
 _RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key
-_PACKING = "data.packing_rules"  # likewise for which models pack. Under the first, recurrent ones did not
+_ASKED_TO_PACK = "asked to pack"  # which the model may not have allowed. It is no part of what must be the same
+_ADDED = {"lora.experts": False}  # what runs had before there were these keys
 _OLD_RULES = (
     "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
     "file may give other tokens now."
@@ -41,7 +40,7 @@ def identity_of(job: Prepared) -> dict[str, Any]:
         _RULES: 2,
         "data.shuffle": config.data.shuffle,
         "data.pack": job.batching.documents is not None,
-        _PACKING: 2,
+        _ASKED_TO_PACK: config.data.pack,
         "data.seq_len": config.data.seq_len,
         **{
             f"train.{key}": getattr(config.train, key)
@@ -53,23 +52,21 @@ def identity_of(job: Prepared) -> dict[str, Any]:
     return json.loads(json.dumps(facts, default=str))
 
 
-def with_earlier_packing(config: Config, then: Mapping[str, Any]) -> Config:
-    """Keeps packing off for a run that an earlier release began without it, since that may not have been able to."""
-    if not config.data.pack or then.get("data.pack", True) or _PACKING in then:
-        return config
-    log.warning("An earlier release began this run without packing, so it goes on that way.")
-    return replace(config, data=replace(config.data, pack=False))
+def could_not_pack(then: Mapping[str, Any]) -> bool:
+    """Whether the run began unpacked though it may have asked to pack. It must go on so, even if it now could."""
+    return then.get("data.pack") is False and then.get(_ASKED_TO_PACK, True)
 
 
 def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> list[str]:
     """Returns the keys whose values differ between two identities. `retune` leaves out those that may be retuned."""
     # A key that only one side has comes from another release, of this package or of transformers.
-    changed = [key for key in now if key in then and then[key] != now[key]]
+    changed = [key for key in now if key in then and then[key] != now[key] and key != _ASKED_TO_PACK]
     return [key for key in changed if not (retune and _may_be_retuned(key, then))]
 
 
 def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> None:
     """Refuses to resume a run whose identity differs, and says how it does."""
+    then = {**_ADDED, **then} if then else then
     changed = changed_keys(then, now, retune)
     changed.sort(key=lambda key: key in _DIGESTS)  # a setting says more than the digest that follows from it
     told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]

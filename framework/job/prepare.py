@@ -83,11 +83,13 @@ class Prepared:
         return replace(_settings(self.config, self.batching), earlier=self.arrangement)
 
 
-def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = None) -> Prepared:
+def prepare(
+    config: Config, target: Target, earlier: Mapping[str, Any] | None = None, may_pack: bool = True
+) -> Prepared:
     """Opens the model and the data, and fills in the settings that the config leaves open.
 
     `earlier` is the layout in the checkpoint of a run that is resumed. Its micro-batch size and arrangement are kept if
-    they can be, so that the results are the same.
+    they can be, so that the results are the same. A run that began unpacked does not have `may_pack`.
     """
     train, data = config.train, config.data
     precision = train.precision or ("bf16" if target.on_gpu else "fp32")
@@ -109,7 +111,9 @@ def prepare(config: Config, target: Target, earlier: Mapping[str, Any] | None = 
     multiple = COMPILED_LENGTH_MULTIPLE if train.compile else 1
     rows: list[Dealt] = [corpus.train, corpus.held_out]
     shape = Batching(train.batch_size, 1, longest, multiple)
-    if data.pack and isolate_documents(chain):
+    if data.pack and not may_pack:
+        log.warning("This run began without packing, so it goes on that way.")
+    if data.pack and may_pack and isolate_documents(chain):
         packed_train = pack(corpus.train, seq_len, train.seed if data.shuffle else None)
         packed_held_out = pack(corpus.held_out, seq_len)
         rows = [packed_train, packed_held_out]

@@ -24,7 +24,7 @@ from framework.job.compose import to_yaml
 from framework.job.config import Config
 from framework.job.exports import export_somewhere, has_lost_exports, report_exports, set_exports_aside
 from framework.job.folder import ADAPTER, MODEL, RunRecord, launcher
-from framework.job.identity import changed_keys, identity_of, require_same_run, with_earlier_packing
+from framework.job.identity import changed_keys, could_not_pack, identity_of, require_same_run
 from framework.job.loop import DIVERGED, Loop, last_of
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared, Target, check_targets, prepare
@@ -79,8 +79,8 @@ def run(config: Config, world: World) -> Path:
         with world.together():
             earlier = past.newest.layout if past.newest else None
             require(earlier != {}, f"{past.folder} holds checkpoints of a Python script. Give another output_dir.")
-            config = with_earlier_packing(config, past.identity)
-            job = prepare(replace(config, output_dir=str(past.folder)), target, earlier)
+            may_pack = not could_not_pack(past.identity)
+            job = prepare(replace(config, output_dir=str(past.folder)), target, earlier, may_pack)
             job.origin.weights()  # which refuses files that do not match the model
             identity = identity_of(job)
             finished = _check_past(job, identity, past)

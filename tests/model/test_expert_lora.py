@@ -8,6 +8,7 @@ import transformers
 from framework.checkpoint.offline import export_checkpoint
 from framework.distributed.world import World
 from framework.errors import HeadraceError
+from framework.job.identity import require_same_run
 from framework.model.transforms.lora import first_factor
 from tests.model.test_lora import saved
 from tests.support.jobs import Job, train_plainly
@@ -79,3 +80,8 @@ def test_a_checkpoint_resumes_and_exports_the_same_adapter(tmp_path):
 def test_what_cannot_work_is_refused(tmp_path, architecture, more, cause):
     with pytest.raises(HeadraceError, match=cause):
         run_here(saved(tmp_path, Job(architecture), *KEYS, *more))
+
+
+def test_a_run_from_before_the_key_is_refused_it_by_name():
+    with pytest.raises(HeadraceError, match=r"lora\.experts was false, and is true"):
+        require_same_run("run", {"lora.rank": 4}, {"lora.rank": 4, "lora.experts": True}, retune=False)

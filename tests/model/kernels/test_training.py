@@ -146,9 +146,10 @@ def test_a_run_that_an_earlier_release_could_not_pack_goes_on_unpacked(tmp_path,
     words += ["data.seq_len=48", "checkpoint.every=1"]
     unbroken = metrics(run_here([*words, "output_dir=unbroken"]))
     with monkeypatch.context() as earlier:
-        earlier.setattr(identity, "_PACKING", "unknown")
+        earlier.setattr(identity, "_ASKED_TO_PACK", "unknown")
         earlier.setattr(prepare, "isolate_documents", lambda chain: False)
         run_here([*words, "data.pack=true", "train.steps=1"])
+    run_here([*words, "data.pack=true", "train.steps=2"])
     resumed = metrics(run_here([*words, "data.pack=true"]))
     assert resumed[-1]["eval_loss"] == unbroken[-1]["eval_loss"]
     assert any("without packing" in warning for warning in warnings_logged())
