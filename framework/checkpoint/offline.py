@@ -106,7 +106,7 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     own = ModelConfig(str(small), "random", trust_remote_code=trusted)
     base = open_model(own, DTYPES[source["precision"]])
     lora = LoraConfig(**source["lora"])
-    adapter = Adapter(base, lora, source["path"]) if lora.rank else None
+    adapter = Adapter(base, lora, source["path"], source["seed"]) if lora.rank else None
     origin = Origin(own, base, adapter, source["seed"], _CPU)
     adapter_folder = Path(f"{folder}-adapter")
     for target in (folder, adapter_folder) if origin.adapter else (folder,):

@@ -145,7 +145,7 @@ def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Or
     if config.model.path and config.model.pretrained and not resumed:  # a run goes on from what it began with
         refuse_adapter(config.model.path)
         refuse_other_head(base)
-    adapter = Adapter(base, config.lora, lasting_name(config.model.path)) if config.lora.rank else None
+    adapter = Adapter(base, config.lora, lasting_name(config.model.path), train.seed) if config.lora.rank else None
     origin = Origin(config.model, base, adapter, train.seed, device)
     freeze(origin.model, train.freeze)
     make_chain = chain_with_kernels if config.model.kernels else TokenChain

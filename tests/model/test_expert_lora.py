@@ -85,3 +85,14 @@ def test_what_cannot_work_is_refused(tmp_path, architecture, more, cause):
 def test_a_run_from_before_the_key_is_refused_it_by_name():
     with pytest.raises(HeadraceError, match=r"lora\.experts was false, and is true"):
         require_same_run("run", {"lora.rank": 4}, {"lora.rank": 4, "lora.experts": True}, retune=False)
+
+
+@pytest.mark.parametrize("frozen", ["down_proj", "lora_A"])
+def test_an_adapter_with_frozen_factors_loads_as_the_merged_model(tmp_path, frozen):
+    run = run_here(saved(tmp_path, Job("qwen3_moe", lr=1e-2), *KEYS, f"train.freeze=[{frozen}]"))
+    ids, before = torch.arange(3, 20)[None], stored(tmp_path / "base")
+    wanted, untrained = (LOAD(folder)(ids).logits for folder in (run / "model", tmp_path / "base"))
+    found = peft.AutoPeftModelForCausalLM.from_pretrained(run / "adapter")(ids).logits
+    assert (found - wanted).norm() < 1e-3 * (wanted - untrained).norm()
+    moved = [name for name, weight in stored(run / "model").items() if not torch.equal(weight, before[name])]
+    assert any("down_proj" in name for name in moved) == (frozen != "down_proj")

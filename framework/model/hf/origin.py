@@ -46,7 +46,7 @@ class Origin:
     def weights(self) -> Weights:
         """Returns the function that yields the first weights of `model`: read or drawn, with any new adapters."""
         base = self._base_weights
-        return functools.partial(self.adapter.weights, base, self.seed) if self.adapter else base
+        return functools.partial(self.adapter.weights, base) if self.adapter else base
 
     def first_columns(self, name: str, count: int) -> Tensor:
         """Reads the start of each row of a pretrained matrix, in fp32."""

@@ -23,7 +23,7 @@ def add_expert_adapters(model: Any, blocks: str, config: LoraConfig) -> list[str
     require(
         modules and all(map(kernel.is_known, modules.values())),
         f"lora.experts is set, but {type(model).__name__} has no fused experts of a form that can take adapters. "
-        "Experts that are linear layers get theirs without that key.",
+        "Leave that key out.",
     )
     assert config.rank is not None
     adapted = []
@@ -51,16 +51,16 @@ def merged_experts(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[
         yield name, merged
 
 
-def as_peft_stores(model: nn.Module, trained: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def as_peft_stores(model: nn.Module, factors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Yields the experts' factors among the tensors, with peft's names and in its layout."""
-    adapted = _adapted(trained)
+    adapted = _adapted(factors)
     for name in adapted:
         path, _, own = name.rpartition(".")
         # peft wraps the module once for each weight, with the first weight innermost.
         order = [key for key, _ in model.get_submodule(path).named_parameters() if f"{path}.{key}" in adapted]
         wrapper = path + ".base_layer" * (len(order) - 1 - order.index(own))
-        yield f"{wrapper}.lora_A.weight", trained[name + LORA_A].flatten(0, 1)
-        yield f"{wrapper}.lora_B.weight", trained[name + LORA_B].permute(1, 2, 0).flatten(1)
+        yield f"{wrapper}.lora_A.weight", factors[name + LORA_A].flatten(0, 1)
+        yield f"{wrapper}.lora_B.weight", factors[name + LORA_B].permute(1, 2, 0).flatten(1)
 
 
 def _adapted(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -26,6 +26,8 @@ def matching(key: str, patterns: Sequence[str], names: Collection[str], what: st
 
 def freeze(model: Any, patterns: Sequence[str]) -> None:
     """Freezes the parameters that match the patterns. A tied parameter is frozen under any of its names."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    named = model.named_parameters(remove_duplicate=False)
+    # An expert's adapter is then named as a linear layer's is, so that one pattern finds both.
+    parameters = {name.replace("_proj_lora_", "_proj.lora_"): weight for name, weight in named}
     for name in matching("train.freeze", patterns, parameters, "parameter"):
         parameters[name].requires_grad_(False)

@@ -32,10 +32,10 @@ _FACTORS = (_A, _B, LORA_A, LORA_B)
 class Adapter:
     """A model with LoRA adapters, on the meta device, beside the base model that it was copied from."""
 
-    def __init__(self, base: Any, config: LoraConfig, base_path: str | None) -> None:
+    def __init__(self, base: Any, config: LoraConfig, base_path: str | None, seed: int) -> None:
         """Adds adapters to a copy of `base`, which stays as it is, since loading and export need its names."""
         require_extra("lora", "LoRA")
-        self.base = base
+        self.base, self._seed = base, seed
         targets = _targets(base, config.targets)
         try:
             try:
@@ -64,7 +64,7 @@ class Adapter:
             log.info("The experts get no adapters. lora.experts=true would add them.")
 
     def weights(
-        self, base: Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]], seed: int, names: Sequence[str]
+        self, base: Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]], names: Sequence[str]
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields the first values of the named tensors: the base model's from `base`, and then new adapters."""
         by_base_name = {name.replace(_BASE, "."): name for name in names if not name.endswith(_FACTORS)}
@@ -72,8 +72,11 @@ class Adapter:
             yield by_base_name[name], value
             del value  # before the next one is read
         for name in (name for name in names if name.endswith(_FACTORS)):
-            shape = self.model.get_parameter(name).shape
-            yield name, first_factor(name, shape, seed) if name.endswith((_A, LORA_A)) else torch.zeros(shape)
+            yield name, self._first_value(name)
+
+    def _first_value(self, factor: str) -> Tensor:
+        shape = self.model.get_parameter(factor).shape
+        return first_factor(factor, shape, self._seed) if factor.endswith((_A, LORA_A)) else torch.zeros(shape)
 
     def merged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Merges one layer's adapters into its weights, and returns those under the base model's names.
@@ -89,8 +92,14 @@ class Adapter:
 
     def write(self, trained: Mapping[str, Tensor], folder: Path) -> None:
         """Writes the adapters and their config into a folder, as `PeftModel.save_pretrained` would."""
-        named = {name.replace(".default.", "."): value for name, value in trained.items() if name.endswith((_A, _B))}
-        named |= as_peft_stores(self.model, trained)
+        # A frozen factor is written too, as it was stored. peft would draw a missing one anew.
+        factors = {
+            name: trained[name] if name in trained else self._first_value(name).to(weight.dtype).float()
+            for name, weight in self.model.named_parameters()
+            if name.endswith(_FACTORS)
+        }
+        named = {name.replace(".default.", "."): value for name, value in factors.items() if name.endswith((_A, _B))}
+        named |= as_peft_stores(self.model, factors)
         tensors = {f"base_model.model.{name}": value.clone() for name, value in named.items()}
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         self._config.save_pretrained(str(folder))
