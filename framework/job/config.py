@@ -75,5 +75,6 @@ class Config:
             self.model.pretrained or not adapter_alone,
             "lora.merge=false would lose the random weights under the adapter",
         )
+        require(self.model.kernels or not self.lora.experts, "lora.experts needs model.kernels=true")
         evaluates = self.data.eval or self.data.eval_fraction
         require(evaluates or self.train.eval_every is None, "train.eval_every needs data.eval or data.eval_fraction")

@@ -113,7 +113,7 @@ def prepare(
     shape = Batching(train.batch_size, 1, longest, multiple)
     if data.pack and not may_pack:
         log.warning("This run began without packing, so it goes on that way.")
-    if data.pack and may_pack and isolate_documents(chain):
+    if data.pack and may_pack and isolate_documents(chain, config.model.kernels):
         packed_train = pack(corpus.train, seq_len, train.seed if data.shuffle else None)
         packed_held_out = pack(corpus.held_out, seq_len)
         rows = [packed_train, packed_held_out]
@@ -148,6 +148,8 @@ def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Or
     adapter = Adapter(base, config.lora, lasting_name(config.model.path), train.seed) if config.lora.rank else None
     origin = Origin(config.model, base, adapter, train.seed, device)
     freeze(origin.model, train.freeze)
+    if not config.model.kernels:
+        log.info("With model.kernels=false only the model's own code runs, which may take more time and memory.")
     make_chain = chain_with_kernels if config.model.kernels else TokenChain
     chain = make_chain(origin.model, device, bool(train.compile), origin.router_loss())
     require_causal(chain)

@@ -75,7 +75,11 @@ def test_a_checkpoint_resumes_and_exports_the_same_adapter(tmp_path):
 
 @pytest.mark.parametrize(
     ("architecture", "more", "cause"),
-    [("llama", [], "has no fused experts"), ("qwen3_moe", ["lora.dropout=0.1"], r"needs lora\.dropout=0")],
+    [
+        ("llama", [], "has no fused experts"),
+        ("qwen3_moe", ["lora.dropout=0.1"], r"needs lora\.dropout=0"),
+        ("qwen3_moe", ["model.kernels=false"], r"needs model\.kernels"),
+    ],
 )
 def test_what_cannot_work_is_refused(tmp_path, architecture, more, cause):
     with pytest.raises(HeadraceError, match=cause):

@@ -30,14 +30,15 @@ def require_causal(chain: TokenChain) -> None:
     require(layer is None, f"In {layer} of this {type(chain.model).__name__}, tokens are changed by later ones.")
 
 
-def isolate_documents(chain: TokenChain) -> bool:
+def isolate_documents(chain: TokenChain, kernels: bool = True) -> bool:
     """Readies the model for packed rows. Returns whether it can take them, and logs why if it cannot."""
     model = chain.model
-    obstacle = _use_variable_length(chain)
+    obstacle = _use_variable_length(chain) if kernels else "model.kernels is false"
     if not obstacle:
         return True
     if leak := _leak(chain):
-        log.warning("Packing is off, since %s cannot keep documents apart: %s.", type(model).__name__, leak)
+        cause = leak if obstacle == leak else f"{obstacle}, and {leak}"
+        log.warning("Packing is off, since %s cannot keep documents apart: %s.", type(model).__name__, cause)
     elif chain.device.type == "cuda":
         log.warning("Packed rows use a mask, which is slower than variable-length attention, since %s.", obstacle)
     return not leak

@@ -13,6 +13,7 @@ from framework.job import identity, prepare
 from framework.model.batch import MicroBatch
 from framework.model.hf.source import skeleton
 from framework.model.kernels import experts, linear_attention
+from framework.model.transforms import isolation
 from framework.model.transforms.kernels import chain_with_kernels
 from tests.support.jobs import Job, assert_matches, tiny_config, tiny_model, train, train_plainly
 from tests.support.launching import base_job, metrics, run_here
@@ -129,8 +130,9 @@ def test_the_trials_pass_in_bf16_with_no_word_from_transformers(device, architec
 def test_kernels_can_be_turned_off(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(prepare, "chain_with_kernels", None)
-    words, check = base_job(tmp_path, Job("qwen3_moe"))
-    check(run_here([*words, "model.kernels=false"]))
+    monkeypatch.setattr(isolation, "_use_variable_length", None)
+    words, check = base_job(tmp_path, dataclasses.replace(PACKED, architecture="qwen3_moe"))
+    check(run_here([*words, "model.kernels=false", "data.pack=true", "data.seq_len=96"]))
 
 
 def test_an_export_names_no_kernel(tmp_path, monkeypatch):
@@ -147,7 +149,7 @@ def test_a_run_that_an_earlier_release_could_not_pack_goes_on_unpacked(tmp_path,
     unbroken = metrics(run_here([*words, "output_dir=unbroken"]))
     with monkeypatch.context() as earlier:
         earlier.setattr(identity, "_ASKED_TO_PACK", "unknown")
-        earlier.setattr(prepare, "isolate_documents", lambda chain: False)
+        earlier.setattr(prepare, "isolate_documents", lambda chain, kernels: False)
         run_here([*words, "data.pack=true", "train.steps=1"])
     run_here([*words, "data.pack=true", "train.steps=2"])
     resumed = metrics(run_here([*words, "data.pack=true"]))
