@@ -1,0 +1,1 @@
+"""Packed forms of frozen weights, such as four bits for each, and their decoders."""
