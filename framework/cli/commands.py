@@ -32,7 +32,7 @@ _EXAMPLE = """examples:
   headrace data model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
   headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
   headrace export runs/chat/checkpoints/step-00000100 [FOLDER]    # a Hugging Face folder from a checkpoint
-  headrace doctor                                                 # check this machine
+  headrace doctor [--disk FOLDER]                                 # check this machine, and a folder for swap.disk
 """
 _HARDWARE = ("gpus", "tflops", "link", "peer_link", "cores", "measure")
 _SECONDS_BEHIND_FIRST_RANK = 5
@@ -70,6 +70,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    require(
+        arguments.overrides[:1] == ["doctor"] or not arguments.disk, "--disk is for `doctor`. Give swap.disk=FOLDER."
+    )
     if arguments.overrides[:1] in (["export"], ["doctor"]):
         _run_tool(arguments)
         return
@@ -140,10 +143,10 @@ def _run_tool(arguments: argparse.Namespace) -> None:
     """Runs `doctor` or `export`, the commands that take no config."""
     command, *words = arguments.overrides
     if command == "doctor":
-        require(not words, "`headrace doctor` takes no arguments")
+        require(not words, "`headrace doctor` takes no arguments but --disk FOLDER")
         from framework.cli.doctor import examine
 
-        for line in examine():
+        for line in examine(arguments.disk.expanduser() if arguments.disk else None):
             write_line(sys.stdout, line)
         return
     require(len(words) in (1, 2), "Give `headrace export CHECKPOINT`, and a folder to write to if you like")
@@ -197,6 +200,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--trust-remote-code", action="store_true", help="for `export`, run a model's own Python files")
     parser.add_argument("--samples", type=int, help="for `data`, how many rows to show; 3 by default")
+    parser.add_argument("--disk", type=Path, metavar="FOLDER", help="for `doctor`, a folder to measure for swap.disk")
     hardware = parser.add_argument_group("for `plan`, to describe another machine (swap.gpu_memory sizes each GPU)")
     hardware.add_argument("--gpus", type=int, help="the number of GPUs; 1 by default")
     hardware.add_argument("--tflops", type=float, help="the TFLOP/s that one GPU sustains; 150 by default")

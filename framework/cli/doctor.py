@@ -1,11 +1,13 @@
 """`headrace doctor`: checks this machine, and names what would slow a job down."""
 
+import contextlib
 import os
 import resource
 import shutil
 import sys
 from collections.abc import Iterator
 from importlib.metadata import version
+from pathlib import Path
 
 import psutil
 import torch
@@ -13,17 +15,24 @@ import torch
 from framework import ops
 from framework.distributed import machine, transport
 from framework.distributed.world import World
+from framework.errors import HeadraceError
 from framework.ops.builder import BuildError, build, cache_folder
 from framework.profiling.rates import measure_alone
 from framework.profiling.stopwatch import seconds_of
 from framework.sizes import format_size
+from framework.store.disk import SpillFile, free_space, measure_read_rate
+from framework.store.folders import nearest_existing
 
 _BYTES_A_PARAMETER = 14  # of host memory, for full training in bf16
 _SLOW_LINK = 8e9  # bytes a second. Any PCIe 3 x16 slot gives more
+_SLOW_DISK = 1e9  # bytes a second. A SATA drive gives less, and any NVMe drive more
 
 
-def examine() -> Iterator[str]:
-    """Yields a line for each check. It starts with "ok", or with "!!" and then ends with the problem and its remedy."""
+def examine(swap_disk: Path | None = None) -> Iterator[str]:
+    """Yields a line for each check. It starts with "ok", or with "!!" and then ends with the problem and its remedy.
+
+    `swap_disk` is a folder to try out as `swap.disk`.
+    """
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
     yield _line("software", f"Python {sys.version.split()[0]}, {versions}")
     yield _compiler()
@@ -36,6 +45,7 @@ def examine() -> Iterator[str]:
     yield _line("memory", f"{format_size(free)} of {format_size(memory.total)} is free{capped}, {fits}")
     disk = format_size(shutil.disk_usage(".").free)
     yield _line("disk", f"{disk} is free here. A checkpoint takes 12 bytes a parameter")
+    yield _swap_disk(swap_disk)
     if not torch.cuda.device_count():
         cause = "finds none" if torch.version.cuda else "is built without CUDA"
         yield _line("GPUs", f"torch {torch.__version__} {cause}", "Training runs on the CPU, which is slow.")
@@ -55,6 +65,26 @@ def _compiler() -> str:
     except BuildError as error:
         return _line("compiler", str(error), "Updates run in Python, several times slower. Install g++, or set CXX.")
     return _line("compiler", f"the ops are built in {cache_folder()}, and AdamW uses {ops.instruction_sets()[0]}")
+
+
+def _swap_disk(folder: Path | None) -> str:
+    if folder is None:
+        return _line("swap.disk", "not measured. To try a disk for it, run `headrace doctor --disk FOLDER`")
+    try:
+        with contextlib.closing(SpillFile(folder, {}, make_folder=False)) as file:
+            direct = file.direct
+        free, rate = free_space(folder), measure_read_rate(folder)
+    except HeadraceError as error:
+        return _line("swap.disk", "cannot be used", str(error))
+    # A misspelt mount point would otherwise pass for the disk that was meant.
+    where = f"{folder}" if folder.exists() else f"{folder} does not exist yet. {nearest_existing(folder)}"
+    speed = f"reads {rate / 1e9:.2f} GB/s {'with' if direct else 'without'} direct I/O"
+    problem = ""
+    if not direct:
+        problem = "Every byte is copied once more. Choose a folder on ext4 or XFS."
+    elif rate < _SLOW_DISK:
+        problem = "That is slow, so steps may wait for it. Choose a folder on a local NVMe drive."
+    return _line("swap.disk", f"{where} has {format_size(free)} free, and {speed}", problem)
 
 
 def _pinning() -> str:
