@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.model.config import ModelConfig
 from framework.model.hf.initialize import initialize_buffers
+from framework.model.hf.quantized.method import without_quantization
 from framework.model.tensors import install, named_tensors
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -197,13 +198,14 @@ def _keep_soft_cap(model: Any) -> None:
 
 
 def skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """Builds a model with its parameters on the meta device, and the dtypes and buffers of `from_pretrained`."""
-    require(
-        not any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())),
-        "The model's weights are quantized, and cannot be trained. Use its bf16 or fp32 release.",
-    )
+    """Builds a model with its parameters on the meta device, and the dtypes and buffers of `from_pretrained`.
+
+    For a quantized checkpoint it builds the plain model, and notes the method for `StoredWeights`.
+    """
+    config, quantization = without_quantization(config)
     with torch.device("meta"):
         model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    model._stored_quantization = quantization
     _keep_soft_cap(model)
     _require_causal(model)
     if in_fp32 := model._get_dtype_plan(dtype):

@@ -1,0 +1,1 @@
+"""Reads checkpoints that were published quantized, and keeps their bytes packed."""
