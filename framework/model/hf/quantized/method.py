@@ -77,7 +77,7 @@ def _int4_schemes(values: dict[str, Any]) -> tuple[Int4Scheme, ...]:
     for key in ("kv_cache_scheme", "transform_config"):
         _require_readable(not values.get(key), f"{method} with a {key}")
     _require_setting(method, values.get("sparsity_config") or {}, "format", (None, "dense"))
-    groups = values.get("config_groups")
+    groups = values.get("config_groups") or {}
     _require_readable(groups and isinstance(groups, dict), f"{method} with no config_groups")
     schemes = []
     for name, group in groups.items():
