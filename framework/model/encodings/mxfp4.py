@@ -40,6 +40,8 @@ def power_of_two(exponents: Tensor) -> Tensor:
 def _e2m1(codes: Tensor) -> Tensor:
     """Decodes a sign bit and three bits that count through 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
     # Arithmetic, since a table would have to be copied to the device and then read for each weight.
-    index = (codes & 7).to(torch.int8)
-    halves = torch.maximum(index, torch.maximum(2 * index - 4, 4 * index - 16))
-    return halves.float() * torch.where(codes < 8, 0.5, -0.5)
+    bits = codes.int()
+    # The two bits of exponent and the one of mantissa move to their places in fp32, whose bias is larger by 126.
+    normal = (((bits & 7) << 22) + (126 << 23)).view(torch.float32)
+    magnitudes = torch.where(normal < 1, 2 * normal - 1, normal)  # a subnormal has no leading one
+    return (magnitudes.view(torch.int32) | (bits & 8) << 28).view(torch.float32)
