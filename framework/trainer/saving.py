@@ -27,15 +27,16 @@ from framework.checkpoint.pieces import WEIGHTS, key_of
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError, require, warn_once
 from framework.model.hf.source import library_class
+from framework.trainer.borrowing.borrowed_model import BorrowedModel
 
 log = logging.getLogger(__name__)
 
 _Described = dict[str, dict[str, Any]]  # for each parameter and key of its state, a plain value or a tensor's form
 
 
-def save(engine: Engine, folder: Path, model: nn.Module, unreached: Mapping[str, Tensor]) -> Path:
-    """Adds a checkpoint to the folder. `unreached` are the model's parameters that are not in its chain."""
-    world = engine.world
+def save(engine: Engine, folder: Path, borrowed: BorrowedModel) -> Path:
+    """Adds a checkpoint to the folder."""
+    world, model = engine.world, borrowed.model
     pieces, counts = engine.state_to_save(frozen=True)
     with world.together():
         earlier = last_saved_first(readable(folder / CHECKPOINTS)[0])
@@ -48,10 +49,11 @@ def save(engine: Engine, folder: Path, model: nn.Module, unreached: Mapping[str,
     source = {"run": engine.lineage, "save": number, "seed": engine.settings.seed, "optimizer": described}
     diverged = diverged_parameter(world, engine.chain, pieces)
     pieces |= _pieces(states)
-    contents = _exportable(model)
+    contents = None if borrowed.packings else _exportable(model)
     if contents:
         source["model_class"] = library_class(model)
     if contents and world.rank == 0:
+        unreached = borrowed.outside(engine.chain.parameters)
         pieces |= {key_of(name, WEIGHTS): Piece(0, weight.contiguous()) for name, weight in unreached.items()}
 
     def write_files(path: Path) -> None:
@@ -59,14 +61,14 @@ def save(engine: Engine, folder: Path, model: nn.Module, unreached: Mapping[str,
             write_model_files(contents, path)
 
     progress = Progress(engine.steps, non_finite=1 if diverged else 0)
-    describe = functools.partial(Manifest, progress, _identity(engine), source, {}, counts)
+    describe = functools.partial(Manifest, progress, _identity(engine, borrowed), source, {}, counts)
     path = CheckpointDirectory(world, folder).add(engine.steps, pieces, write_files, describe).folder
     if diverged and world.rank == 0:
         warn_once(f"{diverged} is not finite, so load({str(folder)!r}) will prefer an earlier save that is.")
     return path
 
 
-def load(engine: Engine, folder: Path) -> None:
+def load(engine: Engine, folder: Path, borrowed: BorrowedModel) -> None:
     """Loads a checkpoint, or a folder's last save. If that is damaged, it warns and tries the one before."""
     world, paths = engine.world, [folder]
     with world.together():
@@ -77,7 +79,7 @@ def load(engine: Engine, folder: Path) -> None:
     faults = []
     for path in paths:
         try:
-            _load(engine, path)
+            _load(engine, path, borrowed)
         except Damaged as error:
             faults.append(f"{path} is damaged: {error}")
             continue
@@ -100,10 +102,10 @@ def _exportable(model: nn.Module) -> Contents | None:
     return contents
 
 
-def _load(engine: Engine, path: Path) -> None:
+def _load(engine: Engine, path: Path, borrowed: BorrowedModel) -> None:
     manifest = _first_ranks_manifest(engine, path)
     require(not manifest.layout, f"{path} is from the command line. Resume it there, or `headrace export` it.")
-    then, now = manifest.job, _identity(engine)
+    then, now = manifest.job, _identity(engine, borrowed)
     for name in sorted(then.keys() | now.keys()):
         was, is_now = (each.get(name, "absent") for each in (then, now))
         require(was == is_now, f"{path} is of another model or optimizer: {name} was {was}, and is {is_now}")
@@ -129,12 +131,14 @@ def _first_ranks_manifest(engine: Engine, path: Path) -> Manifest:
     raise found
 
 
-def _identity(engine: Engine) -> dict[str, str]:
+def _identity(engine: Engine, borrowed: BorrowedModel) -> dict[str, str]:
     """Describes each parameter and its optimizer, which must be the same when a checkpoint is loaded."""
     assert engine.given is not None
     unfused = engine.given.unfused
 
     def told(name: str, weight: Tensor) -> str:
+        if name in borrowed.packings:
+            return f"{borrowed.packings[name]}, frozen"
         rule = type(unfused[name]).__name__ if name in unfused else "fused AdamW"
         return f"{list(weight.shape)} {_name_of(weight.dtype)}, {rule if weight.requires_grad else 'frozen'}"
 

@@ -87,7 +87,7 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
         stack.push(functools.partial(_give_back, engine, borrowed, access, last))
         for optimizer in given.fused:
             stack.enter_context(optimizer.register_state_dict_pre_hook(_warn_of_moments))
-        exports = isinstance(model, transformers.PreTrainedModel)
+        exports = isinstance(model, transformers.PreTrainedModel) and not borrowed.packings
         contents = Contents(model, untrained=functools.partial(_unreached, chain, borrowed)) if exports else None
         supervisor = Supervisor(engine, borrowed, access, opened)
         return Setup(engine, borrowed, opened, access, supervisor, contents, stack.pop_all())

@@ -124,20 +124,21 @@ class Trainer:
     def save(self, folder: Folder) -> Path:
         """Adds a checkpoint of the weights and the optimizer's state, and returns its path."""
         with self._driving() as engine:
-            borrowed = self._setup.borrowed
-            return saving.save(
-                engine, Path(folder).expanduser(), borrowed.model, borrowed.outside(engine.chain.parameters)
-            )
+            return saving.save(engine, Path(folder).expanduser(), self._setup.borrowed)
 
     def load(self, folder: Folder) -> None:
         """Resumes from a checkpoint, or from the newest whole one in a folder. Any layout may have saved it."""
         with self._driving() as engine:
-            saving.load(engine, Path(folder).expanduser())
+            saving.load(engine, Path(folder).expanduser(), self._setup.borrowed)
 
     def export(self, folder: Folder) -> None:
         """Writes a transformers model as a Hugging Face folder, a layer at a time."""
         contents = self._setup.contents
         with self._driving() as engine:
+            require(
+                not self._setup.borrowed.packings,
+                "A 4-bit model is not exported. Call its save_pretrained inside `with trainer.weights():`.",
+            )
             require(contents, "Only a transformers model is exported. For any other, use `state_dict` or `close`.")
             engine.export(Path(folder).expanduser(), contents)
 

@@ -161,7 +161,7 @@ class Access:
             require(self._model.get_buffer(name) is self._buffers[name], f"Set the buffer {name} {_THE_WAY}.")
         for name, weight in self._fetched.items():
             require(
-                weight.shape == self._engine.chain.parameters[name].shape,
+                weight.shape == self._borrowed.shapes[name],
                 f"{name} has changed its shape while the Trainer is open. Close it, and make a new one.",
             )
 
@@ -217,7 +217,7 @@ class Access:
                 "The ranks' weights differ after `with trainer.weights():`. Make the same edits on every rank.",
             )
         for name, weight in fetched.items():
-            engine.edit_weight(name, weight)
+            engine.edit_weight(name, self._borrowed.for_store(name))
             if gradients is None or name not in self._trained:
                 continue
             if weight.grad is None:

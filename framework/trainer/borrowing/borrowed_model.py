@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import weakref
 from collections import defaultdict
@@ -16,6 +17,7 @@ from framework.errors import HeadraceError, require
 from framework.model.tensors import aliases, named_tensors, substituted
 from framework.model.tracing.probe import blocks_in
 from framework.ops.torch_private import accumulation_hooks, gradient_hooks, is_compiled, own_children
+from framework.trainer.borrowing.four_bit import Packing, four_bit_layers, require_streamable, streaming_attributes
 
 _NORMS = nn.modules.batchnorm._NormBase  # their kernels want fp32 weights beside fp32 statistics
 _TABLES = nn.Embedding, nn.EmbeddingBag
@@ -51,6 +53,7 @@ class BorrowedModel:
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.aliases = aliases(model)
         require(model not in _borrowed_models, "Another Trainer has this model's weights. Close that one first.")
+        require_streamable(model)
         self._stored = list(model.state_dict())
         for name, tensor in self.tensors.items():
             empty = tensor.is_meta or nn.parameter.is_lazy(tensor)
@@ -58,6 +61,9 @@ class BorrowedModel:
         require_no_gradient_hooks(self.tensors)
         compiled = any(is_compiled(part) for part in model.modules())
         require(not compiled, "The model is compiled. Give the plain one, and compile=True.")
+        self._four_bit = {name: layer for name, layer in four_bit_layers(model).items() if name in self.parameters}
+        self.packings = {name: Packing.of(self.parameters[name]) for name in self._four_bit}
+        self.shapes = {name: weight.shape for name, weight in self.parameters.items()}
         self._emptied: set[str] = set()
         self._homes: dict[str, _Home] = {}  # of the trained parameters
 
@@ -81,12 +87,14 @@ class BorrowedModel:
         """Swaps in parameters on the meta device, and copies of the buffers, for the length of a `with` block."""
         stand_ins = {name: self._stand_in(name, name in trained, dtype) for name in self.tensors}
         everything = {alias: stand_ins[name] for name, group in self.aliases.items() for alias in group}
-        _borrowed_models.add(self.model)
-        try:
-            with substituted(self.model, everything):
-                yield
-        finally:
-            _borrowed_models.remove(self.model)
+        with contextlib.ExitStack() as stack:
+            _borrowed_models.add(self.model)
+            stack.callback(_borrowed_models.remove, self.model)
+            stack.enter_context(substituted(self.model, everything))
+            for layer in self._four_bit.values():
+                # Evaluating it on such a CPU, inside `Trainer.weights`, would repack its weight and round its scales.
+                _override(stack, layer, "support_avx512bf16_for_cpu", False)
+            yield
 
     def outside(self, names: Collection[str]) -> dict[str, Tensor]:
         """Returns the parameters other than these, on the CPU."""
@@ -94,14 +102,19 @@ class BorrowedModel:
 
     def first_weights(self, names: Sequence[str]) -> Iterable[tuple[str, Tensor]]:
         """Returns the values that the store starts with: the module's own."""
-        return [(name, self.tensors[name].detach()) for name in names]
+        return ((name, self.for_store(name)) for name in names)
+
+    def for_store(self, name: str) -> Tensor:
+        """Returns the values of one of the module's own tensors. A 4-bit weight's are joined with its scales."""
+        tensor = self.tensors[name]
+        return self.packings[name].pack(tensor) if name in self.packings else tensor.detach()
 
     def empty(self, taken: Mapping[str, Tensor]) -> None:
         """Frees the memory of the parameters that the store holds without loss. They read as NaN meanwhile."""
         for name, stand_in in taken.items():
             parameter = self.parameters[name]
             parameter.grad = None
-            if stand_in.requires_grad or stand_in.dtype == parameter.dtype:
+            if stand_in.requires_grad or stand_in.dtype == parameter.dtype or name in self.packings:
                 if stand_in.requires_grad:
                     self._homes[name] = _Home.of(parameter)
                 blank = parameter.new_full((), math.nan if parameter.is_floating_point() else 0)
@@ -111,7 +124,9 @@ class BorrowedModel:
     def give_back(self, name: str, value: Tensor) -> None:
         """Puts a value into the module's own tensor, in its former memory if the user still has a view of that."""
         tensor, home = self.tensors[name], self._homes.get(name)
-        if home and (storage := home.storage()) is not None:
+        if name in self.packings:
+            self._give_back_packed(name, value)
+        elif home and (storage := home.storage()) is not None:
             there = torch.empty(0, dtype=home.dtype, device=storage.device)
             tensor.data = there.set_(storage, home.offset, tensor.shape, home.stride).copy_(value)
         # A tensor that was only converted, and not changed, keeps its own precision.
@@ -136,10 +151,26 @@ class BorrowedModel:
         values = {
             name: trained[name] if name in trained else own.detach().cpu().clone() for name, own in self.tensors.items()
         }
-        by_alias = {alias: values[name] for name, group in self.aliases.items() for alias in group}
+        scales: dict[str, Tensor] = {}
+        for name, packing in self.packings.items():
+            packed = trained[name] if name in trained else self.for_store(name)
+            values[name], state = packing.unpack(packed, self.tensors[name])
+            parts = state.as_dict(packed=True)
+            scales |= {f"{alias}.{key}": part for alias in self.aliases[name] for key, part in parts.items()}
+        by_alias = scales | {alias: values[name] for name, group in self.aliases.items() for alias in group}
         return {key: by_alias[key] for key in self._stored if key in by_alias}
 
+    def _give_back_packed(self, name: str, packed: Tensor) -> None:
+        weight: Any = self.tensors[name]
+        data, state = self.packings[name].unpack(packed, weight)
+        state.to(weight.device)
+        weight.data = data.to(weight.device)
+        vars(weight.quant_state).update(vars(state))  # in place, since the layer refers to it too
+
     def _stand_in(self, name: str, trained: bool, dtype: torch.dtype | None) -> Tensor:
+        if name in self.packings:
+            blank = torch.empty(self.packings[name].shape, dtype=torch.uint8, device="meta")
+            return nn.Parameter(blank, requires_grad=False)
         tensor, owner = self.tensors[name], self.model.get_submodule(name.rpartition(".")[0])
         # transformers chooses its buffers' dtypes itself, and keeps rotary tables in fp32.
         keeps = isinstance(owner, _NORMS) or (name not in self.parameters and hasattr(self.model, "config"))
@@ -197,17 +228,9 @@ def listed_blocks(model: nn.Module, path: str) -> list[str]:
 
 @contextlib.contextmanager
 def without_shortcuts(model: nn.Module) -> Iterator[None]:
-    """Turns off, for a while, the optimisations of torch and transformers that would get in the engine's way."""
+    """Turns off, for a while, the optimisations of libraries that would get in the engine's way."""
     with contextlib.ExitStack() as stack:
-
-        def override(module: nn.Module, key: str, value: Any) -> None:
-            own = vars(module)
-            if key in own:
-                stack.callback(own.update, {key: own[key]})
-            else:
-                stack.callback(own.pop, key)
-            own[key] = value
-
+        override = functools.partial(_override, stack)
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # it would move its weights out of the store
                 override(module, "flatten_parameters", lambda: None)
@@ -215,4 +238,17 @@ def without_shortcuts(model: nn.Module) -> Iterator[None]:
                 override(module, "use_nested_tensor", False)
             if vars(module).get("gradient_checkpointing") is True:  # the placement settles what is recomputed
                 override(module, "gradient_checkpointing", False)
+        for layer in four_bit_layers(model).values():
+            for key, value in streaming_attributes(layer).items():
+                override(layer, key, value)
         yield
+
+
+def _override(stack: contextlib.ExitStack, module: nn.Module, key: str, value: Any) -> None:
+    """Sets an attribute of a module until the stack closes."""
+    own = vars(module)
+    if key in own:
+        stack.callback(own.update, {key: own[key]})
+    else:
+        stack.callback(own.pop, key)
+    own[key] = value
