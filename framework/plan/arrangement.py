@@ -21,6 +21,8 @@ class Arrangement:
             {key: sorted(value) if isinstance(value, frozenset) else value for key, value in vars(placement).items()}
             for placement in self.placements
         ]
+        for placement in placements:
+            del placement["on_disk"]  # which changes no result, and follows the memory that each launch finds
         return {"positions": self.positions, "placements": placements, "round_size": self.round_size}
 
     @staticmethod

@@ -86,15 +86,17 @@ class _Search:
         passes = (layers[at].keeping if at in placement.kept else layers[at].recomputing for at in request.layers)
         return request.seconds(placement) * _BUSY > request.micro_batches * sum(map(sum, passes))
 
-    def _spread_out(self) -> Iterator[Placement]:
+    def _spread_out(self) -> Iterator[Placement | None]:
         """Yields placements that spend all spare memory on frozen blocks, spread out to keep the link busy."""
         for lookahead in (1, 2):
             # An offloaded input crosses the link once each way, but a streamed weight goes up twice.
             placement = self._candidate(_Choice(offload=True, lookahead=lookahead, spread=True))
-            if placement and self._request.host_excess(placement):
-                placement = self._candidate(_Choice(lookahead=lookahead, spread=True))
-            if placement:
+            exceeds = placement and self._request.host_excess(placement)
+            if placement and not exceeds:
                 yield self._fewest_offloaded(placement)
+            # With a disk, offloaded inputs displace weights from host memory, which may cost more than they save.
+            if exceeds or self._request.may_spill:
+                yield self._candidate(_Choice(lookahead=lookahead, spread=True))
 
     @functools.cached_property
     def _frozen_blocks(self) -> list[int]:

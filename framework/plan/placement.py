@@ -26,6 +26,7 @@ class Placement:
     parts: int = 1  # how many micro-batches' gradients a block sums in one pass
     wave: int | None = None  # how many micro-batches go forward and back before the next start; by default, all
     wave_start: int = 0  # the first layer that runs in waves
+    on_disk: frozenset[int] = frozenset()  # frozen bundles that stream from the disk. The planner chooses them
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Request:
     spare: Callable[[Placement], float]  # the bytes of the device's budget that are left, or missing if negative
     host_excess: Callable[[Placement], int]  # the bytes beyond the host's budget
     seconds: Callable[[Placement], float]  # a step's simulated time, if other ranks were never late
+    may_spill: bool = False  # whether frozen weights go to the disk where host memory is short, which takes time
 
     def fits(self, placement: Placement) -> bool:
         """Whether the placement is within the device's budget."""

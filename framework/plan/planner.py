@@ -10,8 +10,10 @@ from typing import NamedTuple
 from framework.errors import HeadraceError
 from framework.plan.ownership import Owners
 from framework.plan.passes.checker import check
+from framework.plan.passes.decoding import with_decoding
 from framework.plan.passes.expand import Expansion
 from framework.plan.passes.slots import assign_slots, size_of
+from framework.plan.passes.spilling import fewest_to_spill, spillable, with_reads
 from framework.plan.passes.waits import add_waits
 from framework.plan.placement import Placement, Policy, Request
 from framework.plan.profile import Profile, Rates
@@ -22,7 +24,7 @@ from framework.sizes import format_size, round_up
 
 SLOT_ALIGNMENT = 512
 _CACHED_PROGRAMS = 16  # during a search
-_BESIDE_THE_STORE = (Role.STORED_INPUT, Role.STORED_ACCUMULATOR, Role.STAGED_GRADIENT)
+_BESIDE_THE_STORE = (Role.STORED_INPUT, Role.STORED_ACCUMULATOR, Role.STAGED_GRADIENT, Role.STAGED_WEIGHTS)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Room:
     host: int | None = None
     rates: Rates | None = None
     device_is_host: bool = False
+    spill_above: int | None = None  # the host memory past which frozen weights go to the disk, if there is one
 
     def host_need(self, footprint: "Footprint") -> int:
         """Returns the host memory that a footprint takes. On the CPU that includes the "device" part."""
@@ -112,11 +115,18 @@ class Planner:
         def settled(placement: Placement) -> Placement:
             """Adds what the job decides and a policy does not: early updates, and holding a single stage."""
             early = may_be_early - placement.resident - placement.relayed if self.early else frozenset()
-            return replace(placement, early=early, held=bundles if self.schedule.one_stage else placement.held)
+            held = bundles if self.schedule.one_stage else placement.held
+            return replace(placement, early=early, held=held, on_disk=frozenset())
 
         @functools.lru_cache(_CACHED_PROGRAMS)
         def laid_out(placement: Placement) -> Program:
-            return self._laid_out(rank, settled(placement), training=True)
+            program = self._laid_out(rank, settled(placement), training=True)
+            if room.spill_above is None:
+                return program
+            in_memory = self._footprint(program, evaluation_slots(_for_evaluation(placement)))
+            candidates = [bundle for bundle in spillable(self.profile, layers) if bundle not in placement.resident]
+            on_disk = fewest_to_spill(self.profile, candidates, room.host_need(in_memory) - room.spill_above)
+            return with_reads(program, self.profile, on_disk)
 
         @functools.cache
         def evaluation_slots(placement: Placement) -> int:
@@ -144,10 +154,12 @@ class Planner:
 
         refused = []
         waves = self.owners.depth == 1 and not self.schedule.one_stage and not self.profile.pooled
-        request = Request(self.profile, layers, waves, self.micro_batches, self.early, spare, host_excess, seconds)
+        questions = spare, host_excess, seconds
+        may_spill = room.spill_above is not None
+        request = Request(self.profile, layers, waves, self.micro_batches, self.early, *questions, may_spill)
         for placement in policy(request):
             if request.fits(placement):
-                return settled(placement)
+                return laid_out(placement).placement if may_spill else settled(placement)
             refused.append(placement)
         need = min(footprint(placement).device for placement in refused) + room.workspace
         remedies = "use swap=auto, " if refused[-1].resident else ""
@@ -198,8 +210,10 @@ class Planner:
         turns = in_waves(turns, placement.wave, placement.wave_start)
         turns = [turn for turn in turns if training or turn.forward]
         expansion = Expansion(self.profile, self.owners, rank, turns, placement, training, self.rounds > 1)
-        actions, slots, slot_of = assign_slots(expansion.by_turn(), self.profile)
-        return Program(rank, placement, tuple(actions), tuple(slots), slot_of, self.micro_batches)
+        listed = with_decoding(expansion.by_turn(), self.profile, placement)
+        actions, slots, slot_of = assign_slots(listed, self.profile)
+        program = Program(rank, placement, tuple(actions), tuple(slots), slot_of, self.micro_batches)
+        return with_reads(program, self.profile, placement.on_disk)
 
     def _footprint(self, training: Program, evaluation_slots: int) -> Footprint:
         profile, placement = self.profile, training.placement
@@ -207,7 +221,8 @@ class Planner:
         state = {bundle: profile.bundles[bundle].state_bytes for bundle in bundles}
         resident = sum(state[bundle] for bundle in placement.resident)
         unstored_gradients = sum(profile.bundles[bundle].shard_bytes for bundle in placement.early)
-        host = sum(state.values()) - resident - unstored_gradients
+        on_disk = sum(state[bundle] for bundle in placement.on_disk)
+        host = sum(state.values()) - resident - unstored_gradients - on_disk
         return Footprint(
             slots=max(slot_offsets(training)[-1], evaluation_slots),
             resident=resident,

@@ -5,7 +5,7 @@ A policy offers placements for one rank, fastest first, and the planner takes th
 
 from dataclasses import InitVar, dataclass
 
-from framework.errors import require_choice
+from framework.errors import require, require_choice
 from framework.plan import fixed
 from framework.plan.auto import auto
 from framework.plan.placement import Policy
@@ -30,6 +30,7 @@ class SwapConfig:
     gpu_memory: str | None = None
     host_memory: str | None = None
     plugin: InitVar[Plugin | None] = None
+    disk: str | None = None  # a folder for the frozen weights that host memory has no room for
 
     @staticmethod
     def of(name_or_policy: str | Policy, gpu_memory: str | None = None, host_memory: str | None = None) -> "SwapConfig":
@@ -43,6 +44,7 @@ class SwapConfig:
         object.__setattr__(self, "plugin", plugin)
         if plugin is None:
             require_choice("swap", self.name, tuple(POLICIES))
+        require(self.disk != "", "swap.disk is empty")
         _ = self.gpu_bytes, self.host_bytes  # refuses a malformed size now
 
     @property

@@ -31,6 +31,7 @@ class BundleProfile:
     gathered: bool = False  # whether its layers only look rows up in it
     shards: int = 1  # each rank that runs it stores one
     spared: float = 0.0  # the bytes for each parameter that a smaller form of state saves
+    decoded_bytes: int = 0  # the size of its values, if it is packed. Its elements are then bytes
 
     @property
     def readable_in_place(self) -> bool:
@@ -81,6 +82,7 @@ class LayerProfile:
     recomputing: Passes = field(default_factory=Passes)
     keeping: Passes = field(default_factory=Passes)
     kept_bytes: int = 0  # the activations of that micro-batch
+    decoding: float = 0.0  # the seconds that its packed weights take to decode
 
     def measured_as(self, recomputing: Passes) -> "LayerProfile":
         """Returns the profile with measured times for recomputing, and those for keeping scaled to match."""
@@ -101,6 +103,7 @@ class Rates:
     busy_update: float = 1.0
     peer: float = math.inf  # from one rank to another
     latency: float = 0.0  # the seconds that two ranks take to agree on a message
+    disk: float = math.inf  # from `swap.disk` to host memory, while all ranks read
 
 
 @dataclass(frozen=True)

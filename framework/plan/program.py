@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 from framework.plan.placement import Placement
 
-COMPUTE, UPLOAD, DOWNLOAD, OPTIMIZER = "compute", "upload", "download", "optimizer"
+COMPUTE, UPLOAD, DOWNLOAD, OPTIMIZER, DISK = "compute", "upload", "download", "optimizer", "disk"
 RELAYS = 3  # lanes that take turns, so that one uploads while another updates and the third downloads
 
 
 class Role(StrEnum):
     """What a buffer holds, and where it is."""
 
-    # In slots. The owner is a bundle for the first four, and a layer for the others.
+    # In slots. The owner is a bundle for the first five, and a layer for the others.
     STAGING = auto()  # a relay's, for pieces of any bundle's state
-    WEIGHTS = auto()
+    WEIGHTS = auto()  # as the store has them, which may be packed
+    DECODED = auto()  # the values of packed weights
     ACCUMULATOR = auto()  # a gradient, summed over micro-batches in fp32
     GRADIENT = auto()  # the rank's shard of that, rounded to the weights' dtype
     INPUT = auto()
@@ -30,13 +31,14 @@ class Role(StrEnum):
     STORED_INPUT = auto()
     STORED_ACCUMULATOR = auto()  # the rank's shard of an accumulator, between the rounds of a step
     STAGED_GRADIENT = auto()  # shared by like bundles, whose updates are early
+    STAGED_WEIGHTS = auto()  # shared by bundles on their way from the disk
     # Among the temporaries.
     PART = auto()  # what one micro-batch adds to a bundle's gradient
     # Not memory, but where a bundle's parameters point.
     BINDING = auto()
 
 
-IN_SLOTS = (Role.STAGING, Role.WEIGHTS, Role.ACCUMULATOR, Role.GRADIENT, Role.INPUT, Role.INPUT_GRADIENT)
+IN_SLOTS = (Role.STAGING, Role.WEIGHTS, Role.DECODED, Role.ACCUMULATOR, Role.GRADIENT, Role.INPUT, Role.INPUT_GRADIENT)
 
 
 class Buffer(NamedTuple):
@@ -58,9 +60,11 @@ class Kind(StrEnum):
     UPDATE = auto()  # applies the last step's pending update to a bundle
     RELAY = auto()  # does that for a part of one, on the device
     EARLY_UPDATE = auto()  # applies this step's gradient at once
+    READ = auto()  # copies frozen weights from the disk to pinned host memory
     FETCH = auto()  # copies weights into a slot, and points the parameters there with record_tensor
     GATHER = auto()  # after a fetch of one shard, adds the other ranks' shards, and only then records
     ACQUIRE = auto()  # waits for that with sync_device_
+    DECODE = auto()  # unpacks weights into another slot, and points the parameters there
     RELEASE = auto()  # points them back at the store
     FORWARD = auto()
     LOSS = auto()  # the head: its forward pass and, in training, its backward pass

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from framework.plan.passes.slots import size_of
+from framework.plan.passes.spilling import needless_reads
 from framework.plan.profile import Profile, Rates
 from framework.plan.program import RELAYS, Action, Channel, Kind, Lane, Program, Role
 from framework.plan.timeline import Span, Timeline
@@ -51,6 +52,7 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
     for rank, program in program_of.items():
         for index, action in enumerate(program.actions):
             queues[rank].setdefault(action.lane, deque()).append(index)
+    needless = {(rank, index) for rank, program in program_of.items() for index in needless_reads(program)}
     spans: dict[tuple[int, int], Span] = {}
     idle = {rank: dict.fromkeys(lanes) for rank, lanes in queues.items()}
     in_message: set[int] = set()
@@ -70,7 +72,8 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
         if isinstance(lane, Channel):
             in_message.update(party)
         program = program_of[party[0]]
-        first, *later = _work(program, program.actions[members[0][1]], profile, rates_of[party[0]])
+        work = _work(program, program.actions[members[0][1]], profile, rates_of[party[0]])
+        first, *later = [(_Resource.OWN, _ACTION_SECONDS)] if members[0] in needless else work
         running.append(_Running(members, now, *first, later))
 
     def end(task: _Running) -> None:
@@ -133,7 +136,9 @@ def _speeds(running: list[_Running], rates: Mapping[int, Rates]) -> list[float]:
 def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _Work:
     """Returns the resources that an action uses in turn, each with the seconds that it would take alone."""
     kind = action.kind
-    if kind is Kind.RESTORE or (kind is Kind.FETCH and action.index not in program.placement.resident):
+    if kind is Kind.FETCH and action.index not in program.placement.resident:
+        return [(_Resource.UP, profile.bundles[action.index].shard_bytes / rates.upload)]
+    if kind is Kind.RESTORE:
         return [(_Resource.UP, size_of(action.reads[0], profile) / rates.upload)]
     if kind is Kind.OFFLOAD:
         return [(_Resource.DOWN, size_of(action.writes[0], profile) / rates.download)]
@@ -163,6 +168,12 @@ def _device_seconds(program: Program, action: Action, profile: Profile, rates: R
         return profile.bundles[action.index].state_bytes / rates.device_update
     if kind is Kind.FETCH:
         return profile.bundles[action.index].shard_bytes / rates.device_update
+    if kind is Kind.READ:
+        return profile.bundles[action.index].shard_bytes / rates.disk
+    if kind is Kind.DECODE:
+        first_user = profile.bundles[action.index].layers[0]
+        whole = sum(profile.bundles[bundle].decoded_bytes for bundle in profile.bundles_of([first_user]))
+        return profile.layers[first_user].decoding * profile.bundles[action.index].decoded_bytes / whole
     if kind in (Kind.SUM, Kind.FINISH):
         # An update both reads and writes each byte of state.
         return sum(size_of(buffer, profile) for buffer in action.reads + action.writes) / rates.device_update / 2

@@ -31,6 +31,7 @@ class Delay(StrEnum):
     UPDATES = auto()
     PIPELINE = auto()
     LAUNCHES = auto()  # the device was ahead of the thread that feeds it
+    DISK = auto()
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Timeline:
 def _delay(action: Action) -> Delay | None:
     if action.kind in (Kind.SEND, Kind.RECEIVE):
         return Delay.PIPELINE
+    if action.kind is Kind.READ:
+        return Delay.DISK
     if action.kind in _UPDATES:
         return Delay.UPDATES
     return Delay.TRANSFERS if action.kind in _TRANSFERS else None

@@ -1,5 +1,7 @@
 """Made-up profiles."""
 
+from dataclasses import replace
+
 from framework.plan.passes.balance import choose_owners
 from framework.plan.planner import Planner, Room
 from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile
@@ -22,3 +24,11 @@ def planner_of(profile, depth=1, micro_batches=2, schedule="looped", replicas=1,
 
 def plans_of(planner, policy, room=None):
     return planner.plans([planner.choose(rank, policy, room or Room()) for rank in planner.owners.first_replica])
+
+
+def with_frozen_bases(profile, packed=True):
+    """Gives each block a frozen bundle beside its trained one, as LoRA does."""
+    base = BundleProfile((), 4096, 1, False, decoded_bytes=16384) if packed else BundleProfile((), 8192, 2, False)
+    bases = [replace(base, layers=(layer,)) for layer in range(1, profile.head)]
+    layers = (replace(layer, decoding=0.25 * packed) for layer in profile.layers)
+    return replace(profile, layers=tuple(layers), bundles=(*profile.bundles, *bases))

@@ -32,7 +32,8 @@ class Ahead:
 
 def test_a_config_names_its_plugin_and_stays_plain_data():
     swap = SwapConfig.of(functools.partial(keep_last, blocks=1), "1GiB")
-    assert repr(swap) == "SwapConfig(name='examples.plugins.keep_last(blocks=1)', gpu_memory='1GiB', host_memory=None)"
+    fields = "name='examples.plugins.keep_last(blocks=1)', gpu_memory='1GiB', host_memory=None, disk=None"
+    assert repr(swap) == f"SwapConfig({fields})"
     assert swap.searches and replace(swap, gpu_memory=None).policy is swap.policy
     assert SwapConfig.of(Ahead(3)).name == f"{__name__}.Ahead(by=3)"
     assert "0x" not in SwapConfig.of(functools.partial(keep_last, blocks=object())).name

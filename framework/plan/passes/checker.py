@@ -19,6 +19,7 @@ def check(programs: Sequence[Program], profile: Profile) -> None:
         _check_graphs(program)
         _check_parts(program)
         _check_shards(program, profile)
+        _check_forms(program, profile)
         _check_order(program)
     _check_progress(programs)
 
@@ -86,6 +87,21 @@ def _check_shards(program: Program, profile: Profile) -> None:
         else:
             written = (buffer for buffer in action.writes if buffer.role in (Role.WEIGHTS, Role.ACCUMULATOR))
             partial.update(buffer for buffer in written if profile.bundles[buffer.owner].shards > 1)
+
+
+def _check_forms(program: Program, profile: Profile) -> None:
+    """Checks that weights on disk are read before they are uploaded, and that no pass reads packed ones."""
+    staged: dict[Buffer, int] = {}
+    for index, action in enumerate(program.actions):
+        if action.kind is Kind.READ:
+            staged[action.writes[0]] = action.index
+        elif action.kind is Kind.FETCH and action.index in program.placement.on_disk:
+            if staged.get(action.reads[0]) != action.index:
+                raise ProgramError(f"{_name(program, index)}: uploads weights that have not come from the disk")
+        elif action.kind in (Kind.FORWARD, Kind.BACKWARD, Kind.LOSS):
+            for buffer in action.reads:
+                if buffer.role in (Role.WEIGHTS, Role.STORED_WEIGHTS) and profile.bundles[buffer.owner].decoded_bytes:
+                    raise ProgramError(f"{_name(program, index)}: reads {buffer}, which is still packed")
 
 
 def _check_order(program: Program) -> None:

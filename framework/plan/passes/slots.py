@@ -17,6 +17,8 @@ def size_of(buffer: Buffer, profile: Profile) -> int:
     bundle = profile.bundles[buffer.owner]
     if buffer.role is Role.STAGING:
         return bundle.state_bytes_of(min(shard_length(bundle.shard, RELAYS), _PIECE))
+    if buffer.role is Role.DECODED:
+        return bundle.decoded_bytes
     if buffer.role is Role.ACCUMULATOR:
         return bundle.shard * bundle.shards * 4
     if buffer.role is Role.STORED_ACCUMULATOR:

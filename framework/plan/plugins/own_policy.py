@@ -52,6 +52,7 @@ def _checked(offer: object, request: Request) -> Placement:
     for one, other in _EXCLUSIVE:
         both = sorted(values[one] & values[other])
         require(not both, f"{both} cannot be both {one} and {other}")
+    require(not offer.on_disk, "on_disk must be empty, since the planner chooses it from swap.host_memory")
     placement = Placement(**values)
     _require_sound(placement, request)
     return placement
