@@ -1,5 +1,7 @@
 import logging
+import os
 
+import huggingface_hub.constants
 import pytest
 import torch
 import transformers
@@ -12,6 +14,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # at toy sizes more threads only wait for each other
+
+
+def pytest_configure(config):
+    # Only slow tests download. Left online, importing bitsandbytes would ask the hub for a kernel on some CPUs.
+    if "not slow" in config.option.markexpr:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        huggingface_hub.constants.HF_HUB_OFFLINE = True
 
 
 def pytest_runtest_setup(item):

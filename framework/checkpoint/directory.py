@@ -29,7 +29,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -165,11 +165,12 @@ class CheckpointDirectory:
         pieces: Mapping[str, Piece],
         write_model_files: Callable[[Path], None],
         describe: Callable[[dict[str, Part], dict[str, int]], Manifest],
+        more: Iterable[Mapping[str, Piece]] = (),
     ) -> Checkpoint:
         """Writes and commits a checkpoint, as the module's timeline shows. A failure removes the partial folder.
 
         `pieces` are this rank's tensors. `describe` makes the manifest from all ranks' parts and the checksums of the
-        small files.
+        small files. `more` yields tensors that memory cannot hold at once, and each lot gets a part of its own.
         """
         world = self._world
         first_choice = self.folder / f"step-{step:08}"
@@ -180,12 +181,15 @@ class CheckpointDirectory:
                 # Never the run's folder itself, which someone may just have deleted.
                 for folder in (self.folder, partial, partial / MODEL_FILES):
                     folder.mkdir(exist_ok=True)
-                part = write_part(partial / name, pieces)
+                own = {name: write_part(partial / name, pieces)}
+                for number, lot in enumerate(more, start=1):
+                    further = f"rank-{world.rank:05}-{number:05}.safetensors"
+                    own[further] = write_part(partial / further, lot)
                 if self._keeps:
                     write_model_files(partial / MODEL_FILES)
                     sync(*(partial / MODEL_FILES).rglob("*"), partial / MODEL_FILES)
                 files = checksums_of_files(partial) if self._keeps else {}
-            parts = dict(world.gather((name, part)))
+            parts = {file: part for written in world.gather(own) for file, part in written.items()}
             manifest = describe(parts, files)
             whole = self._name_free_everywhere(first_choice, manifest)
             with self._writing():

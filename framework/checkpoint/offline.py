@@ -1,11 +1,10 @@
 """Exports a checkpoint as a Hugging Face folder, on the CPU and a layer at a time. This is `headrace export`."""
 
 import contextlib
-import functools
+import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -21,6 +20,7 @@ from framework.checkpoint.staging import require_free
 from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.model.config import LoraConfig, ModelConfig
+from framework.model.encodings.encoding import Encoding
 from framework.model.hf.conversion import stored_together
 from framework.model.hf.fingerprint import WeightDigests
 from framework.model.hf.origin import Origin
@@ -28,6 +28,7 @@ from framework.model.hf.source import DTYPES, open_as, open_model
 from framework.model.hf.tokenizer import pretrained_tokenizer
 from framework.model.tensors import named_tensors
 from framework.model.tracing.probe import blocks_in, blocks_path, layer_holding
+from framework.model.transforms.freezing import freeze
 from framework.model.transforms.lora import Adapter
 
 log = logging.getLogger(__name__)
@@ -103,11 +104,12 @@ def _export_of_trainer(checkpoint: Checkpoint, folder: Path, trusted: bool) -> N
 def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     """Exports a job's checkpoint, and its adapter if it has one. Frozen weights come from the first model."""
     source, small = checkpoint.manifest.source, (checkpoint.folder / MODEL_FILES).absolute()
-    own = ModelConfig(str(small), "random", trust_remote_code=trusted)
+    own = ModelConfig(str(small), "random", trust_remote_code=trusted, quantize=source.get("quantize"))
     base = open_model(own, DTYPES[source["precision"]])
     lora = LoraConfig(**source["lora"])
     adapter = Adapter(base, lora, source["path"], source["seed"]) if lora.rank else None
     origin = Origin(own, base, adapter, source["seed"], _CPU)
+    freeze(origin.model, checkpoint.manifest.job["train.freeze"])  # which decides what was packed
     adapter_folder = Path(f"{folder}-adapter")
     for target in (folder, adapter_folder) if origin.adapter else (folder,):
         require_free(target)
@@ -116,9 +118,9 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     stored = checkpoint.manifest.names
     tokenizer = pretrained_tokenizer(str(small), trusted)
     tensors = {name: like for name, like in named_tensors(origin.model).items() if name in stored or like.is_meta}
-    read = functools.partial(_read, checkpoint, tensors)
     files = origin.files  # the checkpoint's own copies, and not the first model's
     origin = _with_first_weights(origin, checkpoint, needed=bool(tensors.keys() - stored))
+    encodings = origin.encodings
     blocks = blocks_in(base, blocks_path(base))
     layers: dict[int, list[str]] = defaultdict(list)
     for name in tensors:
@@ -126,11 +128,18 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
         if layer or name in stored or name in digests.known:
             layers[layer].append(name)
 
+    def read(names: Sequence[str]) -> dict[str, Tensor]:
+        return _read(checkpoint, tensors, encodings, names)
+
+    def as_trained_with(name: str, value: Tensor) -> Tensor:
+        dtype = tensors[name].dtype
+        return encodings[name].decoded(value, dtype) if name in encodings else value.to(dtype)
+
     def read_layer(layer: int) -> dict[str, Tensor]:
         frozen = [name for name in layers[layer] if name not in stored]
         first = digests.of_chain(origin.weights()(frozen)) if frozen else ()
-        values = {name: value.to(tensors[name].dtype) for name, value in first}
-        return values | read([name for name in layers[layer] if name in stored])
+        saved = read([name for name in layers[layer] if name in stored]).items()
+        return {name: as_trained_with(name, value) for name, value in itertools.chain(first, saved)}
 
     in_layers = [name for names in layers.values() for name in names if tensors[name].is_meta]
     contents = Contents(
@@ -153,8 +162,8 @@ def _with_first_weights(origin: Origin, checkpoint: Checkpoint, needed: bool) ->
     source = checkpoint.manifest.source
     if source["weights"] is None:
         return origin
-    pretrained = replace(origin, config=replace(origin.config, path=source["path"], init="pretrained"))
     try:
+        pretrained = origin.reading(source["path"], source.get("is_quantized", False))
         require(pretrained.fingerprint() == source["weights"], f"{source['path']} no longer has the same weights")
         pretrained.weights()
     except HeadraceError as error:
@@ -164,8 +173,17 @@ def _with_first_weights(origin: Origin, checkpoint: Checkpoint, needed: bool) ->
     return pretrained
 
 
-def _read(checkpoint: Checkpoint, tensors: dict[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
-    values = {name: torch.empty(tensors[name].shape, dtype=tensors[name].dtype) for name in names}
+def _read(
+    checkpoint: Checkpoint, tensors: Mapping[str, Tensor], encodings: Mapping[str, Encoding], names: Sequence[str]
+) -> dict[str, Tensor]:
+    """Reads tensors as the checkpoint has them: shaped like those in `tensors`, or as bytes if they are packed."""
+
+    def blank(name: str) -> Tensor:
+        if name in encodings:
+            return torch.empty(encodings[name].nbytes, dtype=torch.uint8)
+        return torch.empty(tensors[name].shape, dtype=tensors[name].dtype)
+
+    values = {name: blank(name) for name in names}
     pieces = {key_of(name, WEIGHTS if tensors[name].is_meta else BUFFER): Piece(0, values[name]) for name in names}
     checkpoint.manifest.fill(checkpoint.folder, pieces)
     return values

@@ -1,5 +1,6 @@
 """Names a rank's state by parameter, as a checkpoint does, so that any layout can load what another has saved."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from framework.checkpoint.parts import Piece
@@ -26,7 +27,7 @@ def pieces_of(chain: Chain, states: Mapping[int, State], layers: Iterable[int], 
         for field in (field for field in _FIELDS if getattr(state, field) is not None):
             for entry in state.layout.entries:
                 values = getattr(state, field)[entry.start : entry.stop]
-                whole = values.numel() == chain.parameters[entry.name].numel()
+                whole = values.numel() == math.prod(entry.shape)
                 pieces[key_of(entry.name, field)] = Piece(entry.skipped, values.view(entry.shape) if whole else values)
         for entry in state.layout.entries:
             if (scales := state.scales_of(entry.with_gap)) is not None:

@@ -34,7 +34,7 @@ _EXAMPLE = """examples:
   headrace export runs/chat/checkpoints/step-00000100 [FOLDER]    # a Hugging Face folder from a checkpoint
   headrace doctor [--disk FOLDER]                                 # check this machine, and a folder for swap.disk
 """
-_HARDWARE = ("gpus", "tflops", "link", "peer_link", "cores", "measure")
+_HARDWARE = ("gpus", "tflops", "link", "peer_link", "disk_rate", "cores", "measure")
 _SECONDS_BEHIND_FIRST_RANK = 5
 # Loggers that only the first rank need show.
 SAME_ON_EVERY_RANK = ("framework.data", "framework.job", "framework.model", "framework.profiling", "framework.report")
@@ -206,6 +206,7 @@ def _parser() -> argparse.ArgumentParser:
     hardware.add_argument("--tflops", type=float, help="the TFLOP/s that one GPU sustains; 150 by default")
     hardware.add_argument("--link", choices=["pcie3", "pcie4", "pcie5"], help="host to GPU; pcie4 by default")
     hardware.add_argument("--peer-link", type=float, help="GB/s between two GPUs; that of --link by default")
+    hardware.add_argument("--disk-rate", type=float, help="GB/s from the folder of swap.disk; 3 by default")
     hardware.add_argument("--cores", type=int, help="the machine's CPU cores; 16 by default")
     hardware.add_argument(
         "--measure",

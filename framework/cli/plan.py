@@ -43,6 +43,8 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     """
     budget = config.swap.gpu_bytes or (device_budget(world, None) if world else None)
     require(budget, "Give the memory of each GPU, such as swap.gpu_memory=24GiB")
+    knows_host = config.swap.host_memory or not config.swap.disk
+    require(knows_host, "Give that machine's swap.host_memory too, which decides what goes to swap.disk")
     replicas = config.parallel.data
     require(hardware.gpus % replicas == 0, f"parallel.data is {replicas}, which does not divide --gpus {hardware.gpus}")
     device = world.device if world else torch.device("cpu")

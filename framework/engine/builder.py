@@ -34,7 +34,7 @@ def build_engine(
         planned, links = plan_here(chain, objective, world, settings, timed=False, stack=open_links)
 
         shards = Shards(chain, world, planned.planner.owners)
-        on_failure.callback(shards.states.clear)
+        on_failure.callback(shards.close)
         optimizer = AdamW(settings.optimizer, shards.states, world.threads)
         ops.load()
         with world.together(), explaining_out_of_memory(planned.rooms[world.rank].budget):
@@ -54,7 +54,7 @@ def _load_and_allocate(
     plan, device = planned.plans[world.rank], world.device
     # `held_memory` empties the allocator's cache, so that no lasting tensor is cut from a block that is left over.
     held_memory(device)
-    shards.load(weights, plan.training.placement, settings.optimizer.form)
+    shards.load(weights, plan.training.placement, settings.optimizer.form, settings.swap.disk)
     held_memory(device)
     memory = Memory(chain, planned.planner.profile, plan, shards.states)
     set_aside(device, planned.workspace.large + plan.footprint.kept, planned.workspace.small)

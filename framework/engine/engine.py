@@ -38,6 +38,7 @@ from framework.plan.timeline import Timeline
 from framework.profiling import budget
 from framework.profiling.planning import Planned
 from framework.profiling.settings import Settings
+from framework.store.state import State
 
 _ROUNDING = 1e-6  # the relative error to allow in a sum of class weights
 
@@ -198,6 +199,12 @@ class Engine:
             counts |= rank_counts
         return pieces_of(self.chain, self.states, layers, frozen), counts
 
+    def pieces_on_disk(self) -> Iterator[dict[str, Piece]]:
+        """Yields the frozen weights that `state_to_save` lacks, since they are on disk. It reads a bundle at a time."""
+        spilled = self._shards.spilled
+        for bundle in spilled.layouts:
+            yield pieces_of(self.chain, {bundle: spilled.read(bundle)}, layers=(), frozen=True)
+
     def load(self, checkpoint: Checkpoint, frozen: bool, more: Mapping[str, Piece] | None = None) -> None:
         """Fills the store, and the pieces in `more`, from a checkpoint that any layout may have written.
 
@@ -206,10 +213,16 @@ class Engine:
         self.flush()
         manifest, fault = checkpoint.manifest, None
         layers = {0, *self.planned.planner.owners.layers_of(self.world.rank)}
+
+        def fill(state: State) -> None:
+            manifest.fill(checkpoint.folder, pieces_of(self.chain, {0: state}, layers=(), frozen=True))
+
         with self.world.together():
             try:
                 pieces = pieces_of(self.chain, self.states, layers, frozen) | dict(more or {})
                 manifest.fill(checkpoint.folder, pieces)
+                for bundle in self._shards.spilled.layouts if frozen else ():
+                    self._shards.spilled.write(bundle, fill)
             except Damaged as error:
                 fault = str(error)
         faults = [text for text in self.world.gather(fault) if text]
@@ -282,6 +295,10 @@ class Engine:
         """Whether the engine is open, and no step has failed."""
         return self._executor is not None
 
+    def release_disk(self) -> None:
+        """Gives back the space of the weights that are on disk. No step can follow."""
+        self._shards.spilled.close()
+
     def close(self) -> None:
         """Frees the memory and the process groups."""
         try:
@@ -289,7 +306,7 @@ class Engine:
                 self._open_links.close()
         finally:
             self._executor = None
-            self.states.clear()
+            self._shards.close()
             release_memory(self.chain)
 
     def _totals(self, scores: Sequence[Score]) -> list[float]:

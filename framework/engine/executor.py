@@ -149,15 +149,28 @@ class Executor:
             self.optimizer.apply_now(action.index, run.lr, names, self._tensor(run, action.reads[0]))
             run.updated_early.add(action.index)
 
+    def _read_from_disk(self, run: Run, action: Action) -> None:
+        self.shards.spilled.stage(action.index, self.memory.staging(action.writes[0]))
+
     def _fetch(self, run: Run, action: Action) -> None:
         shard = self.shards.part(action.index, self._tensor(run, action.writes[0]))
-        shard.copy_(self._tensor(run, action.reads[0]), non_blocking=True)
+        if action.reads[0].role is Role.STAGED_WEIGHTS:
+            source = self.memory.staging(action.reads[0])[: shard.nbytes].view(shard.dtype)
+        else:
+            source = self._tensor(run, action.reads[0])
+        shard.copy_(source, non_blocking=True)
         self._record(run, action)
 
     def _gather(self, run: Run, action: Action) -> None:
         assert isinstance(action.lane, Channel)
         self.links.gather(action.lane, self._tensor(run, action.writes[0]))
         self._record(run, action)
+
+    def _decode(self, run: Run, action: Action) -> None:
+        packed, values = self._tensor(run, action.reads[0]), self._tensor(run, action.writes[0])
+        self.chain.bundles[action.index].decode(packed, values, self.chain.compiled)
+        self._record(run, action)
+        self._acquire(run, action)
 
     def _record(self, run: Run, action: Action) -> None:
         """Points the bundle's parameters at their slot, if this action is the one that completes the weights."""
@@ -261,9 +274,11 @@ class Executor:
         Kind.UPDATE: _update,
         Kind.RELAY: _relay,
         Kind.EARLY_UPDATE: _early_update,
+        Kind.READ: _read_from_disk,
         Kind.FETCH: _fetch,
         Kind.GATHER: _gather,
         Kind.ACQUIRE: _acquire,
+        Kind.DECODE: _decode,
         Kind.RELEASE: _release,
         Kind.FORWARD: _forward,
         Kind.LOSS: _loss,

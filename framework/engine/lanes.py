@@ -19,7 +19,7 @@ from framework.distributed.activity import For
 from framework.engine.recorder import Recorder
 from framework.ops.device import use_in_this_thread
 from framework.ops.streams import Event, Stream
-from framework.plan.program import COMPUTE, OPTIMIZER, Action, Channel, Kind, Lane, Program
+from framework.plan.program import COMPUTE, DISK, OPTIMIZER, Action, Channel, Kind, Lane, Program
 
 
 class Lanes:
@@ -29,7 +29,7 @@ class Lanes:
         """After a failure, `timeout` is how long a lane gets to finish the action that it is in."""
         self._device = device
         self._timeout = timeout
-        self._streams: dict[Lane, Stream] = {OPTIMIZER: Stream()}
+        self._streams: dict[Lane, Stream] = {OPTIMIZER: Stream(), DISK: Stream()}
 
     def run(
         self,

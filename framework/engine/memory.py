@@ -13,6 +13,8 @@ from framework.plan.passes.slots import size_of
 from framework.plan.planner import Plan, aliased_inputs, host_buffers, slot_offsets
 from framework.plan.profile import Profile
 from framework.plan.program import Buffer, Program, Role
+from framework.sizes import round_up
+from framework.store.disk import DIRECT_ALIGNMENT
 from framework.store.state import State
 
 
@@ -26,10 +28,10 @@ class Memory:
         arena = torch.empty(plan.footprint.slots, dtype=torch.uint8, device=chain.device).untyped_storage()
         self._slots = {id(program): _cut(arena, program) for program in (plan.training, plan.evaluation)}
         pin = chain.device.type == "cuda"
-        self._on_host = {
-            buffer: ops.pinned_empty((size_of(buffer, profile),), torch.uint8, pin, inherit=False)
-            for buffer in host_buffers(plan.training)
-        }
+        self._on_host: dict[Buffer, Tensor] = {}
+        for buffer in host_buffers(plan.training):
+            size = round_up(size_of(buffer, profile), DIRECT_ALIGNMENT)  # a read from the disk fills whole pages
+            self._on_host[buffer] = ops.pinned_empty((size,), torch.uint8, pin, inherit=False)
         for buffer, bundle in aliased_inputs(plan.training).items():
             gradient, size = states[bundle].gradient, size_of(buffer, profile)
             assert gradient is not None and buffer.micro_batch is not None
@@ -48,14 +50,19 @@ class Memory:
 
         It has all shards if it is one that the layers use, and otherwise only this rank's.
         """
-        state = self._states[buffer.owner]
         if buffer.role is Role.STORED_WEIGHTS:
-            return state.weights
+            return self._states[buffer.owner].weights
         if buffer.role is Role.STORED_GRADIENT:
-            assert state.gradient is not None
-            return state.gradient
-        dtype = torch.float32 if buffer.role in (Role.ACCUMULATOR, Role.STORED_ACCUMULATOR) else state.layout.dtype
+            return self._states[buffer.owner].gradient_of(slice(None))
+        bundle = self._chain.bundles[buffer.owner]
+        dtype = (bundle.layout if buffer.role is Role.DECODED else bundle.stored).dtype
+        if buffer.role in (Role.ACCUMULATOR, Role.STORED_ACCUMULATOR):
+            dtype = torch.float32
         return self._bytes(program, buffer)[: size_of(buffer, self._profile)].view(dtype)
+
+    def staging(self, buffer: Buffer) -> Tensor:
+        """Returns all the bytes of a buffer for weights from the disk."""
+        return self._on_host[buffer]
 
     def hidden(self, program: Program, buffer: Buffer, feed: Feed) -> Tensor:
         """Returns a layer's input or its gradient, in the shape that it has for this micro-batch."""

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from framework import ops
 from framework.distributed.world import World
+from framework.engine.spilled import Spilled
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.model.hf.origin import Weights
 from framework.ops.streams import Stream
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
-from framework.store.layout import Entry
+from framework.store.layout import Entry, Layout
 from framework.store.state import Form, State
 
 
@@ -32,7 +33,8 @@ class Shards:
     """Loads and holds this rank's shards, and puts whole tensors together from those of all ranks."""
 
     def __init__(self, chain: Chain, world: World, owners: Owners) -> None:
-        self.states: dict[int, State] = {}
+        self.states: dict[int, State] = {}  # those in memory
+        self.spilled = Spilled(None, {}, world.timeout)
         self._chain = chain
         self._world = world
         self._owners = owners
@@ -45,7 +47,7 @@ class Shards:
 
     def cuts(self, bundle: int) -> dict[str, list[Cut]]:
         """Returns, for each parameter of the bundle, the ranks that hold a part of it, and where."""
-        layout, holders = self._chain.bundles[bundle].layout, self._holders[bundle]
+        layout, holders = self._chain.bundles[bundle].stored, self._holders[bundle]
         cuts: dict[str, list[Cut]] = {name: [] for name in layout.names}
         for index, rank in enumerate(holders):
             for entry in layout.shard(index, len(holders)).entries:
@@ -72,15 +74,26 @@ class Shards:
                 "rows, and the first's are exported, so they differ from those of a run with no replicas."
             )
 
-    def load(self, weights: Weights, placement: Placement, form: Form) -> None:
-        """Allocates this rank's shards where the placement says, fills them, and binds the parameters to them."""
+    def load(self, weights: Weights, placement: Placement, form: Form, disk: str | None = None) -> None:
+        """Allocates this rank's shards where the placement says, fills them, and binds the parameters to them.
+
+        `weights` gives the bytes of those that are packed. `disk` is the folder for those that stay on disk.
+        """
         chain, device, rank = self._chain, self._world.device, self._world.rank
         bundles = [bundle for bundle, holders in enumerate(self._holders) if rank in holders]
+        in_memory = [bundle for bundle in bundles if bundle not in placement.on_disk]
+        on_disk = {bundle: self._own_layout(bundle) for bundle in sorted(placement.on_disk)}
+        self.spilled = Spilled(disk, on_disk, self._world.timeout)
         stream = Stream.in_use(device)
 
+        def fill(bundle: int, state: State) -> None:
+            # All names, and not only the shard's, since random weights are seeded by the bundle.
+            for name, value in weights(chain.bundles[bundle].layout.names):
+                state.write(name, value)
+                del value  # before the next one is read
+
         def allocate(bundle: int) -> State:
-            holders = self._holders[bundle]
-            layout = chain.bundles[bundle].layout.shard(holders.index(rank), len(holders))
+            layout = self._own_layout(bundle)
             bundle_form = form if chain.bundles[bundle].fused else Form(moments=False)
             with stream.current():
                 if bundle in placement.resident:
@@ -90,15 +103,14 @@ class Shards:
 
         # These come before any weights are read. Cut from a block that those had left, one would pin all of it.
         resident = {bundle: allocate(bundle) for bundle in bundles if bundle in placement.resident}
+        for bundle in on_disk:  # while host memory still has room for one to pass through
+            self.spilled.write(bundle, functools.partial(fill, bundle))
         # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
         with ThreadPoolExecutor(2) as pool:
-            states = pool.map(lambda bundle: resident.pop(bundle, None) or allocate(bundle), bundles)
-            for bundle, state in zip(bundles, states, strict=True):
+            states = pool.map(lambda bundle: resident.pop(bundle, None) or allocate(bundle), in_memory)
+            for bundle, state in zip(in_memory, states, strict=True):
                 self.states[bundle] = state
-                # All names, and not only the shard's, since random weights are seeded by the bundle.
-                for name, value in weights(chain.bundles[bundle].layout.names):
-                    state.write(name, value)
-                    del value  # before the next one is read
+                fill(bundle, state)
         # Only now, since initialisers count on the other parameters being on the meta device.
         for bundle in bundles:
             self._bind(bundle, placement)
@@ -106,6 +118,11 @@ class Shards:
             if buffers := chain.stored_buffers(layer):
                 for name, value in weights(list(buffers)):
                     buffers[name].copy_(value)
+
+    def close(self) -> None:
+        """Frees the shards, in memory and on disk."""
+        self.states.clear()
+        self.spilled.close()
 
     def layer_on_first_rank(self, layer: int) -> dict[str, Tensor]:
         """Collects on rank 0 the weights that the layer is first to use, and its buffers.
@@ -115,7 +132,7 @@ class Shards:
         chain, tensors = self._chain, dict[str, Tensor]()
         for index, bundle in enumerate(chain.bundles):
             if bundle.layers[0] == layer and (whole := self._collect(index)) is not None:
-                tensors |= bundle.layout.views(whole)
+                tensors |= {name: bundle.value_of(name, part) for name, part in bundle.stored.views(whole).items()}
         owner = self._owners.holders([layer])[0]
         for name, buffer in chain.stored_buffers(layer).items():
             tensors[name] = buffer.to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -157,10 +174,10 @@ class Shards:
 
     def whole_weight(self, name: str) -> Tensor:
         """Returns a copy of a weight, in fp32 if it is trained. Every rank calls this."""
-        layout = self._chain.bundles[self._places[name][0]].layout
-        if layout.trainable:
+        bundle = self._chain.bundles[self._places[name][0]]
+        if bundle.layout.trainable:
             return self._whole(name, torch.float32, State.masters)
-        return self._whole(name, layout.dtype, lambda state, span: state.weights[span])
+        return bundle.value_of(name, self._whole(name, bundle.stored.dtype, lambda state, span: state.weights[span]))
 
     def whole_gradient(self, name: str) -> Tensor:
         """Returns an fp32 copy of a gradient from the last step, before clipping. Every rank calls this."""
@@ -182,39 +199,50 @@ class Shards:
     def _whole(self, name: str, dtype: torch.dtype, read: Callable[[State, slice], Tensor]) -> Tensor:
         """Puts a parameter's tensor together on every rank, from the part that `read` gives on each holder."""
         bundle, cuts = self._places[name]
-        whole = torch.empty(self._chain.parameters[name].shape, dtype=dtype)
+        encoding = self._chain.bundles[bundle].encodings.get(name)
+        whole = torch.empty((encoding.nbytes,) if encoding else self._chain.parameters[name].shape, dtype=dtype)
         for rank, entry in cuts:
             part = whole.view(-1)[entry.in_whole]
             if rank == self._world.rank:
-                part.copy_(read(self.states[bundle], entry.span))
+                part.copy_(read(self._state(bundle), entry.span))
             self._world.broadcast(part, rank)
         return whole
 
     def _collect(self, bundle: int) -> Tensor | None:
         """Returns the bundle's flat weights on rank 0, and None on the others, which send their shards there."""
         holders, world = self._holders[bundle], self._world
+        with world.together():  # a disk may fail
+            own = self._state(bundle).weights if world.rank in holders else torch.empty(0)
         if world.rank != 0:
             if world.rank in holders:
-                world.carry(self.states[bundle].weights.cpu(), world.rank, 0)
+                world.carry(own.cpu(), world.rank, 0)
             return None
         if holders == (0,):
-            return self.states[bundle].weights.cpu()
-        shard = self._chain.bundles[bundle].layout.shard(0, len(holders))
+            return own.cpu()
+        shard = self._chain.bundles[bundle].stored.shard(0, len(holders))
         whole = ops.pinned_empty((len(holders), shard.count), shard.dtype, pin=False)
         for holder, part in zip(holders, whole, strict=True):
             if holder == 0:
-                part.copy_(self.states[bundle].weights)
+                part.copy_(own)
             else:
                 world.carry(part, holder, 0)
         return whole.view(-1)
 
+    def _own_layout(self, bundle: int) -> Layout:
+        holders = self._holders[bundle]
+        return self._chain.bundles[bundle].stored.shard(holders.index(self._world.rank), len(holders))
+
+    def _state(self, bundle: int) -> State:
+        """Returns a shard to read from. For one on disk, that is a copy."""
+        return self.spilled.read(bundle) if bundle in self.spilled.layouts else self.states[bundle]
+
     def _bind(self, bundle: int, placement: Placement) -> None:
         """Points the parameters at where they are between uses."""
-        chain, layout, flat = self._chain, self._chain.bundles[bundle].layout, self.states[bundle].weights
-        whole = len(self._holders[bundle]) == 1
-        if not whole:
-            flat = torch.zeros((), dtype=layout.dtype).expand(layout.count)  # no rank has them all
-        elif bundle in placement.direct and chain.device.type == "cuda":
+        chain, layout = self._chain, self._chain.bundles[bundle].layout
+        # Whether this rank's memory has all their values.
+        whole = len(self._holders[bundle]) == 1 and bundle in self.states and not chain.bundles[bundle].encodings
+        flat = self.states[bundle].weights if whole else torch.zeros((), dtype=layout.dtype).expand(layout.count)
+        if whole and bundle in placement.direct and chain.device.type == "cuda":
             require(flat.is_pinned(), "An embedding could not be pinned, to be read in place. Use swap=prefetch.")
             flat = ops.cuda_host(flat)
         chain.bind(layout.views(flat))

@@ -29,6 +29,7 @@ def require_same_job(world: World, job: Prepared, identity: Mapping[str, Any] | 
         "lora.merge": config.lora.merge,
         "The release of transformers": version("transformers"),
         "swap": config.swap.name,
+        "Whether swap.disk is set": config.swap.disk is not None,
         **{f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},
         **{f"The module of {name}._target_": plugin and plugin.code for name, plugin in plugins.items()},
     }

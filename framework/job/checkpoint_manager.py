@@ -20,7 +20,7 @@ from framework.checkpoint.parts import Damaged
 from framework.checkpoint.trial import require_within_size_limit, try_checkpoint_disk, try_export_disk
 from framework.distributed.world import World
 from framework.engine.engine import Engine
-from framework.errors import HeadraceError, require
+from framework.errors import HeadraceError, require, warn_once
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared, layout_of
 from framework.model.hf.fingerprint import WeightDigests
@@ -127,7 +127,7 @@ class CheckpointManager:
         job, world, run, directory = self._job, self._world, self._output.path, self._output.directory
         exported = sum(weight.nbytes for weight in job.origin.base.parameters()) if job.config.lora.merge else 0
         form = job.config.optimizer.form
-        saved = [bundle.layout for bundle in job.chain.bundles if bundle.layout.trainable or self._frozen]
+        saved = [bundle.stored for bundle in job.chain.bundles if bundle.layout.trainable or self._frozen]
         total = sum(form.bytes_of(each.count, each.dtype, each.trainable, gradient=False) for each in saved)
         first_ranks, rooms = zip(*world.gather((directory.first_rank, directory.room())), strict=True)
         rooms = (rooms[0] - exported, *rooms[1:])
@@ -146,9 +146,7 @@ class CheckpointManager:
             outcome = f"Only {self._keep} will be kept" if self._keep else "None is saved, unless the run is stopped"
             log.warning("%s. %s.", problem, outcome)
         if room < 0:
-            log.warning(
-                "The disk of %s lacks %s for the model. Free that before the run ends.", run, format_size(-room)
-            )
+            warn_once(f"The disk of {run} lacks {format_size(-room)} for the model. Free that before the run ends.")
 
     def resume(self, engine: Engine, checkpoints: Sequence[Checkpoint], faults: dict[Path, str]) -> Progress:
         """Loads the newest whole checkpoint into the engine, and returns its progress, or step 0 if there is none.
@@ -196,7 +194,8 @@ class CheckpointManager:
 
         def add(directory: CheckpointDirectory) -> Checkpoint:
             start = time.perf_counter()
-            checkpoint = directory.add(progress.step, pieces, files, describe)
+            on_disk = engine.pieces_on_disk() if self._frozen else ()
+            checkpoint = directory.add(progress.step, pieces, files, describe, on_disk)
             log.info("Saved %s%s", checkpoint.folder, _rate(checkpoint.manifest, start))
             return checkpoint
 
@@ -254,6 +253,8 @@ class CheckpointManager:
             "precision": config.train.precision,
             "seed": config.train.seed,
             "lora": asdict(config.lora),
+            "quantize": config.model.quantize,
+            "is_quantized": self._job.origin.is_quantized,
         }
 
     def _layout(self, engine: Engine) -> dict[str, Any]:

@@ -33,6 +33,7 @@ PATH_KEYS = (
     "data.train",
     "data.eval",
     "data.chat_template",
+    "swap.disk",
     "output_dir",
     "plugin_dir",
 )
@@ -54,7 +55,7 @@ def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
     With no model and no data, it gives a small demonstration.
     """
     plain = _composed(overrides, recipe)
-    model_keys = [value for key, value in plain["model"].items() if key != "kernels"]
+    model_keys = [value for key, value in plain["model"].items() if key not in ("kernels", "quantize")]
     if not any((*model_keys, plain["data"]["train"], plain["data"]["eval"])):
         plain = _composed([*overrides, "model=tiny"], recipe, "demonstration")
         require(plain["data"]["train"], "Give model.path and data.train")

@@ -21,7 +21,7 @@ _DIGESTS = ("data.train", "model.path")
 _SHOWN = 4
 _RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key
 _ASKED_TO_PACK = "asked to pack"  # which the model may not have allowed. It is no part of what must be the same
-_ADDED = {"lora.experts": False}  # what runs had before there were these keys
+_ADDED = {"lora.experts": False, "model.quantize": None}  # what runs had before there were these keys
 _OLD_RULES = (
     "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
     "file may give other tokens now."
@@ -34,6 +34,7 @@ def identity_of(job: Prepared) -> dict[str, Any]:
     sections = {name: vars(getattr(config, name)) for name in ("lora", "optimizer", "lr_schedule")}
     facts = {
         "model.path": job.origin.fingerprint(),
+        "model.quantize": config.model.quantize,
         "model.router_loss": router.coefficient if router else 0,
         **_flat(_MODEL, config_values(job.origin.base)),
         "data.train": job.corpus.train.digest,

@@ -153,6 +153,7 @@ def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Or
     make_chain = chain_with_kernels if config.model.kernels else TokenChain
     chain = make_chain(origin.model, device, bool(train.compile), origin.router_loss())
     require_causal(chain)
+    chain.pack(origin.encodings)
     total = base.num_parameters()
     trained = sum(weight.numel() for weight in chain.parameters.values() if weight.requires_grad)
     require(trained, "train.freeze leaves no parameter to train")

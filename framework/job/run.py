@@ -138,9 +138,13 @@ def _train(
         return not changed_keys(then, identity, retune=True)
 
     manager = CheckpointManager(job, identity, world, output, past.newest, is_same_job)
-    manager.check_room(saves=past.progress.step < last_of(job, past.progress).step)
+    saves = past.progress.step < last_of(job, past.progress).step
+    manager.check_room(saves)
     manager.try_disk()
     engine = build_engine(job.chain, job.objective, manager.first_weights, world, job.settings)
+    stack.callback(engine.release_disk)  # after a failure too, when the rest is left for the exit to free
+    if any(plan.training.placement.on_disk for plan in engine.planned.plans):
+        manager.check_room(saves)  # the weights may have gone to the same disk
     manager.settle_digests()
     _describe(job, engine)
     start = manager.resume(engine, past.checkpoints, past.faults)

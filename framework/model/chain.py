@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from framework.errors import require
 from framework.model.batch import Feed, Limits
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
+from framework.model.bundle import Bundle
+from framework.model.encodings.encoding import Encoding
 from framework.model.router import Router, Routing
 from framework.model.tensors import aliases, caches_restored, install, substituted
 from framework.model.tracing.masks import configs_around, without_masks
@@ -25,16 +27,6 @@ from framework.store.layout import Layout
 
 Batch = TypeVar("Batch")
 Fed = TypeVar("Fed", bound=Feed)
-
-
-@dataclass(frozen=True)
-class Bundle:
-    """Parameters that share flat buffers: those of the same layers, dtype and trainability."""
-
-    layers: tuple[int, ...]  # that use them
-    layout: Layout
-    gathered: bool  # whether they are tables that the stem only looks rows up in
-    fused: bool  # whether the fused AdamW updates it, or the user's optimizer
 
 
 class Chain(ABC, Generic[Batch, Fed]):
@@ -54,6 +46,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         self.blocks = [model.get_submodule(name) for name in blocks]
         self.head = len(self.blocks) + 1
         self.parameters: dict[str, Tensor] = {name: model.get_parameter(name) for name in self.structure.users}
+        self._encodings: Mapping[str, Encoding] = {}
         self.bundle(unfused=())
         self.replay = Replay()
         self.paused: frozenset[str] = frozenset()  # trainable parameters that get no gradient for now
@@ -142,12 +135,18 @@ class Chain(ABC, Generic[Batch, Fed]):
             layers = self.structure.users[name]
             gathered = name in self.structure.gathered
             fused = name not in unfused
-            groups[layers, gathered, fused, parameter.dtype, parameter.requires_grad][name] = parameter
-        bundles = [
-            Bundle(layers, Layout.of(members), gathered, fused)
-            for (layers, gathered, fused, *_), members in groups.items()
-        ]
+            packed = name in self._encodings
+            groups[layers, gathered, fused, packed, parameter.dtype, parameter.requires_grad][name] = parameter
+        bundles = []
+        for (layers, gathered, fused, packed, *_), members in groups.items():
+            encodings = {name: self._encodings[name] for name in members if packed}
+            bundles.append(Bundle(layers, Layout.of(members), gathered, fused, encodings))
         self.bundles = sorted(bundles, key=lambda bundle: bundle.layers)
+
+    def pack(self, encodings: Mapping[str, Encoding]) -> None:
+        """Has these frozen parameters stored packed, in bundles of their own. The engine then loads their bytes."""
+        self._encodings = encodings
+        self.bundle(unfused=[name for bundle in self.bundles if not bundle.fused for name in bundle.layout.names])
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         """Puts these tensors into the model, as the parameters or buffers of those names."""

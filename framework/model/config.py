@@ -21,6 +21,7 @@ class ModelConfig:
     trust_remote_code: bool = False
     router_loss: float | None = None
     kernels: bool = True  # whether faster kernels may replace parts of the model's own code
+    quantize: str | None = None  # the format that the blocks' frozen matrices are packed in as they load
 
     def __post_init__(self) -> None:
         if self.init is not None:
@@ -28,6 +29,8 @@ class ModelConfig:
         require(
             0 <= (self.router_loss or 0) < math.inf, f"model.router_loss is {self.router_loss}, but must be 0 or more"
         )
+        if self.quantize is not None:
+            require_choice("model.quantize", self.quantize, ("nf4", "mxfp4", "fp8"))
         require(self.path != "", "model.path is empty")
         require(self.path or self.init != "pretrained", "model.init=pretrained needs a model.path")
         require(self.path or self.uses_shape, "Give a model.path, or a preset such as model=tiny")

@@ -12,6 +12,7 @@ from framework.distributed import machine
 from framework.distributed.world import World
 from framework.errors import HeadraceError, require, warn_once
 from framework.ops.device import free_memory, total_memory
+from framework.plan.passes.spilling import bytes_spared, spillable
 from framework.plan.profile import Profile
 from framework.profiling.settings import Settings
 from framework.sizes import format_size
@@ -19,6 +20,8 @@ from framework.store.state import Form
 
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
 _HEADROOM = 1 << 30  # for kernels that load later and the like, which torch's allocator does not see
+_SLACK = 64 << 20  # by which a process may grow between being measured and being checked
+_RESERVE = 0.1  # of the free host memory, which is left to the system when the disk can take the rest
 
 
 def device_budget(world: World, asked: int | None) -> int | None:
@@ -40,6 +43,16 @@ def host_share(world: World, asked: int | None) -> int:
     """Returns this rank's even share of the host memory that its machine can still give."""
     needs, held, supply = _machines(world, 0, asked)[socket.gethostname()]
     return max(supply - held, 0) // len(needs)
+
+
+def spill_threshold(world: World, asked: int | None, profile: Profile) -> int:
+    """Returns the host memory past which this rank's frozen weights go to the disk. Every rank calls this.
+
+    The rest is filled to the brim, so room must be left for a layer to pass through as it loads or is exported.
+    """
+    free = host_share(world, None)
+    largest = max(max(bundle.weight_bytes, bundle.decoded_bytes) for bundle in profile.bundles)
+    return min(host_share(world, asked) - _SLACK, free - max(int(_RESERVE * free), 3 * largest))
 
 
 def check_host_budget(world: World, need: int, asked: int | None, spared: Mapping[str, float] | None = None) -> None:
@@ -69,7 +82,10 @@ def savings(profile: Profile, settings: Settings) -> dict[str, float]:
         return sum(form.bytes_of(bundle.count, _DTYPES[bundle.itemsize], gradient=gradient) for bundle in trained)
 
     now = size(form, not settings.early)
+    frozen = spillable(profile, range(profile.head))
+    whole = replace(profile, bundles=tuple(replace(bundle, shards=1) for bundle in profile.bundles))
     sizes = {
+        "swap.disk=FOLDER": 0 if settings.swap.disk else bytes_spared(whole, frozen),
         "train.update=early train.clip_norm=null": now - size(form, False),
         "optimizer.moments=8bit": now - size(replace(form, eight_bit=True), not settings.early),
         "optimizer.weights=stochastic": now - size(replace(form, stochastic=True), not settings.early),

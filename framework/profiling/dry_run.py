@@ -39,7 +39,8 @@ class Basis:
         profile = estimated_profile(chain, settings.limits, hardware, settings.optimizer.form)
         workspace = Workspace.around(estimated_temporaries(chain, settings.limits, profile))
         host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
-        return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates))
+        spill_above = host if settings.swap.disk else None
+        return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates, spill_above=spill_above))
 
     def measured(self, chain: TokenChain, objective: Objective, settings: Settings, threads: int) -> "Basis":
         """Returns the basis with the layers' times and memory measured on the chain's device."""
@@ -140,5 +141,5 @@ def likely_seconds(chain: TokenChain, settings: Settings, replicas: int, device_
 def _cautious_basis(chain: TokenChain, settings: Settings, device_budget: int) -> Basis:
     """Returns an estimated basis with a margin on the workspace, and no limit on host memory."""
     basis = Basis.estimated(chain, settings, _FAST, device_budget)
-    room = replace(basis.room, workspace=int(basis.room.workspace * _WORKSPACE_MARGIN), host=None)
+    room = replace(basis.room, workspace=int(basis.room.workspace * _WORKSPACE_MARGIN), host=None, spill_above=None)
     return replace(basis, room=room)

@@ -1,11 +1,12 @@
 """What a model costs, worked out from its shapes alone, for hardware that is absent or not yet measured."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework.errors import require
 from framework.model.batch import Limits
-from framework.model.chain import Bundle, Chain
+from framework.model.bundle import Bundle
+from framework.model.chain import Chain
 from framework.model.tokens import TokenChain
 from framework.model.transforms.tiling import Tiled
 from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
@@ -33,6 +34,7 @@ class Hardware:
     link: str = "pcie4"
     cores: int = 16
     peer_link: float | None = None  # GB/s between two GPUs; by default, that of `link`
+    disk_rate: float = 3.0  # GB/s from `swap.disk`, which the ranks share
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -46,7 +48,10 @@ class Hardware:
         link = LINKS[self.link]
         on_device = self.tflops * 1e12 * _BYTES_PER_FLOP / 2
         peer = self.peer_link * 1e9 if self.peer_link else link
-        return Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6, peer=peer, latency=_LATENCY)
+        disk = self.disk_rate * 1e9 / self.gpus
+        return Rates(
+            link, link, update, on_device, busy_link=0.7, busy_update=0.6, peer=peer, latency=_LATENCY, disk=disk
+        )
 
 
 def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Form = FULL) -> Profile:
@@ -54,6 +59,8 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Fo
 
     def described(bundle: Bundle) -> BundleProfile:
         count, dtype = bundle.layout.count, bundle.layout.dtype
+        if bundle.encodings:
+            return BundleProfile(bundle.layers, bundle.stored.count, 1, False, decoded_bytes=count * dtype.itemsize)
         spared = (FULL.bytes_of(count, dtype) - form.bytes_of(count, dtype)) / count
         return BundleProfile(
             bundle.layers, count, dtype.itemsize, bundle.layout.trainable, bundle.gathered, spared=spared
@@ -66,6 +73,10 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Fo
         if isinstance(chain, TokenChain)
         else _module_layers(chain, limits, speed)
     )
+    for bundle in (bundle for bundle in bundles if bundle.decoded_bytes):
+        layer = layers[bundle.layers[0]]
+        seconds = (bundle.count + bundle.decoded_bytes) / hardware.rates.device_update
+        layers[bundle.layers[0]] = replace(layer, decoding=layer.decoding + seconds)
     head_has_state = bool(chain.stored_buffers(chain.head))
     return Profile(tuple(layers), tuple(bundles), pooled=chain.router is not None, head_has_state=head_has_state)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from framework import ops
 from framework.model.batch import Feed, Limits
+from framework.model.bundle import Bundle
 from framework.model.chain import Chain
 from framework.model.compiler import with_workers
 from framework.model.tensors import substituted
@@ -22,6 +23,7 @@ from framework.profiling.budget import explaining_out_of_memory
 from framework.profiling.estimates import MIB, with_gaps
 from framework.profiling.stopwatch import TimingCache, seconds_of
 from framework.sizes import round_up
+from framework.store.layout import Layout
 
 _ROUNDING = 256 * MIB  # what the CUDA allocator may add by rounding each long-lived block up to a segment
 _SECONDS = 0.3  # of a block's timing: long enough for a GPU to settle at the clock that it can sustain
@@ -92,11 +94,15 @@ class LayerProfiler:
             return profile
         feed = chain.largest(self._limits)
         found: dict[object, tuple[Passes | None, int]] = {}
+        decoding: dict[object, float | None] = {}
         with own_random_state(chain.device), torch.no_grad():
             for layer in layers:
                 kind = self._kinds[layer] = self._kind(feed, layer)
                 if kind not in found:
                     found[kind] = self._measure(feed, layer, kind, keep)
+                    decoding[kind] = None if keep else self._measure_decoding(layer, kind)
+                if seconds := decoding[kind]:
+                    measured[layer] = replace(measured[layer], decoding=seconds)
                 passes, kept_bytes = found[kind]
                 if passes and keep:
                     measured[layer] = replace(measured[layer], keeping=passes, kept_bytes=kept_bytes)
@@ -118,7 +124,34 @@ class LayerProfiler:
         weights = tuple((weight.shape, weight.dtype, weight.requires_grad) for weight in block.parameters())
         sides = tuple(getattr(leaf, "shape", None) for leaf in tree_leaves(chain.sides(feed)[layer - 1]))
         parts = tuple((type(part).__name__, getattr(part, "sliding_window", None)) for part in block.modules())
-        return parts, weights, sides, chain.shape(feed, layer)
+        encodings = [encoding for bundle in self._packed(layer) for encoding in bundle.encodings.values()]
+        return parts, weights, sides, chain.shape(feed, layer), *encodings
+
+    def _packed(self, layer: int) -> list[Bundle]:
+        return [bundle for bundle in self._chain.bundles if bundle.encodings and bundle.layers[0] == layer]
+
+    def _measure_decoding(self, layer: int, kind: object) -> float | None:
+        """Returns the seconds that the layer's packed weights take to decode, if it has any and times are wanted."""
+        chain, device = self._chain, self._chain.device
+
+        def zeros(layout: Layout) -> Tensor:
+            return torch.zeros(layout.count, dtype=layout.dtype, device=device)
+
+        buffers = [(bundle, zeros(bundle.stored), zeros(bundle.layout)) for bundle in self._packed(layer)]
+        if not buffers:
+            return None
+
+        def decode() -> None:
+            for bundle, packed, values in buffers:
+                bundle.decode(packed, values, chain.compiled)
+
+        decode()  # which compiles it
+        if device.type == "cuda":
+            self._peaks.append((kind, peak_of(decode, device)))
+        if not self._timed:
+            return None
+        cache = TimingCache(device, 1, self._rank, "decoding", kind, chain.compiled)
+        return (cache.get() or cache.put([seconds_of(decode, device, _SECONDS / 10)]))[0]
 
     def _measure(self, feed: Feed, layer: int, kind: object, keep: bool) -> tuple[Passes | None, int]:
         """Returns the layer's times, if they are wanted, and the bytes that it keeps between its passes."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 from framework import ops
@@ -20,6 +21,7 @@ from framework.ops.device import held_memory, limit_memory
 from framework.plan.arrangement import Arrangement
 from framework.plan.ownership import Owners
 from framework.plan.passes.balance import choose_owners
+from framework.plan.passes.spilling import bytes_spared, spillable
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
 from framework.plan.plugins.plugin import blaming_programs
@@ -30,7 +32,7 @@ from framework.plan.timeline import Timeline
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
-from framework.profiling.rates import measure_rates
+from framework.profiling.rates import measure_disk, measure_rates
 from framework.profiling.settings import Settings
 from framework.sizes import count_of
 
@@ -54,11 +56,17 @@ class Planned:
         """Returns the device memory that the rank will take, with its workspace."""
         return self.plans[rank].footprint.device + self.rooms[rank].workspace
 
+    def disk_bytes(self, rank: int) -> int:
+        """Returns the size of the rank's weights that stay on disk."""
+        bundles = self.planner.profile.bundles
+        return sum(bundles[bundle].shard_bytes for bundle in self.plans[rank].training.placement.on_disk)
+
     @property
     def arrangement(self) -> Arrangement:
         """The choices that a checkpoint saves, so that a resumed job can repeat them."""
         planner = self.planner
-        placements = tuple(self.plans[rank].training.placement for rank in planner.owners.first_replica)
+        programs = (self.plans[rank].training for rank in planner.owners.first_replica)
+        placements = tuple(replace(program.placement, on_disk=frozenset()) for program in programs)
         return Arrangement(planner.owners.positions, placements, planner.micro_batches if planner.rounds > 1 else None)
 
     @property
@@ -69,7 +77,10 @@ class Planned:
 
     @property
     def micro_batches_to_hide_uploads(self) -> int:
-        """How many micro-batches a step needs for every rank's forward passes to outlast its uploads of weights."""
+        """How many micro-batches a step needs for every rank's forward passes to outlast its uploads of weights.
+
+        That includes their reads from the disk.
+        """
         profile, counts = self.planner.profile, [1]
         for rank in self.planner.owners.first_replica:
             rates, placement = self.rooms[rank].rates, self.plans[rank].training.placement
@@ -78,7 +89,8 @@ class Planned:
             forward = sum(profile.layers[block].recomputing.forward for block in blocks)
             if rates and forward:
                 size = sum(profile.bundles[bundle].shard_bytes for bundle in streamed)
-                counts.append(math.ceil(size / (rates.upload * rates.busy_link) / forward))
+                seconds = max(size / (rates.upload * rates.busy_link), self.disk_bytes(rank) / rates.disk)
+                counts.append(math.ceil(seconds / forward))
         return max(counts)
 
     @cached_property
@@ -181,7 +193,8 @@ def _measure_and_assign_owners(
     # A hopeless job is refused before the minute that measuring may take.
     may_be_resident = device.type == "cuda" and (settings.swap.searches or settings.swap.name == "resident")
     on_device = device_budget if may_be_resident else 0
-    least = max(planner.least_state(world.rank) - (on_device or 0), 0)
+    frozen = spillable(profile, planner.owners.layers_of(world.rank)) if settings.swap.disk else []
+    least = max(planner.least_state(world.rank) - bytes_spared(planner.profile, frozen) - (on_device or 0), 0)
     budget.check_host_budget(world, least, settings.swap.host_bytes, budget.savings(profile, settings))
 
     log.info("Measuring the layers, and placing them")
@@ -194,6 +207,8 @@ def _measure_and_assign_owners(
     rates = None
     if timed or choosing_owners:
         rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form)
+        if settings.swap.disk:
+            rates = replace(rates, disk=measure_disk(world, Path(settings.swap.disk)))
     profile = _merged_profile(world, profile, layers)
     first_rank_rates = world.gather(rates)[0]  # so that all ranks choose the same owners
     return planners_for(profile, settings, world.depth, world.replicas, first_rank_rates), profiler, rates
@@ -211,6 +226,7 @@ def _choose_placements(
     device, profile = world.device, planners[0].profile
     layers = planners[0].owners.layers_of(world.rank)
     host = budget.host_share(world, settings.swap.host_bytes)
+    spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile) if settings.swap.disk else None
     if device.type == "cpu" and device_budget is None and settings.swap.searches:
         device_budget = host // 2  # the "device" is host memory too
 
@@ -218,7 +234,7 @@ def _choose_placements(
         """Tries the preferred placements, then the policy's. Replicas share a room, and so choose alike."""
         temporaries = profiler.workspace(layers, planner.micro_batches).total
         workspace = held_memory(device) + temporaries if device.type == "cuda" else 0
-        local_room = Room(device_budget, workspace, host, rates, device_is_host=device.type == "cpu")
+        local_room = Room(device_budget, workspace, host, rates, device.type == "cpu", spill_above)
         room = tightest(world.gather_replicas(local_room))
         policy = settings.swap.policy
         with world.together():
@@ -255,7 +271,9 @@ def tightest(rooms: Sequence[Room]) -> Room:
     budgets = [room.budget for room in rooms if room.budget is not None]
     hosts = [room.host for room in rooms if room.host is not None]
     workspace = max(room.workspace for room in rooms)
-    return replace(rooms[0], budget=min(budgets, default=None), host=min(hosts, default=None), workspace=workspace)
+    room = replace(rooms[0], budget=min(budgets, default=None), host=min(hosts, default=None), workspace=workspace)
+    thresholds = [room.spill_above for room in rooms if room.spill_above is not None]
+    return replace(room, spill_above=min(thresholds, default=None))
 
 
 def _merged_profile(world: World, profile: Profile, measured: Sequence[int]) -> Profile:
@@ -272,7 +290,9 @@ def _merged_profile(world: World, profile: Profile, measured: Sequence[int]) -> 
         seen = [report[layer] for report in reports if layer in report]
         recomputing = mean([report.recomputing for report in seen])
         keeping = mean([report.keeping for report in seen])
-        return LayerProfile(seen[0].input_bytes, recomputing, keeping, max(report.kept_bytes for report in seen))
+        kept_bytes = max(report.kept_bytes for report in seen)
+        decoding = statistics.fmean(report.decoding for report in seen)
+        return LayerProfile(seen[0].input_bytes, recomputing, keeping, kept_bytes, decoding)
 
     return replace(profile, layers=tuple(map(merged, range(len(profile.layers)))))
 
@@ -305,5 +325,7 @@ def _warn_of_waste(planner: Planner, settings: Settings) -> None:
             f"A step's {count_of(count, 'micro-batch does', 'micro-batches do')} not divide among {replicas} replicas, "
             "so some wait for the others. Change train.batch_size or train.micro_batch_size."
         )
+    if settings.swap.disk and not spillable(planner.profile, range(planner.profile.head)):
+        warn_once("swap.disk holds only the blocks' frozen weights, and there are none, so it has no effect.")
     if settings.swap.name == "direct" and any(b.gathered and not b.readable_in_place for b in planner.profile.bundles):
         warn_once("With parallel.data no rank has a whole embedding to read in place, so swap=direct streams it.")

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -19,6 +20,7 @@ from framework.ops.streams import Stream
 from framework.plan.profile import Rates
 from framework.plan.program import Channel
 from framework.profiling.stopwatch import TimingCache, seconds_of
+from framework.store.disk import measure_read_rate
 from framework.store.layout import Entry, Layout
 from framework.store.state import FULL, Form, State
 
@@ -38,6 +40,17 @@ def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
     if not all(world.gather(values is not None)) or values is None:
         values = cache.put([*_measure(world, dtype, form), *_between_ranks(world)])
     return Rates(*values)
+
+
+def measure_disk(world: World, folder: Path) -> float:
+    """Returns the rate at which this rank reads from the folder while all others do. Every rank calls this."""
+    machines = world.gather(socket.gethostname())
+    cache = TimingCache(world.device, 1, "disk", str(folder.resolve()), machines, world.rank)
+    values = cache.get()
+    if not all(world.gather(values is not None)) or values is None:
+        with world.together():
+            values = cache.put([measure_read_rate(folder)])
+    return values[0]
 
 
 def measure_alone(world: World, dtype: torch.dtype) -> Rates:

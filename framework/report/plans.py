@@ -18,6 +18,7 @@ _DELAYS = {
     Delay.UPDATES: "optimizer updates",
     Delay.PIPELINE: "pipeline bubbles",
     Delay.LAUNCHES: "Python overhead",
+    Delay.DISK: "the disk",
 }
 
 Groups = Mapping[str, Collection[int]]  # a phrase, and the layers or bundles that it is true of
@@ -36,6 +37,7 @@ def describe_rank(planned: Planned, rank: int, *, on_gpu: bool = False, lora: bo
     yield from _memory(planned, rank, device)
     topics = {
         "weights": _weights(profile, layers, placement, device),
+        "packed": _packing(profile, layers),
         "sharded": _sharding(profile, layers),
         "optimizer": _updates(profile, layers, placement, device, "adapters" if lora else "weights"),
         "activations": _activations(profile, layers, placement),
@@ -69,18 +71,28 @@ def _memory(planned: Planned, rank: int, device: str) -> Iterator[str]:
         "workspace": room.workspace,
     }
     yield _line(device, ", ".join(f"{format_size(size)} {name}" for name, size in parts.items() if size))
+    if room.spill_above is not None:
+        on_disk = planned.disk_bytes(rank)
+        use = f"{format_size(on_disk)} of frozen weights" if on_disk else "not needed"
+        yield _line("disk", f"{use}; it reads {room.rates.disk / 1e9:.2g} GB/s" if room.rates else use)
 
 
 def _weights(profile: Profile, layers: list[int], placement: Placement, device: str) -> Groups:
     bundles = set(profile.bundles_of(layers))
-    streamed = bundles - placement.resident - placement.direct
+    streamed = bundles - placement.resident - placement.direct - placement.on_disk
     groups = {
         f"stay on the {device}": placement.resident,
         "are read in place from host memory": placement.direct,
         "stream from host memory, and stay for the backward pass": streamed & placement.held,
         "stream from host memory for each pass": streamed - placement.held,
+        "stream from the disk": placement.on_disk,
     }
     return _by_layer(profile, layers, groups, among=bundles)
+
+
+def _packing(profile: Profile, layers: list[int]) -> Groups:
+    packed = [layer for layer in layers if any(profile.bundles[at].decoded_bytes for at in profile.bundles_of([layer]))]
+    return {"until just before a pass": packed}
 
 
 def _sharding(profile: Profile, layers: list[int]) -> Groups:
@@ -138,6 +150,8 @@ def lost_shares(timelines: Sequence[Timeline]) -> dict[Delay, float]:
         lost[Delay.PIPELINE] += seconds - timeline.seconds  # a rank that ends early waits for the others
         for delay in Delay:
             shares[delay] += lost[delay] / seconds / len(timelines)
+    if not any(timeline.program.placement.on_disk for timeline in timelines):
+        del shares[Delay.DISK]
     return shares
 
 
@@ -161,10 +175,11 @@ def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size
     delay = worst if shares[worst] > _NOTABLE else None
     bottleneck = _DELAYS[delay] if delay else "compute"
     yield _line("bottleneck", f"{bottleneck}. To go faster: {_remedies(planned, delay, limits.rows)}")
-    if delay is Delay.TRANSFERS and planned.planner.rounds == 1:
+    if delay in (Delay.TRANSFERS, Delay.DISK) and planned.planner.rounds == 1:
         hiding = planned.micro_batches_to_hide_uploads * limits.rows * planned.planner.owners.replicas
         if hiding > batch_size:
-            yield _line("", f"a train.batch_size of about {hiding} would hide the weights' uploads behind compute")
+            what = "the disk" if delay is Delay.DISK else "the weights' uploads"
+            yield _line("", f"a train.batch_size of about {hiding} would hide {what} behind compute")
 
 
 def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> str:
@@ -177,6 +192,7 @@ def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> s
     remedies = {
         Delay.UPDATES: ["more CPU cores", "more GPU memory", larger, "" if planner.early else "train.update=early"],
         Delay.TRANSFERS: [larger, "more GPU memory", "a faster PCIe link"],
+        Delay.DISK: [larger, "more host memory", "a faster disk"],
         Delay.PIPELINE: [larger, smaller, "a larger parallel.data"],
         None: ["more GPU memory, to recompute less" if recomputes else "", "more or faster GPUs"],
     }

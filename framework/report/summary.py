@@ -34,5 +34,5 @@ class Summary(Reporter):
             speed += f" ({self._flops / self._seconds:.3g} model TFLOP/s on each rank)"
             log.info("After the first step: %.3g s a step, %s", self._seconds / self._steps, speed)
         if self._lost:
-            shares = {delay: sum(lost[delay] for lost in self._lost) / len(self._lost) for delay in Delay}
+            shares = {delay: sum(lost[delay] for lost in self._lost) / len(self._lost) for delay in self._lost[0]}
             log.info("Of that time, compute lost %s", describe_losses(shares))

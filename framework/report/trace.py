@@ -9,7 +9,7 @@ from pathlib import Path
 
 from framework.checkpoint.disk import free_name
 from framework.errors import warn_once
-from framework.plan.program import COMPUTE, DOWNLOAD, OPTIMIZER, UPLOAD, Action, Kind
+from framework.plan.program import COMPUTE, DISK, DOWNLOAD, OPTIMIZER, UPLOAD, Action, Kind
 from framework.plan.timeline import Span, Timeline
 
 log = logging.getLogger(__name__)
@@ -19,15 +19,17 @@ TRACE, PICTURE = "trace.json", "timeline.svg"
 # The other kinds of action, such as ACQUIRE, only wait or repoint, and are not drawn.
 _LEGEND = {
     "forward": ("#58a6e8", (Kind.FORWARD,)),
+    "decode": ("#3cb8b2", (Kind.DECODE,)),
     "loss": ("#b07ad6", (Kind.LOSS,)),
     "backward": ("#2b6cc4", (Kind.BACKWARD, Kind.SUM, Kind.FINISH)),
+    "read": ("#8fb33a", (Kind.READ,)),
     "upload": ("#3fa564", (Kind.FETCH, Kind.RESTORE)),
     "download": ("#dba528", (Kind.OFFLOAD,)),
     "update": ("#e0604f", (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY)),
     "message": ("#a58a74", (Kind.SEND, Kind.RECEIVE, Kind.GATHER, Kind.SCATTER)),
 }
 _COLOUR_OF = {kind: colour for colour, kinds in _LEGEND.values() for kind in kinds}
-_ROWS = (COMPUTE, UPLOAD, DOWNLOAD, OPTIMIZER, "relay", "messages")
+_ROWS = (COMPUTE, DISK, UPLOAD, DOWNLOAD, OPTIMIZER, "relay", "messages")
 _INK = "#79818b"  # about as far from white as from black
 _WIDTH, _RIGHT_MARGIN, _ROW_HEIGHT, _BAR_HEIGHT, _LETTER_WIDTH = 880, 24, 24, 17, 8  # in pixels
 _GRAIN = 0.3  # the narrowest bar or gap

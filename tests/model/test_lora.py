@@ -14,7 +14,7 @@ from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
 from framework.model.transforms.lora import first_factor
 from tests.support.jobs import Job, train_plainly
-from tests.support.launching import base_job, metrics, run_on
+from tests.support.launching import metrics, run_on, saved
 
 CPU = torch.device("cpu")
 LOAD = transformers.AutoModelForCausalLM.from_pretrained
@@ -32,12 +32,6 @@ class Adapted(Job):
             if "lora_A" in name:
                 weight.data = first_factor(name, weight.shape, self.seed)
         return model
-
-
-def saved(folder, job, *more):
-    words, _ = base_job(folder, job)
-    paths = [f"model.path={folder}/base", f"output_dir={folder}/run"]
-    return [*words, *paths, *(f"data.{key}={folder}/rows.jsonl" for key in ("train", "eval")), *more]
 
 
 @pytest.mark.parametrize(

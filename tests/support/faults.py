@@ -114,7 +114,7 @@ class Poison:
     def in_slots(executor, run, action):
         """A GPU cannot compute on the store. The CPU can, which would hide a weight that has not arrived."""
         for buffer in action.reads:
-            if buffer.role is Role.WEIGHTS:
+            if buffer.role in (Role.WEIGHTS, Role.DECODED):
                 layout = executor.chain.bundles[buffer.owner].layout
                 views = layout.views(executor.memory.flat(run.program, buffer))
                 if any(executor.chain.parameters[name].data_ptr() != view.data_ptr() for name, view in views.items()):

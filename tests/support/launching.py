@@ -59,6 +59,13 @@ def base_job(folder, job=None):
     return words.split(), check
 
 
+def saved(folder, job, *more):
+    """Like `base_job`, with paths that hold in any rank's working directory."""
+    words, _ = base_job(folder, job)
+    paths = [f"model.path={folder}/base", f"output_dir={folder}/run"]
+    return [*words, *paths, *(f"data.{key}={folder}/rows.jsonl" for key in ("train", "eval")), *more]
+
+
 def run_on(world, words, replicas=1):
     """In this process, which is one of the world's ranks."""
     return jobs.run(compose(words), world.on_mesh(replicas) if replicas > 1 else world)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -25,3 +26,9 @@ class Encoding(ABC):
     @abstractmethod
     def decode(self, packed: Tensor, out: Tensor, compiled: bool = False) -> None:
         """Fills `out`, which is contiguous and on the device of `packed`. Temporaries stay small, whatever its size."""
+
+    def decoded(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns the parameter's values in a new tensor."""
+        values = torch.empty(self.shape, dtype=dtype, device=packed.device)
+        self.decode(packed, values)
+        return values

@@ -30,13 +30,18 @@ def initialize_buffers(model: Any) -> None:
         install(model, _initialized(model, buffers))
 
 
-def random_weights(model: Any, seed: int, device: torch.device, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+def random_weights(
+    model: Any, seed: int, device: torch.device, names: Sequence[str], dtype: torch.dtype = torch.float32
+) -> Iterator[tuple[str, Tensor]]:
     """Yields the named parameters as the model's own initialisers draw them.
 
     They are seeded by name, so a layer starts the same on whichever rank owns it.
     """
     shapes = {name: parameter.shape for name, parameter in model.named_parameters() if name in names}
-    blank = {name: torch.nn.Parameter(torch.full(shape, math.nan, device=device)) for name, shape in shapes.items()}
+    blank = {
+        name: torch.nn.Parameter(torch.full(shape, math.nan, dtype=dtype, device=device))
+        for name, shape in shapes.items()
+    }
     with own_random_state(device):
         generator(device).manual_seed(seed_from(seed, *shapes))
         values = _initialized(model, blank)

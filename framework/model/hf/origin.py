@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 
 from framework.model.config import ModelConfig
+from framework.model.encodings.encoding import Encoding
+from framework.model.encodings.quantize import encode
 from framework.model.hf.conversion import StoredWeights, as_stored, stored_together
 from framework.model.hf.fingerprint import fingerprint_of
 from framework.model.hf.initialize import random_weights
-from framework.model.hf.source import find_file, weight_files
+from framework.model.hf.source import find_file, open_model, weight_files
 from framework.model.router import configured_coefficient
 from framework.model.tracing.standins import asks_for_router_logits
-from framework.model.transforms.lora import Adapter
+from framework.model.transforms.lora import Adapter, base_name
+from framework.model.transforms.quantizing import choose_encodings
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +46,36 @@ class Origin:
         """The skeleton that is trained."""
         return self.adapter.model if self.adapter else self.base
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the model's config says that its checkpoint is quantized."""
+        return getattr(self.base, "_stored_quantization", None) is not None
+
+    def reading(self, path: str, is_quantized: bool) -> "Origin":
+        """Returns the same model with its first weights from the checkpoint at `path`."""
+        config = replace(self.config, path=path, init="pretrained")
+        if is_quantized:  # only that checkpoint's own config says how
+            self.base._stored_quantization = open_model(config, self.base.dtype)._stored_quantization
+        return replace(self, config=config)
+
     def weights(self) -> Weights:
-        """Returns the function that yields the first weights of `model`: read or drawn, with any new adapters."""
-        base = self._base_weights
+        """Returns the function that yields the first weights of `model`: read or drawn, with any new adapters.
+
+        Those that have `encodings` come as their packed bytes.
+        """
+        base = self._packed_weights if self.encodings else self._base_weights
         return functools.partial(self.adapter.weights, base) if self.adapter else base
+
+    @cached_property
+    def encodings(self) -> dict[str, Encoding]:
+        """The parameters of `model` that are stored packed. Ask only once all that is to be frozen has been."""
+        if not (self._published or self.config.quantize):
+            return {}
+        own = self.base.state_dict().keys()
+        parameters = {name: weight for name, weight in self.model.named_parameters() if base_name(name) in own}
+        frozen = {base_name(name): name for name, weight in parameters.items() if not weight.requires_grad}
+        chosen = choose_encodings(self.base, frozen.keys(), self._published, self.config.quantize)
+        return {frozen[name]: encoding for name, encoding in chosen.items()}
 
     def first_columns(self, name: str, count: int) -> Tensor:
         """Reads the start of each row of a pretrained matrix, in fp32."""
@@ -101,6 +130,33 @@ class Origin:
             return []
         found = [find_file(self.config.path, f"{name}_config.json") for name in _PROCESSORS]
         return [file for file in found if file]
+
+    @cached_property
+    def _published(self) -> dict[str, Encoding]:
+        """The checkpoint's own encodings. Only a quantized one is opened for them, so others plan with no weights."""
+        if not self.config.pretrained or not self.is_quantized:
+            return {}
+        assert isinstance(self._base_weights, StoredWeights)
+        return self._base_weights.encodings
+
+    def _packed_weights(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the base model's tensors, and packs those that have an encoding, one at a time."""
+        encodings = {base_name(name): encoding for name, encoding in self.encodings.items()}
+        if plain := [name for name in names if name not in encodings]:
+            yield from self._base_weights(plain)
+        for name in (name for name in names if name in encodings):
+            yield name, self._packed(name, encodings[name])
+
+    def _packed(self, name: str, encoding: Encoding) -> Tensor:
+        if not isinstance(self._base_weights, StoredWeights):
+            # In fp32, one layer's experts could fill the GPU.
+            dtype = self.base.get_parameter(name).dtype
+            [(_, value)] = random_weights(self.base, self.seed, self.device, [name], dtype)
+        elif encoding is self._published.get(name):
+            return self._base_weights.packed(name)
+        else:
+            [(_, value)] = self._base_weights([name])
+        return encode(encoding, value, self.device)
 
     @cached_property
     def _base_weights(self) -> Weights:

@@ -67,7 +67,7 @@ class Adapter:
         self, base: Callable[[Sequence[str]], Iterable[tuple[str, Tensor]]], names: Sequence[str]
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields the first values of the named tensors: the base model's from `base`, and then new adapters."""
-        by_base_name = {name.replace(_BASE, "."): name for name in names if not name.endswith(_FACTORS)}
+        by_base_name = {base_name(name): name for name in names if not name.endswith(_FACTORS)}
         for name, value in base(list(by_base_name)) if by_base_name else ():
             yield by_base_name[name], value
             del value  # before the next one is read
@@ -83,7 +83,7 @@ class Adapter:
 
         Each sum is taken in fp32, and rounded once.
         """
-        plain = {name.replace(_BASE, "."): value for name, value in tensors.items() if not name.endswith(_FACTORS)}
+        plain = {base_name(name): value for name, value in tensors.items() if not name.endswith(_FACTORS)}
         for path in (name.removesuffix(_A) for name in tensors if name.endswith(_A)):
             layer, weight = self.model.get_submodule(path), plain[f"{path}.weight"]
             change = (tensors[path + _B].float() @ tensors[path + _A].float()).mul_(layer.scaling["default"])
@@ -103,6 +103,11 @@ class Adapter:
         tensors = {f"base_model.model.{name}": value.clone() for name, value in named.items()}
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         self._config.save_pretrained(str(folder))
+
+
+def base_name(name: str) -> str:
+    """Returns the name that a tensor of the adapted model has in the base model."""
+    return name.replace(_BASE, ".")
 
 
 def first_factor(name: str, shape: Sequence[int], seed: int) -> Tensor:

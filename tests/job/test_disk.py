@@ -1,0 +1,196 @@
+"""Training with frozen weights on disk."""
+
+import contextlib
+import errno
+import logging
+import os
+import re
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from framework.checkpoint.directory import readable
+from framework.checkpoint.offline import export_checkpoint
+from framework.distributed import machine
+from framework.distributed.world import World
+from framework.engine.engine import Engine
+from framework.errors import HeadraceError
+from framework.profiling import budget
+from framework.store import disk
+from tests.support.faults import Delays
+from tests.support.jobs import Job
+from tests.support.launching import figures, run_here, run_on, saved, stored
+from tests.support.quantized import save_quantized
+
+CPU = torch.device("cpu")
+DEEP = Job("llama", {"num_hidden_layers": 9, "intermediate_size": 64}, lr=1e-2)
+
+
+@pytest.fixture
+def words(tmp_path):
+    return saved(tmp_path, DEEP, "lora.rank=4", "swap=prefetch")
+
+
+@contextlib.contextmanager
+def short_of_memory():
+    """Sends all that may go to the disk. It gives the list of the bundles that are read from there."""
+    reads, read = [], disk.SpillFile.read
+
+    def noting(file, key, *args):
+        reads.append(key)
+        read(file, key, *args)
+
+    with (
+        mock.patch.object(budget, "spill_threshold", return_value=0),
+        mock.patch.object(disk.SpillFile, "read", noting),
+    ):
+        yield reads
+
+
+def spill_files(folder):
+    """Those that this process has open. They have no names."""
+    links = []
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            links.append(os.readlink(descriptor))
+    return [link for link in links if link.startswith(str(folder))]
+
+
+def run_from_disk(world, words, folder, replicas=1):
+    with short_of_memory() as reads:
+        run_on(world, [*words, f"swap.disk={folder}/spill", f"output_dir={folder}/spilled"], replicas)
+    assert len(reads) > 6
+    assert not spill_files(folder / "spill") and not list((folder / "spill").iterdir())
+
+
+def assert_same_run(one, other):
+    assert figures(one) == figures(other)
+    for export in ("model", "adapter"):
+        torch.testing.assert_close(stored(one / export), stored(other / export), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "more"),
+    [
+        (1, "train.precision=bf16"),
+        (1, "model.quantize=mxfp4 swap=on_demand"),
+        (1, "model.quantize=fp8 swap=auto swap.gpu_memory=256KiB"),
+        (2, "model.quantize=nf4"),
+        (2, "schedule=1f1b"),
+        (2, "model.quantize=nf4 parallel.data=2"),
+    ],
+)
+def test_a_run_from_the_disk_has_the_same_bits(on_ranks, device, tmp_path, words, ranks, more):
+    words, replicas = [*words, *more.split()], 2 if "parallel" in more else 1
+    if device.type == "cuda" and "swap=auto" in more:
+        pytest.skip("on a GPU, so small a model stays resident")
+    on_ranks(ranks, device, run_on, words, replicas)
+    on_ranks(ranks, device, run_from_disk, words, tmp_path, replicas)
+    assert_same_run(tmp_path / "spilled", tmp_path / "run")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("format", ["nf4-double", "fp4", "fp8", "int4", "mxfp4"])
+def test_a_published_checkpoint_from_the_disk_has_the_same_bits(on_ranks, device, tmp_path, format, ranks):
+    job = Job("gpt_oss" if format == "mxfp4" else "llama", DEEP.changes | {"num_hidden_layers": 6}, lr=1e-2)
+    words = saved(tmp_path, job, "lora.rank=4", "swap=prefetch")
+    save_quantized(job.model(), format, tmp_path / "base")
+    on_ranks(ranks, device, run_on, words)
+    on_ranks(ranks, device, run_from_disk, words, tmp_path)
+    assert_same_run(tmp_path / "spilled", tmp_path / "run")
+
+
+@pytest.mark.parametrize("lane", ["disk", "upload", "compute"])
+def test_a_slow_lane_changes_nothing(device, tmp_path, words, lane):
+    run_on(World(device), words)
+    with Delays(lane, 0.001).installed() as poison:
+        run_from_disk(World(device), words, tmp_path)
+    assert not poison.complaints
+    assert_same_run(tmp_path / "spilled", tmp_path / "run")
+
+
+def test_a_job_that_host_memory_cannot_hold_is_told_of_the_disk_and_fits_with_it(tmp_path, words, caplog):
+    caplog.set_level(logging.INFO, "framework")
+    words = [*words, "swap.host_memory=900KiB"]
+    with mock.patch.object(machine, "used_host_memory", return_value=0):
+        with pytest.raises(HeadraceError, match=r"It should fit with swap\.disk=FOLDER\.$"):
+            run_here(words)
+        run_here([*words, f"swap.disk={tmp_path}/spill"])
+    assert re.search(r"disk +[\d.]+ KiB of frozen weights.*stream from the disk \(blocks 0-8\)", caplog.text, re.S)
+
+
+def test_the_disk_is_left_alone_when_memory_is_enough(tmp_path, words, caplog):
+    caplog.set_level(logging.INFO, "framework")
+    run_here([*words, f"swap.disk={tmp_path}/spill"])
+    assert re.search("disk +not needed", caplog.text)
+    assert not (tmp_path / "spill").exists()
+
+
+def test_a_disk_with_nothing_to_hold_is_a_warning(tmp_path, warnings_logged):
+    run_here(saved(tmp_path, Job(), "swap=prefetch", f"swap.disk={tmp_path}"))
+    assert warnings_logged() == [
+        "swap.disk holds only the blocks' frozen weights, and there are none, so it has no effect."
+    ]
+
+
+@pytest.mark.parametrize("more", [[], ["model.init=random", "model.quantize=nf4"]])
+def test_a_run_resumes_to_and_from_the_disk(tmp_path, words, more):
+    words = [*words, *more, "data.eval=null"]
+    run_here([*words, "train.steps=3"])
+    run_from_disk(World(CPU), [*words, "train.steps=1"], tmp_path)
+    run_here([*words, "train.steps=2", f"output_dir={tmp_path}/spilled"])
+    run_from_disk(World(CPU), [*words, "train.steps=3"], tmp_path)
+    assert_same_run(tmp_path / "spilled", tmp_path / "run")
+    exported = export_checkpoint(tmp_path / "spilled", None)
+    torch.testing.assert_close(stored(exported), stored(tmp_path / "run/model"), rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def from_step(step, patch):
+    real = Engine.step
+    with contextlib.ExitStack() as stack:
+
+        def stepping(engine, *args):
+            if engine.steps + 1 == step:
+                stack.enter_context(patch)
+            return real(engine, *args)
+
+        with mock.patch.object(Engine, "step", stepping):
+            yield
+
+
+def test_a_disk_that_fails_ends_the_job_and_costs_no_checkpoint(tmp_path, words):
+    words = [*words, "checkpoint.every=1"]
+    run_here(words)
+    failing = mock.patch.object(os, "preadv", side_effect=OSError(errno.EIO, "Input/output error"))
+    with from_step(3, failing), pytest.raises(HeadraceError, match=r"swap\.disk=.*spill failed .*Input/output error"):
+        run_from_disk(World(CPU), words, tmp_path)
+    checkpoints, faults = readable(tmp_path / "spilled/checkpoints")
+    assert (checkpoints[0].manifest.progress.step, faults) == (2, {})
+    run_from_disk(World(CPU), words, tmp_path)
+    assert_same_run(tmp_path / "spilled", tmp_path / "run")
+
+
+def test_a_full_disk_is_refused_before_any_weight_is_read(tmp_path, words):
+    with (
+        mock.patch.object(disk, "free_space", return_value=1000),
+        mock.patch("framework.model.hf.conversion.StoredWeights.__call__", side_effect=AssertionError),
+        pytest.raises(HeadraceError, match=r"needs .* for this rank's weights, but has 1000 B free"),
+    ):
+        run_from_disk(World(CPU), words, tmp_path)
+
+
+def test_deleting_the_folder_does_not_harm_a_running_job(tmp_path, words):
+    run_here(words)
+
+    @contextlib.contextmanager
+    def deleting():
+        shutil.rmtree(tmp_path / "spill")
+        yield
+
+    with from_step(2, deleting()), short_of_memory():
+        run_here([*words, f"swap.disk={tmp_path}/spill", f"output_dir={tmp_path}/spilled"])
+    assert_same_run(tmp_path / "spilled", tmp_path / "run")
