@@ -63,6 +63,15 @@ def test_a_run_folder_resumes(enter, name, words, tolerance):
     assert_ends_unbroken(stored(RUN / "model"), tolerance)
 
 
+@pytest.mark.parametrize("weights", ["nf4-double", "mxfp4", "fp8", "int4", "random"])
+def test_a_run_over_packed_weights_resumes(enter, weights):
+    """Its digests hold the packed bytes to their order. The random weights were on disk, so have parts of their own."""
+    enter(f"format_1_packed/{weights}")
+    run_here([], RECIPE)
+    assert figures(RUN) == pytest.approx(unbroken_figures(), rel=1e-4)
+    assert_ends_unbroken(stored(RUN / "adapter"), 1e-4)
+
+
 def resume_as_replicas(world, folder):
     with contextlib.chdir(folder):
         jobs.run(compose(["train.time_limit=null"], RUN / "config.yaml"), world.on_mesh(2))
