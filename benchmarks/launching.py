@@ -19,7 +19,7 @@ import torch
 
 LAUNCH = Path(__file__).resolve().parent.parent / "launch.py"
 _EXIT_SECONDS = 30
-_PATIENCE = 300  # seconds for a step, or for the start
+PATIENCE = 300  # seconds for a step, or for the start
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ def follow(
     cores: int | None = None,
     env: Mapping[str, str] = {},
     whole: bool = False,
+    patience: float = PATIENCE,
 ) -> Outcome:
     """Stops the process after that many steps, so that no time goes to an export, unless the `whole` run is wanted."""
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
@@ -71,7 +72,7 @@ def follow(
         process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, **env}, process_group=0)
         try:
             ended, progressed = None, start
-            while (whole or len(lines) < steps) and not ended and time.perf_counter() - progressed < _PATIENCE:
+            while (whole or len(lines) < steps) and not ended and time.perf_counter() - progressed < patience:
                 time.sleep(0.05)
                 ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
                 known, lines = len(lines), metrics.read_text().split("\n")[:-1] if metrics.exists() else []

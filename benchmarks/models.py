@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--chats", nargs=2, metavar=("DATA", "TOKENIZER"), help="also time these chats, packed")
     parser.add_argument("--systems", nargs="+", choices=["headrace", "chats", "peft"], help="by default, all")
     parser.add_argument("--steps", type=int, default=4, help="that are timed")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     overrides = [word for word in options.words if "=" in word]
     names = [word for word in options.words if "=" not in word] or sorted(path.stem for path in RECIPES.glob("*.yaml"))
     print(f"{hardware()}\n\n| Recipe | System | tokens/s | GPU (GiB) | Host (GiB) | To the end of step 1 (s) |")

@@ -56,7 +56,8 @@ class Headrace:
                 *(f"train.clip_norm={CLIP}", f"swap.gpu_memory={f'{work.gpu_gib:g}GiB' if work.gpu_gib else 'null'}"),
             ]
             words = [*job, *self.overrides, *work.overrides]
-            return Timing(self.name, work, launch(Path(scratch), words, work.steps, work.ranks, cores=work.cores))
+            outcome = launch(Path(scratch), words, work.steps, work.ranks, cores=work.cores, patience=work.patience)
+            return Timing(self.name, work, outcome)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import yaml
+from launching import PATIENCE
 
 PRESETS = Path(__file__).resolve().parent.parent / "configs" / "model"
 LR, CLIP = 1e-5, 1.0
@@ -27,6 +28,7 @@ class Workload:
     timed_steps: int = 4
     lora_rank: int | None = None  # for peers. Headrace gets its own among the overrides
     lora_experts: bool = False
+    patience: float = PATIENCE
 
     @property
     def steps(self) -> int:

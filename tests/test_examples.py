@@ -82,7 +82,9 @@ def test_the_image_classifier_learns():
     assert runpy.run_path(str(EXAMPLES / "image_classifier.py"))["main"](epochs=2) > 0.9
 
 
-@pytest.mark.parametrize("recipe", sorted((EXAMPLES / "models").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe", sorted([*EXAMPLES.glob("models/*.yaml"), *EXAMPLES.glob("quantized/*.yaml")]), ids=lambda path: path.stem
+)
 def test_a_models_recipe_builds_its_shape_with_no_warning(recipe, warnings_logged):
-    config = compose(["model.init=random"], recipe)
+    config = compose(["model.init=random", "lora.merge=true"], recipe)
     assert open_model(config.model, torch.bfloat16).num_parameters() > 8e9 and warnings_logged() == []

@@ -1,6 +1,5 @@
-# A bf16 release, because openai/gpt-oss-20b is quantized (MXFP4) and Headrace refuses quantized weights.
-path: unsloth/gpt-oss-20b-BF16
-shape_of: unsloth/gpt-oss-20b-BF16
+path: openai/gpt-oss-20b
+shape_of: openai/gpt-oss-20b
 shape:
   model_type: gpt_oss
   vocab_size: 201088
@@ -26,6 +25,6 @@ shape:
     truncate: false
     original_max_position_embeddings: 4096
   tie_word_embeddings: false
-  pad_token_id: 200017
+  pad_token_id: 199999
   bos_token_id: null
   eos_token_id: 200002

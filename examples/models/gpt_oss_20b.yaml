@@ -1,4 +1,4 @@
-# gpt-oss-20b with LoRA. Needs about 40 GiB of RAM; add data.train.
+# gpt-oss-20b with LoRA, over its MXFP4 weights as published. Needs about 20 GiB of RAM; add data.train.
 model: gpt_oss_20b
 lora:
   rank: 16

@@ -34,6 +34,20 @@ def test_a_described_machine_is_planned_with_no_weights_data_or_network(tmp_path
     assert text.endswith(f"Recommended: parallel.data={data} schedule={schedule}\n")
 
 
+def test_a_described_disk_takes_the_overflow_and_a_slow_one_is_the_bottleneck(tmp_path):
+    words = [*QWEN, "lora.rank=8", "swap=prefetch", "swap.gpu_memory=24GiB", "train.batch_size=4"]
+    words += [f"swap.disk={tmp_path}/spill"]
+    with pytest.raises(HeadraceError, match=r"Give that machine's swap\.host_memory too"):
+        preview_for(compose(words), Hardware())
+    config = compose([*words, "swap.host_memory=6GiB"])
+    slow, fast = ("\n".join(preview_for(config, Hardware(disk_rate=rate))) for rate in (0.5, 50))
+    assert float(re.search(r"([\d.]+) GiB offloaded to host", slow)[1]) <= 6
+    assert re.search(r"disk +[\d.]+ GiB of frozen weights; it reads 0.5 GB/s", slow)
+    assert "bottleneck   the disk" in slow and "would hide the disk" in slow
+    assert "bottleneck   compute" in fast
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.slow
 def test_few_micro_batches_on_many_ranks_name_the_pipeline_as_the_bottleneck():
     lines = preview_for(compose(["model=qwen3_8b", "model.init=random", "swap.gpu_memory=24GiB"]), Hardware(gpus=8))

@@ -19,14 +19,14 @@ def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
 
 
 KEYS = {
-    "model": "path init tokenizer shape shape_of trust_remote_code router_loss kernels",
+    "model": "path init tokenizer shape shape_of trust_remote_code router_loss kernels quantize",
     "lora": "rank alpha dropout targets merge experts",
     "data": "train eval eval_fraction encoding separator columns chat_template seq_len shuffle pack ignore",
     "train": "steps epochs batch_size micro_batch_size seed precision clip_norm freeze update compile eval_every "
     "trace_step time_limit",
     "optimizer": "name lr betas eps weight_decay moments weights",
     "lr_schedule": "name warmup_steps final_ratio",
-    "swap": "name gpu_memory host_memory",
+    "swap": "name gpu_memory host_memory disk",
     "schedule": "name owners head_owners",
     "parallel": "data share_gpu timeout numa_bind",
     "checkpoint": "every interval keep retune",
