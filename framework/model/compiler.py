@@ -46,13 +46,21 @@ def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return compile_with_backward(graph, inputs, dict(_OPTIONS))
 
 
+def _untuned_backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Compiles a graph that fills a large input. Tuning would back that up in pinned memory, which torch then keeps."""
+    return compile_with_backward(graph, inputs, _OPTIONS | {"triton.autotune_pointwise": False})
+
+
 class Compiled:
     """Runs `function` as one graph. If that cannot be done, it says why and runs `eager` from then on."""
 
-    def __init__(self, what: str, function: Callable[..., Any], eager: Callable[..., Any], enabled: bool) -> None:
+    def __init__(
+        self, what: str, function: Callable[..., Any], eager: Callable[..., Any], enabled: bool, tuned: bool = True
+    ) -> None:
         self._what = what
         self._eager = eager
-        self._compiled = torch.compile(function, fullgraph=True, backend=_backend) if enabled else None
+        backend = _backend if tuned else _untuned_backend
+        self._compiled = torch.compile(function, fullgraph=True, backend=backend) if enabled else None
 
     @property
     def in_use(self) -> bool:

@@ -44,7 +44,8 @@ class SwapConfig:
         object.__setattr__(self, "plugin", plugin)
         if plugin is None:
             require_choice("swap", self.name, tuple(POLICIES))
-        require(self.disk != "", "swap.disk is empty")
+        is_folder = self.disk is None or self.disk.lower() not in ("", "true", "false")
+        require(is_folder, f"swap.disk is {self.disk!r}, but must name a folder, or be null")
         _ = self.gpu_bytes, self.host_bytes  # refuses a malformed size now
 
     @property

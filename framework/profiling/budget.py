@@ -20,7 +20,7 @@ from framework.store.state import Form
 
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
 _HEADROOM = 1 << 30  # for kernels that load later and the like, which torch's allocator does not see
-_SLACK = 64 << 20  # by which a process may grow between being measured and being checked
+_SLACK = 256 << 20  # by which a process may grow while it searches for a placement
 _RESERVE = 0.1  # of the free host memory, which is left to the system when the disk can take the rest
 
 

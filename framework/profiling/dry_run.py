@@ -23,6 +23,7 @@ from framework.profiling.settings import Settings
 from framework.profiling.stopwatch import TimingCache
 
 _WORKSPACE_MARGIN = 1.15  # how far a measured workspace may exceed its estimate
+_PROCESS = 3 << 30  # a guess at the host memory of a rank with CUDA and the compiler, before its store
 _FAST = Hardware(tflops=620, link="pcie5")  # where device memory is worth most
 
 
@@ -39,7 +40,7 @@ class Basis:
         profile = estimated_profile(chain, settings.limits, hardware, settings.optimizer.form)
         workspace = Workspace.around(estimated_temporaries(chain, settings.limits, profile))
         host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
-        spill_above = host if settings.swap.disk else None
+        spill_above = host - _PROCESS if host and settings.swap.disk else None
         return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates, spill_above=spill_above))
 
     def measured(self, chain: TokenChain, objective: Objective, settings: Settings, threads: int) -> "Basis":

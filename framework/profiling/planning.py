@@ -226,7 +226,6 @@ def _choose_placements(
     device, profile = world.device, planners[0].profile
     layers = planners[0].owners.layers_of(world.rank)
     host = budget.host_share(world, settings.swap.host_bytes)
-    spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile) if settings.swap.disk else None
     if device.type == "cpu" and device_budget is None and settings.swap.searches:
         device_budget = host // 2  # the "device" is host memory too
 
@@ -234,6 +233,8 @@ def _choose_placements(
         """Tries the preferred placements, then the policy's. Replicas share a room, and so choose alike."""
         temporaries = profiler.workspace(layers, planner.micro_batches).total
         workspace = held_memory(device) + temporaries if device.type == "cuda" else 0
+        # Anew each time, since compiling makes the process grow.
+        spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile) if settings.swap.disk else None
         local_room = Room(device_budget, workspace, host, rates, device.type == "cpu", spill_above)
         room = tightest(world.gather_replicas(local_room))
         policy = settings.swap.policy

@@ -41,7 +41,7 @@ def test_a_described_disk_takes_the_overflow_and_a_slow_one_is_the_bottleneck(tm
         preview_for(compose(words), Hardware())
     config = compose([*words, "swap.host_memory=6GiB"])
     slow, fast = ("\n".join(preview_for(config, Hardware(disk_rate=rate))) for rate in (0.5, 50))
-    assert float(re.search(r"([\d.]+) GiB offloaded to host", slow)[1]) <= 6
+    assert float(re.search(r"([\d.]+) GiB offloaded to host", slow)[1]) <= 6 - 3
     assert re.search(r"disk +[\d.]+ GiB of frozen weights; it reads 0.5 GB/s", slow)
     assert "bottleneck   the disk" in slow and "would hide the disk" in slow
     assert "bottleneck   compute" in fast

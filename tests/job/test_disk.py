@@ -18,7 +18,10 @@ from framework.distributed import machine
 from framework.distributed.world import World
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError
+from framework.plan.placement import Placement
+from framework.plan.policies import POLICIES
 from framework.profiling import budget
+from framework.profiling.layer_profiler import LayerProfiler
 from framework.store import disk
 from tests.support.faults import Delays
 from tests.support.jobs import Job
@@ -120,6 +123,33 @@ def test_a_job_that_host_memory_cannot_hold_is_told_of_the_disk_and_fits_with_it
             run_here(words)
         run_here([*words, f"swap.disk={tmp_path}/spill"])
     assert re.search(r"disk +[\d.]+ KiB of frozen weights.*stream from the disk \(blocks 0-8\)", caplog.text, re.S)
+
+
+def test_memory_that_compiling_takes_sends_more_to_the_disk(tmp_path, words, caplog):
+    caplog.set_level(logging.INFO, "framework")
+    held, run = [0], LayerProfiler.run
+
+    def growing(*args, keep=False):
+        held[0] += keep * 1000 * 2**20
+        return run(*args, keep=keep)
+
+    def keeping(request):
+        last = request.blocks[-1:]
+        yield Placement(kept=frozenset(last), held=frozenset(request.profile.bundles_of(last)))
+
+    with (
+        mock.patch.object(machine, "used_host_memory", side_effect=lambda: held[0]),
+        mock.patch.object(LayerProfiler, "run", growing),
+        mock.patch.dict(POLICIES, prefetch=keeping),
+    ):
+        run_here([*words, "swap.host_memory=1GiB", f"swap.disk={tmp_path}/spill"])
+    assert "stream from the disk (blocks 0-8)" in caplog.text
+
+
+@pytest.mark.parametrize("value", ["true", "False", ""])
+def test_the_key_is_no_switch(words, value):
+    with pytest.raises(HeadraceError, match=r"swap\.disk is .* must name a folder"):
+        run_here([*words, f"swap.disk={value}"])
 
 
 def test_the_disk_is_left_alone_when_memory_is_enough(tmp_path, words, caplog):

@@ -202,6 +202,14 @@ def test_another_format_rounds_again_and_says_so(tmp_path, warnings_logged):
         assert ["rounds it a second time" in warning for warning in warnings_logged()] == [True] * (name == "nf4")
 
 
+def test_random_weights_for_a_quantized_config_stay_plain_and_say_so(tmp_path, warnings_logged):
+    words = [*published(tmp_path, "fp8")[0], *LORA, "model.init=random"]
+    assert prepare(compose([*words, "model.quantize=fp8"]), Target(False, 1, None)).origin.encodings
+    assert warnings_logged() == []
+    assert not prepare(compose(words), Target(False, 1, None)).origin.encodings
+    assert ["only packed by model.quantize" in warning for warning in warnings_logged()] == [True]
+
+
 def test_a_shape_that_the_format_cannot_take_stays_plain_and_says_so(tmp_path, warnings_logged):
     job = prepare(compose(saved(tmp_path, Job(), *LORA, "model.quantize=mxfp4")), Target(False, 1, None))
     assert len(job.origin.encodings) == 3 * 6

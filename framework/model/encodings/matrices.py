@@ -133,4 +133,4 @@ def _kernel(encoding: MatrixEncoding, dtype: torch.dtype, device: torch.device) 
     # turn to slower kernels for any shape at the second of them, and give up at its limit of recompilations.
     code = _decode_at_once.__code__.replace(co_name=f"decode_{next(_serials)}")
     function = types.FunctionType(code, globals())
-    return Compiled(f"the {encoding.name} decoder", function, _decode_in_chunks, enabled=True)
+    return Compiled(f"the {encoding.name} decoder", function, _decode_in_chunks, enabled=True, tuned=False)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.errors import warn_once
 from framework.model.config import ModelConfig
 from framework.model.encodings.encoding import Encoding
 from framework.model.encodings.quantize import encode
@@ -134,8 +135,14 @@ class Origin:
     @cached_property
     def _published(self) -> dict[str, Encoding]:
         """The checkpoint's own encodings. Only a quantized one is opened for them, so others plan with no weights."""
-        if not self.config.pretrained or not self.is_quantized:
+        if not self.is_quantized:
             return {}
+        if not self.config.pretrained:
+            if not self.config.quantize:
+                warn_once("The model's checkpoint is quantized, but random weights are only packed by model.quantize.")
+            return {}
+        if not Path(str(self.config.path)).is_dir():
+            log.info("%s is quantized, so even a plan needs its weights from the hub or its cache", self.config.path)
         assert isinstance(self._base_weights, StoredWeights)
         return self._base_weights.encodings
 
