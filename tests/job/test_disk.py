@@ -95,7 +95,7 @@ def test_a_run_from_the_disk_has_the_same_bits(on_ranks, device, tmp_path, words
     assert_same_run(tmp_path / "spilled", tmp_path / "run")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("format", ["nf4-double", "fp4", "fp8", "int4", "mxfp4"])
 def test_a_published_checkpoint_from_the_disk_has_the_same_bits(on_ranks, device, tmp_path, format, ranks):
     job = Job("gpt_oss" if format == "mxfp4" else "llama", DEEP.changes | {"num_hidden_layers": 6}, lr=1e-2)

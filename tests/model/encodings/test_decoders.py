@@ -114,7 +114,7 @@ def test_each_shape_gets_a_kernel_of_its_own(monkeypatch, warnings_logged):
     inputs_of_graphs = []
     monkeypatch.setattr("framework.model.compiler._GRAPH_LIMIT", 1)
     monkeypatch.setattr(
-        "framework.model.compiler._backend", lambda graph, given: inputs_of_graphs.append(given) or graph
+        "framework.model.compiler._untuned_backend", lambda graph, given: inputs_of_graphs.append(given) or graph
     )
     for rows in (2, 3, 5):
         encoding = Mxfp4((rows, 32))
