@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -269,12 +269,17 @@ def _choose_placements(
 
 def tightest(rooms: Sequence[Room]) -> Room:
     """Returns a room such that what fits it fits all of these."""
-    budgets = [room.budget for room in rooms if room.budget is not None]
-    hosts = [room.host for room in rooms if room.host is not None]
-    workspace = max(room.workspace for room in rooms)
-    room = replace(rooms[0], budget=min(budgets, default=None), host=min(hosts, default=None), workspace=workspace)
-    thresholds = [room.spill_above for room in rooms if room.spill_above is not None]
-    return replace(room, spill_above=min(thresholds, default=None))
+
+    def least(limits: Iterable[int | None]) -> int | None:
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    return replace(
+        rooms[0],
+        budget=least(room.budget for room in rooms),
+        host=least(room.host for room in rooms),
+        spill_above=least(room.spill_above for room in rooms),
+        workspace=max(room.workspace for room in rooms),
+    )
 
 
 def _merged_profile(world: World, profile: Profile, measured: Sequence[int]) -> Profile:

@@ -32,25 +32,31 @@ _NO_CHANGE = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, ke
 
 
 def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
-    """Returns this rank's rates, from the cache if all ranks have theirs there. Every rank calls this."""
+    """Returns this rank's rates. Every rank calls this."""
     machines = world.gather(socket.gethostname())
     facts = dtype, form, machines, world.rank, world.threads, ops.instruction_sets()[0]
     cache = TimingCache(world.device, 8, "rates", *facts)
-    values = cache.get()
-    if not all(world.gather(values is not None)) or values is None:
-        values = cache.put([*_measure(world, dtype, form), *_between_ranks(world)])
-    return Rates(*values)
+    return Rates(*_cached_on_all_ranks(world, cache, lambda: [*_measure(world, dtype, form), *_between_ranks(world)]))
 
 
 def measure_disk(world: World, folder: Path) -> float:
     """Returns the rate at which this rank reads from the folder while all others do. Every rank calls this."""
+
+    def measure() -> list[float]:
+        with world.together():
+            return [measure_read_rate(folder)]
+
     machines = world.gather(socket.gethostname())
     cache = TimingCache(world.device, 1, "disk", str(folder.resolve()), machines, world.rank)
+    return _cached_on_all_ranks(world, cache, measure)[0]
+
+
+def _cached_on_all_ranks(world: World, cache: TimingCache, measure: Callable[[], list[float]]) -> list[float]:
+    """Returns the cached timings if every rank has its own. Otherwise all measure, since they slow each other."""
     values = cache.get()
     if not all(world.gather(values is not None)) or values is None:
-        with world.together():
-            values = cache.put([measure_read_rate(folder)])
-    return values[0]
+        values = cache.put(measure())
+    return values
 
 
 def measure_alone(world: World, dtype: torch.dtype) -> Rates:
