@@ -12,7 +12,7 @@ from framework.checkpoint.offline import export_checkpoint
 from framework.errors import HeadraceError
 from tests.checkpoint.test_resume import flip, run_in
 from tests.support.jobs import VOCABULARY, Job, tiny_config, tiny_model
-from tests.support.launching import base_job, run_here, stored
+from tests.support.launching import assert_same_tensors, base_job, run_here
 
 
 @pytest.mark.parametrize(
@@ -32,9 +32,9 @@ def test_it_equals_the_runs_own_export(on_ranks, tmp_path, monkeypatch, job, mor
     monkeypatch.chdir(tmp_path / "run")
     folder = export_checkpoint(Path("checkpoints/step-00000003"), None)
     assert folder == tmp_path / "run/model-step-3"
-    torch.testing.assert_close(stored(folder), stored(Path("model")), rtol=0, atol=0)
+    assert_same_tensors(folder, Path("model"))
     assert (folder / "config.json").read_text() == Path("model/config.json").read_text()
-    torch.testing.assert_close(stored(Path("model-step-3-adapter")), stored(Path("adapter")), rtol=0, atol=0)
+    assert_same_tensors(Path("model-step-3-adapter"), Path("adapter"))
 
 
 def test_a_full_fine_tune_needs_nothing_but_the_checkpoint(words):
@@ -97,7 +97,7 @@ def test_a_trainers_checkpoint_gives_the_trainers_own_export(on_ranks, tmp_path,
     on_ranks(ranks, torch.device("cpu"), save_and_export, case, tmp_path)
     folder = export_checkpoint(tmp_path / "run", None)
     assert folder == tmp_path / "run/model-step-1"
-    torch.testing.assert_close(stored(folder), stored(tmp_path / "own"), rtol=0, atol=0)
+    assert_same_tensors(folder, tmp_path / "own")
     kind = transformers.AutoModel if case == "encoder" else transformers.AutoModelForCausalLM
     assert not any(kind.from_pretrained(folder, output_loading_info=True)[1].values())
 

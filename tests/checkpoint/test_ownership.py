@@ -13,7 +13,7 @@ from framework.engine.engine import Engine
 from framework.errors import HeadraceError
 from tests.checkpoint.meddling import after_step, contents_of, during_evaluation, during_export, write
 from tests.checkpoint.test_resume import RUN, STOP_AT_ONCE, flip, steps_saved
-from tests.support.launching import base_job, metrics, run_here, run_on, stored
+from tests.support.launching import assert_same_tensors, base_job, metrics, run_here, run_on, stored
 
 RESCUED = Path("run-rescued")
 
@@ -35,7 +35,7 @@ def words(undisturbed, tmp_path, monkeypatch):
 
 @pytest.fixture
 def assert_trained(undisturbed):
-    return lambda folder: torch.testing.assert_close(stored(folder), stored(undisturbed[1] / "model"), rtol=0, atol=0)
+    return lambda folder: assert_same_tensors(folder, undisturbed[1] / "model")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,16 @@ from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
 from tests.checkpoint.conftest import NOISY
 from tests.support.jobs import Job, tiny_model
-from tests.support.launching import base_job, figures, metrics, run_here, run_on, stored, write_rows
+from tests.support.launching import (
+    assert_same_tensors,
+    base_job,
+    figures,
+    metrics,
+    run_here,
+    run_on,
+    stored,
+    write_rows,
+)
 
 RUN = Path("run")
 SMALLEST = ["train.precision=bf16", "optimizer.moments=8bit", "optimizer.weights=stochastic"]
@@ -32,7 +41,7 @@ def steps_saved(run=RUN):
 
 def assert_same_run(one, other):
     assert figures(one) == figures(other)
-    torch.testing.assert_close(stored(one / "model"), stored(other / "model"), rtol=0, atol=0)
+    assert_same_tensors(one / "model", other / "model")
 
 
 @pytest.mark.parametrize(

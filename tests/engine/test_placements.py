@@ -30,7 +30,7 @@ def train_mixed(world, job, waves=()):
 def test_all_kinds_mixed_in_one_model(on_ranks, device, job, ranks, waves):
     outcomes, placements = zip(*on_ranks(ranks, device, train_mixed, job, waves), strict=True)
     unused = {kind for kind in placements[0] if not any(placement[kind] for placement in placements)}
-    assert unused - {"wave", "wave_start", "on_disk"} == {"relayed" if job.early else "early"}
+    assert unused - {"wave", "wave_start"} == {"relayed" if job.early else "early", "on_disk"}
     assert_matches(job, merged(outcomes), train_plainly(job))
 
 

@@ -25,7 +25,7 @@ from framework.profiling.layer_profiler import LayerProfiler
 from framework.store import disk
 from tests.support.faults import Delays
 from tests.support.jobs import Job
-from tests.support.launching import figures, run_here, run_on, saved, stored
+from tests.support.launching import assert_same_tensors, figures, run_here, run_on, saved
 from tests.support.quantized import save_quantized
 
 CPU = torch.device("cpu")
@@ -72,7 +72,7 @@ def run_from_disk(world, words, folder, replicas=1):
 def assert_same_run(one, other):
     assert figures(one) == figures(other)
     for export in ("model", "adapter"):
-        torch.testing.assert_close(stored(one / export), stored(other / export), rtol=0, atol=0)
+        assert_same_tensors(one / export, other / export)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_run_resumes_to_and_from_the_disk(tmp_path, words, more):
     run_from_disk(World(CPU), [*words, "train.steps=3"], tmp_path)
     assert_same_run(tmp_path / "spilled", tmp_path / "run")
     exported = export_checkpoint(tmp_path / "spilled", None)
-    torch.testing.assert_close(stored(exported), stored(tmp_path / "run/model"), rtol=0, atol=0)
+    assert_same_tensors(exported, tmp_path / "run/model")
 
 
 @contextlib.contextmanager

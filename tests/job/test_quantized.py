@@ -15,14 +15,13 @@ from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
 from framework.model.encodings.quantize import NAMES, encode, encoding_for
-from framework.model.transforms.lora import first_factor
 from tests.support.faults import Delays, placing
 from tests.support.jobs import Job, train_plainly
-from tests.support.launching import figures, metrics, run_here, run_on, saved, stored
+from tests.support.launching import assert_same_tensors, figures, metrics, run_here, run_on, saved, stored
+from tests.support.lora import LOAD, assert_run_matches, with_pefts_lora
 from tests.support.quantized import FORMATS, bitsandbytes, save_quantized
 
 CPU = torch.device("cpu")
-LOAD = transformers.AutoModelForCausalLM.from_pretrained
 LORA = ("lora.rank=4", "lora.alpha=6")
 WIDE = {"intermediate_size": 64}  # which MXFP4's blocks divide
 
@@ -39,11 +38,7 @@ class FromFolder(Job):
         if not self.adapted:
             return model
         linear = [name for name, part in model.named_modules() if type(part) is torch.nn.Linear and ".layers." in name]
-        model = peft.inject_adapter_in_model(peft.LoraConfig(r=4, lora_alpha=6, target_modules=linear), model)
-        for name, weight in model.named_parameters():
-            if "lora_A" in name:
-                weight.data = first_factor(name, weight.shape, self.seed)
-        return model
+        return with_pefts_lora(model, self.seed, target_modules=linear)
 
 
 def save_decoded(model, values, folder):
@@ -59,26 +54,10 @@ def published(folder, format, architecture="llama"):
     return words, save_decoded(model, save_quantized(model, format, folder / "base"), folder)
 
 
-def assert_trained_as(plain_job, run, tolerance=2e-5):
-    plain = train_plainly(plain_job)
-    *steps, evaluation = metrics(run)
-    assert len(steps) == 3
-    assert [step["loss"] for step in steps] == pytest.approx(plain.losses, rel=tolerance)
-    assert [step["grad_norm"] for step in steps] == pytest.approx(plain.norms, rel=tolerance)
-    assert evaluation["eval_loss"] == pytest.approx(plain.eval_loss, rel=tolerance)
-
-    ids, reference = torch.arange(3, 20)[None], plain_job.model().eval()
-    before = reference(ids).logits
-    reference.load_state_dict(plain.weights, strict=False)
-    wanted = reference(ids).logits
-    merged, report = LOAD(run / "model", output_loading_info=True)
-    assert not any(report.values())
+def assert_trained_as(plain_job, run):
+    assert len(metrics(run)[:-1]) == 3
+    assert_run_matches(plain_job, run, 2e-5)
     assert "quantization_config" not in json.loads((run / "model/config.json").read_text())
-    assert (merged(ids).logits - wanted).norm() < 1e-3 * (wanted - before).norm()
-
-
-def assert_same_tensors(one, other):
-    torch.testing.assert_close(stored(one), stored(other), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -12,7 +12,7 @@ from framework.job.identity import require_same_run
 from framework.model.transforms.lora import first_factor
 from tests.model.test_lora import saved
 from tests.support.jobs import Job, train_plainly
-from tests.support.launching import metrics, run_here, run_on, stored
+from tests.support.launching import assert_same_tensors, metrics, run_here, run_on, stored
 
 LOAD = transformers.AutoModelForCausalLM.from_pretrained
 KEYS = ("lora.rank=4", "lora.alpha=6", "lora.experts=true", "lora.targets=[q_proj]")
@@ -70,7 +70,7 @@ def test_a_checkpoint_resumes_and_exports_the_same_adapter(tmp_path):
     run_here([*words, "train.steps=1"])
     export_checkpoint(run_here(words), tmp_path / "again", False)
     for ours, theirs in (("again", "model"), ("again-adapter", "adapter")):
-        torch.testing.assert_close(stored(tmp_path / ours), stored(unbroken / theirs), rtol=0, atol=0)
+        assert_same_tensors(tmp_path / ours, unbroken / theirs)
 
 
 @pytest.mark.parametrize(

@@ -5,33 +5,25 @@ import json
 import peft
 import pytest
 import torch
-import transformers
 
 from framework.distributed.world import World
 from framework.engine.builder import build_engine
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
-from framework.model.transforms.lora import first_factor
 from tests.support.jobs import Job, train_plainly
 from tests.support.launching import metrics, run_on, saved
+from tests.support.lora import LOAD, assert_run_matches, with_pefts_lora
 
 CPU = torch.device("cpu")
-LOAD = transformers.AutoModelForCausalLM.from_pretrained
 
 
 class Adapted(Job):
     """peft's own LoRA, from the same first values."""
 
     def model(self):
-        config = peft.LoraConfig(
-            r=4, lora_alpha=6, target_modules="all-linear", fan_in_fan_out=self.architecture == "gpt2"
-        )
-        model = peft.inject_adapter_in_model(config, super().model())
-        for name, weight in model.named_parameters():
-            if "lora_A" in name:
-                weight.data = first_factor(name, weight.shape, self.seed)
-        return model
+        transposed = self.architecture == "gpt2"
+        return with_pefts_lora(super().model(), self.seed, target_modules="all-linear", fan_in_fan_out=transposed)
 
 
 @pytest.mark.parametrize(
@@ -42,20 +34,8 @@ def test_lora_matches_peft_and_both_exports_give_its_logits(on_ranks, device, tm
     job, adapted = (kind(architecture, tied=True, lr=1e-2) for kind in (Job, Adapted))
     replicas = 2 if ranks == 4 else 1
     on_ranks(ranks, device, run_on, saved(tmp_path, job, "lora.rank=4", "lora.alpha=6", *more), replicas)
-    plain = train_plainly(adapted)
-    *steps, evaluation = metrics(tmp_path / "run")
-    assert [step["loss"] for step in steps] == pytest.approx(plain.losses, rel=1e-5)
-    assert [step["grad_norm"] for step in steps] == pytest.approx(plain.norms, rel=1e-5)
-    assert evaluation["eval_loss"] == pytest.approx(plain.eval_loss, rel=1e-5)
-
-    ids, reference = torch.arange(3, 20)[None], adapted.model().eval()
-    before = reference(ids).logits
-    reference.load_state_dict(plain.weights, strict=False)
-    wanted = reference(ids).logits
-    merged, report = LOAD(tmp_path / "run/model", output_loading_info=True)
-    assert not any(report.values())
-    for model in (merged, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/adapter")):
-        assert (model(ids).logits - wanted).norm() < 1e-3 * (wanted - before).norm()
+    with_adapter = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/adapter")
+    assert_run_matches(adapted, tmp_path / "run", 1e-5, [with_adapter])
 
 
 @pytest.mark.gpu

@@ -38,6 +38,10 @@ def stored(folder):
     return {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
 
 
+def assert_same_tensors(folder, other):
+    torch.testing.assert_close(stored(folder), stored(other), rtol=0, atol=0)
+
+
 def base_job(folder, job=None):
     """Saves a job's model and rows. Gives the overrides that train it from there, and a check of an output folder."""
     job = job or Job()
