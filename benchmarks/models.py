@@ -1,19 +1,20 @@
-"""Times the recipes of examples/models with random weights, each from empty caches, beside transformers with peft.
+"""Times the recipes of examples/models with random weights, each from empty caches, beside peft and Unsloth.
 
     python benchmarks/models.py [RECIPE ...] [key=value ...]
     python benchmarks/models.py qwen3_5_9b --chats chats.json HuggingFaceTB/SmolLM2-135M-Instruct
 
-The peer has the whole GPU, the same adapters and gradient checkpointing. Logs go to standard error.
+The peers have the whole GPU, the same adapters and gradient checkpointing. Logs go to standard error.
 """
 
 import argparse
 import os
 import tempfile
 from dataclasses import replace
+from importlib.metadata import PackageNotFoundError
 
 import yaml
 from launching import LAUNCH, Failed, hardware
-from systems import PEFT, Headrace, Peer
+from systems import PEFT, UNSLOTH, Headrace, Peer
 from workload import CACHES, Workload
 
 RECIPES = LAUNCH.parent / "examples" / "models"
@@ -36,10 +37,10 @@ def as_workload(name: str, overrides: list[str], timed_steps: int) -> Workload:
 
 def row(name: str, system: Headrace | Peer, work: Workload) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update({cache: f"{folder}/{cache}" for cache in CACHES})
+        os.environ.update({cache: f"{folder}/{cache}" for cache in (*CACHES, "UNSLOTH_COMPILE_LOCATION")})
         try:
             timing = system.time(work)
-        except Failed as error:
+        except (Failed, PackageNotFoundError) as error:
             return f"| {name} | {system.name} | {error} |"
     outcome = timing.outcome
     tokens = sum(step.get("tokens", work.batch * work.length) for step in outcome.steps[work.warm_up :])
@@ -52,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", help="recipes, by default all, and overrides for Headrace")
     parser.add_argument("--chats", nargs=2, metavar=("DATA", "TOKENIZER"), help="also time these chats, packed")
-    parser.add_argument("--systems", nargs="+", choices=["headrace", "chats", "peft"], help="by default, all")
+    parser.add_argument("--systems", nargs="+", choices=["headrace", "chats", "peft", "unsloth"], help="default: all")
     parser.add_argument("--steps", type=int, default=4, help="that are timed")
     options = parser.parse_intermixed_args()
     overrides = [word for word in options.words if "=" in word]
@@ -67,7 +68,8 @@ def main() -> None:
             chats = f"data.train={data} model.tokenizer={tokenizer} data.pack=true train.steps={work.steps + 1}"
             runs["chats"] = Headrace("Headrace, packed chats", tuple(chats.split())), work
         if work.lora_rank:  # no GPU holds the state of full fine-tuning
-            runs["peft"] = PEFT, replace(work, gpu_gib=None, warm_up=1)
+            whole_gpu = replace(work, gpu_gib=None, warm_up=1)
+            runs |= {"peft": (PEFT, whole_gpu), "unsloth": (UNSLOTH, whole_gpu)}
         for system in filter(runs.__contains__, options.systems or runs):
             print(row(name, *runs[system]), flush=True)
 

@@ -5,12 +5,20 @@ All use SDPA where the model can. In full fine-tuning, those with no fused loss 
 
 import importlib
 import json
+import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+if sys.argv[1:2] == ["with_unsloth"]:
+    os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_WARN_UNINITIALIZED="0")
+    import unsloth  # before transformers, which it patches
+
+import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from torch import Tensor
@@ -18,6 +26,7 @@ from transformers.masking_utils import create_causal_mask
 from workload import CLIP, LR, Workload
 
 Step = Callable[[Tensor], Tensor]  # from a step's tokens to one of its losses
+_EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def build(work: Workload, liger: bool = True, recompute: bool = True) -> Any:
@@ -60,9 +69,36 @@ def with_peft(work: Workload, rows: int) -> Step:
     model = build(work, liger=False)
     blocks = model.model.layers
     linear = [f"model.layers.{name}" for name, part in blocks.named_modules() if isinstance(part, torch.nn.Linear)]
-    experts = ["experts.gate_up_proj", "experts.down_proj"] if work.lora_experts else None
+    experts = _EXPERTS if work.lora_experts else None
     config = peft.LoraConfig(r=work.lora_rank, target_modules=linear, target_parameters=experts)
     return torch_loop(peft.get_peft_model(model, config, autocast_adapter_dtype=False), rows)
+
+
+def with_unsloth(work: Workload, rows: int) -> Step:
+    """The same adapters over bf16 weights. Unsloth loads only from files, and draws the weights that those lack."""
+    config = transformers.AutoConfig.for_model(**work.shape, use_cache=False, dtype=torch.bfloat16)
+    with torch.device("meta"):
+        outline = transformers.AutoModelForCausalLM.from_config(config)
+    linear = {name for name, part in outline.model.layers.named_modules() if isinstance(part, torch.nn.Linear)}
+    config.architectures = [type(outline).__name__]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<eos>": 1}, "<pad>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        safetensors.torch.save_file(
+            {"model.norm.weight": torch.ones(config.hidden_size)}, f"{folder}/model.safetensors"
+        )
+        model, _ = unsloth.FastLanguageModel.from_pretrained(folder, work.length, torch.bfloat16, load_in_4bit=False)
+    model = unsloth.FastLanguageModel.get_peft_model(
+        model,
+        r=work.lora_rank,
+        target_modules=sorted({name.split(".")[-1] for name in linear}),
+        target_parameters=_EXPERTS if work.lora_experts else [],
+    )
+    model.for_training()
+    model.print_trainable_parameters()
+    return torch.autocast("cuda", torch.bfloat16)(torch_loop(model, rows))
 
 
 def fsdp2(work: Workload, rows: int) -> Step:
@@ -150,7 +186,8 @@ def _adapt_roundpipe(model: Any) -> None:
 def main() -> None:
     name, rows, work, metrics = sys.argv[1], int(sys.argv[2]), Workload(**json.loads(sys.argv[3])), Path(sys.argv[4])
     torch.manual_seed(0)
-    step = {system.__name__: system for system in (no_offload, with_peft, fsdp2, zero3, roundpipe)}[name](work, rows)
+    systems = no_offload, with_peft, with_unsloth, fsdp2, zero3, roundpipe
+    step = {system.__name__: system for system in systems}[name](work, rows)
     torch.cuda.empty_cache()
     # Only now, since the model is built on the GPU.
     if work.gpu_gib:
