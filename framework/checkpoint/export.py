@@ -16,6 +16,7 @@ from torch import Tensor
 from framework.checkpoint.finite import first_not_finite
 from framework.checkpoint.model_files import Contents, write_adapter_files, write_model_files
 from framework.checkpoint.staging import Staging
+from framework.console import waiting_for
 from framework.distributed.causes import Refusal
 from framework.distributed.world import World
 from framework.errors import HeadraceError
@@ -59,8 +60,8 @@ def export(
     written: _Written = {}
     buffers = {name for name, _ in contents.model.named_buffers(remove_duplicate=False)}
     not_finite = lacking = None
-    with _staged(world, folder) as staging:
-        for number, layer in enumerate(layers, start=1):
+    with _staged(world, folder) as staging, waiting_for("Exporting layers", len(layers)) as work:
+        for number, layer in enumerate(work.counting(layers), start=1):
             tensors = read(layer)
             with world.together():
                 if staging:

@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from framework.console import write_line
+from framework.console import showing_waits, waiting_for, write_line
 from framework.errors import HeadraceError, require
 from framework.report.printable import printable
 from framework.version import VERSION
@@ -92,9 +92,15 @@ def _run(arguments: argparse.Namespace) -> None:
     elif command == "data":
         _show_data(config, arguments.samples)
     elif command == "plan":
-        _plan(config, described)
+        with _waits_shown():
+            _plan(config, described)
     else:
-        _train(config)
+        with _waits_shown():
+            _train(config)
+
+
+def _waits_shown() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if int(os.environ.get("RANK", 0)) else showing_waits()
 
 
 def _train(config: "Config") -> None:
@@ -127,8 +133,9 @@ def _plan(config: "Config", described: dict[str, Any]) -> None:
         else:
             lines = preview_here(world, config)
         if world.rank == 0:
-            for line in lines:
-                write_line(sys.stdout, line)
+            with waiting_for("Comparing layouts"):
+                for line in lines:
+                    write_line(sys.stdout, line)
 
 
 def _show_data(config: "Config", samples: int | None) -> None:
@@ -154,7 +161,8 @@ def _run_tool(arguments: argparse.Namespace) -> None:
         from framework.checkpoint.offline import export_checkpoint
 
     paths = [Path(word).expanduser() for word in words]
-    export_checkpoint(paths[0], paths[1] if paths[1:] else None, arguments.trust_remote_code)
+    with _waits_shown(), waiting_for("Reading the checkpoint"):
+        export_checkpoint(paths[0], paths[1] if paths[1:] else None, arguments.trust_remote_code)
 
 
 @contextlib.contextmanager
@@ -165,7 +173,8 @@ def _importing() -> Iterator[None]:
     """
     gc.disable()
     try:
-        yield
+        with waiting_for("Importing libraries"):
+            yield
     finally:
         gc.freeze()
         gc.enable()

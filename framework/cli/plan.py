@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from framework.console import waiting_for
 from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.job.config import Config
@@ -20,6 +21,7 @@ from framework.report.plans import describe_forecast, describe_rank
 from framework.sizes import count_of
 
 
+@waiting_for("Planning")
 def preview_here(world: World, config: Config) -> Iterable[str]:
     """Measures this machine, plans the job for it, and returns the lines to print.
 
@@ -36,6 +38,7 @@ def preview_here(world: World, config: Config) -> Iterable[str]:
     return itertools.chain([title], lines, _comparison(job, basis, planned))
 
 
+@waiting_for("Planning")
 def preview_for(config: Config, hardware: Hardware, world: World | None = None) -> Iterable[str]:
     """Plans the job for a machine that is only described, and returns the lines to print.
 
@@ -57,11 +60,12 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     if world:
         basis = basis.measured(job.chain, job.objective, job.settings, world.threads)
         title = f"Simulated from layers timed on this {world.device.type} device, for {gpus} like it {rest}"
-    try:
-        planned = basis.plan(job.settings, hardware.gpus // replicas, replicas)
-    except HeadraceError as error:
-        better = hardware.gpus > 1 and recommendation(layouts(basis, job.settings, hardware.gpus))
-        raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
+    with basis.with_workers(job.settings, hardware.gpus) as searching:
+        try:
+            planned = searching.plan(job.settings, hardware.gpus // replicas, replicas)
+        except HeadraceError as error:
+            better = hardware.gpus > 1 and recommendation(layouts(searching, job.settings, hardware.gpus))
+            raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
     return itertools.chain([title], _lines(job, planned, on_gpu=True), _comparison(job, basis, planned))
 
 
@@ -80,4 +84,5 @@ def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
     if (ranks := len(planned.plans)) > 1:
         known = Option(job.config.parallel.data, job.config.schedule.name, planned)
         tokens = job.batching.batch_size * job.batching.length
-        yield from describe_layouts(layouts(basis, job.settings, ranks, known), ranks, tokens)
+        with basis.with_workers(job.settings, ranks) as searching:
+            yield from describe_layouts(layouts(searching, job.settings, ranks, known), ranks, tokens)

@@ -3,6 +3,7 @@
 import contextlib
 
 from framework import ops
+from framework.console import waiting_for
 from framework.distributed.world import World
 from framework.engine.engine import Engine, release_memory
 from framework.engine.executor import Executor
@@ -20,6 +21,7 @@ from framework.profiling.planning import Planned, plan_here
 from framework.profiling.settings import Settings
 
 
+@waiting_for("Setting memory aside")
 def build_engine(
     chain: Chain, objective: Objective, weights: Weights, world: World, settings: Settings, given: Given | None = None
 ) -> Engine:
@@ -36,7 +38,8 @@ def build_engine(
         shards = Shards(chain, world, planned.planner.owners)
         on_failure.callback(shards.close)
         optimizer = AdamW(settings.optimizer, shards.states, world.threads)
-        ops.load()
+        with waiting_for("Compiling the C++ ops"):
+            ops.load()
         with world.together(), explaining_out_of_memory(planned.rooms[world.rank].budget):
             memory = _load_and_allocate(shards, weights, chain, planned, world, settings)
 

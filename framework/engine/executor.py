@@ -105,6 +105,7 @@ class Executor:
                 run.router_load = RouterLoad(self.world, self.chain.router, program, run.feeds)
             with own_random_state(device):
                 self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
+            self.chain.casts.drop()
             run.feeds = []
             run.update = recorder = None  # both are for the first round only
         return run
@@ -188,7 +189,10 @@ class Executor:
 
     def _forward(self, run: Run, action: Action) -> None:
         feed, hidden = self._seeded_feed(run, action), self._read(run, action, Role.INPUT)
-        output = self.chain.forward(action.index, feed, hidden, keep=action.index in run.program.placement.kept)
+        layer, placement = action.index, run.program.placement
+        if run.scale is not None:
+            self.chain.casts.prepare(layer)
+        output = self.chain.forward(layer, feed, hidden, layer in placement.kept, placement.saving(layer))
         slot = self._tensor(run, action.writes[0])
         if slot.shape != output.shape:  # a copy would broadcast
             raise HeadraceError(f"Layer {action.index} gave shape {list(output.shape)}, and not {list(slot.shape)}")
@@ -198,6 +202,7 @@ class Executor:
 
     def _loss(self, run: Run, action: Action) -> None:
         feed, hidden = self._seeded_feed(run, action), self._tensor(run, action.reads[0])
+        self.chain.casts.drop()
         if run.scale is None:
             run.scores.append(self.objective.score(self.chain, feed, hidden))
             return
@@ -215,6 +220,7 @@ class Executor:
         assert gradient is not None
         feed = self._seeded_feed(run, action)
         by_load = run.router_load.gradient() if run.router_load else None
+        self.chain.casts.prepare(action.index, has_graph=action.index in feed.graphs)
         result, gradients = self.chain.backward(action.index, feed, hidden, gradient, by_load)
         run.sums.take(gradients)
         if result is not None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from framework import ops
+from framework.console import waiting_for
 from framework.distributed.world import World
 from framework.engine.spilled import Spilled
 from framework.errors import require, warn_once
@@ -103,12 +104,13 @@ class Shards:
 
         # These come before any weights are read. Cut from a block that those had left, one would pin all of it.
         resident = {bundle: allocate(bundle) for bundle in bundles if bundle in placement.resident}
-        for bundle in on_disk:  # while host memory still has room for one to pass through
-            self.spilled.write(bundle, functools.partial(fill, bundle))
+        with waiting_for("Writing layers to swap.disk", len(on_disk)) as work:
+            for bundle in work.counting(on_disk):  # while host memory still has room for one to pass through
+                self.spilled.write(bundle, functools.partial(fill, bundle))
         # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(2) as pool, waiting_for("Loading the weights, in parts", len(in_memory)) as work:
             states = pool.map(lambda bundle: resident.pop(bundle, None) or allocate(bundle), in_memory)
-            for bundle, state in zip(in_memory, states, strict=True):
+            for bundle, state in zip(work.counting(in_memory), states, strict=True):
                 self.states[bundle] = state
                 fill(bundle, state)
         # Only now, since initialisers count on the other parameters being on the meta device.

@@ -18,6 +18,7 @@ from framework.checkpoint.manifest import Manifest, Progress
 from framework.checkpoint.model_files import Contents, write_model_files
 from framework.checkpoint.parts import Damaged
 from framework.checkpoint.trial import require_within_size_limit, try_checkpoint_disk, try_export_disk
+from framework.console import waiting_for
 from framework.distributed.world import World
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError, require, warn_once
@@ -148,6 +149,7 @@ class CheckpointManager:
         if room < 0:
             warn_once(f"The disk of {run} lacks {format_size(-room)} for the model. Free that before the run ends.")
 
+    @waiting_for("Reading the checkpoint")
     def resume(self, engine: Engine, checkpoints: Sequence[Checkpoint], faults: dict[Path, str]) -> Progress:
         """Loads the newest whole checkpoint into the engine, and returns its progress, or step 0 if there is none.
 
@@ -183,6 +185,7 @@ class CheckpointManager:
         # Weights that may have diverged must not take the place of good ones.
         return (due or moved) and self._keep > 0 and not progress.non_finite
 
+    @waiting_for("Saving a checkpoint")
     def save(self, engine: Engine, progress: Progress, must: bool) -> Path:
         """Saves a checkpoint and deletes old ones. Returns the run folder to resume from.
 

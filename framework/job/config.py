@@ -46,7 +46,7 @@ class TrainConfig:
             "train.update=early needs train.clip_norm=null, since it updates weights before the norm is known",
         )
         if self.precision is not None:
-            require_choice("train.precision", self.precision, ("bf16", "fp32"))
+            require_choice("train.precision", self.precision, ("bf16", "fp32", "fp8"))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from framework.errors import require
 from framework.job.prepare import Prepared
-from framework.model.hf.source import config_values
+from framework.model.hf.source import DTYPES, config_values
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) 
     """Returns the keys whose values differ between two identities. `retune` leaves out those that may be retuned."""
     # A key that only one side has comes from another release, of this package or of transformers.
     changed = [key for key in now if key in then and then[key] != now[key] and key != _ASKED_TO_PACK]
-    return [key for key in changed if not (retune and _may_be_retuned(key, then))]
+    return [key for key in changed if not (retune and _may_be_retuned(key, then, now))]
 
 
 def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> None:
@@ -73,7 +73,7 @@ def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, An
     told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]
     if len(changed) > _SHOWN:
         told.append(f"and {len(changed) - _SHOWN} more")
-    only_tuning = all(_may_be_retuned(key, then) for key in changed)
+    only_tuning = all(_may_be_retuned(key, then, now) for key in changed)
     way = ", or checkpoint.retune=true to go on with the change" if only_tuning else ""
     old_rules = "data.train" in changed_keys(then, now, retune=False) and _RULES not in then
     cause = f" {_OLD_RULES}" if old_rules else ""
@@ -82,7 +82,9 @@ def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, An
         log.warning("data.train gives other tokens than when the run began, and it goes on with these.%s", cause)
 
 
-def _may_be_retuned(key: str, then: Mapping[str, Any]) -> bool:
+def _may_be_retuned(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    if key == "train.precision":
+        return DTYPES[then[key]] == DTYPES[now[key]]  # bf16 and FP8 have the same state
     return key.startswith(_TUNING) or (key == "data.train" and _RULES not in then)
 
 

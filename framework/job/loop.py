@@ -1,5 +1,6 @@
 """The training loop of a job: takes the steps, and reports, evaluates and saves between them."""
 
+import contextlib
 import logging
 import math
 import os
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from framework.checkpoint.manifest import Progress
+from framework.console import waiting_for
 from framework.data.batching.steps import Step
 from framework.distributed import signals
 from framework.distributed.machine import used_host_memory
@@ -70,8 +72,10 @@ class Loop:
             self._evaluate_if_due(progress.step, last.step)
         seed = config.train.seed if config.data.shuffle else None
         start = time.perf_counter()
-        for step in job.batching.steps(job.rows, last.rows, seed, progress.rows):
-            metrics = self._take(step, progress.step + 1, last.step, flops, start)
+        for taken, step in enumerate(job.batching.steps(job.rows, last.rows, seed, progress.rows)):
+            # After the first, the steps' own lines tell how long one takes.
+            with contextlib.nullcontext() if taken else waiting_for(f"Taking step {progress.step + 1}"):
+                metrics = self._take(step, progress.step + 1, last.step, flops, start)
             non_finite = progress.non_finite
             if metrics.targets:
                 non_finite = non_finite + 1 if metrics.skipped else 0
@@ -99,7 +103,9 @@ class Loop:
     def evaluate(self, number: int) -> None:
         """Reports the loss on the held-out rows after step `number`, unless an earlier launch has done so."""
         if (rows := self.job.held_out) and number != self.evaluated:
-            loss = self.engine.evaluate(step.batches for step in self.job.batching.steps(rows, len(rows)))
+            with waiting_for("Evaluating, in batches", math.ceil(len(rows) / self.job.batching.batch_size)) as work:
+                steps = work.counting(self.job.batching.steps(rows, len(rows)))
+                loss = self.engine.evaluate(step.batches for step in steps)
             self.output.move_if_lost()
             for reporter in self.reporters:
                 reporter.evaluation(number, loss)

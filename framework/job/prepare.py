@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from framework.checkpoint.model_files import Contents, try_model_files
+from framework.console import waiting_for
 from framework.data.batching.packing import pack
 from framework.data.batching.steps import Batching, Dealt
 from framework.data.corpus import Corpus, open_corpus, row_limit
@@ -27,6 +28,7 @@ from framework.model.hf.stopping import add_stop_tokens, token_ids
 from framework.model.hf.tokenizer import Tokenizer
 from framework.model.hf.untrained_tokens import warn_of_untrained_tokens
 from framework.model.tokens import TokenChain
+from framework.model.transforms.fp8 import require_fp8, use_fp8
 from framework.model.transforms.freezing import freeze
 from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
 from framework.model.transforms.kernels import chain_with_kernels
@@ -96,7 +98,9 @@ def prepare(
     compiled = target.on_gpu if train.compile is None else train.compile
     train = replace(train, precision=precision, compile=compiled)
     stochastic = config.optimizer.form.stochastic
-    require(precision == "bf16" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16")
+    require(precision != "fp32" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16")
+    if precision == "fp8":
+        require_fp8(target.device)
     config = replace(config, train=train)
     origin, chain = _open_chain(config, target.device, resumed=earlier is not None)
     model, tokenizer = origin.base, Tokenizer(config.model)
@@ -104,7 +108,8 @@ def prepare(
     seq_len = row_limit(data, model)
     data = replace(data, seq_len=seq_len)
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    corpus = open_corpus(data, tokenizer, vocabulary, seq_len)
+    with waiting_for("Reading the data"):
+        corpus = open_corpus(data, tokenizer, vocabulary, seq_len)
     # With no data, rows are taken to be as long as they may be.
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
@@ -124,6 +129,8 @@ def prepare(
     elif target.device.type == "cuda" and config.model.kernels:
         avoid_masks(chain, longest)
     _tile_if_needed(config, chain, shape, target)
+    if precision == "fp8":
+        chain.casts = use_fp8(chain.blocks, target.on_gpu, chain.compiled)
     batching = _as_before(config, chain, shape, target, earlier)
     arrangement = Arrangement.from_json(earlier) if batching and earlier else None
     batching = batching or _batching(config, chain, shape, target)
@@ -138,6 +145,7 @@ def prepare(
     return Prepared(config, chain, objective, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
 
 
+@waiting_for("Opening the model, and trying its layers")
 def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Origin, TokenChain]:
     """Builds the model without its weights, adds adapters, freezes what is asked, and divides it into layers."""
     train = config.train
@@ -225,6 +233,7 @@ def _as_before(
     return batching if same else None
 
 
+@waiting_for("Choosing the micro-batch size")
 def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target) -> Batching:
     """Chooses the micro-batch size, unless the config gives it.
 

@@ -12,6 +12,7 @@ from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, readable
 from framework.checkpoint.export import NotFinite
 from framework.checkpoint.manifest import Manifest, Progress
 from framework.checkpoint.model_files import Contents
+from framework.console import waiting_for
 from framework.distributed import signals
 from framework.distributed.causes import Refusal
 from framework.distributed.world import World
@@ -76,7 +77,7 @@ def run(config: Config, world: World) -> Path:
                 past = _read_past(output.path)
         past = world.gather(past)[0]
         target = Target.of(world, config)
-        with world.together():
+        with waiting_for("Checking the model's files and the data"), world.together():
             earlier = past.newest.layout if past.newest else None
             require(earlier != {}, f"{past.folder} holds checkpoints of a Python script. Give another output_dir.")
             may_pack = not could_not_pack(past.identity)
@@ -139,13 +140,15 @@ def _train(
 
     manager = CheckpointManager(job, identity, world, output, past.newest, is_same_job)
     saves = past.progress.step < last_of(job, past.progress).step
-    manager.check_room(saves)
-    manager.try_disk()
+    with waiting_for("Trying the output folder"):
+        manager.check_room(saves)
+        manager.try_disk()
     engine = build_engine(job.chain, job.objective, manager.first_weights, world, job.settings)
     stack.callback(engine.release_disk)  # after a failure too, when the rest is left for the exit to free
     if any(plan.training.placement.on_disk for plan in engine.planned.plans):
         manager.check_room(saves)  # the weights may have gone to the same disk
-    manager.settle_digests()
+    with waiting_for("Comparing the weights with those that the run began with"):
+        manager.settle_digests()
     _describe(job, engine)
     start = manager.resume(engine, past.checkpoints, past.faults)
     gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
@@ -202,6 +205,7 @@ def _export_names(job: Prepared) -> list[str]:
     return [name for name in wanted if wanted[name]]
 
 
+@waiting_for("Exporting")
 def _export(job: Prepared, contents: Contents, engine: Engine, output: OutputFolder, step: int) -> None:
     def write_model(folder: Path) -> None:
         engine.export(folder, contents)

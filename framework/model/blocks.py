@@ -15,6 +15,7 @@ from framework.model.tracing.probe import Traits
 from framework.model.tracing.standins import Side, hidden_state
 from framework.model.transforms.tiling import has_tiles
 from framework.ops.torch_private import own_buffers, unsaved_buffers
+from framework.plan.saving import PARTIAL, Saving
 
 Gradients = dict[str, Tensor]
 
@@ -27,6 +28,7 @@ class BlockRunner:
 
     def __init__(self, compiled: bool) -> None:
         self._call = Compiled("the blocks", _call, _call, compiled)
+        self._saving_part = {level: Compiled("the blocks", _call, _call, compiled, saving=level) for level in PARTIAL}
         self._in_one_graph = Compiled("the blocks' backward pass", _in_one_graph, self._with_autograd, compiled)
 
     def forward(
@@ -41,14 +43,21 @@ class BlockRunner:
 
     @torch.enable_grad()
     def keep(
-        self, block: nn.Module, hidden: Tensor, side: Side, routing: Routing | None, copy: bool
+        self,
+        block: nn.Module,
+        hidden: Tensor,
+        side: Side,
+        routing: Routing | None,
+        copy: bool,
+        saving: Saving = Saving.ALL,
     ) -> tuple[list[Tensor], Tensor]:
         """Runs a block with autograd. Returns the outputs with their graph, and the input as that graph's leaf.
 
         `copy` gives the block a copy of its input, for a block that overwrites it.
         """
         hidden = hidden.detach().requires_grad_()
-        return self._call(block, hidden.clone() if copy else hidden, side, routing), hidden
+        call = self._saving_part.get(saving, self._call)
+        return call(block, hidden.clone() if copy else hidden, side, routing), hidden
 
     def backward(
         self,

@@ -22,7 +22,9 @@ from framework.model.tracing.probe import Traits, Trial, layer_holding, probe
 from framework.model.tracing.replay import Replay, graph_without_activations
 from framework.model.tracing.snapshot import Scope
 from framework.model.tracing.standins import Absent, Reached, Side, StandIn, standing_in
+from framework.model.transforms.fp8 import WeightCasts
 from framework.ops.torch_private import backward_hook_tables, unsaved_buffers
+from framework.plan.saving import Saving
 from framework.store.layout import Layout
 
 Batch = TypeVar("Batch")
@@ -49,6 +51,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         self._encodings: Mapping[str, Encoding] = {}
         self.bundle(unfused=())
         self.replay = Replay()
+        self.casts = WeightCasts()  # of weights to FP8. Whoever runs the passes prepares them
         self.paused: frozenset[str] = frozenset()  # trainable parameters that get no gradient for now
         self.overwritten: frozenset[str] = frozenset()  # trained parameters that `forward` writes to
         self._with_autograd: set[int] = set()  # blocks that `torch.func` cannot differentiate
@@ -204,11 +207,13 @@ class Chain(ABC, Generic[Batch, Fed]):
         extras = self.structure.traits[index].extras
         return hidden if extras is None else (hidden, *[None] * extras)
 
-    def forward(self, layer: int, feed: Fed, hidden: Tensor | None, keep: bool = False) -> Tensor:
+    def forward(
+        self, layer: int, feed: Fed, hidden: Tensor | None, keep: bool = False, saving: Saving = Saving.ALL
+    ) -> Tensor:
         """Runs the stem, for which `hidden` is None, or a block. Returns its output, detached.
 
-        With `keep`, a block keeps its activations. Its input and weights must then stay where they are until its
-        backward pass.
+        With `keep`, a block keeps those of its activations that `saving` names. Its input and weights must then stay
+        where they are until its backward pass.
         """
         feed.buffers[layer] = self._buffer_copies(layer)
         if hidden is None:
@@ -225,7 +230,7 @@ class Chain(ABC, Generic[Batch, Fed]):
             self.replay.recording(layer) as feed.recordings[layer],
         ):
             if keep:
-                feed.graphs[layer] = self._runner.keep(block, hidden, side, routing, traits.overwrites_input)
+                feed.graphs[layer] = self._runner.keep(block, hidden, side, routing, traits.overwrites_input, saving)
                 outputs = feed.graphs[layer][0]
             elif layer in self.replay.leaking:
                 # A tensor that the block leaves behind gets a graph, which shows if the loss then uses it.

@@ -15,6 +15,7 @@ from torch.nn.modules import module as torch_module
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
+from torch.utils.checkpoint import CheckpointPolicy
 
 Hooks = dict[int, Callable[..., Any]]  # torch's own table, so a change to it takes effect
 Subclass = TypeVar("Subclass", bound=Tensor)
@@ -131,6 +132,7 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 # Kernels and CUDA
 
 grouped_mm = torch._grouped_mm
+scaled_mm = torch._scaled_mm
 flash_attention = torch.ops.aten._flash_attention_forward
 flash_attention_backward = torch.ops.aten._flash_attention_backward
 
@@ -156,6 +158,11 @@ def sleep_on_gpu(cycles: int) -> None:
 
 
 # The compiler
+
+_aten = torch.ops.aten
+MATMULS = (_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default)
+# Ops that cost as little as elementwise ones, and do not say so.
+ELEMENTWISE_COPIES = (_aten.cat.default, _aten._unsafe_view.default, torch.ops.prims.convert_element_type.default)
 
 
 def mark_dynamic(tensor: Tensor, dimension: int) -> None:
@@ -188,6 +195,32 @@ def compile_with_backward(graph: torch.fx.GraphModule, inputs: list[Any], option
         # Inductor's note on how it has split a small softmax, such as a router's, gives a user nothing to act on.
         warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
         return _inductor.compile(graph, inputs, options)
+
+
+def graph_pass(change: Callable[[torch.fx.Graph], None], files: tuple[str, ...], name: str) -> Any:
+    """Wraps a change to a graph for one of Inductor's options. Its caches know it by these source files and `name`."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            change(graph)
+
+        def uuid(self) -> bytes:
+            return get_hash_for_files(files, name)
+
+    return Pass()
+
+
+def mark_for_recomputation(node: torch.fx.Node) -> None:
+    """Has a node of a joint graph run again in the backward pass, unless activation checkpointing has decided that."""
+    if "recompute" not in node.meta:
+        node.meta.update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)
+
+
+def hinted_size(traced: Tensor, dimension: int) -> int:
+    """Returns the size that a traced tensor has in the example. Unlike `int`, it does not tie the graph to it."""
+    size: Any = traced.shape[dimension]
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def shut_down_compile_workers() -> None:

@@ -1,9 +1,11 @@
 """Where a rank's weights, optimizer state and activations live."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from framework.plan.profile import Profile
+from framework.plan.saving import Saving
 
 MOST_PARTS = 4  # the most micro-batches' gradients that the summing kernel takes at once
 
@@ -27,6 +29,16 @@ class Placement:
     wave: int | None = None  # how many micro-batches go forward and back before the next start; by default, all
     wave_start: int = 0  # the first layer that runs in waves
     on_disk: frozenset[int] = frozenset()  # frozen bundles that stream from the disk. The planner chooses them
+    kept_matmuls: frozenset[int] = frozenset()  # kept blocks that save only `Saving.MATMULS`
+    kept_narrow: frozenset[int] = frozenset()  # or only `Saving.NARROW`
+
+    def saving(self, layer: int) -> Saving:
+        """Returns what the layer saves for its backward pass."""
+        if layer not in self.kept:
+            return Saving.NOTHING
+        if layer in self.kept_narrow:
+            return Saving.NARROW
+        return Saving.MATMULS if layer in self.kept_matmuls else Saving.ALL
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class Request:
     host_excess: Callable[[Placement], int]  # the bytes beyond the host's budget
     seconds: Callable[[Placement], float]  # a step's simulated time, if other ranks were never late
     may_spill: bool = False  # whether frozen weights go to the disk where host memory is short, which takes time
+    room: float = math.inf  # the bytes of the device's budget that a placement may take
 
     def fits(self, placement: Placement) -> bool:
         """Whether the placement is within the device's budget."""

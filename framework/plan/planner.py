@@ -1,9 +1,11 @@
 """Chooses a rank's placement within its budget, and builds its programs."""
 
+import contextlib
 import functools
+import gc
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -102,6 +104,14 @@ class Planner:
 
     def choose(self, rank: int, policy: Policy, room: Room) -> Placement:
         """Returns the first of the policy's placements that fits the room, or raises with the remedies."""
+        with _collector_paused():
+            # Evaluation hardly ever needs more slots than training, so a search first spares itself those programs.
+            placement = self._first_to_fit(rank, policy, room, with_evaluation=False)
+            if room.budget is None or self.footprint(rank, placement).device <= room.budget - room.workspace:
+                return placement
+            return self._first_to_fit(rank, policy, room, with_evaluation=True)
+
+    def _first_to_fit(self, rank: int, policy: Policy, room: Room, with_evaluation: bool) -> Placement:
         layers = self.owners.layers_of(rank)
         bundles = frozenset(self.profile.bundles_of(layers))
         # A gradient that is summed across positions comes last, so there is nothing for its update to run under.
@@ -130,16 +140,18 @@ class Planner:
 
         @functools.cache
         def evaluation_slots(placement: Placement) -> int:
+            if not with_evaluation:
+                return 0
             return slot_offsets(self._laid_out(rank, settled(placement), training=False))[-1]
 
         @functools.cache
         def footprint(placement: Placement) -> Footprint:
             return self._footprint(laid_out(placement), evaluation_slots(_for_evaluation(placement)))
 
+        size = math.inf if room.budget is None else room.budget - room.workspace
+
         def spare(placement: Placement) -> float:
-            if room.budget is None:
-                return math.inf
-            return room.budget - room.workspace - footprint(placement).device
+            return size if room.budget is None else size - footprint(placement).device
 
         def host_excess(placement: Placement) -> int:
             if room.host is None:
@@ -156,12 +168,12 @@ class Planner:
         waves = self.owners.depth == 1 and not self.schedule.one_stage and not self.profile.pooled
         questions = spare, host_excess, seconds
         may_spill = room.spill_above is not None
-        request = Request(self.profile, layers, waves, self.micro_batches, self.early, *questions, may_spill)
+        request = Request(self.profile, layers, waves, self.micro_batches, self.early, *questions, may_spill, size)
         for placement in policy(request):
             if request.fits(placement):
                 return laid_out(placement).placement if may_spill else settled(placement)
             refused.append(placement)
-        need = min(footprint(placement).device for placement in refused) + room.workspace
+        need = min(self.footprint(rank, settled(placement)).device for placement in refused) + room.workspace
         remedies = "use swap=auto, " if refused[-1].resident else ""
         remedies += "use schedule=looped, " if self.schedule.one_stage else ""
         # Rounds make the batch size free, but a router loss allows none.
@@ -231,17 +243,30 @@ class Planner:
         )
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A search makes millions of small tuples, for which Python would scan all of torch's objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _most_kept(program: Program, profile: Profile) -> int:
     """Returns the peak bytes of kept activations and of gradient parts that wait to be summed.
 
     The running pass's own gradients are left out, since they count among its temporaries.
     """
     held = most = 0
+    sizes = [layer.cost(program.placement.saving(index)).kept_bytes for index, layer in enumerate(profile.layers)]
     for action in program.actions:
         if action.kind in (Kind.SUM, Kind.FINISH):
             held -= sum(size_of(buffer, profile) for buffer in action.reads if buffer.role is Role.PART)
         elif action.kind in (Kind.FORWARD, Kind.BACKWARD):
-            kept = profile.layers[action.index].kept_bytes * (action.index in program.placement.kept)
+            kept = sizes[action.index]
             most = max(most, held + kept * (action.kind is Kind.FORWARD))
             held += kept if action.kind is Kind.FORWARD else -kept
             held += sum(size_of(buffer, profile) for buffer in action.writes if buffer.role is Role.PART)
@@ -251,7 +276,8 @@ def _most_kept(program: Program, profile: Profile) -> int:
 def _for_evaluation(placement: Placement) -> Placement:
     """Returns the placement without the choices that only serve a backward pass."""
     none = frozenset[int]()
-    return replace(placement, held=none, kept=none, offloaded=none, parts=1, wave=None, wave_start=0)
+    recomputing = replace(placement, kept=none, kept_matmuls=none, kept_narrow=none)
+    return replace(recomputing, held=none, offloaded=none, parts=1, wave=None, wave_start=0)
 
 
 def _with_waits(program: Program) -> Program:

@@ -1,12 +1,13 @@
 """What the planner knows of a model and a machine: sizes, times and transfer rates."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from framework.plan.ownership import Owners
+from framework.plan.saving import PARTIAL, Saving
 from framework.sizes import round_up
 
 ALIGNMENT = 64  # of parameters and shards, in elements. Compiled kernels and tensor cores want aligned addresses
@@ -74,21 +75,49 @@ class Passes(NamedTuple):
     backward: float = 0.0
 
 
+class Cost(NamedTuple):
+    """What a layer takes for the largest micro-batch, at one level of saving."""
+
+    passes: Passes
+    kept_bytes: int = 0
+
+
 @dataclass(frozen=True)
 class LayerProfile:
-    """The sizes and times of one layer, when it recomputes its activations and when it keeps them."""
+    """The sizes and times of one layer, when it recomputes its activations, keeps them, or keeps a part."""
 
     input_bytes: int  # the hidden state of the largest micro-batch; 0 for the stem
     recomputing: Passes = field(default_factory=Passes)
     keeping: Passes = field(default_factory=Passes)
     kept_bytes: int = 0  # the activations of that micro-batch
     decoding: float = 0.0  # the seconds that its packed weights take to decode
+    partial: tuple[tuple[Saving, Cost], ...] = ()  # the levels between the ends that are on offer
 
-    def measured_as(self, recomputing: Passes) -> "LayerProfile":
-        """Returns the profile with measured times for recomputing, and those for keeping scaled to match."""
-        scale = sum(recomputing) / (sum(self.recomputing) or 1)
-        keeping = Passes(*(scale * seconds for seconds in self.keeping))
-        return replace(self, recomputing=recomputing, keeping=keeping)
+    @cached_property
+    def costs(self) -> dict[Saving, Cost]:
+        """The cost of each level that is on offer."""
+        ends = {Saving.NOTHING: Cost(self.recomputing), Saving.ALL: Cost(self.keeping, self.kept_bytes)}
+        return ends | dict(self.partial)
+
+    def cost(self, saving: Saving) -> Cost:
+        """Returns the cost of a level. One that is not on offer is taken to cost what saving all does."""
+        return self.costs.get(saving) or self.costs[Saving.ALL]
+
+    def scaled(self, slower: float, larger: float = 1) -> "LayerProfile":
+        """Returns the profile with every level's times and activations multiplied by these factors."""
+        return self.with_costs(
+            {
+                level: Cost(Passes(slower * passes.forward, slower * passes.backward), int(larger * kept_bytes))
+                for level, (passes, kept_bytes) in self.costs.items()
+            }
+        )
+
+    def with_costs(self, costs: Mapping[Saving, Cost]) -> "LayerProfile":
+        """Returns the profile with these levels on offer, which must include both ends."""
+        partial = tuple((level, costs[level]) for level in PARTIAL if level in costs)
+        keeping, kept_bytes = costs[Saving.ALL]
+        recomputing = costs[Saving.NOTHING].passes
+        return replace(self, recomputing=recomputing, keeping=keeping, kept_bytes=kept_bytes, partial=partial)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ class Role(StrEnum):
     BINDING = auto()
 
 
-IN_SLOTS = (Role.STAGING, Role.WEIGHTS, Role.DECODED, Role.ACCUMULATOR, Role.GRADIENT, Role.INPUT, Role.INPUT_GRADIENT)
+IN_SLOTS = frozenset(
+    (Role.STAGING, Role.WEIGHTS, Role.DECODED, Role.ACCUMULATOR, Role.GRADIENT, Role.INPUT, Role.INPUT_GRADIENT)
+)
 
 
 class Buffer(NamedTuple):
@@ -107,6 +109,10 @@ class Action:
     writes: tuple[Buffer, ...] = ()
     frees: tuple[Buffer, ...] = ()  # their slots may be overwritten once this action is done
     waits: tuple[int, ...] = ()  # earlier actions on other lanes, by where they are in the program
+
+    def ordered(self, frees: tuple[Buffer, ...], waits: tuple[int, ...]) -> "Action":
+        """Returns the action with these `frees` and `waits`. `replace` would take a fifth of the planner's time."""
+        return Action(self.kind, self.lane, self.index, self.micro_batch, self.reads, self.writes, frees, waits)
 
     def __str__(self) -> str:
         reads, writes = (" ".join(map(str, buffers)) for buffers in (self.reads, self.writes))

@@ -5,9 +5,9 @@ memory, so each slows down while the others run. A rank takes part in one messag
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
 
 from framework.plan.passes.slots import size_of
 from framework.plan.passes.spilling import needless_reads
@@ -18,7 +18,7 @@ from framework.plan.timeline import Span, Timeline
 _ACTION_SECONDS = 1e-5  # the least that anything takes
 
 
-class _Resource(Enum):
+class _Resource(IntEnum):
     """What a stage of an action's work competes for: a direction of the link, the CPU, or nothing."""
 
     OWN = auto()  # the lane's, which nothing competes for
@@ -30,15 +30,43 @@ class _Resource(Enum):
 _Work = list[tuple[_Resource, float]]  # stages, each with the seconds that it would take alone
 
 
-@dataclass(eq=False)
-class _Running:
-    """An action in progress. A message is one task, with a member on each of its ranks."""
+@dataclass(eq=False, slots=True)
+class _Rank:
+    """How far one rank has come through its program."""
 
-    members: list[tuple[int, int]]  # a rank, and where an action is in its program
+    program: Program
+    rates: Rates
+    lanes: dict[Lane, "_Lane"] = field(default_factory=dict)
+    idle: dict["_Lane", None] = field(default_factory=dict)  # those with an action left, the longest idle first
+    spans: dict[int, Span] = field(default_factory=dict)  # of the actions that have ended
+    needless: set[int] = field(default_factory=set)
+    in_message: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class _Lane:
+    rank: _Rank
+    is_channel: bool
+    queue: deque[int] = field(default_factory=deque)  # where its actions are in the program
+    party: list["_Lane"] = field(default_factory=list)  # the lanes that act as one: itself, or all ends of a channel
+
+    def is_ready(self) -> bool:
+        rank = self.rank
+        if self not in rank.idle or (self.is_channel and rank.in_message):
+            return False
+        return all(map(rank.spans.__contains__, rank.program.actions[self.queue[0]].waits))
+
+
+@dataclass(eq=False, slots=True)
+class _Running:
+    """An action in progress. A message is one task, with a lane on each of its ranks."""
+
+    party: list[_Lane]
     start: float
     resource: _Resource
     left: float  # the seconds that this stage would still take alone
     later: _Work
+    speed: float = 1.0  # its share of its full speed
 
 
 def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rates]) -> list[Timeline]:
@@ -46,91 +74,81 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
 
     Ranks whose programs are not given are taken to be always ready.
     """
-    program_of = {program.rank: program for program in programs}
-    rates_of = dict(zip(program_of, rates, strict=True))
-    queues: dict[int, dict[Lane, deque[int]]] = {rank: {} for rank in program_of}
-    for rank, program in program_of.items():
-        for index, action in enumerate(program.actions):
-            queues[rank].setdefault(action.lane, deque()).append(index)
-    needless = {(rank, index) for rank, program in program_of.items() for index in needless_reads(program)}
-    spans: dict[tuple[int, int], Span] = {}
-    idle = {rank: dict.fromkeys(lanes) for rank, lanes in queues.items()}
-    in_message: set[int] = set()
+    ranks = _ranks(programs, rates)
     running: list[_Running] = []
-    now, woken = 0.0, list(program_of)
-
-    def ready(rank: int, lane: Lane) -> bool:
-        if lane not in idle[rank] or (rank in in_message and isinstance(lane, Channel)):
-            return False
-        action = program_of[rank].actions[queues[rank][lane][0]]
-        return all((rank, wait) in spans for wait in action.waits)
-
-    def start(lane: Lane, party: list[int]) -> None:
-        members = [(member, queues[member][lane].popleft()) for member in party]
-        for member in party:
-            del idle[member][lane]
-        if isinstance(lane, Channel):
-            in_message.update(party)
-        program = program_of[party[0]]
-        work = _work(program, program.actions[members[0][1]], profile, rates_of[party[0]])
-        first, *later = [(_Resource.OWN, _ACTION_SECONDS)] if members[0] in needless else work
-        running.append(_Running(members, now, *first, later))
-
-    def end(task: _Running) -> None:
-        for rank, index in task.members:
-            spans[rank, index] = Span(task.start, now)
-            woken.append(rank)
-            lane = program_of[rank].actions[index].lane
-            if isinstance(lane, Channel):
-                in_message.remove(rank)
-            if queues[rank][lane]:
-                idle[rank][lane] = None
-
+    now, woken = 0.0, list(ranks)
     # Start all that is ready, and then move the clock to the next end of a stage.
     while True:
         for rank in woken:
-            for lane in list(idle[rank]):
-                party = [other for other in lane.ranks if other in program_of] if isinstance(lane, Channel) else [rank]
-                if all(ready(member, lane) for member in party):
-                    start(lane, party)
+            for lane in list(rank.idle):
+                if all(map(_Lane.is_ready, lane.party)):
+                    running.append(_start(lane.party, now, profile))
         woken.clear()
         if not running:
             break
-        speeds = _speeds(running, rates_of)
-        elapsed = min(task.left / speed for task, speed in zip(running, speeds, strict=True) if speed)
+        _share_resources(running)
+        elapsed = min([task.left / task.speed for task in running if task.speed])
         now += elapsed
-        for task, speed in zip(list(running), speeds, strict=True):
-            task.left -= elapsed * speed
+        for task in running.copy():
+            task.left -= elapsed * task.speed
             if task.left < 1e-12:
                 running.remove(task)
                 if task.later:
-                    running.append(_Running(task.members, task.start, *task.later[0], task.later[1:]))
+                    running.append(_Running(task.party, task.start, *task.later[0], task.later[1:]))
                 else:
-                    end(task)
-    timelines = []
-    for program in programs:
-        in_order = tuple(spans[program.rank, index] for index in range(len(program.actions)))
-        timelines.append(Timeline(program, in_order))
-    return timelines
+                    woken += _end(task, now)
+    return [Timeline(rank.program, tuple(rank.spans[at] for at in range(len(rank.program.actions)))) for rank in ranks]
 
 
-def _speeds(running: list[_Running], rates: Mapping[int, Rates]) -> list[float]:
-    """Returns each task's share of its full speed. A resource serves its first task, and the others wait at 0."""
-    served: dict[int, dict[_Resource, _Running]] = {}
+def _ranks(programs: Sequence[Program], rates: Sequence[Rates]) -> list[_Rank]:
+    """Queues every action on its lane, and joins the ends of the channels."""
+    ranks = {program.rank: _Rank(program, own) for program, own in zip(programs, rates, strict=True)}
+    for rank in ranks.values():
+        rank.lanes = {name: _Lane(rank, isinstance(name, Channel)) for name in rank.program.lanes}
+        rank.idle = dict.fromkeys(rank.lanes.values())
+        rank.needless = needless_reads(rank.program)
+        for index, action in enumerate(rank.program.actions):
+            rank.lanes[action.lane].queue.append(index)
+    for number, rank in ranks.items():
+        for name, lane in rank.lanes.items():
+            members = name.ranks if isinstance(name, Channel) else [number]
+            lane.party = [ranks[member].lanes[name] for member in members if member in ranks]
+    return list(ranks.values())
+
+
+def _start(party: list[_Lane], now: float, profile: Profile) -> _Running:
+    for lane in party:
+        del lane.rank.idle[lane]
+        lane.rank.in_message |= lane.is_channel
+    rank, index = party[0].rank, party[0].queue[0]
+    if index in rank.needless:
+        return _Running(party, now, _Resource.OWN, _ACTION_SECONDS, [])
+    first, *later = _work(rank.program, rank.program.actions[index], profile, rank.rates)
+    return _Running(party, now, *first, later)
+
+
+def _end(task: _Running, now: float) -> list[_Rank]:
+    """Records the task's span, frees its lanes, and returns their ranks."""
+    for lane in task.party:
+        lane.rank.spans[lane.queue.popleft()] = Span(task.start, now)
+        if lane.is_channel:
+            lane.rank.in_message = False
+        if lane.queue:
+            lane.rank.idle[lane] = None
+    return [lane.rank for lane in task.party]
+
+
+def _share_resources(running: list[_Running]) -> None:
+    """Sets each task's speed. A resource serves its first task, and the others wait at 0."""
+    served: dict[_Rank, dict[_Resource, _Running]] = {}
     for task in running:
         if task.resource is not _Resource.OWN:
-            served.setdefault(task.members[0][0], {}).setdefault(task.resource, task)
-
-    def speed(task: _Running) -> float:
-        if task.resource is _Resource.OWN:
-            return 1.0
-        rank = task.members[0][0]
-        if served[rank][task.resource] is not task:
-            return 0.0
-        busy = rates[rank].busy_update if task.resource is _Resource.CPU else rates[rank].busy_link
-        return 1 - (1 - busy) * (len(served[rank]) - 1) / 2
-
-    return [speed(task) for task in running]
+            task.speed = 0.0
+            served.setdefault(task.party[0].rank, {}).setdefault(task.resource, task)
+    for rank, tasks in served.items():
+        for resource, task in tasks.items():
+            busy = rank.rates.busy_update if resource is _Resource.CPU else rank.rates.busy_link
+            task.speed = 1 - (1 - busy) * (len(tasks) - 1) / 2
 
 
 def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _Work:
@@ -157,8 +175,7 @@ def _device_seconds(program: Program, action: Action, profile: Profile, rates: R
     """Returns the time of an action that shares neither the host's link nor the CPU."""
     kind = action.kind
     if kind in (Kind.FORWARD, Kind.BACKWARD, Kind.LOSS):
-        layer = profile.layers[action.index]
-        passes = layer.keeping if action.index in program.placement.kept else layer.recomputing
+        passes = profile.layers[action.index].cost(program.placement.saving(action.index)).passes
         tables = [
             b.owner for b in action.reads if b.role is Role.STORED_WEIGHTS and b.owner in program.placement.direct
         ]

@@ -1,7 +1,12 @@
 """Plans for ranks that are not running: to size the micro-batch, for described hardware, and to compare layouts."""
 
+import contextlib
+import functools
 import math
+import multiprocessing
+import os
 from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from framework.errors import HeadraceError
@@ -14,6 +19,7 @@ from framework.plan.planner import Planner, Room
 from framework.plan.plugins.plugin import blaming_programs
 from framework.plan.profile import Profile
 from framework.plan.rounds import MOST_IN_A_ROUND
+from framework.plan.saving import Saving
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
@@ -24,6 +30,7 @@ from framework.profiling.stopwatch import TimingCache
 
 _WORKSPACE_MARGIN = 1.15  # how far a measured workspace may exceed its estimate
 _PROCESS = 3 << 30  # a guess at the host memory of a rank with CUDA and the compiler, before its store
+_MANY_RANKS = 4  # fewer are planned before other processes would have started
 _FAST = Hardware(tflops=620, link="pcie5")  # where device memory is worth most
 
 
@@ -33,6 +40,7 @@ class Basis:
 
     profile: Profile
     room: Room
+    workers: Executor | None = None  # that search for the positions' placements side by side
 
     @staticmethod
     def estimated(chain: TokenChain, settings: Settings, hardware: Hardware, device_budget: int | None) -> "Basis":
@@ -50,10 +58,24 @@ class Basis:
         with profiling(chain, threads, self.room.budget):
             profiler = LayerProfiler(chain, objective, settings.limits, timed=True)
             profile = profiler.run(self.profile, layers)
-            profile = profiler.run(profile, self.profile.blocks_of(layers), keep=True)
+            for saving in (level for level in Saving if level in profile.layers[1].costs and level != Saving.NOTHING):
+                profile = profiler.run(profile, profile.blocks_of(layers), saving)
         temporaries = profiler.workspace(layers, min(settings.limits.micro_batches, MOST_IN_A_ROUND)).total
         workspace = held_memory(chain.device) + temporaries if on_gpu else self.room.workspace
-        return Basis(profile, replace(self.room, workspace=workspace))
+        return replace(self, profile=profile, room=replace(self.room, workspace=workspace))
+
+    @contextlib.contextmanager
+    def with_workers(self, settings: Settings, ranks: int) -> Iterator["Basis"]:
+        """Yields the basis with processes to search in, if there are several ranks and the search is Headrace's own.
+
+        They import only the planner, which needs no torch, so they start at once.
+        """
+        count = min(len(os.sched_getaffinity(0)), 2 * ranks)
+        if ranks < _MANY_RANKS or settings.swap.name != "auto" or settings.schedule.name not in SCHEDULES:
+            yield self
+            return
+        with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as workers:
+            yield replace(self, workers=workers)
 
     def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
         """Plans every rank of a layout, or raises `HeadraceError` if it does not fit."""
@@ -61,7 +83,8 @@ class Basis:
         host = self.room.host
 
         def place(planner: Planner) -> list[Placement]:
-            return [planner.choose(rank, settings.swap.policy, self.room) for rank in planner.owners.first_replica]
+            choose = functools.partial(planner.choose, policy=settings.swap.policy, room=self.room)
+            return list((self.workers.map if self.workers else map)(choose, planner.owners.first_replica))
 
         def fits_host(planner: Planner, placements: list[Placement]) -> bool:
             footprints = map(planner.footprint, planner.owners.first_replica, placements)
@@ -92,16 +115,20 @@ def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None =
 
     Without a pipeline only `looped` is tried, since it can do all that the others can. `known` is not planned again.
     """
-    for replicas in (count for count in range(1, ranks + 1) if ranks % count == 0):
-        for name in SCHEDULES if replicas < ranks else ["looped"]:
-            if known and (known.replicas, known.schedule) == (replicas, name) and settings.schedule.owners is None:
-                yield known
-                continue
-            try:
-                planned = basis.plan(replace(settings, schedule=ScheduleConfig(name)), ranks // replicas, replicas)
-            except HeadraceError:
-                planned = None
-            yield Option(replicas, name, planned)
+
+    def planned(option: Option) -> Option:
+        replicas, name = option.replicas, option.schedule
+        if known and (known.replicas, known.schedule) == (replicas, name) and settings.schedule.owners is None:
+            return known
+        with contextlib.suppress(HeadraceError):
+            found = basis.plan(replace(settings, schedule=ScheduleConfig(name)), ranks // replicas, replicas)
+            return replace(option, planned=found)
+        return option
+
+    counts = [count for count in range(1, ranks + 1) if ranks % count == 0]
+    options = [Option(count, name, None) for count in counts for name in (SCHEDULES if count < ranks else ["looped"])]
+    with ThreadPoolExecutor(len(options)) as threads:  # which only wait for the workers, and so keep all of them busy
+        yield from (threads.map if basis.workers else map)(planned, options)
 
 
 def seems_to_fit(
@@ -131,7 +158,7 @@ def likely_seconds(chain: TokenChain, settings: Settings, replicas: int, device_
     if not seems_to_fit(chain, settings, 1, replicas, device_budget):
         return math.inf
     basis = _cautious_basis(chain, settings, device_budget)
-    facts = basis, settings.limits, settings.swap.name, settings.schedule, settings.early, replicas
+    facts = basis.profile, basis.room, settings.limits, settings.swap.name, settings.schedule, settings.early, replicas
     cache = TimingCache(chain.device, 1, *facts)
     seconds = cache.get()
     if seconds is None:

@@ -9,7 +9,8 @@ from framework.model.bundle import Bundle
 from framework.model.chain import Chain
 from framework.model.tokens import TokenChain
 from framework.model.transforms.tiling import Tiled
-from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
+from framework.plan.profile import BundleProfile, Cost, LayerProfile, Passes, Profile, Rates
+from framework.plan.saving import Saving
 from framework.profiling.flops import Flops
 from framework.store.state import FULL, Form
 
@@ -17,6 +18,8 @@ MIB = 1 << 20
 LINKS = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 55e9}  # bytes a second, each way
 
 _BACKWARD, _RECOMPUTATION = 2.1, 0.8  # in forward passes. A recomputation drops its last matmul
+# The share of a block's activations that each level saves, and the share of its forward pass that is done again.
+_PARTIAL = {Saving.NARROW: (0.27, 0.46), Saving.MATMULS: (0.58, 0.1)}
 _CORE_UPDATE, _MACHINE_UPDATE = 7e9, 63e9  # bytes of state a second, from one core, and where memory is the limit
 _BYTES_PER_FLOP = 1 / 180  # a GPU's memory bandwidth goes roughly with its arithmetic
 _EAGER_ACTIVATIONS = 1.6
@@ -104,12 +107,19 @@ def _language_model_layers(chain: TokenChain, limits: Limits, speed: float) -> l
         # The head adds each chunk's gradient to its accumulator. Other sums are actions of their own.
         chunks = math.ceil(tokens / chain.logits_chunk(tokens, chain.compiled)) if layer == chain.head else 0
         backward = forward * _BACKWARD + chunks * 10 * count / (speed * _BYTES_PER_FLOP)
+        kept_bytes = 0 if layer == chain.head else _activations(chain, layer, tokens)
+        partial = [
+            (level, Cost(Passes(forward, backward + forward * redone), int(kept_bytes * share)))
+            for level, (share, redone) in _PARTIAL.items()
+            if chain.compiled and layer != chain.head
+        ]
         layers.append(
             LayerProfile(
                 input_bytes=tokens * math.prod(boundary.features) * boundary.dtype.itemsize,
                 recomputing=Passes(forward, backward + forward * (1 if layer == chain.head else _RECOMPUTATION)),
                 keeping=Passes(forward, backward),
-                kept_bytes=0 if layer == chain.head else _activations(chain, layer, tokens),
+                kept_bytes=kept_bytes,
+                partial=tuple(partial),
             )
         )
     return layers
@@ -134,7 +144,10 @@ def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -
     logits = min(chain.logits_chunk(tokens, chain.compiled), tokens) * chain.vocabulary
     logit_temporaries = logits * (itemsize + (0 if chain.compiled else 12))
     head = logits * itemsize + max(logit_temporaries, gradients(chain.head))
-    blocks = [profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) for layer in range(chain.head)]
+    blocks = [
+        profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) + chain.casts.bytes_of(layer)
+        for layer in range(chain.head)
+    ]
     hidden = 4 * profile.layers[1].input_bytes
     return max(with_gaps(chain, layer, peak + hidden) for layer, peak in enumerate([*blocks, head]))
 

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from framework import ops
+from framework.console import waiting_for
 from framework.model.batch import Feed, Limits
 from framework.model.bundle import Bundle
 from framework.model.chain import Chain
@@ -18,7 +19,8 @@ from framework.objectives.objective import Objective
 from framework.ops.device import own_random_state, peak_of, retained_by, without_tf32
 from framework.ops.fused import accumulate_
 from framework.ops.torch_private import tree_leaves
-from framework.plan.profile import Passes, Profile
+from framework.plan.profile import Cost, LayerProfile, Passes, Profile
+from framework.plan.saving import Saving
 from framework.profiling.budget import explaining_out_of_memory
 from framework.profiling.estimates import MIB, with_gaps
 from framework.profiling.stopwatch import TimingCache, seconds_of
@@ -71,6 +73,9 @@ class LayerProfiler:
         self._limits = limits
         self._timed = timed
         self._kinds: dict[int, object] = {}
+        self._costs: dict[object, dict[Saving, Cost]] = {}  # for each kind, in the order of measuring
+        self._measured: set[tuple[int, Saving]] = set()
+        self._decoding: dict[object, float | None] = {}
         self._peaks: list[tuple[object, tuple[int, int]]] = []  # of temporaries, for each kind
         self._feed_sizes: list[int] = []
         if chain.device.type == "cuda":
@@ -81,39 +86,55 @@ class LayerProfiler:
         if self._chain.device.type != "cuda":
             return Workspace()
         sizes = self._feed_sizes
-        peaks = [(layer, *peak) for layer in layers for kind, peak in self._peaks if kind == self._kinds[layer]]
+        peaks = [(layer, *peak) for layer in layers for kind, peak in self._peaks if kind == self._kinds.get(layer)]
         large = max(with_gaps(self._chain, layer, peak + feeds * sum(sizes)) for layer, peak, _ in peaks)
         small = 2 * max(peak for _, _, peak in peaks) + feeds * sum(min(size, MIB) for size in sizes)
         return Workspace.around(large, small)
 
-    def run(self, profile: Profile, layers: Sequence[int], keep: bool = False) -> Profile:
-        """Measures the layers, recomputing or with `keep` keeping activations, and returns the updated profile."""
+    def has_measured(self, layer: int, saving: Saving) -> bool:
+        return (layer, saving) in self._measured
+
+    def run(self, profile: Profile, layers: Sequence[int], saving: Saving = Saving.NOTHING) -> Profile:
+        """Measures the layers at one level of saving, and returns the updated profile.
+
+        Each level compiles graphs of its own, so the others stay estimates until they turn out to be of use.
+        """
         chain, measured = self._chain, list(profile.layers)
         chain.move_buffers(layers)
+        self._measured.update((layer, saving) for layer in layers)
         if chain.device.type != "cuda" and not self._timed:
             return profile
         feed = chain.largest(self._limits)
-        found: dict[object, tuple[Passes | None, int]] = {}
-        decoding: dict[object, float | None] = {}
         with own_random_state(chain.device), torch.no_grad():
             for layer in layers:
                 kind = self._kinds[layer] = self._kind(feed, layer)
-                if kind not in found:
-                    found[kind] = self._measure(feed, layer, kind, keep)
-                    decoding[kind] = None if keep else self._measure_decoding(layer, kind)
-                if seconds := decoding[kind]:
-                    measured[layer] = replace(measured[layer], decoding=seconds)
-                passes, kept_bytes = found[kind]
-                if passes and keep:
-                    measured[layer] = replace(measured[layer], keeping=passes, kept_bytes=kept_bytes)
-                elif passes:
-                    measured[layer] = measured[layer].measured_as(passes)
-                elif keep:
-                    measured[layer] = replace(measured[layer], kept_bytes=kept_bytes)
+                if kind not in self._costs:
+                    self._costs[kind], self._decoding[kind] = {}, self._measure_decoding(layer, kind)
+                if saving not in self._costs[kind]:
+                    with waiting_for(self._doing(layer, saving)):
+                        passes, kept_bytes = self._measure(feed, layer, kind, saving)
+                    self._costs[kind][saving] = Cost(passes or measured[layer].cost(saving).passes, kept_bytes)
+                measured[layer] = self._updated(measured[layer], kind)
         tensors = tree_leaves(vars(feed) | {"sides": chain.sides(feed), "buffers": None})
         storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
         self._feed_sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         return replace(profile, layers=tuple(measured))
+
+    def _doing(self, layer: int, saving: Saving) -> str:
+        name = {0: "the embedding", self._chain.head: "the head"}.get(layer, f"block {layer - 1} and its like")
+        how = "" if saving is Saving.NOTHING else ", with activations kept"
+        return f"{'Compiling and measuring' if self._chain.compiled else 'Measuring'} {name}{how}"
+
+    def _updated(self, layer: LayerProfile, kind: object) -> LayerProfile:
+        """Returns the layer with what has been measured of its kind, and with the estimates scaled to match."""
+        known = self._costs[kind]
+        first = next(iter(known))
+        slower = sum(known[first].passes) / (sum(layer.cost(first).passes) or 1)
+        # Estimates of what is saved err alike at all levels. A level that was measured before is right already.
+        newest = next(reversed(known))
+        larger = known[newest].kept_bytes / (layer.cost(newest).kept_bytes or 1) or 1
+        costs = layer.scaled(slower, larger).costs | known
+        return replace(layer.with_costs(costs), decoding=self._decoding[kind] or layer.decoding)
 
     def _kind(self, feed: Feed, layer: int) -> object:
         """Returns a key that is equal for layers which cost the same. The stem and the head are their own kinds."""
@@ -153,10 +174,10 @@ class LayerProfiler:
         cache = TimingCache(device, 1, self._rank, "decoding", kind, chain.compiled)
         return (cache.get() or cache.put([seconds_of(decode, device, _SECONDS / 10)]))[0]
 
-    def _measure(self, feed: Feed, layer: int, kind: object, keep: bool) -> tuple[Passes | None, int]:
+    def _measure(self, feed: Feed, layer: int, kind: object, saving: Saving) -> tuple[Passes | None, int]:
         """Returns the layer's times, if they are wanted, and the bytes that it keeps between its passes."""
         chain, device = self._chain, self._chain.device
-        with self._passes_on_noise(feed, layer, keep) as (forward, backward):
+        with self._passes_on_noise(feed, layer, saving) as (forward, backward):
 
             def both() -> None:
                 forward()
@@ -166,7 +187,7 @@ class LayerProfiler:
                 both()  # compiling takes time and memory that later runs do not
             if device.type == "cuda":
                 self._peaks.append((kind, peak_of(both, device)))
-            kept_bytes = retained_by(forward, device, chain.parameters.values()) if keep else 0
+            kept_bytes = 0 if saving is Saving.NOTHING else retained_by(forward, device, chain.parameters.values())
             feed.graphs.clear()
             if not self._timed:
                 return None, kept_bytes
@@ -178,7 +199,7 @@ class LayerProfiler:
                 shape,
                 chain.compiled,
                 chain.router is not None,
-                keep,
+                saving,
             )
             cache = TimingCache(device, 2, self._rank, transformers.__version__, *facts)
             seconds = cache.get()
@@ -192,7 +213,7 @@ class LayerProfiler:
             return Passes(*seconds), kept_bytes
 
     @contextlib.contextmanager
-    def _passes_on_noise(self, feed: Feed, layer: int, keep: bool) -> Iterator[tuple[Callable[[], None], ...]]:
+    def _passes_on_noise(self, feed: Feed, layer: int, saving: Saving) -> Iterator[tuple[Callable[[], None], ...]]:
         """Yields the layer's two passes, as the executor runs them, with noise for weights and inputs."""
         chain = self._chain
 
@@ -216,14 +237,19 @@ class LayerProfiler:
 
         def forward() -> None:
             if layer != chain.head:
-                output.copy_(chain.forward(layer, feed, hidden, keep))
+                chain.casts.prepare(layer)
+                output.copy_(chain.forward(layer, feed, hidden, saving is not Saving.NOTHING, saving))
                 feed.loads.clear()
+                if saving is not Saving.NOTHING:
+                    chain.casts.drop()  # so that only what the graph refers to counts as kept
 
         def backward() -> None:
             if hidden is not None and layer == chain.head:
                 self._objective.score_and_differentiate(chain, feed, hidden, scale, gradient, accumulate)
             else:
+                chain.casts.prepare(layer, has_graph=layer in feed.graphs)
                 chain.backward(layer, feed, hidden, gradient, by_load)
+                chain.casts.drop()
 
         layouts = [bundle.layout for bundle in chain.bundles if layer in bundle.layers]
         try:
@@ -236,6 +262,7 @@ class LayerProfiler:
             with substituted(chain.model, buffers), chain.replay.undoing(0), chain.replay.undoing(layer):
                 yield forward, backward
         finally:
+            chain.casts.drop()
             chain.unbind(name for layout in layouts for name in layout.names)
 
 

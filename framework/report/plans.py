@@ -119,13 +119,13 @@ def _updates(profile: Profile, layers: list[int], placement: Placement, device: 
 
 def _activations(profile: Profile, layers: list[int], placement: Placement) -> Groups:
     blocks = set(profile.blocks_of(layers))
-    kept = "are kept"
-    if placement.wave:
-        kept += f", for {count_of(placement.wave, 'micro-batch', 'micro-batches')} at a time"
+    waves = f", for {count_of(placement.wave, 'micro-batch', 'micro-batches')} at a time" if placement.wave else ""
     return {
         "are recomputed from inputs offloaded to host memory": placement.offloaded,
         "are recomputed": blocks - placement.offloaded - placement.kept,
-        kept: placement.kept,
+        f"are kept only from attention and narrow matmuls{waves}": placement.kept_narrow,
+        f"are kept only from attention and matmuls{waves}": placement.kept_matmuls,
+        f"are kept{waves}": placement.kept - placement.kept_narrow - placement.kept_matmuls,
     }
 
 
@@ -186,7 +186,8 @@ def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> s
     """Lists what would shorten that delay, or compute itself for None. Options that are in use are left out."""
     planner = planned.planner
     larger = "a larger train.batch_size" if planner.rounds == 1 else ""
-    kept = {block for plan in planned.plans for block in plan.training.placement.kept}
+    placements = [plan.training.placement for plan in planned.plans]
+    kept = {block for placement in placements for block in placement.kept - placement.kept_narrow}
     recomputes = len(kept) < planner.profile.head - 1
     smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""
     remedies = {

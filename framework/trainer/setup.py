@@ -23,6 +23,7 @@ from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.model.hf.conversion import as_stored
 from framework.model.module import ModuleBatch
+from framework.model.transforms.fp8 import plain_again, require_fp8, use_fp8
 from framework.ops.device import own_random_state
 from framework.optim.given import Given
 from framework.profiling.settings import Settings
@@ -78,6 +79,10 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
                 opened = open_chain(model, example, options, world)
                 chain = opened.chain
                 _settle_parameters(chain, given, world)
+                if options.precision == "fp8":
+                    require_fp8(world.device)
+                    stack.enter_context(plain_again(model))
+                    chain.casts = use_fp8(chain.blocks, world.device.type == "cuda", chain.compiled)
             settings = _settings(opened, options, world)
             with own_random_state(world.device):
                 engine = build_engine(chain, opened.objective, borrowed.first_weights, world, settings, given)

@@ -30,7 +30,11 @@ def train_mixed(world, job, waves=()):
 def test_all_kinds_mixed_in_one_model(on_ranks, device, job, ranks, waves):
     outcomes, placements = zip(*on_ranks(ranks, device, train_mixed, job, waves), strict=True)
     unused = {kind for kind in placements[0] if not any(placement[kind] for placement in placements)}
-    assert unused - {"wave", "wave_start"} == {"relayed" if job.early else "early", "on_disk"}
+    unused -= {"kept_matmuls", "kept_narrow"}  # which only compiled blocks tell apart, in test_saving.py
+    assert unused - {"wave", "wave_start"} == {
+        "relayed" if job.early else "early",
+        "on_disk",
+    }
     assert_matches(job, merged(outcomes), train_plainly(job))
 
 

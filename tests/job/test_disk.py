@@ -20,6 +20,7 @@ from framework.engine.engine import Engine
 from framework.errors import HeadraceError
 from framework.plan.placement import Placement
 from framework.plan.policies import POLICIES
+from framework.plan.saving import Saving
 from framework.profiling import budget
 from framework.profiling.layer_profiler import LayerProfiler
 from framework.store import disk
@@ -129,9 +130,9 @@ def test_memory_that_compiling_takes_sends_more_to_the_disk(tmp_path, words, cap
     caplog.set_level(logging.INFO, "framework")
     held, run = [0], LayerProfiler.run
 
-    def growing(*args, keep=False):
-        held[0] += keep * 1000 * 2**20
-        return run(*args, keep=keep)
+    def growing(profiler, profile, layers, saving=Saving.NOTHING):
+        held[0] += (saving is Saving.ALL) * 1000 * 2**20
+        return run(profiler, profile, layers, saving)
 
     def keeping(request):
         last = request.blocks[-1:]

@@ -10,7 +10,8 @@ from framework.errors import HeadraceError
 from framework.plan.auto import auto
 from framework.plan.planner import Room
 from framework.plan.policies import POLICIES
-from framework.plan.profile import BundleProfile, LayerProfile, Passes, Profile, Rates
+from framework.plan.profile import BundleProfile, Cost, LayerProfile, Passes, Profile, Rates
+from framework.plan.saving import Saving, Trade, levels_by_worth
 from framework.plan.simulator import simulate
 from framework.plan.timeline import Delay
 from framework.profiling.layer_profiler import Workspace
@@ -45,6 +46,36 @@ def test_auto_keeps_its_budget_and_is_not_behind_a_fixed_policy_that_fits(budget
     assert not seconds or seconds["auto"] <= 1.01 * min(seconds.values())
 
 
+def with_partial_levels(planner):
+    """Half the activations cost a tenth of a forward pass more, and a quarter cost half of one."""
+    levels = (Saving.NARROW, Cost(Passes(1, 2.5), 2048)), (Saving.MATMULS, Cost(Passes(1, 2.1), 4096))
+    stem, *blocks, head = planner.profile.layers
+    layers = stem, *(replace(block, partial=levels) for block in blocks), head
+    return replace(planner, profile=replace(planner.profile, layers=layers))
+
+
+def test_blocks_save_more_as_memory_grows_and_part_is_never_worse_than_all_or_nothing():
+    planner, seen, gains = with_partial_levels(PLANNER), [], []
+    for budget in (70_000, 110_000, 140_000, 400_000):
+        with_levels, without = (placed(budget, each, host_update=1e6) for each in (planner, PLANNER))
+        assert with_levels.footprint.device <= budget
+        seen.append({with_levels.training.placement.saving(block) for block in range(1, 9)})
+        rates = [replace(RATES, host_update=1e6)]
+        ours, theirs = (simulate([plan.training], planner.profile, rates)[0].seconds for plan in (with_levels, without))
+        gains.append(theirs / ours)
+    assert Saving.MATMULS in seen[1] and Saving.ALL not in seen[1] and seen[-1] == {Saving.ALL}
+    assert min(gains) > 0.995 and max(gains) > 1.03
+
+
+@pytest.mark.parametrize(
+    ("fixed", "levels"),
+    [(0, [Saving.NARROW, Saving.MATMULS, Saving.ALL]), (6, [Saving.MATMULS, Saving.ALL]), (100, [Saving.ALL])],
+)
+def test_the_more_keeping_a_block_costs_anyway_the_more_it_saves(fixed, levels):
+    trades = {Saving.NARROW: (2, 0.5), Saving.MATMULS: (4, 0.9), Saving.ALL: (8, 1)}
+    assert levels_by_worth({level: Trade(fixed + size, gain) for level, (size, gain) in trades.items()}) == levels
+
+
 def test_with_room_for_everything_nothing_is_streamed_or_recomputed():
     placement = placed(10**7).training.placement
     assert (len(placement.resident), len(placement.kept)) == (10, 8)
@@ -57,8 +88,8 @@ def test_with_room_for_one_micro_batchs_activations_they_go_one_at_a_time():
 
 def test_spare_memory_goes_to_the_first_layers_and_the_last_blocks():
     placement = placed(150_000, upload=2e3, download=2e3, host_update=1e3).training.placement
-    assert (placement.resident, placement.kept) == ({0, 2}, {6, 7, 8})
-    assert (placement.wave, placement.wave_start) == (1, 6)
+    assert (placement.resident, placement.kept) == ({0, 2}, {8})
+    assert (placement.wave, placement.wave_start) == (1, 8)
 
 
 def test_blocks_with_more_gradient_than_activations_are_not_kept_in_waves():

@@ -15,6 +15,7 @@ from framework.data.batching.steps import Batching
 from framework.data.rows import Row
 from framework.engine.builder import build_engine
 from framework.model.hf.source import skeleton
+from framework.model.transforms.fp8 import use_fp8
 from framework.model.transforms.isolation import isolate_documents
 from framework.model.transforms.kernels import chain_with_kernels
 from framework.model.transforms.tiling import tile_mlps
@@ -101,6 +102,7 @@ class Job:
     packed: int | None = None  # the length of a packed row
     router_loss: float = 0.0
     tiles: int = 1  # of each MLP
+    fp8: bool = False
     state: dict = field(default_factory=dict)  # the optimizer's keys for smaller state
 
     def model(self):
@@ -151,6 +153,8 @@ class Job:
         chain = chain_with_kernels(model, world.device, self.compiled, self.router_loss)
         assert not self.packed or isolate_documents(chain)
         assert self.tiles == 1 or tile_mlps(chain.blocks, chain.structure.inputs[1].features, self.tiles)
+        if self.fp8:
+            chain.casts = use_fp8(chain.blocks, world.device.type == "cuda", self.compiled)
         engine = build_engine(
             chain,
             Supervised(chain.compiled),

@@ -18,7 +18,7 @@ from framework.model.hf.initialize import initialize_buffers
 from framework.model.hf.quantized.method import without_quantization
 from framework.model.tensors import install, named_tensors
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp8": torch.bfloat16}  # of the weights, by precision
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 

@@ -2,17 +2,17 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import replace
 
 from framework.plan.profile import Profile, shard_length
 from framework.plan.program import COMPUTE, IN_SLOTS, RELAYS, Action, Buffer, Role
 
 _PIECE = 1 << 23  # parameters that a relay takes at once
+_HIDDEN_STATES = frozenset((Role.INPUT, Role.INPUT_GRADIENT, Role.STORED_INPUT))
 
 
 def size_of(buffer: Buffer, profile: Profile) -> int:
     """Returns the bytes that a buffer takes."""
-    if buffer.role in (Role.INPUT, Role.INPUT_GRADIENT, Role.STORED_INPUT):
+    if buffer.role in _HIDDEN_STATES:
         return profile.layers[buffer.owner].input_bytes
     bundle = profile.bundles[buffer.owner]
     if buffer.role is Role.STAGING:
@@ -34,7 +34,10 @@ def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Acti
     """
     listed = [(turn, action, _in_slots(action)) for turn, actions in enumerate(turns) for action in actions]
     last_use = {buffer: order for order, (*_, buffers) in enumerate(listed) for buffer in buffers}
-    rounded = _size_classes(size_of(buffer, profile) for buffer in last_use)
+    exact = {buffer: size_of(buffer, profile) for buffer in last_use}
+    rounded = _size_classes(exact.values())
+    # Relays are listed first but run throughout, so whoever took their slots would wait long.
+    dying = {buffer: order for buffer, order in last_use.items() if buffer.role is not Role.STAGING}
     sizes: list[int] = []
     slot_of: dict[Buffer, int] = {}
     free: dict[int, deque[int]] = defaultdict(deque)  # slots, by size
@@ -44,26 +47,28 @@ def assign_slots(turns: list[list[Action]], profile: Profile) -> tuple[list[Acti
         while resting and resting[0][0] < turn - 1:
             slot = resting.popleft()[1]
             free[sizes[slot]].append(slot)
+        frees: tuple[Buffer, ...] = ()
         for buffer in buffers:
             if buffer not in slot_of:
-                size = rounded[size_of(buffer, profile)]
+                size = rounded[exact[buffer]]
                 if not free[size]:
                     free[size].append(len(sizes))
                     sizes.append(size)
                 slot_of[buffer] = free[size].popleft()
-        # Relays are listed first but run throughout, so whoever took their slots would wait long.
-        frees = tuple(b for b in buffers if last_use[b] == order and b.role is not Role.STAGING)
-        for slot in (slot_of[buffer] for buffer in frees):
+            if dying.get(buffer) == order and buffer not in frees:
+                frees += (buffer,)
+        for buffer in frees:
+            slot = slot_of[buffer]
             if action.lane == COMPUTE:
                 free[sizes[slot]].append(slot)
             else:
                 resting.append((turn, slot))
-        actions.append(replace(action, frees=frees) if frees else action)
+        actions.append(action.ordered(frees, action.waits) if frees else action)
     return actions, sizes, slot_of
 
 
 def _in_slots(action: Action) -> list[Buffer]:
-    return [buffer for buffer in dict.fromkeys(action.reads + action.writes) if buffer.role in IN_SLOTS]
+    return [buffer for buffer in action.reads + action.writes if buffer.role in IN_SLOTS]
 
 
 def _size_classes(sizes: Iterable[int]) -> dict[int, int]:

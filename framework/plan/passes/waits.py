@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
-from framework.plan.program import Action, Buffer, Lane
+from framework.plan.program import Action, Buffer
 
 
 def add_waits(actions: Sequence[Action], slot_of: Mapping[Buffer, int]) -> tuple[Action, ...]:
@@ -12,20 +11,22 @@ def add_waits(actions: Sequence[Action], slot_of: Mapping[Buffer, int]) -> tuple
 
     Only waits that no others imply are added, so every one of them is needed.
     """
-    clocks: list[dict[Lane, int]] = []  # per action, the last action of each lane that is sure to be done
-    latest: dict[Lane, dict[Lane, int]] = {}
+    numbers = {lane: number for number, lane in enumerate(dict.fromkeys(action.lane for action in actions))}
+    lanes = [numbers[action.lane] for action in actions]
+    clocks: list[list[int]] = []  # per action, the last action of each lane that is sure to be done
+    latest = [[-1] * len(numbers) for _ in numbers]  # the clock of each lane's last action
     result = []
     for index, (action, conflicts) in enumerate(zip(actions, _conflicts(actions, slot_of), strict=True)):
-        clock = {**latest.get(action.lane, {}), action.lane: index}
+        clock = latest[lanes[index]].copy()
+        clock[lanes[index]] = index
         waits = []
         for earlier in sorted(conflicts, reverse=True):
-            if clock.get(actions[earlier].lane, -1) < earlier:
+            if clock[lanes[earlier]] < earlier:
                 waits.append(earlier)
-                for lane, done in clocks[earlier].items():
-                    clock[lane] = max(clock.get(lane, -1), done)
+                clock = list(map(max, clock, clocks[earlier]))
         clocks.append(clock)
-        latest[action.lane] = clock
-        result.append(replace(action, waits=tuple(waits)) if waits else action)
+        latest[lanes[index]] = clock
+        result.append(action.ordered(action.frees, tuple(waits)) if waits else action)
     return tuple(result)
 
 
@@ -37,12 +38,15 @@ def _conflicts(actions: Sequence[Action], slot_of: Mapping[Buffer, int]) -> Iter
     writer: dict[Buffer | int, int] = {}
     readers: dict[Buffer | int, list[int]] = defaultdict(list)
     for index, action in enumerate(actions):
-        written = {slot_of.get(buffer, buffer) for buffer in action.writes + action.frees}
-        read = {slot_of.get(buffer, buffer) for buffer in action.reads} - written
-        conflicts = {writer[place] for place in read | written if place in writer}
-        for place in written:
+        conflicts: set[int] = set()
+        for buffer in action.writes + action.frees:
+            place = slot_of.get(buffer, buffer)
+            conflicts.add(writer.get(place, index))
             conflicts.update(readers.pop(place, ()))
             writer[place] = index
-        for place in read:
+        for buffer in action.reads:
+            place = slot_of.get(buffer, buffer)
+            conflicts.add(writer.get(place, index))
             readers[place].append(index)
+        conflicts.discard(index)
         yield conflicts

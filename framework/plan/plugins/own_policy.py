@@ -11,8 +11,8 @@ from framework.plan.placement import MOST_PARTS, Placement, Policy, Request
 from framework.plan.plugins.plugin import blaming, require_takes
 
 _OF_BUNDLES = ("resident", "direct", "held", "relayed", "early")
-_OF_BLOCKS = ("kept", "offloaded")
-_EXCLUSIVE = (("resident", "direct"), ("resident", "relayed"), ("kept", "offloaded"))
+_OF_BLOCKS = ("kept", "offloaded", "kept_matmuls", "kept_narrow")
+_EXCLUSIVE = (("resident", "direct"), ("resident", "relayed"), ("kept", "offloaded"), ("kept_matmuls", "kept_narrow"))
 
 
 def checked_policy(name: str, policy: Policy) -> Policy:
@@ -80,6 +80,8 @@ def _require_sound(placement: Placement, request: Request) -> None:
     """Refuses a placement whose choices are well formed, but cannot run for this model and layout."""
     bundles = request.profile.bundles
     require(not placement.early, "early must be empty, since train.update decides it")
+    not_kept = sorted((placement.kept_matmuls | placement.kept_narrow) - placement.kept)
+    require(not not_kept, f"blocks {not_kept} save a part of their activations, so they must be in kept too")
     unreadable = sorted(bundle for bundle in placement.direct if not bundles[bundle].readable_in_place)
     require(
         not unreadable,
