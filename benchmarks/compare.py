@@ -5,6 +5,7 @@ The peers are optional: pip install -r benchmarks/requirements.txt
 
 import argparse
 import functools
+import itertools
 import os
 import re
 import sys
@@ -14,10 +15,11 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError
 
 from launching import Failed, hardware
-from systems import AUTO, EARLY, FSDP2, NO_OFFLOAD, ON_DEMAND, PREFETCH, ROUNDPIPE, ZERO3, Headrace, Peer, Timing
+from systems import AUTO, EARLY, FP8, FSDP2, NO_OFFLOAD, ON_DEMAND, PREFETCH, ROUNDPIPE, ZERO3, Headrace, Peer, Timing
 from workload import CACHES, Workload
 
 BUDGETS = (8, 16, 24, 48)
+_PREDICTED_SECONDS = r"Predicted for full rows: (\S+) s"
 
 Table = Iterator[list[str]]
 
@@ -52,6 +54,40 @@ def start(work: Workload) -> Table:
         yield [caches, result if isinstance(result, str) else f"{result.outcome.first_step_seconds:.0f}"]
 
 
+def against_no_offload(work: Workload) -> Table:
+    """Gives each speed as a share of the plain model's, which has the whole GPU."""
+    whole = replace(work, gpu_gib=None)
+    cases = {
+        "No offload": (NO_OFFLOAD, whole),
+        f"{work.gpu_gib:g} GiB": (AUTO, work),
+        f"{work.gpu_gib:g} GiB, 4 cores": (AUTO, replace(work, cores=4)),
+        f"{work.gpu_gib:g} GiB, FP8": (FP8, work),
+        "Whole GPU": (AUTO, whole),
+        "Whole GPU, FP8": (FP8, whole),
+    }
+    yield ["Case", "tokens/s", "Of no offload", "Step (s)", "Predicted", "GPU (GiB)", "To the end of step 1 (s)"]
+    plain = timing(NO_OFFLOAD, whole)
+    for name, case in cases.items():
+        if isinstance(result := timing(*case), str):
+            yield [name, result]
+            continue
+        share = "" if isinstance(plain, str) else f"{result.speed / plain.speed:.2f}"
+        speed = f"{result.speed:,.0f}", share, f"{result.mean_seconds:.2f}", found_in(result, _PREDICTED_SECONDS)
+        yield [name, *speed, f"{result.gpu_gib:.1f}", f"{result.outcome.first_step_seconds:.0f}"]
+
+
+def found_in(result: Timing, pattern: str) -> str:
+    return "".join(re.findall(pattern, result.outcome.log))
+
+
+def peers_by_rows(work: Workload) -> Table:
+    """Tries each peer's main setting, the rows that it takes at a time."""
+    for peer, job in ((ZERO3, work), (FSDP2, work), (ROUNDPIPE, work), (NO_OFFLOAD, replace(work, gpu_gib=None))):
+        tried = [rows for rows in (peer.rows // 2, peer.rows, peer.rows * 2) if rows <= work.batch]
+        table = side_by_side(job, *(replace(peer, rows=rows) for rows in tried))
+        yield from itertools.islice(table, 0 if peer is ZERO3 else 1, None)
+
+
 def budgets(work: Workload) -> Table:
     yield ["Budget (GiB)", "`swap=`", "tokens/s", "Step (s)", "Predicted", "GPU (GiB)", "Predicted"]
     for gib in BUDGETS:
@@ -59,8 +95,7 @@ def budgets(work: Workload) -> Table:
             if isinstance(result := timing(system, replace(work, gpu_gib=gib)), str):
                 yield [str(gib), policy, result]
                 continue
-            patterns = r"Predicted for full rows: (\S+) s", r"Rank 0: (\S+) GiB"
-            seconds, memory = ("".join(re.findall(pattern, result.outcome.log)) for pattern in patterns)
+            seconds, memory = found_in(result, _PREDICTED_SECONDS), found_in(result, r"Rank 0: (\S+) GiB")
             speed = f"{result.speed:,.0f}", f"{result.mean_seconds:.2f}"
             yield [str(gib), policy, *speed, seconds, f"{result.gpu_gib:.1f}", memory]
 
@@ -97,7 +132,9 @@ TABLES: dict[str, Callable[[Workload], Table]] = {
     "whole-gpu": lambda work: side_by_side(replace(work, gpu_gib=None), AUTO, NO_OFFLOAD),
     "four-cores": lambda work: side_by_side(replace(work, cores=4), AUTO),
     "four-rows": lambda work: side_by_side(replace(work, batch=4), AUTO, ZERO3),
+    "no-offload": against_no_offload,
     "budgets": budgets,
+    "peers": peers_by_rows,
 }
 
 

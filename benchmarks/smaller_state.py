@@ -1,4 +1,4 @@
-"""Trains a small Qwen3 on the bytes of a text file with each form of optimizer state, and compares held-out losses.
+"""Trains a small Qwen3 on the bytes of a text file with each form of state, and in FP8, and compares held-out losses.
 
     python benchmarks/smaller_state.py TEXT [key=value ...]
 
@@ -19,6 +19,7 @@ FORMS = {
     "8-bit moments": "optimizer.moments=8bit",
     "Stochastic weights": "optimizer.weights=stochastic",
     "Both": "optimizer.moments=8bit optimizer.weights=stochastic",
+    "fp32 state, FP8 matmuls": "train.precision=fp8",
     "fp32 state, another seed": "train.seed=1",
 }
 JOB = (
