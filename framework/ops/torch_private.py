@@ -5,8 +5,10 @@ anywhere else. The compiler's modules are imported late, since they take seconds
 """
 
 import contextlib
+import hashlib
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -159,6 +161,7 @@ def sleep_on_gpu(cycles: int) -> None:
 
 # The compiler
 
+_cacheable: dict[str, str] = {}
 _aten = torch.ops.aten
 MATMULS = (_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default)
 # Ops that cost as little as elementwise ones, and do not say so.
@@ -194,7 +197,15 @@ def compile_with_backward(graph: torch.fx.GraphModule, inputs: list[Any], option
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), warnings.catch_warnings():
         # Inductor's note on how it has split a small softmax, such as a router's, gives a user nothing to act on.
         warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
-        return _inductor.compile(graph, inputs, options)
+        return _inductor.compile(graph, inputs, options | {"unsafe_marked_cacheable_functions": dict(_cacheable)})
+
+
+def mark_cacheable(function: Callable[..., Any], source: Path) -> None:
+    """Lets graphs that call an `allow_in_graph` function be cached whole, which spares a warm start their tracing.
+
+    What the function does must depend only on its arguments and on this file.
+    """
+    _cacheable[f"{function.__module__}.{function.__name__}"] = hashlib.sha256(source.read_bytes()).hexdigest()
 
 
 def graph_pass(change: Callable[[torch.fx.Graph], None], files: tuple[str, ...], name: str) -> Any:

@@ -5,14 +5,14 @@ rounds the same way whichever rows share its micro-batch, unless it is so small 
 Weights and activations take the format with more digits (e4m3), and gradients the one with more range (e5m2).
 """
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from framework.model.kernels.differentiable import as_function
-from framework.ops.torch_private import scaled_mm
+from framework.ops.torch_private import mark_cacheable, scaled_mm
 
 MULTIPLE = 16  # of every dimension of an FP8 matmul
 _VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
@@ -82,4 +82,9 @@ class _Fp8Product(torch.autograd.Function):
         return of_hidden, of_weight, None, None, None, None, None
 
 
-_product = as_function(_Fp8Product)
+@torch.compiler.allow_in_graph  # as `as_function` does, but under a name by which the compiler's cache can find it
+def _product(*args: Tensor) -> Tensor:
+    return _Fp8Product.apply(*args)
+
+
+mark_cacheable(_product, Path(__file__))
