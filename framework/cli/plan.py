@@ -85,4 +85,5 @@ def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
         known = Option(job.config.parallel.data, job.config.schedule.name, planned)
         tokens = job.batching.batch_size * job.batching.length
         with basis.with_workers(job.settings, ranks) as searching:
-            yield from describe_layouts(layouts(searching, job.settings, ranks, known), ranks, tokens)
+            options = list(layouts(searching, job.settings, ranks, known))  # so that no progress splits the table
+        yield from describe_layouts(options, ranks, tokens)

@@ -220,7 +220,7 @@ class Executor:
         assert gradient is not None
         feed = self._seeded_feed(run, action)
         by_load = run.router_load.gradient() if run.router_load else None
-        self.chain.casts.prepare(action.index, has_graph=action.index in feed.graphs)
+        self.chain.casts.prepare(action.index, self.chain.is_called_in_backward(action.index, feed))
         result, gradients = self.chain.backward(action.index, feed, hidden, gradient, by_load)
         run.sums.take(gradients)
         if result is not None:

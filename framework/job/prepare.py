@@ -98,7 +98,7 @@ def prepare(
     compiled = target.on_gpu if train.compile is None else train.compile
     train = replace(train, precision=precision, compile=compiled)
     stochastic = config.optimizer.form.stochastic
-    require(precision != "fp32" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16")
+    require(precision != "fp32" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16 or fp8")
     if precision == "fp8":
         require_fp8(target.device)
     config = replace(config, train=train)

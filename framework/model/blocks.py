@@ -31,6 +31,10 @@ class BlockRunner:
         self._saving_part = {level: Compiled("the blocks", _call, _call, compiled, saving=level) for level in PARTIAL}
         self._in_one_graph = Compiled("the blocks' backward pass", _in_one_graph, self._with_autograd, compiled)
 
+    @property
+    def is_compiled(self) -> bool:
+        return all(call.in_use for call in (self._call, *self._saving_part.values()))
+
     def forward(
         self, block: nn.Module, traits: Traits, hidden: Tensor, side: Side, routing: Routing | None
     ) -> list[Tensor]:

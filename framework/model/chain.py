@@ -259,6 +259,10 @@ class Chain(ABC, Generic[Batch, Fed]):
             if name not in self.paused
         }
 
+    def is_called_in_backward(self, layer: int, feed: Fed) -> bool:
+        """Whether the layer's backward pass may run its code again. An eager graph does for a checkpoint within it."""
+        return layer not in feed.graphs or not self._runner.is_compiled
+
     def _backward(
         self, layer: int, feed: Fed, hidden: Tensor | None, incoming: list[Any]
     ) -> tuple[Tensor | None, Gradients]:

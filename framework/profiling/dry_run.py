@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import math
-import multiprocessing
-import os
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from framework.errors import HeadraceError
@@ -21,6 +19,7 @@ from framework.plan.profile import Profile
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.saving import Saving
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
+from framework.plan.workers import search_workers
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
@@ -66,15 +65,11 @@ class Basis:
 
     @contextlib.contextmanager
     def with_workers(self, settings: Settings, ranks: int) -> Iterator["Basis"]:
-        """Yields the basis with processes to search in, if there are several ranks and the search is Headrace's own.
-
-        They import only the planner, which needs no torch, so they start at once.
-        """
-        count = min(len(os.sched_getaffinity(0)), 2 * ranks)
+        """Yields the basis with processes to search in, if there are many ranks and the search is Headrace's own."""
         if ranks < _MANY_RANKS or settings.swap.name != "auto" or settings.schedule.name not in SCHEDULES:
             yield self
             return
-        with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as workers:
+        with search_workers(2 * ranks) as workers:
             yield replace(self, workers=workers)
 
     def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:

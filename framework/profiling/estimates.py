@@ -108,8 +108,9 @@ def _language_model_layers(chain: TokenChain, limits: Limits, speed: float) -> l
         chunks = math.ceil(tokens / chain.logits_chunk(tokens, chain.compiled)) if layer == chain.head else 0
         backward = forward * _BACKWARD + chunks * 10 * count / (speed * _BYTES_PER_FLOP)
         kept_bytes = 0 if layer == chain.head else _activations(chain, layer, tokens)
+        cast = chain.casts.bytes_of(layer) // 2  # the half that a backward pass reads
         partial = [
-            (level, Cost(Passes(forward, backward + forward * redone), int(kept_bytes * share)))
+            (level, Cost(Passes(forward, backward + forward * redone), int(kept_bytes * share) + cast))
             for level, (share, redone) in _PARTIAL.items()
             if chain.compiled and layer != chain.head
         ]
@@ -118,7 +119,7 @@ def _language_model_layers(chain: TokenChain, limits: Limits, speed: float) -> l
                 input_bytes=tokens * math.prod(boundary.features) * boundary.dtype.itemsize,
                 recomputing=Passes(forward, backward + forward * (1 if layer == chain.head else _RECOMPUTATION)),
                 keeping=Passes(forward, backward),
-                kept_bytes=kept_bytes,
+                kept_bytes=kept_bytes + cast,
                 partial=tuple(partial),
             )
         )

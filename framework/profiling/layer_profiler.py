@@ -247,7 +247,7 @@ class LayerProfiler:
             if hidden is not None and layer == chain.head:
                 self._objective.score_and_differentiate(chain, feed, hidden, scale, gradient, accumulate)
             else:
-                chain.casts.prepare(layer, has_graph=layer in feed.graphs)
+                chain.casts.prepare(layer, chain.is_called_in_backward(layer, feed))
                 chain.backward(layer, feed, hidden, gradient, by_load)
                 chain.casts.drop()
 

@@ -10,7 +10,7 @@ _WIDTHS = (16, 15, 10, 14, 10, 13, 14)  # of the columns
 
 
 def describe_layouts(options: Iterable[Option], ranks: int, tokens: int) -> Iterator[str]:
-    """Yields a row for each layout as it is simulated, and then the one to use. `tokens` are those of a step."""
+    """Yields a row for each layout, and then the one to use. `tokens` are those of a step."""
     yield f"Layouts for {ranks} ranks, simulated with the same micro-batches:"
     yield _row("pipeline depth", "parallel.data", "schedule", "tokens/s", "GPU busy", "fullest GPU", "host, in all")
     seen = []

@@ -8,14 +8,17 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from framework import Trainer
 from framework.distributed.world import World
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.run import run
+from framework.model.compiler import Compiled
 from framework.model.kernels import fp8
 from framework.model.transforms import fp8 as transform
+from framework.ops.torch_private import graphs_compiled
 from tests.support.faults import mixing, placing
 from tests.support.jobs import Job, assert_matches, finish, merged, train, train_plainly
 
@@ -50,6 +53,32 @@ def test_all_three_products_are_those_of_the_rounded_operands(device, shape, siz
     for ours, theirs in zip((output, hidden.grad, weight.grad), wanted, strict=True):
         assert relative_error(ours.cpu(), theirs) < 2**-8  # the rounding of a bf16 result
     assert relative_error(hidden.grad, gradient.double() @ weight.double()) > 0.02
+
+
+def test_a_transposed_input_is_cast_into_rows(device, monkeypatch):
+    layouts, product = [], fp8.scaled_mm
+
+    def noting(left, right, *args, **kwargs):
+        layouts.append((left.is_contiguous(), right.t().is_contiguous()))
+        return product(left, right, *args, **kwargs)
+
+    monkeypatch.setattr(fp8, "scaled_mm", noting)
+    hidden, weight = (torch.randn(32, 48, device=device).bfloat16().requires_grad_() for _ in range(2))
+    fp8.linear(hidden.t(), weight.t(), fp8.cast_weights([weight.t().detach()])[0], None).t().sum().backward()
+    assert layouts == [(True, True)] * 3
+
+
+@pytest.mark.slow
+def test_new_lengths_share_a_compiled_graph(device):
+    torch.compiler.reset()
+    weight = torch.randn(32, 32, device=device).bfloat16().requires_grad_()
+    linear, (cast,), counts = Compiled("it", fp8.linear, None, True), fp8.cast_weights([weight.detach()]), []
+    for length in (256, 64, 128, 192):
+        linear(
+            torch.randn(2, length, 32, device=device).bfloat16().requires_grad_(), weight, cast, None
+        ).sum().backward()
+        counts.append(graphs_compiled())
+    assert counts[1] == counts[3]
 
 
 @pytest.mark.parametrize(("value", "finite"), [(0.0, True), (math.inf, False), (math.nan, False)])
@@ -142,6 +171,26 @@ def test_the_trainer_takes_fp8_and_gives_plain_layers_back(device):
             losses[precision] = [float(trainer.step(batch).loss) for _ in range(3)]
         assert {type(module) for module in own.modules()} == {nn.Sequential, nn.Linear, nn.Tanh}
     assert losses["fp8"] == pytest.approx(losses["bf16"], rel=0.02) and losses["fp8"] != losses["bf16"]
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, hidden):
+        return hidden + checkpoint(super().forward, hidden, use_reentrant=False)
+
+
+def test_a_kept_block_may_have_a_checkpoint_of_its_own(device):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(Checkpointed(nn.Linear(32, 32), nn.Tanh()) for _ in range(3)))
+    batch, norms = (torch.randn(8, 32), torch.randn(8, 32)), []
+    options = {"loss": nn.functional.mse_loss, "precision": "fp8", "device": device.type, "swap": "prefetch"}
+    for kept in ([], [1, 2]):
+        own = copy.deepcopy(model)
+        with (
+            placing(kept=kept, held=lambda request: request.bundles),
+            Trainer(own, torch.optim.AdamW(own.parameters()), batch, **options) as trainer,
+        ):
+            norms.append(trainer.step(batch).grad_norm)
+    assert norms[0] == pytest.approx(norms[1])
 
 
 def test_adapters_routers_and_odd_sizes_stay_in_bf16():

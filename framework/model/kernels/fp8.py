@@ -41,16 +41,19 @@ def linear(hidden: Tensor, weight: Tensor, cast: CastWeight, bias: Tensor | None
 
 
 def _to_fp8(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Returns the values and their scale. A tensor that is not finite gives NaN, so that the step is skipped."""
+    """Returns the values and their scale. The values are in rows, as CUDA's matmul needs.
+
+    A tensor that is not finite gives NaN, so that the step is skipped.
+    """
     largest = torch.finfo(dtype).max
     peak = tensor.abs().amax().float().clamp(min=_LEAST_PEAK)
     scale = torch.exp2(torch.ceil(torch.log2(peak / largest)))
-    return (tensor.float() / scale).clamp(-largest, largest).to(dtype), scale
+    return (tensor.contiguous().float() / scale).clamp(-largest, largest).to(dtype), scale
 
 
 def _with_tokens_last(values: Tensor) -> Tensor:
     """Transposes a matrix with a row for each token, and pads it with zeros to a length that can be summed over."""
-    if missing := -len(values) % MULTIPLE:
+    if missing := -values.shape[0] % MULTIPLE:  # `len` would tie the graph to one length
         values = functional.pad(values.view(torch.uint8), (0, 0, 0, missing)).view(values.dtype)
     return values.t().contiguous()
 
@@ -72,7 +75,7 @@ class _Fp8Product(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         columns, weight_scale, *hidden = ctx.saved_tensors
         dtype = gradients[0].dtype
-        gradient, scale = _to_fp8(gradients[0].contiguous(), _GRADIENTS)
+        gradient, scale = _to_fp8(gradients[0], _GRADIENTS)
         of_hidden = of_weight = None
         if ctx.needs_input_grad[0]:
             of_hidden = scaled_mm(gradient, columns.t(), scale, weight_scale, out_dtype=dtype)

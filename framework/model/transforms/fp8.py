@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from framework.errors import require, warn_once
 from framework.model.compiler import Compiled
 from framework.model.kernels import fp8
-from framework.model.transforms.tiling import has_tiles
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +44,16 @@ class WeightCasts:
             layer: [module for module in block.modules() if isinstance(module, Fp8Linear)]
             for layer, block in enumerate(blocks, start=1)
         }
-        self._tiled = {layer for layer, block in enumerate(blocks, start=1) if has_tiles(block)}
         self._cast = Compiled("the casts to FP8", fp8.cast_weights, fp8.cast_weights, compiled)
         self._current: list[Fp8Linear] = []
 
-    def prepare(self, layer: int, has_graph: bool = False) -> None:
-        """Is called before each pass in training. A backward pass with a kept graph has its cast there."""
+    def prepare(self, layer: int, calls_block: bool = True) -> None:
+        """Is called before each pass in training. A pass that does not call the block only frees another's cast."""
         linears = self._linears.get(layer, [])
         if linears is self._current:
             return
         self.drop()
-        if linears and (not has_graph or layer in self._tiled):  # a tile is always recomputed
+        if linears and calls_block:
             with torch.no_grad():
                 casts = self._cast([linear.weight for linear in linears])
             for linear, cast in zip(linears, casts, strict=True):
