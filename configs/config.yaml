@@ -4,6 +4,7 @@ defaults:
   - model: null
   - swap: auto
   - schedule: looped
+  - objective: sft
   - optimizer: adamw
   - lr_schedule: constant
   - _self_

@@ -170,7 +170,7 @@ class Engine:
         )
         self.chain.require_within(batches, limits)
         group = self.objective.group_size
-        sizes = [batch.size for batch in batches]
+        sizes = [len(batch.sequences) if getattr(batch, "sequences", None) else batch.size for batch in batches]
         require(
             all(size % group == 0 for size in sizes),
             f"The objective scores {group} rows together, but the micro-batches have {sizes} rows.",

@@ -8,6 +8,7 @@ from framework.data.config import DataConfig
 from framework.distributed.world import ParallelConfig
 from framework.errors import require, require_choice
 from framework.model.config import LoraConfig, ModelConfig
+from framework.objectives.config import ObjectiveConfig
 from framework.optim.adamw import AdamWConfig
 from framework.optim.lr_schedule import LrScheduleConfig
 from framework.plan.policies import SwapConfig
@@ -66,6 +67,7 @@ class Config:
     device: str = "auto"
     output_dir: str | None = None
     plugin_dir: str | None = None
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
 
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cuda", "cpu"))

@@ -34,8 +34,8 @@ from framework.model.transforms.isolation import avoid_masks, isolate_documents,
 from framework.model.transforms.kernels import chain_with_kernels
 from framework.model.transforms.lora import Adapter
 from framework.model.transforms.tiling import tile_mlps, tiles_for
+from framework.objectives.choice import objective_of
 from framework.objectives.objective import Objective
-from framework.objectives.supervised import Supervised
 from framework.plan.arrangement import Arrangement
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.profiling.budget import device_budget
@@ -141,7 +141,7 @@ def prepare(
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
     try_model_files(contents)
-    objective = Supervised(chain.compiled)
+    objective = objective_of(config.objective, chain.compiled)
     return Prepared(config, chain, objective, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
 
 

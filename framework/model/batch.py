@@ -1,6 +1,7 @@
 """Micro-batches of tokens, the limits on their size, and the feed that carries one through a chain."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +31,27 @@ def usual_micro_batch_size(batch_size: int, length: int, depth: int, replicas: i
 
 
 @dataclass(frozen=True)
+class Sequences:
+    """The sequences of a micro-batch, for objectives that score each as a whole. A packed row holds several.
+
+    Those of a group are neighbours: a pair's chosen sequence is number 2n here, and its rejected one 2n + 1.
+    """
+
+    of_token: Tensor  # the sequence that each token of each row belongs to, or -1 for padding
+    numbers: Tensor  # where each sequence is among the rows of its data set
+    labels: Tensor | None = None  # each one's class, or 1 if it is desirable and 0 if not
+    values: Mapping[str, Tensor] = field(default_factory=dict)  # what passes before the step have found for each
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def to(self, device: torch.device) -> "Sequences":
+        labels = None if self.labels is None else self.labels.to(device)
+        values = {name: value.to(device) for name, value in self.values.items()}
+        return Sequences(self.of_token.to(device), self.numbers.to(device), labels, values)
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     """Rows of tokens that cross a layer together.
 
@@ -42,6 +64,7 @@ class MicroBatch:
     position_ids: Tensor | None = None  # of packed rows: they start from 0 with each document
     longest: int | None = None  # a bound on those documents' lengths that holds for the whole run
     mask: Tensor | None = None  # for attention, where there is other padding than that
+    sequences: Sequences | None = None
 
     @property
     def size(self) -> int:
@@ -100,6 +123,7 @@ class TokenFeed(Feed):
     targets: Tensor
     real: Tensor  # 1 for each token that is not padding
     inputs: dict[str, Any]  # what else the model's `forward` is given
+    sequences: Sequences | None = None
 
     @staticmethod
     def of(batch: MicroBatch, device: torch.device, variable_length: bool = False) -> "TokenFeed":
@@ -121,4 +145,5 @@ class TokenFeed(Feed):
             if position_ids is None:
                 position_ids = torch.arange(length).expand(rows, -1)
             inputs |= attention.arguments(position_ids, batch.longest or length, device)
-        return TokenFeed(input_ids, positions.to(device), targets, real.flatten().to(device), inputs)
+        sequences = None if batch.sequences is None else batch.sequences.to(device)
+        return TokenFeed(input_ids, positions.to(device), targets, real.flatten().to(device), inputs, sequences)

@@ -39,6 +39,10 @@ class Objective(ABC, Generic[AnyChain, AnyFeed]):
         """Counts the terms of a micro-batch's loss from its labels, before the model runs."""
         return batch.targets
 
+    def for_profiling(self, feed: AnyFeed) -> AnyFeed:
+        """Returns a made-up feed with all that the objective reads of one, such as its sequences and their labels."""
+        return feed
+
     @abstractmethod
     def score(self, chain: AnyChain, feed: AnyFeed, hidden: Tensor) -> Score:
         """Scores a micro-batch for an evaluation. `hidden` is the last block's output."""

@@ -104,7 +104,7 @@ class LayerProfiler:
         self._measured.update((layer, saving) for layer in layers)
         if chain.device.type != "cuda" and not self._timed:
             return profile
-        feed = chain.largest(self._limits)
+        feed = self._objective.for_profiling(chain.largest(self._limits))
         with own_random_state(chain.device), torch.no_grad():
             for layer in layers:
                 kind = self._kinds[layer] = self._kind(feed, layer)

@@ -1,0 +1,2 @@
+# A sequence classifier.
+name: classify

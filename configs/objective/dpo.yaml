@@ -1,0 +1,2 @@
+# Direct preference optimisation, over pairs and against a reference model.
+name: dpo

@@ -1,0 +1,2 @@
+# Odds-ratio preference optimisation: SFT on the chosen reply, with no reference model.
+name: orpo

@@ -1,0 +1,2 @@
+# A reward model, which learns to score the chosen reply of a pair higher.
+name: reward

@@ -1,0 +1,2 @@
+# Supervised fine-tuning: the cross-entropy of the targets.
+name: sft
