@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -113,6 +113,17 @@ class World:
         if self.size > 1:
             with _meeting():
                 dist.broadcast(tensor.view(-1).view(torch.uint8), source)
+
+    def pooled(self, own: Mapping[int, Tensor]) -> list[Tensor]:
+        """Returns all ranks' CPU tensors on every rank, in the order of their keys, which no two ranks may share."""
+        forms = {key: (tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for key, tensor in own.items()}
+        tensors = {}
+        for rank, theirs in enumerate(self.gather(forms)):
+            for key, (shape, dtype) in theirs.items():
+                tensors[key] = own[key].contiguous() if key in own else torch.empty(shape, dtype=getattr(torch, dtype))
+                if tensors[key].numel():
+                    self.broadcast(tensors[key], rank)
+        return [tensors[key] for key in sorted(tensors)]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

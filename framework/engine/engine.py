@@ -27,7 +27,7 @@ from framework.model.chain import Chain
 from framework.model.hf.initialize import seed_from
 from framework.model.tensors import in_mode
 from framework.model.transforms.lora import Adapter
-from framework.objectives.objective import Score
+from framework.objectives.objective import Objective, Score
 from framework.ops.device import held_memory, limit_memory, without_tf32
 from framework.ops.streams import Stream
 from framework.optim.adamw import clip_factor
@@ -91,7 +91,7 @@ class Engine:
         self.lineage = self.world.gather(uuid.uuid4().hex)[0]  # tells this run's checkpoints from another's
         self.timed = False  # whether a step leaves its `timeline`
         self.timeline: Timeline | None = None
-        self.figures: dict[str, float] = {}  # the objective's, of the last step
+        self.figures: dict[str, float] = {}  # the objective's, of the last step or evaluation
         self._executor: Executor | None = executor
         self._shards = executor.shards
         self._optimizer = executor.optimizer
@@ -127,7 +127,7 @@ class Engine:
             targets += more_terms
         if targets <= _ROUNDING * expected_targets:
             return StepResult(math.nan, 0.0, 0, skipped=True)
-        self.figures = {name: total / targets for name, total in zip(self.objective.figures, figures, strict=True)}
+        self._note_figures(figures, targets)
         rescale = expected_targets / targets  # the gradient was divided by the number that the labels foretold
         norm = math.sqrt(square) * rescale
         finite = math.isfinite(norm) and math.isfinite(loss)
@@ -144,21 +144,39 @@ class Engine:
 
     def evaluate(self, steps: Iterable[Sequence[Any]]) -> float:
         """Returns the mean loss over all the targets of all the steps."""
-        loss = targets = 0.0
-        for batches in steps:
-            part, terms = self.summed_loss(batches)
-            loss += part
-            targets += terms
+        sums = [self._evaluation_sums(batches) for batches in steps]
+        loss, targets, *figures = map(sum, zip(*sums, strict=True)) if sums else (0.0, 0.0)
         require(targets > 0, "There are no targets to evaluate on")
+        self._note_figures(figures, targets)
         return loss / targets
 
     def summed_loss(self, batches: Sequence[Any]) -> tuple[float, float]:
         """Runs the micro-batches in evaluation mode, and returns their summed loss and their number of targets."""
+        loss, targets, *_ = self._evaluation_sums(batches)
+        return loss, targets
+
+    def find(self, batches: Sequence[Any], finder: Objective) -> list[Tensor]:
+        """Runs any number of micro-batches in evaluation mode, and returns what `finder` finds in each.
+
+        Every rank gets all of that, on its CPU.
+        """
+        self.chain.require_within(batches, self.settings.limits)
+        with in_mode(self.chain.model, training=False):
+            run = self._run(self.plan.evaluation, batches, objective=finder)
+        found = {index: score.found for index, score in zip(run.scored, run.scores, strict=True)}
+        return self.world.pooled({index: tensor.cpu() for index, tensor in found.items() if tensor is not None})
+
+    def _evaluation_sums(self, batches: Sequence[Any]) -> list[float]:
+        """Returns the summed loss, the number of its terms, and the sum of each figure."""
         self.require_planned(batches)
         with in_mode(self.chain.model, training=False):
             run = self._run(self.plan.evaluation, batches)
-        loss, more_terms, *_ = self.world.sum(self._totals(run.scores))
-        return loss, sum(map(self.objective.terms, batches)) + more_terms
+        loss, more_terms, *figures = self.world.sum(self._totals(run.scores))
+        return [loss, sum(map(self.objective.terms, batches)) + more_terms, *figures]
+
+    def _note_figures(self, sums: Sequence[float], terms: float) -> None:
+        means = {name: total / terms for name, total in zip(self.objective.figures, sums, strict=True)}
+        self.figures = self.objective.reported(means)
 
     def require_planned(self, batches: Sequence[Any]) -> None:
         """Refuses micro-batches that exceed what memory is planned for, or that split a group of rows."""
@@ -355,10 +373,11 @@ class Engine:
         scale: float | None = None,
         lr: float = 0.0,
         recorder: Recorder | None = None,
+        objective: Objective | None = None,
     ) -> Run:
         seed = seed_from(self.settings.seed, self.steps)
         with self._ending_on_failure() as executor:
-            return executor.run(program, batches, seed, scale, lr, recorder)
+            return executor.run(program, batches, seed, scale, lr, recorder, objective)
 
     @contextlib.contextmanager
     def _ending_on_failure(self) -> Iterator[Executor]:

@@ -38,6 +38,7 @@ class Run:
     """The state of one step or evaluation, over all its rounds: what it was given, and what this rank found."""
 
     program: Program
+    objective: Objective
     seed: int
     scale: Tensor | None  # multiplies the summed loss before it is differentiated
     update: Update | None  # the last step's
@@ -46,6 +47,7 @@ class Run:
     start: int = 0  # how many of this replica's micro-batches earlier rounds took
     is_last_round: bool = True
     scores: list[Score] = field(default_factory=list)
+    scored: list[int] = field(default_factory=list)  # in an evaluation, the micro-batch of each score among all
     squares: dict[int, Tensor] = field(default_factory=dict)  # the squared gradient norm of each shard
     sums: Sums = field(default_factory=Sums)
     not_finite: set[int] = field(default_factory=set)  # bundles of which some rank's shard is not
@@ -86,15 +88,16 @@ class Executor:
         scale: float | None,
         lr: float,
         recorder: Recorder | None,
+        objective: Objective | None = None,
     ) -> Run:
         """Takes this replica's share of the micro-batches through the program, in as many rounds as needed.
 
         `scale` multiplies the loss before it is differentiated, and is None in evaluation. The recorder times the first
-        round.
+        round. `objective` takes the place of the executor's own.
         """
         device, replicas = self.world.device, self.world.replicas
         factor = None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device)
-        run = Run(program, seed, factor, self.optimizer.take(), lr)
+        run = Run(program, objective or self.objective, seed, factor, self.optimizer.take(), lr)
         replica_batches = batches[self.world.replica :: replicas]
         most_per_replica = max(math.ceil(len(batches) / replicas), 1)  # so all replicas run the same rounds
         starts = range(0, most_per_replica, program.micro_batches)
@@ -204,7 +207,9 @@ class Executor:
         feed, hidden = self._seeded_feed(run, action), self._tensor(run, action.reads[0])
         self.chain.casts.drop()
         if run.scale is None:
-            run.scores.append(self.objective.score(self.chain, feed, hidden))
+            assert action.micro_batch is not None
+            run.scores.append(run.objective.score(self.chain, feed, hidden))
+            run.scored.append(self._global_micro_batch(run, action.micro_batch))
             return
 
         def accumulate(gradients: Mapping[str, Tensor]) -> None:
@@ -212,7 +217,7 @@ class Executor:
             self._sum(run, action)
 
         gradient = self._tensor(run, action.writes[0])
-        score = self.objective.score_and_differentiate(self.chain, feed, hidden, run.scale, gradient, accumulate)
+        score = run.objective.score_and_differentiate(self.chain, feed, hidden, run.scale, gradient, accumulate)
         run.scores.append(score)
 
     def _backward(self, run: Run, action: Action) -> None:

@@ -65,6 +65,7 @@ class MicroBatch:
     longest: int | None = None  # a bound on those documents' lengths that holds for the whole run
     mask: Tensor | None = None  # for attention, where there is other padding than that
     sequences: Sequences | None = None
+    teacher_states: Tensor | None = None  # in distillation, a row for each target
 
     @property
     def size(self) -> int:
@@ -124,6 +125,7 @@ class TokenFeed(Feed):
     real: Tensor  # 1 for each token that is not padding
     inputs: dict[str, Any]  # what else the model's `forward` is given
     sequences: Sequences | None = None
+    teacher_states: Tensor | None = None
 
     @staticmethod
     def of(batch: MicroBatch, device: torch.device, variable_length: bool = False) -> "TokenFeed":
@@ -146,4 +148,5 @@ class TokenFeed(Feed):
                 position_ids = torch.arange(length).expand(rows, -1)
             inputs |= attention.arguments(position_ids, batch.longest or length, device)
         sequences = None if batch.sequences is None else batch.sequences.to(device)
-        return TokenFeed(input_ids, positions.to(device), targets, real.flatten().to(device), inputs, sequences)
+        taught = None if batch.teacher_states is None else batch.teacher_states.to(device)
+        return TokenFeed(input_ids, positions.to(device), targets, real.flatten().to(device), inputs, sequences, taught)

@@ -5,13 +5,13 @@ the backward pass starts from. It is called once for each micro-batch, on the ra
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from framework.model.batch import Feed
+from framework.model.batch import Feed, MicroBatch
 from framework.model.blocks import Gradients
 from framework.model.chain import Chain
 
@@ -27,6 +27,20 @@ class Score:
     loss: Tensor  # in float64
     figures: Mapping[str, Tensor] = field(default_factory=dict)  # under the names in `Objective.figures`
     more_terms: Tensor | None = None  # how many more terms the loss had than `Objective.terms` foresaw
+    found: Tensor | None = None  # what a pass without gradients is run for, such as each sequence's log-probability
+
+
+class OtherPasses(Protocol):
+    """What an objective may ask for before a step. Each result is on the CPU, and the same on every rank."""
+
+    def log_probs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        """Returns each sequence's log-probability under the model as it is now, by micro-batch."""
+
+    def reference(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        """Returns the same under the reference model."""
+
+    def mismatched(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
+        """Returns micro-batches in which each of these prompts is followed by another row's reply."""
 
 
 class Objective(ABC, Generic[AnyChain, AnyFeed]):
@@ -34,10 +48,23 @@ class Objective(ABC, Generic[AnyChain, AnyFeed]):
 
     group_size: int = 1  # how many neighbouring rows are scored together, and so must share a micro-batch
     figures: tuple[str, ...] = ()  # what is reported beside the loss, each as a mean over the same terms
+    needs_reference = False  # whether it asks `OtherPasses` for these, so that they can be made ready
+    needs_mismatched = False
 
     def terms(self, batch: Any) -> float:
         """Counts the terms of a micro-batch's loss from its labels, before the model runs."""
         return batch.targets
+
+    def before_step(self, batches: Sequence[Any], passes: OtherPasses) -> Sequence[Any]:
+        """Returns the micro-batches of a step or an evaluation, with whatever needs another pass or all of them.
+
+        Every rank calls this, with the same micro-batches.
+        """
+        return batches
+
+    def reported(self, means: dict[str, float]) -> dict[str, float]:
+        """Returns what to report, from the means of the `figures`."""
+        return means
 
     def for_profiling(self, feed: AnyFeed) -> AnyFeed:
         """Returns a made-up feed with all that the objective reads of one, such as its sequences and their labels."""

@@ -98,6 +98,7 @@ class Planner:
     schedule: Schedule
     early: bool = False
     rounds: int = 1  # of a step
+    trains: bool = True  # if not, the training program is that of an evaluation too
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "profile", self.profile.sharded(self.owners))
@@ -217,6 +218,7 @@ class Planner:
 
     def _laid_out(self, rank: int, placement: Placement, training: bool) -> Program:
         """Builds the rank's program with its actions and slots, but with no waits yet."""
+        training = training and self.trains
         placement = placement if training else _for_evaluation(placement)
         turns = self.schedule.turns(self.owners, rank, self.micro_batches)
         turns = in_waves(turns, placement.wave, placement.wave_start)

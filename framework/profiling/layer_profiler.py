@@ -14,7 +14,7 @@ from framework.model.batch import Feed, Limits
 from framework.model.bundle import Bundle
 from framework.model.chain import Chain
 from framework.model.compiler import with_workers
-from framework.model.tensors import substituted
+from framework.model.tensors import in_mode, substituted
 from framework.objectives.objective import Objective
 from framework.ops.device import own_random_state, peak_of, retained_by, without_tf32
 from framework.ops.fused import accumulate_
@@ -65,9 +65,12 @@ class LayerProfiler:
     On the CPU, temporaries are ordinary host memory, and are not planned.
     """
 
-    def __init__(self, chain: Chain, objective: Objective, limits: Limits, timed: bool, rank: int = 0) -> None:
+    def __init__(
+        self, chain: Chain, objective: Objective, limits: Limits, timed: bool, rank: int = 0, trains: bool = True
+    ) -> None:
         """Each rank caches its own timings, so that a second launch works from the same ones as the first."""
         self._rank = rank
+        self._trains = trains
         self._chain = chain
         self._objective = objective
         self._limits = limits
@@ -81,7 +84,7 @@ class LayerProfiler:
         if chain.device.type == "cuda":
             _claim_library_workspaces(chain.device)
 
-    def workspace(self, layers: Iterable[int], feeds: int) -> Workspace:
+    def workspace(self, layers: Iterable[int], feeds: int, least: int = 0) -> Workspace:
         """Returns the workspace for these layers, once profiled, with `feeds` micro-batches on the device."""
         if self._chain.device.type != "cuda":
             return Workspace()
@@ -89,7 +92,7 @@ class LayerProfiler:
         peaks = [(layer, *peak) for layer in layers for kind, peak in self._peaks if kind == self._kinds.get(layer)]
         large = max(with_gaps(self._chain, layer, peak + feeds * sum(sizes)) for layer, peak, _ in peaks)
         small = 2 * max(peak for _, _, peak in peaks) + feeds * sum(min(size, MIB) for size in sizes)
-        return Workspace.around(large, small)
+        return Workspace.around(max(large, least), small)
 
     def has_measured(self, layer: int, saving: Saving) -> bool:
         return (layer, saving) in self._measured
@@ -105,7 +108,8 @@ class LayerProfiler:
         if chain.device.type != "cuda" and not self._timed:
             return profile
         feed = self._objective.for_profiling(chain.largest(self._limits))
-        with own_random_state(chain.device), torch.no_grad():
+        mode = contextlib.nullcontext() if self._trains else in_mode(chain.model, training=False)
+        with own_random_state(chain.device), torch.no_grad(), mode:
             for layer in layers:
                 kind = self._kinds[layer] = self._kind(feed, layer)
                 if kind not in self._costs:
@@ -200,6 +204,7 @@ class LayerProfiler:
                 chain.compiled,
                 chain.router is not None,
                 saving,
+                self._trains,
             )
             cache = TimingCache(device, 2, self._rank, transformers.__version__, *facts)
             seconds = cache.get()
@@ -244,7 +249,10 @@ class LayerProfiler:
                     chain.casts.drop()  # so that only what the graph refers to counts as kept
 
         def backward() -> None:
-            if hidden is not None and layer == chain.head:
+            if not self._trains:
+                if hidden is not None and layer == chain.head:
+                    self._objective.score(chain, feed, hidden)
+            elif hidden is not None and layer == chain.head:
                 self._objective.score_and_differentiate(chain, feed, hidden, scale, gradient, accumulate)
             else:
                 chain.casts.prepare(layer, chain.is_called_in_backward(layer, feed))

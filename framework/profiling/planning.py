@@ -126,7 +126,8 @@ def planners_for(profile: Profile, settings: Settings, depth: int, replicas: int
     sizes = round_sizes(count, settings.limits.rows * settings.limits.length, owners, profile.pooled)
     if settings.earlier and settings.earlier.round_size:
         sizes.insert(0, settings.earlier.round_size)
-    return [Planner(profile, owners, size, schedule, settings.early, math.ceil(count / size)) for size in sizes]
+    early, trains = settings.early, settings.trains
+    return [Planner(profile, owners, size, schedule, early, math.ceil(count / size), trains) for size in sizes]
 
 
 def first_that_fits(
@@ -202,7 +203,7 @@ def _measure_and_assign_owners(
 
     log.info("Measuring the layers, and placing them")
     choosing_owners = world.depth > 1 and settings.schedule.owners is None
-    profiler = LayerProfiler(chain, objective, limits, timed or choosing_owners, world.rank)
+    profiler = LayerProfiler(chain, objective, limits, timed or choosing_owners, world.rank, settings.trains)
     with world.together(), budget.explaining_out_of_memory(device_budget):
         layers = list(range(chain.head + 1)) if choosing_owners else planner.owners.layers_of(world.rank)
         # Blocks that will never be recomputed need no graphs for that.
@@ -258,7 +259,7 @@ def _choose_placements(
 
     def choose(planner: Planner, *preferred: Placement) -> tuple[Room, Placement]:
         """Tries the preferred placements, then the policy's. Replicas share a room, and so choose alike."""
-        temporaries = profiler.workspace(layers, planner.micro_batches).total
+        temporaries = profiler.workspace(layers, planner.micro_batches, settings.least_workspace).total
         workspace = held_memory(device) + temporaries if device.type == "cuda" else 0
         # Anew each time, since compiling makes the process grow.
         spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile) if settings.swap.disk else None
@@ -289,7 +290,8 @@ def _choose_placements(
 
     rooms, placements = zip(*world.gather((room, placement)), strict=True)
     plans = planner.plans(placements[:: world.replicas])
-    planned = Planned(planner, list(rooms), plans, profiler.workspace(layers, planner.micro_batches))
+    workspace = profiler.workspace(layers, planner.micro_batches, settings.least_workspace)
+    planned = Planned(planner, list(rooms), plans, workspace)
     if settings.earlier and settings.earlier != planned.arrangement:
         log.warning("The checkpoint's placement no longer fits, so results may differ by rounding.")
     return planned

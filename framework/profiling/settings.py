@@ -22,6 +22,8 @@ class Settings:
     seed: int = 0
     early: bool = False  # whether updates run under the backward pass
     earlier: Arrangement | None = None  # a checkpoint's, to be repeated where it fits
+    trains: bool = True  # if not, only forward passes are measured and planned, as for a reference model
+    least_workspace: int = 0  # for the temporaries of another engine, whose passes come between this one's steps
 
     def __post_init__(self) -> None:
         require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")

@@ -11,7 +11,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +54,15 @@ class StepMetrics:
     figures: Mapping[str, float] = field(default_factory=dict)  # that the objective reports
 
 
+_OWN_KEYS = {*_TAGS, *(each.name for each in fields(StepMetrics)), *(f"lost_to_{delay}" for delay in Delay)}
+
+
 class Reporter:
     """Receives a run's steps and evaluations, on the first rank. A subclass overrides what concerns it."""
 
     def step(self, metrics: StepMetrics) -> None: ...
 
-    def evaluation(self, step: int, loss: float) -> None: ...
+    def evaluation(self, step: int, loss: float, figures: Mapping[str, float] | None = None) -> None: ...
 
     def before_checkpoint(self) -> None: ...
 
@@ -93,8 +96,9 @@ class MetricsWriter(Reporter):
         lost = {f"lost_to_{delay}": share for delay, share in metrics.lost.items()}
         self._write(own | lost | dict(metrics.figures))
 
-    def evaluation(self, step: int, loss: float) -> None:
-        self._write({"step": step, "eval_loss": loss})
+    def evaluation(self, step: int, loss: float, figures: Mapping[str, float] | None = None) -> None:
+        others = {f"eval_{name}": value for name, value in (figures or {}).items()}
+        self._write({"step": step, "eval_loss": loss} | others)
 
     def before_checkpoint(self) -> None:
         """Flushes metrics.jsonl to disk, so that no checkpoint is ahead of it."""
@@ -134,6 +138,9 @@ def _event(line: Mapping[str, Any]) -> Any:
     values = {key: math.nan if value is None else value for key, value in line.items()}
     scalars = {tag: values[key] / unit for key, (tag, unit) in _TAGS.items() if key in values}
     scalars |= {f"lost/{delay}": values[key] for delay in Delay if (key := f"lost_to_{delay}") in values}
+    for key in values.keys() - _OWN_KEYS:  # the objective's figures
+        if isinstance(values[key], int | float):
+            scalars[f"eval/{key.removeprefix('eval_')}" if "eval_loss" in values else f"train/{key}"] = values[key]
     if values.get("seconds") and "tokens" in values:
         scalars["speed/tokens_per_second"] = values["tokens"] / values["seconds"]
     summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])

@@ -2,6 +2,7 @@
 
 import sys
 from collections import deque
+from collections.abc import Mapping
 from datetime import timedelta
 
 from framework.console import ProgressBar, write_line
@@ -27,8 +28,8 @@ class ProgressDisplay(Reporter):
         self._seconds += metrics.seconds
         self._bar.show(metrics.step / self._steps, self._describe(metrics), self._seconds)
 
-    def evaluation(self, step: int, loss: float) -> None:
-        write_line(sys.stdout, f"step {step}/{self._steps}  eval loss {loss:.4f}")
+    def evaluation(self, step: int, loss: float, figures: Mapping[str, float] | None = None) -> None:
+        write_line(sys.stdout, "  ".join([f"step {step}/{self._steps}", f"eval loss {loss:.4f}", *_shown(figures or {})]))
 
     def close(self) -> None:
         self._bar.close()
@@ -38,8 +39,14 @@ class ProgressDisplay(Reporter):
         tokens = sum(step.tokens for step in self._recent)
         steps_left = self._steps - metrics.step
         time_left = timedelta(seconds=round(steps_left * seconds / len(self._recent)))
-        parts = [f"step {metrics.step}/{self._steps}", f"loss {metrics.loss:.4f}", f"{tokens / seconds:,.0f} tokens/s"]
+        parts = [f"step {metrics.step}/{self._steps}", f"loss {metrics.loss:.4f}", *_shown(metrics.figures)]
+        parts.append(f"{tokens / seconds:,.0f} tokens/s")
         if metrics.gpu_bytes:
             parts.append(f"GPU {format_size(metrics.gpu_bytes)}")
         parts += [f"host {format_size(metrics.host_bytes)}", f"{time_left} left"]
         return "  ".join(parts)
+
+
+def _shown(figures: Mapping[str, float]) -> list[str]:
+    """Words the two figures of an objective that tell most. The others go only to the metrics."""
+    return [f"{name} {figures[name]:.3f}" for name in ("accuracy", "margin") if name in figures]
