@@ -1,9 +1,34 @@
 """Makes the objective that a config names."""
 
-from framework.objectives.config import ObjectiveConfig
+from typing import Any
+
+from framework.errors import require
+from framework.objectives.config import PAIRS, VERDICTS, ObjectiveConfig
+from framework.objectives.distillation import Distillation, Teacher
 from framework.objectives.objective import Objective
+from framework.objectives.preferences import DPO, KTO, ORPO, SimPO
+from framework.objectives.sequences import SequenceObjective
 from framework.objectives.supervised import Supervised
+from framework.plan.plugins.plugin import plugin_of
+
+_BY_NAME: dict[str, Any] = {"dpo": DPO, "orpo": ORPO, "simpo": SimPO, "kto": KTO}
+_OF_MODELS = ("reference", "teacher", "teacher_quantize")  # keys that are for the job, and not for the objective
 
 
-def objective_of(config: ObjectiveConfig, compiled: bool) -> Objective:
-    return Supervised(compiled)
+def objective_of(config: ObjectiveConfig, compiled: bool, teacher: Teacher | None = None) -> Objective:
+    """Returns the built-in objective with the keys that are set, or the user's own."""
+    arguments: dict[str, Any] = {key: value for key, value in config.given.items() if key not in _OF_MODELS}
+    if plugin := plugin_of(config):
+        require(plugin.value.needs_reference or not config.reference, f"objective={config.name} needs no reference")
+        return plugin.value
+    if teacher is not None:
+        return Distillation(teacher, compiled, **arguments)
+    return Supervised(compiled) if config.name == "sft" else _BY_NAME[config.name](**arguments)
+
+
+def checked_objective(objective: object) -> SequenceObjective:
+    """Refuses what a user gives as an objective, unless it is one."""
+    require(isinstance(objective, SequenceObjective), f"it gave {objective!r:.60}, which is no SequenceObjective")
+    assert isinstance(objective, SequenceObjective)
+    require(objective.rows in (PAIRS, VERDICTS), f"its rows are {objective.rows!r}, but must be {PAIRS!r} or {VERDICTS!r}")
+    return objective

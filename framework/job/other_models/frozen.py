@@ -1,0 +1,87 @@
+"""A model that only runs forward. It streams through the same GPUs as the one that is trained, on an engine of its own."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from framework.data.batching.steps import Batching
+from framework.distributed.world import World
+from framework.engine.builder import build_engine
+from framework.engine.engine import Engine
+from framework.errors import require
+from framework.job.config import Config
+from framework.model.config import ModelConfig
+from framework.model.hf.heads import refuse_other_head
+from framework.model.hf.origin import Origin
+from framework.model.hf.source import DTYPES, open_model, position_limit, refuse_adapter
+from framework.model.hf.tokenizer import pretrained_tokenizer
+from framework.model.tokens import TokenChain
+from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
+from framework.model.transforms.kernels import chain_with_kernels
+from framework.objectives.objective import Objective
+from framework.plan.policies import SwapConfig
+from framework.profiling.settings import Settings
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """A model's chain, and where its weights come from."""
+
+    chain: TokenChain
+    origin: Origin
+
+    @staticmethod
+    def open(key: str, config: Config, student: TokenChain, batching: Batching, tokenizer: Any) -> "FrozenModel":
+        """Opens the model that `objective.KEY` names, and refuses it unless it can take the student's micro-batches."""
+        path, own = getattr(config.objective, key), config.model
+        named = f"objective.{key}={path}"
+        quantize = config.objective.teacher_quantize
+        model = ModelConfig(path, trust_remote_code=own.trust_remote_code, kernels=own.kernels, quantize=quantize)
+        base = open_model(model, DTYPES[config.train.precision or ""]).requires_grad_(False)
+        refuse_adapter(path)
+        refuse_other_head(base)
+        origin = Origin(model, base, None, config.train.seed, student.device)
+        chain = (chain_with_kernels if own.kernels else TokenChain)(base, student.device, student.compiled)
+        require_causal(chain)
+        chain.pack(origin.encodings)
+        _require_same_vocabulary(named, chain, student, pretrained_tokenizer(path, own.trust_remote_code), tokenizer)
+        longest = batching.longest or batching.length
+        has_rotary_positions = getattr(base.config.get_text_config(), "rope_parameters", None)
+        require(
+            has_rotary_positions or longest <= (position_limit(base) or longest),
+            f"Rows have up to {longest} tokens, but {named} was made for {position_limit(base)}. Lower data.seq_len.",
+        )
+        if batching.documents:
+            require(isolate_documents(chain, own.kernels), f"{named} cannot take packed rows. Set data.pack=false.")
+        elif student.device.type == "cuda" and own.kernels:
+            avoid_masks(chain, longest)
+        return FrozenModel(chain, origin)
+
+    @contextlib.contextmanager
+    def running(self, finder: Objective, world: World, settings: Settings) -> Iterator[Engine]:
+        """Loads the model, and yields an engine for `Engine.find`. It takes as little of the GPU as it can."""
+        chain, bundles, budgets = self.chain, self.chain.bundles, settings.swap
+        swap = SwapConfig("prefetch", budgets.gpu_memory, budgets.host_memory, disk=budgets.disk)
+        forward_only = Settings(settings.limits, swap=swap, seed=settings.seed, trains=False)
+        # The chain may be the one that is about to be trained, which has its optimizer state only then.
+        chain.bundles = [replace(bundle, layout=replace(bundle.layout, trainable=False)) for bundle in bundles]
+        try:
+            with contextlib.closing(build_engine(chain, finder, self.origin.weights(), world, forward_only)) as engine:
+                yield engine
+        finally:
+            chain.bundles = bundles
+
+
+def _require_same_vocabulary(named: str, chain: TokenChain, student: TokenChain, theirs: Any, ours: Any) -> None:
+    """Compares the tokenizers if both models have one. They may then differ in the unused rows that pad their tables."""
+    if theirs is None or ours is None:
+        sizes = chain.vocabulary, student.vocabulary
+        require(sizes[0] == sizes[1], f"{named} has {sizes[0]:,} tokens, but the model has {sizes[1]:,}")
+        return
+    their_ids = theirs.get_vocab()
+    differing = sorted(token for token, number in ours.get_vocab().items() if their_ids.get(token) != number)
+    require(
+        not differing,
+        f"{named} has another vocabulary than the model: {len(differing):,} tokens differ, such as {differing[:1]}",
+    )

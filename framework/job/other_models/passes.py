@@ -1,0 +1,82 @@
+"""Runs the passes that a job's objective asks for before a step, over the training rows or the held-out ones."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from framework.data.batching.steps import Dealt
+from framework.data.rows import Rows
+from framework.distributed.world import World
+from framework.engine.engine import Engine
+from framework.job.other_models.frozen import FrozenModel
+from framework.job.other_models.reference import ReferenceTable, facts_of, fill
+from framework.job.prepare import Prepared
+from framework.model.batch import MicroBatch
+from framework.model.transforms.adapters_off import adapters_off
+from framework.objectives.mismatch import Tokens, in_micro_batches, joined, partner_of
+from framework.objectives.sequences import LogProbs, sequences_of
+
+_FINDER = LogProbs()
+
+
+@dataclass(frozen=True)
+class Passes:
+    """An objective's `OtherPasses` for one data set."""
+
+    job: Prepared
+    rows: Rows
+    table: ReferenceTable | None = None  # if there is none, the reference is the model without its adapters
+    engine: Engine | None = None  # of the model that is trained, once it has loaded
+
+    def log_probs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        assert self.engine is not None
+        return self.engine.find(batches, _FINDER)
+
+    def reference(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        if self.table:
+            return self.table.of(batches)
+        with adapters_off(self.job.chain.model):
+            return self.log_probs(batches)
+
+    def mismatched(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
+        """A row always takes the same reply, so that its reference holds for every epoch. Their numbers follow the rows'."""
+        batching, count = self.job.batching, len(self.rows)
+        numbers = sorted(number for batch in batches for number in sequences_of(batch).numbers.tolist())
+        partners = [partner_of(number, count, batching.batch_size) for number in numbers]
+        rows = [joined(*map(self._tokens, pair), batching.length) for pair in zip(numbers, partners, strict=True)]
+        return in_micro_batches(rows, [count + number for number in numbers], batching.limits, batching.multiple)
+
+    def _tokens(self, number: int) -> Tokens:
+        row = self.rows[number]
+        return torch.from_numpy(row.input_ids).long(), torch.from_numpy(row.labels).long()
+
+
+def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[Passes, Passes]:
+    """Returns the passes for training and for evaluation, and first runs the reference model if they need that."""
+    both = Passes(job, job.corpus.train), Passes(job, job.corpus.held_out)
+    if not job.objective.needs_reference or (job.origin.adapter and not job.other_model):
+        return both
+    model, batching = job.other_model or FrozenModel(job.chain, job.origin), job.batching
+    seed = job.config.train.seed if job.config.data.shuffle else None
+    facts = facts_of(model) | {"batching": batching, "seed": seed}
+
+    def with_table(passes: Passes) -> Passes:
+        return replace(passes, table=ReferenceTable(world, 2 * len(passes.rows), facts | {"rows": passes.rows.digest}))
+
+    def first_epoch(passes: Passes, rows: Dealt, steps: int, seed: int | None) -> Iterator[list[MicroBatch]]:
+        for step in itertools.islice(batching.steps(rows, len(rows), seed), steps):
+            yield [*step.batches, *(passes.mismatched(step.batches) if job.objective.needs_mismatched else ())]
+
+    training, evaluation = map(with_table, both)
+    assert training.table and evaluation.table
+    counts = [math.ceil(count / batching.batch_size) for count in (min(rows_in_run, len(job.rows)), len(job.held_out))]
+    wanted = [
+        (training.table, first_epoch(training, job.rows, counts[0], seed)),
+        (evaluation.table, first_epoch(evaluation, job.held_out, counts[1], None)),
+    ]
+    fill(wanted, sum(counts), model.running(_FINDER, world, job.settings))
+    return training, evaluation

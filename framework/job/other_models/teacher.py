@@ -1,0 +1,60 @@
+"""The teacher of `objective=distill`."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from framework.distributed.world import World
+from framework.engine.engine import Engine
+from framework.job.other_models.frozen import FrozenModel
+from framework.model.batch import MicroBatch
+from framework.model.tensors import aliases, in_mode, substituted
+from framework.objectives.distillation import LastStates
+from framework.profiling.settings import Settings
+
+
+class StreamedTeacher:
+    """Its blocks stream before each step. Every rank keeps a copy of its head, since any may run the student's."""
+
+    def __init__(self, model: FrozenModel) -> None:
+        self.model = model
+        self._chain = model.chain
+        self._engine: Engine | None = None
+        self._head: dict[str, Tensor] = {}
+
+    @contextlib.contextmanager
+    def loaded(self, world: World, settings: Settings) -> Iterator[Settings]:
+        """Loads the teacher, before the student is planned. Yields the student's settings, with room for its passes."""
+        with world.together():
+            weights = self.model.origin.weights()
+            self._keep_head({name: value for names in self._head_names() for name, value in weights(names)})
+        with self.model.running(LastStates(), world, settings) as self._engine:
+            yield replace(settings, least_workspace=self._engine.planned.workspace.large)
+        self._head = {}
+
+    def states(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        assert self._engine is not None
+        return self._engine.find(batches, LastStates())
+
+    def logits(self, states: Tensor) -> Tensor:
+        if not self._head:  # for a plan, which loads no weights
+            shapes = {name: self._chain.parameters[name] for names in self._head_names() for name in names}
+            self._keep_head({name: torch.zeros_like(weight, device=states.device) for name, weight in shapes.items()})
+            self._chain.move_buffers([])
+        with substituted(self._chain.model, self._head), in_mode(self._chain.model, training=False):
+            return self._chain.logits(states)
+
+    def made_up_states(self, count: int) -> Tensor:
+        boundary = self._chain.structure.inputs[self._chain.head]
+        return torch.randn(count, *boundary.features, dtype=boundary.dtype, device=self._chain.device)
+
+    def _head_names(self) -> list[list[str]]:
+        return [bundle.layout.names for bundle in self._chain.bundles if self._chain.head in bundle.layers]
+
+    def _keep_head(self, weights: dict[str, Tensor]) -> None:
+        chain, tied = self._chain, aliases(self._chain.model)
+        for name, value in weights.items():
+            self._head |= dict.fromkeys(tied[name], value.to(chain.device, chain.parameters[name].dtype, copy=True))
