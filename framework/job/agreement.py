@@ -22,7 +22,7 @@ def require_same_job(world: World, job: Prepared, identity: Mapping[str, Any] | 
         return
     config = job.config
     sections = {name: asdict(getattr(config, name)) for name in ("checkpoint", "train", "schedule")}
-    plugins = {name: plugin_of(getattr(config, name)) for name in ("swap", "schedule")}
+    plugins = {name: plugin_of(getattr(config, name)) for name in ("swap", "schedule", "objective")}
     facts = {
         **(identity_of(job) if identity is None else identity),
         "data.eval": job.corpus.held_out.digest,

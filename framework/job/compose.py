@@ -33,12 +33,18 @@ PATH_KEYS = (
     "data.train",
     "data.eval",
     "data.chat_template",
+    "objective.reference",
+    "objective.teacher",
     "swap.disk",
     "output_dir",
     "plugin_dir",
 )
 _LISTS = ("train.freeze", "lora.targets", "optimizer.betas", "data.ignore")  # whose brackets may be left out
-_PLUGGABLE: dict[str, Callable[[str, Any], Any]] = {"swap": checked_policy, "schedule": checked_schedule}
+_PLUGGABLE: dict[str, Callable[[str, Any], Any]] = {
+    "swap": checked_policy,
+    "schedule": checked_schedule,
+    "objective": plugins.checked_objective,
+}
 _DEMONSTRATION = (
     "No model and no data were given, so this is only a demonstration: a tiny model with random weights learns "
     "Python's manual. For a real job, give model.path and data.train."
@@ -82,7 +88,7 @@ def to_yaml(config: Config) -> str:
     for group in _PLUGGABLE:
         if (plugin := plugin_of(getattr(config, group))) and plugin.section:
             del plain[group]["name"]
-            plain[group] = _literal(dict(plugin.section)) | plain[group]
+            plain[group] = _literal(dict(plugin.section)) | plain[group] | _literal(dict(plugin.section))
     return OmegaConf.to_yaml(plain)
 
 
@@ -141,6 +147,9 @@ def _plug_in(group: str, plain: dict[str, Any], recipe: Path | None) -> None:
     """Turns a section's `_target_`, with the keys that are not Headrace's own, into its plug-in."""
     section, known = plain[group], known_keys()
     own = {key: section.pop(key) for key in list(section) if f"{group}.{key}" not in known}
+    if group == "objective" and own.get(TARGET):  # a user's own may well have a `beta` too
+        given = [key for key, value in section.items() if value is not None and key not in ("name", "reference")]
+        own |= {key: section.pop(key) for key in given}
     if own.get(TARGET) is None:
         if unknown := own.keys() - {TARGET}:
             raise HeadraceError(_unknown(f"{group}.{min(unknown)}", [*known, f"{group}.{TARGET}"]))

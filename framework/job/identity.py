@@ -17,11 +17,12 @@ log = logging.getLogger(__name__)
 
 _MODEL = "the model's "
 _TUNING = (*(f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay")), "lr_schedule.", "train.clip_norm")
-_DIGESTS = ("data.train", "model.path")
+_OTHER_MODELS = ("objective.reference", "objective.teacher")
+_DIGESTS = ("data.train", "model.path", *_OTHER_MODELS)
 _SHOWN = 4
 _RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key
 _ASKED_TO_PACK = "asked to pack"  # which the model may not have allowed. It is no part of what must be the same
-_ADDED = {"lora.experts": False, "model.quantize": None}  # what runs had before there were these keys
+_ADDED = {"lora.experts": False, "model.quantize": None, "objective.name": "sft"}  # what runs had before there were these keys
 _OLD_RULES = (
     "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
     "file may give other tokens now."
@@ -31,7 +32,7 @@ _OLD_RULES = (
 def identity_of(job: Prepared) -> dict[str, Any]:
     """Returns the settings and digests that a resumed run must share with this one, as JSON values by key."""
     config, router = job.config, job.chain.router
-    sections = {name: vars(getattr(config, name)) for name in ("lora", "optimizer", "lr_schedule")}
+    sections = {name: vars(getattr(config, name)) for name in ("lora", "optimizer", "lr_schedule", "objective")}
     facts = {
         "model.path": job.origin.fingerprint(),
         "model.quantize": config.model.quantize,
@@ -49,7 +50,9 @@ def identity_of(job: Prepared) -> dict[str, Any]:
         },
         **{f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},
     }
-    del facts["lora.merge"]
+    del facts["lora.merge"], facts["objective.plugin"]
+    for key in _OTHER_MODELS:
+        facts[key] = facts[key] and job.other_model and job.other_model.origin.fingerprint()
     return json.loads(json.dumps(facts, default=str))
 
 
@@ -89,6 +92,8 @@ def _may_be_retuned(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -
 
 
 def _difference(key: str, then: Any, now: Any) -> str:
+    if key in _OTHER_MODELS:
+        return f"{key} has other weights"
     if key in _DIGESTS:
         return "data.train gives other tokens" if key == "data.train" else "the model starts from other weights"
     return f"{key} was {json.dumps(then):.60}, and is {json.dumps(now):.60}"

@@ -19,6 +19,7 @@ from framework.engine.engine import Engine
 from framework.errors import require
 from framework.job.checkpoint_manager import CheckpointManager
 from framework.job.folder import STOP
+from framework.job.other_models.passes import Passes
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared
 from framework.ops.device import reserved_memory
@@ -62,6 +63,7 @@ class Loop:
     reporters: Sequence[Reporter]
     output: OutputFolder
     evaluated: int  # the last step that an earlier launch has evaluated
+    passes: tuple[Passes, Passes]  # over the training rows and the held-out ones
 
     def run(self, progress: Progress) -> Progress:
         """Trains from `progress` to the end, or until the job is told to stop. Returns how far it has come."""
@@ -105,10 +107,10 @@ class Loop:
         if (rows := self.job.held_out) and number != self.evaluated:
             with waiting_for("Evaluating, in batches", math.ceil(len(rows) / self.job.batching.batch_size)) as work:
                 steps = work.counting(self.job.batching.steps(rows, len(rows)))
-                loss = self.engine.evaluate(step.batches for step in steps)
+                loss = self.engine.evaluate(self.job.objective.before_step(step.batches, self.passes[1]) for step in steps)
             self.output.move_if_lost()
             for reporter in self.reporters:
-                reporter.evaluation(number, loss)
+                reporter.evaluation(number, loss, self.engine.figures)
 
     def _evaluate_if_due(self, step: int, last: int) -> None:
         if step < last and step % (self.job.config.train.eval_every or last) == 0:
@@ -120,7 +122,7 @@ class Loop:
         lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, steps)
         traced = number == config.train.trace_step
         self.engine.timed = traced or number % _TIMED_EVERY == 2
-        result = self.engine.step(step.batches, lr)
+        result = self.engine.step(self.job.objective.before_step(step.batches, self.passes[0]), lr)
         seconds = time.perf_counter() - start
         timeline = self.engine.timeline
         own = reserved_memory(world.device), used_host_memory(), timeline and timeline.spans, self.output.is_held()

@@ -1,4 +1,4 @@
-"""Helps Hydra load a user's policy or schedule from a `_target_`: finds its module, and decides whether to call it."""
+"""Helps Hydra load a user's policy, schedule or objective from a `_target_`: finds its module, and decides whether to call it."""
 
 import hashlib
 import importlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import HeadraceError, require
-from framework.plan.plugins.plugin import with_arguments
+from framework.plan.plugins.plugin import blaming, with_arguments
 
 TARGET = "_target_"
 _FOR_HYDRA = (TARGET, "_partial_", "_recursive_", "_convert_", "_args_")
@@ -59,6 +59,15 @@ def takes_more(target: Any, section: Mapping[str, Any]) -> bool:
     except TypeError:
         return True
     return False
+
+
+def checked_objective(name: str, objective: object) -> object:
+    """Refuses what a target has made, unless it is an objective that a job can feed."""
+    from framework.objectives.sequences import require_own_objective  # which imports transformers
+
+    with blaming("objective", name):
+        require_own_objective(objective)
+    return objective
 
 
 def code_of(target: str) -> str | None:

@@ -27,6 +27,7 @@ from framework.job.exports import export_somewhere, has_lost_exports, report_exp
 from framework.job.folder import ADAPTER, MODEL, RunRecord, launcher
 from framework.job.identity import changed_keys, could_not_pack, identity_of, require_same_run
 from framework.job.loop import DIVERGED, Loop, last_of
+from framework.job.other_models.passes import passes_for
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared, Target, check_targets, prepare
 from framework.profiling.flops import Flops
@@ -143,7 +144,9 @@ def _train(
     with waiting_for("Trying the output folder"):
         manager.check_room(saves)
         manager.try_disk()
-    engine = build_engine(job.chain, job.objective, manager.first_weights, world, job.settings)
+    training, evaluation = passes_for(job, world, last_of(job, past.progress).rows)
+    settings = stack.enter_context(job.teacher.loaded(world, job.settings)) if job.teacher else job.settings
+    engine = build_engine(job.chain, job.objective, manager.first_weights, world, settings)
     stack.callback(engine.release_disk)  # after a failure too, when the rest is left for the exit to free
     if any(plan.training.placement.on_disk for plan in engine.planned.plans):
         manager.check_room(saves)  # the weights may have gone to the same disk
@@ -166,7 +169,8 @@ def _train(
         for reporter in reporters:
             stack.callback(reporter.close)
     evaluated = world.gather(output.metrics.evaluated if output.metrics else 0)[0]
-    loop = Loop(job, engine, manager, reporters, output, evaluated)
+    passes = replace(training, engine=engine), replace(evaluation, engine=engine)
+    loop = Loop(job, engine, manager, reporters, output, evaluated, passes)
     with signals.deferred():
         end = loop.run(start)
         if end.step == steps:

@@ -3,11 +3,10 @@
 from typing import Any
 
 from framework.errors import require
-from framework.objectives.config import PAIRS, VERDICTS, ObjectiveConfig
+from framework.objectives.config import ObjectiveConfig
 from framework.objectives.distillation import Distillation, Teacher
 from framework.objectives.objective import Objective
 from framework.objectives.preferences import DPO, KTO, ORPO, SimPO
-from framework.objectives.sequences import SequenceObjective
 from framework.objectives.supervised import Supervised
 from framework.plan.plugins.plugin import plugin_of
 
@@ -24,11 +23,3 @@ def objective_of(config: ObjectiveConfig, compiled: bool, teacher: Teacher | Non
     if teacher is not None:
         return Distillation(teacher, compiled, **arguments)
     return Supervised(compiled) if config.name == "sft" else _BY_NAME[config.name](**arguments)
-
-
-def checked_objective(objective: object) -> SequenceObjective:
-    """Refuses what a user gives as an objective, unless it is one."""
-    require(isinstance(objective, SequenceObjective), f"it gave {objective!r:.60}, which is no SequenceObjective")
-    assert isinstance(objective, SequenceObjective)
-    require(objective.rows in (PAIRS, VERDICTS), f"its rows are {objective.rows!r}, but must be {PAIRS!r} or {VERDICTS!r}")
-    return objective

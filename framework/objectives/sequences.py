@@ -15,7 +15,7 @@ from torch import Tensor
 from framework.errors import require
 from framework.model.batch import MicroBatch, Sequences, TokenFeed
 from framework.model.tokens import TokenChain
-from framework.objectives.config import PAIRS
+from framework.objectives.config import PAIRS, VERDICTS
 from framework.objectives.cross_entropy import CrossEntropy
 from framework.objectives.logits import backpropagate, chunks_of, logits_of
 from framework.objectives.objective import Accumulate, Objective, OtherPasses, Score
@@ -129,6 +129,13 @@ class LogProbs(SequenceObjective):
 
     def losses(self, scored: Scored) -> tuple[Tensor, Mapping[str, Tensor]]:
         return -scored.log_probs, {}
+
+
+def require_own_objective(objective: object) -> None:
+    """Refuses what a user gives as an objective, unless it is one."""
+    require(isinstance(objective, SequenceObjective), f"{objective!r:.60} is not a SequenceObjective")
+    rows = getattr(objective, "rows", None)
+    require(rows in (PAIRS, VERDICTS), f"its rows are {rows!r}, but must be {PAIRS!r} or {VERDICTS!r}")
 
 
 def sequences_of(batch: MicroBatch | TokenFeed) -> Sequences:
