@@ -43,7 +43,7 @@ def _lines(config: Config, samples: int) -> Iterator[Text]:
     seq_len = row_limit(config.data, model)
     logging.getLogger("framework.data.tally").disabled = True  # the summary says all that it would log
     try:
-        corpus = open_corpus(config.data, tokenizer, vocabulary, seq_len)
+        corpus = open_corpus(config.data, tokenizer, vocabulary, seq_len, config.objective.rows)
     finally:
         logging.getLogger("framework.data.tally").disabled = False
     decoder = tokenizer.for_export()

@@ -76,14 +76,14 @@ def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
     lines = [f"{choices}, {micro_batches} a step, of {count_of(limits.rows, 'row', 'rows')} x {limits.length} tokens"]
     for rank in planned.planner.owners.first_replica:
         lines += describe_rank(planned, rank, on_gpu=on_gpu, lora=config.lora.rank is not None)
-    lines += describe_forecast(planned, Flops.of(job.chain), limits, job.batching.batch_size)
+    lines += describe_forecast(planned, Flops.of(job.chain), limits, job.batching.rows)
     return lines
 
 
 def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
     if (ranks := len(planned.plans)) > 1:
         known = Option(job.config.parallel.data, job.config.schedule.name, planned)
-        tokens = job.batching.batch_size * job.batching.length
+        tokens = job.batching.rows * job.batching.length
         with basis.with_workers(job.settings, ranks) as searching:
             options = list(layouts(searching, job.settings, ranks, known))  # so that no progress splits the table
         yield from describe_layouts(options, ranks, tokens)

@@ -121,14 +121,15 @@ def _open(entry: Path) -> Stored | None:
             trusted = size > _ALWAYS_CHECKED_BYTES and modified == status.st_mtime_ns
             if size != status.st_size or not (trusted or checksum == _checksum(entry / name)):
                 return None
-        notes = {text: Note(**note) for text, note in manifest["tally"]["notes"].items()}
+        tally = manifest["tally"]
+        notes = {key: {text: Note(**note) for text, note in tally[key].items()} for key in ("notes", "labels")}
         index, tokens = (np.asarray(np.memmap(entry / name, dtype, "r")) for name, dtype in _FILES.items())
-        rows = Rows(index, tokens)
+        rows = Rows(index, tokens, tally["kind"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
     with contextlib.suppress(OSError):
         os.utime(entry.parent)  # marks it as used, for `_remove_unused`
-    return rows, Tally(**manifest["tally"] | {"notes": notes})
+    return rows, Tally(**tally | notes)
 
 
 def _build(folder: Path, maker: Maker) -> Stored:

@@ -14,12 +14,14 @@ from framework.data.cache import KEY_LENGTH, Maker, Stored, cached
 from framework.data.chat.template_choice import set_template
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoder, opening_of
+from framework.data.labels import VERDICT_NAMES, in_order
 from framework.data.preparation import write_rows
 from framework.data.reading.sources import Source, find_source
 from framework.data.rows import Rows, RowWriter
 from framework.data.tally import Tally
 from framework.errors import require
 from framework.model.hf.source import position_limit
+from framework.objectives.config import CLASSES, TEXT, VERDICTS
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +36,17 @@ class Corpus:
     held_out: Rows
     stop_tokens: tuple[int, ...] = ()  # those that end the replies which are learned
     tallies: tuple[Tally, ...] = ()  # of data.train and data.eval
+    classes: tuple[str, ...] = ()  # their names, in the order of their numbers
 
 
-def open_corpus(config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Corpus:
+def open_corpus(
+    config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int, kind: str = TEXT
+) -> Corpus:
     """Reads and tokenises `data.train` and `data.eval`, or finds them in the cache.
 
     `tokenizer` is called only if the data needs one. It must return the same object each time, since
-    `data.chat_template` is set on that. With no `config.train`, there are no training rows.
+    `data.chat_template` is set on that. With no `config.train`, there are no training rows. `kind` is that of the
+    rows which the objective reads.
     """
     train_source = find_source(config.train) if config.train else None
     eval_source = find_source(config.eval, held_out=True) if config.eval else None
@@ -48,19 +54,24 @@ def open_corpus(config: DataConfig, tokenizer: Callable[[], Any], vocabulary: in
         set_template(tokenizer(), config.chat_template)
 
     def rows_of(source: Source | None) -> tuple[Rows, Tally | None]:
-        return _open(source, config, tokenizer, vocabulary, seq_len) if source else (Rows.empty(), None)
+        return _open(source, config, tokenizer, vocabulary, seq_len, kind) if source else (Rows.empty(kind), None)
 
     train, train_tally = rows_of(train_source)
     held_out, eval_tally = rows_of(eval_source)
-    if config.eval_fraction and config.train:
-        total = int(train.learned.sum())
-        require(total > 1, f"data.eval_fraction needs two rows with targets, but {config.train} has one")
+    classes = _classes(train_tally or eval_tally) if kind == CLASSES else ()
+    if kind in (VERDICTS, CLASSES):
+        names = classes or VERDICT_NAMES
+        train, held_out = _numbered(train, train_tally, names), _numbered(held_out, eval_tally, names)
+    if config.eval_fraction and train_tally:
+        size, unit = train.group_size, train_tally.unit
+        total = int(train.learned.sum()) // size
+        require(total > 1, f"data.eval_fraction needs two {unit} with targets, but {config.train} has one")
         wanted = round(config.eval_fraction * total)
         train, held_out = train.split(min(max(wanted, 1), total - 1))  # each side gets at least one
-        log.info("%s rows are held out, which leaves %s", f"{len(held_out):,}", f"{len(train):,}")
+        log.info("%s %s are held out, which leaves %s", f"{len(held_out) // size:,}", unit, f"{len(train) // size:,}")
     stop_tokens = set(train_tally.stop_tokens) - set(train_tally.mid_turn_tokens) if train_tally else set()
     tallies = tuple(tally for tally in (train_tally, eval_tally) if tally)
-    return Corpus(train, held_out, tuple(sorted(stop_tokens)), tallies)
+    return Corpus(train, held_out, tuple(sorted(stop_tokens)), tallies, classes)
 
 
 def row_limit(config: DataConfig, model: Any) -> int:
@@ -68,16 +79,36 @@ def row_limit(config: DataConfig, model: Any) -> int:
     return config.seq_len or min(_SEQ_LEN, position_limit(model) or _SEQ_LEN)
 
 
-def _open(source: Source, config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int) -> Stored:
+def _classes(tally: Tally | None) -> tuple[str, ...]:
+    if tally is None:
+        return ()
+    classes = in_order(tally.labels)
+    require(len(classes) > 1, f"Every row of {tally.name} has the class {classes[0]!r}, but there must be two or more")
+    return classes
+
+
+def _numbered(rows: Rows, tally: Tally | None, names: tuple[str, ...]) -> Rows:
+    """Numbers the rows' labels by their places in `names`. The cache has them in the order in which they appear."""
+    if tally is None:
+        return rows
+    numbers = {name: number for number, name in enumerate(names)}
+    for name, first in tally.labels.items():
+        require(name in numbers, f"{first.where}: the class is {name!r}, which no row of data.train has")
+    return rows.relabelled([numbers[name] for name in tally.labels])
+
+
+def _open(
+    source: Source, config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int, kind: str
+) -> Stored:
     identity = source.identity()
     asked = functools.cache(lambda: tokenizer())  # its cache tells whether the rows needed a tokenizer
 
     def write(writer: RowWriter) -> Tally:
-        tally = write_rows(source, config, Encoder(asked, vocabulary, seq_len), writer)
+        tally = write_rows(source, config, Encoder(asked, vocabulary, seq_len), writer, kind)
         require(source.identity() == identity, f"{source.name} changed while it was being read")
         return tally
 
-    settings = config.encoding, config.separator, config.columns, config.ignore, vocabulary, seq_len
+    settings = config.encoding, config.separator, config.columns, config.ignore, vocabulary, seq_len, kind
     tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
     maker = Maker(
         key=_key(identity, settings, _code()),

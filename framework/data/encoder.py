@@ -11,15 +11,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.data.chat.messages import chat_of, holds_messages, listed, text_of
+from framework.data.chat.messages import Chat, chat_of, holds_messages, listed, text_of
 from framework.data.chat.renderer import ChatRenderer, ReplySpan
+from framework.data.chat.sides import sides_of
+from framework.data.labels import class_of, verdict_of
 from framework.data.pieces import TextPiece, pieces
-from framework.data.reading.shapes import ALPACA, COMPLETION, MASKS, OPTIONS, PLAIN, TEXT, TOKENS, Example, folded
-from framework.data.reading.values import is_blank
+from framework.data.reading.shapes import (
+    ALPACA,
+    COMPLETION,
+    IMPLICIT_PAIR,
+    MASKS,
+    OPTIONS,
+    PLAIN,
+    SIDES,
+    TEXT,
+    TOKEN_PAIR,
+    TOKENS,
+    Example,
+    folded,
+)
+from framework.data.reading.values import is_blank, is_empty
 from framework.data.rows import IGNORE, Row
 from framework.errors import HeadraceError, require
+from framework.objectives.config import CLASSES, PAIRS, VERDICTS
 
 EMPTY = "were dropped, since their text, prompt or reply is empty"
+EQUAL = "were dropped, since chosen and rejected are the same"
+NO_PROMPT = "have no prompt, since chosen and rejected start differently"
 
 _TAIL = 16  # how many tokens of blank space may follow a text's own EOS
 
@@ -34,6 +52,15 @@ class Encoded(NamedTuple):
     mid_turn_tokens: Sequence[int] = ()  # tokens that can end a turn, after which a reply of this row goes on
     losses: Sequence[str] = ()  # notes on text that the row lacks
     unused: Sequence[str] = ()  # fields that turned out to have no effect
+    label: str | None = None  # the name of its verdict or class
+    rejected: tuple[Row, int] | None = None  # of a pair, with its length before the cut. `row` is the chosen one
+
+    @property
+    def sequences(self) -> list[tuple[Row, int]]:
+        """Each row to store, with its length before the cut."""
+        if self.row is None:
+            return []
+        return [(self.row, self.length), *filter(None, [self.rejected])]
 
 
 @dataclass(frozen=True)
@@ -67,6 +94,17 @@ class Encoder:
         if name := example.dropped_by:
             note = f"were dropped, since their {name!r} says not to learn them. data.ignore=[{folded(name)}] keeps them"
             return Encoded(None, notes=[note])
+        if shape.kind == PAIRS:
+            return self._pair(example)
+        if shape.kind == VERDICTS:
+            return self._judged(example)
+        if shape.kind == CLASSES:
+            return self._classified(example)
+        return self._sequence(example)
+
+    def _sequence(self, example: Example) -> Encoded:
+        """Tokenises an example of a plain shape."""
+        shape, fields = example.shape, example.fields
         if shape == TOKENS:
             return self._token_row(fields)
         if _is_empty(example):
@@ -80,7 +118,77 @@ class Encoder:
             if extras <= {"chat_template_kwargs", *OPTIONS} and not any(holds_messages(fields[k]) for k in shape.needs):
                 encoded = self._continuation(text_of(fields, "prompt"), text_of(fields, "completion"))
                 return encoded._replace(unused=sorted(extras))
-        return self._chat(example)
+        return self._chat(chat_of(example))
+
+    def _pair(self, example: Example) -> Encoded:
+        """Tokenises both sides of a pair, each with the prompt before it."""
+        fields = example.fields
+        if any(is_empty(fields.get(key)) for key in example.shape.needs[-2:]):
+            return Encoded(None, notes=[EMPTY])
+        if example.shape == TOKEN_PAIR:
+            return self._joined_pair(*(self._token_side(fields, f"{side}_ids") for side in SIDES))
+        if example.shape == IMPLICIT_PAIR and not any(holds_messages(fields[side]) for side in SIDES):
+            return self._pair_of_texts(*(text_of(fields, side) for side in SIDES))
+        sides = sides_of(example)
+        pair = self._joined_pair(self._sequence(sides.chosen), self._sequence(sides.rejected))
+        return pair._replace(notes=[*sides.notes, *pair.notes], losses=[*sides.losses, *pair.losses])
+
+    def _token_side(self, fields: dict[str, Any], key: str) -> Encoded:
+        prompt, reply = (self._checked(name, _integers(fields, name)) for name in ("prompt_ids", key))
+        return self._cut(_joined([prompt, reply]), _joined([[IGNORE] * len(prompt), reply]))
+
+    def _pair_of_texts(self, *texts: str) -> Encoded:
+        """Tokenises two whole texts with no chat template. The tokens with which both start are the prompt."""
+        documents = [self._document(pieces([text])) for text in texts]
+        shared = _shared_tokens(*documents)
+        pair = self._joined_pair(*(self._cut(ids, _joined([[IGNORE] * shared, ids[shared:]])) for ids in documents))
+        notes = [NO_PROMPT] if shared <= len(self._opening) else []
+        return pair._replace(notes=[*notes, *pair.notes], stop_tokens=[] if self._eos is None else [self._eos])
+
+    def _joined_pair(self, chosen: Encoded, rejected: Encoded) -> Encoded:
+        """Makes one result of a pair's sides. It is dropped if either is, or if nothing tells them apart."""
+        if chosen.row is None or rejected.row is None:
+            return chosen if chosen.row is None else rejected
+        if np.array_equal(chosen.row.input_ids, rejected.row.input_ids):
+            is_cut = max(chosen.length, rejected.length) > self.seq_len
+            return Encoded(None, notes=[f"{EQUAL} once cut to data.seq_len={self.seq_len}" if is_cut else EQUAL])
+        lists = ("notes", "stop_tokens", "mid_turn_tokens", "losses", "unused")
+        both: dict[str, Any] = {
+            key: [*dict.fromkeys([*getattr(chosen, key), *getattr(rejected, key)])] for key in lists
+        }
+        return chosen._replace(rejected=(rejected.row, rejected.length), **both)
+
+    def _judged(self, example: Example) -> Encoded:
+        """Tokenises a row with a verdict. In a chat that is on the last reply, so earlier ones are context."""
+        plain = example._replace(shape=example.shape.plain)
+        if plain.shape != TOKENS and _is_empty(plain):
+            return Encoded(None, notes=[EMPTY])
+        label = verdict_of(example.fields.get("label"))
+        if plain.shape in (TOKENS, COMPLETION):
+            return self._sequence(plain)._replace(label=label)
+        chat = chat_of(plain)
+        # A reply that calls tools has several messages, all after the last request.
+        requests = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]
+        return self._chat(_as_context(chat, max(requests, default=0)))._replace(label=label)
+
+    def _classified(self, example: Example) -> Encoded:
+        """Tokenises a row with a class. None of its tokens is a target, and no EOS is added."""
+        plain, fields = example._replace(shape=example.shape.plain), example.fields
+        if _is_empty(plain):
+            return Encoded(None, notes=[EMPTY])
+        label = class_of(fields.get("label"))
+        if plain.shape == TEXT:
+            ids = self._as_tokenizer_does(text_of(fields, "text"))
+            encoded = self._cut(ids, ids)
+        elif plain.shape == TOKENS:
+            encoded = self._token_row(fields)
+        else:
+            chat = chat_of(plain)
+            encoded = self._chat(_as_context(chat, len(chat.messages)))
+        if encoded.row is None or not encoded.length:
+            return Encoded(None, notes=[EMPTY])
+        ids = encoded.row.input_ids
+        return encoded._replace(row=Row(ids, np.full_like(ids, IGNORE)), label=label)
 
     def _token_row(self, fields: dict[str, Any]) -> Encoded:
         """Checks a row that is already tokenised, applies its masks to the labels, and removes its padding."""
@@ -94,9 +202,8 @@ class Encoder:
         real = masks.get("attention_mask", slice(None))
         return self._cut(ids[real], labels[real])
 
-    def _chat(self, example: Example) -> Encoded:
+    def _chat(self, chat: Chat) -> Encoded:
         """Renders a chat, and labels the tokens of its replies."""
-        chat = chat_of(example)
         text, spans, endings, notes, losses, unused = self._renderer(chat)
         ids, starts, stops = self._with_offsets(text)
         labels = np.full(len(ids), IGNORE, np.int32)
@@ -143,14 +250,23 @@ class Encoder:
         """Tokenises a text piece by piece. The BOS, if the tokenizer uses one, and the EOS are added unless present."""
         runs: list[Any] = []
         for piece in parts:
-            ids = self._ids(piece.before + piece.text)
-            if piece.before:
-                context = self._ids(piece.before)
-                ids = ids[len(context) :] if ids[: len(context)] == context else self._ids(piece.text)
+            ids = self._piece(piece)
             head = [] if piece.before else self._head(ids)
             tail = self._tail(ids) if piece.last else []
             runs.append(np.array(head + ids + tail, np.int32))
         return self._checked("the text's tokens", _joined(runs))
+
+    def _as_tokenizer_does(self, text: str) -> np.ndarray:
+        """Returns the ids of `tokenizer(text)`, which is how a classifier is given its text once it is trained."""
+        before, after = self._around
+        return self._checked("the text's tokens", _joined([before, *map(self._piece, pieces([text])), after]))
+
+    def _piece(self, piece: TextPiece) -> list[int]:
+        ids = self._ids(piece.before + piece.text)
+        if not piece.before:
+            return ids
+        context = self._ids(piece.before)
+        return ids[len(context) :] if ids[: len(context)] == context else self._ids(piece.text)
 
     def _with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the text's token ids, and the characters at which each token starts and stops.
@@ -221,6 +337,13 @@ class Encoder:
         return opening_of(self.tokenizer())
 
     @cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and those that it puts after it."""
+        encoded = self.tokenizer()("a", return_special_tokens_mask=True)
+        own = [at for at, is_special in enumerate(encoded["special_tokens_mask"]) if not is_special]
+        return encoded["input_ids"][: own[0]], encoded["input_ids"][own[-1] + 1 :]
+
+    @cached_property
     def _eos(self) -> int | None:
         return self.tokenizer().eos_token_id
 
@@ -245,6 +368,18 @@ def _is_empty(example: Example) -> bool:
     if example.shape == ALPACA:
         return blank("output") or (blank("instruction") and blank("input"))
     return any(map(blank, example.shape.needs))
+
+
+def _as_context(chat: Chat, count: int) -> Chat:
+    """Returns the chat with no targets in its first `count` messages."""
+    context = [message | {"weight": 0} for message in chat.messages[:count]]
+    return chat._replace(messages=context + chat.messages[count:])
+
+
+def _shared_tokens(first: np.ndarray, second: np.ndarray) -> int:
+    """Counts the tokens with which both start."""
+    shorter = min(len(first), len(second))
+    return int(np.flatnonzero(first[:shorter] != second[:shorter]).min(initial=shorter))
 
 
 def _inside(span: ReplySpan, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

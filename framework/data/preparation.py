@@ -14,25 +14,28 @@ import numpy as np
 from framework.console import ProgressBar
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoded, Encoder
+from framework.data.labels import MAX_CLASSES
 from framework.data.reading.formats import read_examples
 from framework.data.reading.shapes import PLAIN, Example, folded
 from framework.data.reading.sources import Source
 from framework.data.rows import Row, RowWriter
-from framework.data.tally import NO_TARGET, Tally
+from framework.data.tally import NO_TARGET, Note, Tally
 from framework.data.workers import Batch, encoded
 from framework.distributed.machine import cpu_quota
 from framework.errors import HeadraceError, require
+from framework.objectives.config import CLASSES, TEXT
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024
 _QUIET_SECONDS = 2.0  # work that ends sooner shows no progress
 
 
-def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: RowWriter) -> Tally:
+def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: RowWriter, kind: str = TEXT) -> Tally:
     """Tokenises `source` into `writer`, and returns counts of what was kept, cut and dropped."""
-    tally, seq_len = Tally(source.name), encoder.seq_len
+    tally, seq_len = Tally(source.name, kind), encoder.seq_len
     shares = deque([0.0], maxlen=1)  # the latest share of the source that has been read
     labels: set[str] = set()  # fields that have dropped a row
+    numbers: dict[str, int] = {}  # of the verdicts or classes, in the order of `tally.labels`
     batches = _batches(read_examples(source, config, shares.append, tally))
     results = encoded(encoder, batches, usable_cores())
     with _progress() as show, contextlib.closing(results):
@@ -40,8 +43,9 @@ def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: Row
             _count(tally, example, result, seq_len)
             if example.dropped_by:
                 labels.add(example.dropped_by)
-            if result.row is not None:
-                writer.add(result.row)
+            number = 0 if result.label is None else numbers.setdefault(result.label, len(numbers))
+            for row, _ in result.sequences:
+                writer.add(row, number)
             show(shares[0], tally.tokens)
     for name in sorted(labels & tally.unused.keys()):
         raise HeadraceError(
@@ -97,21 +101,30 @@ def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> Non
         note = f"have a field {name!r}, which is not used. Alpaca rows take it as data.columns.input"
         tally.note(note, example.where, is_loss=True)
     tally.name_unused((*example.unused, *result.unused), example.where)
-    if (row := result.row) is None:
+    if result.row is None:
         tally.dropped += 1
         return
-    if result.length > seq_len:
+    rows, lengths = zip(*result.sequences, strict=True)
+    if max(lengths) > seq_len:
         tally.note(f"were cut short to data.seq_len={seq_len}", example.where)
-    if not row.has_targets:
+    if tally.kind != CLASSES and not all(row.has_targets for row in rows):
         tally.note(NO_TARGET, example.where)
     if example.shape.name not in tally.shapes:
         tally.shapes.append(example.shape.name)
     tally.stop_tokens += [token for token in result.stop_tokens if token not in tally.stop_tokens]
     tally.mid_turn_tokens += [token for token in result.mid_turn_tokens if token not in tally.mid_turn_tokens]
     tally.rows += 1
-    tally.tokens += len(row.input_ids)
-    tally.tokens_cut += result.length - len(row.input_ids)
-    tally.longest = max(tally.longest, result.length)
+    kept = sum(len(row.input_ids) for row in rows)
+    tally.tokens += kept
+    tally.tokens_cut += sum(lengths) - kept
+    tally.longest = max(tally.longest, *lengths)
+    if result.label is not None:
+        tally.labels.setdefault(result.label, Note(0, example.where)).count += 1
+        if len(tally.labels) > MAX_CLASSES:
+            raise HeadraceError(
+                f"{example.where}: there may be {MAX_CLASSES:,} classes, and {result.label!r} is one more. If another "
+                "field holds the class, name it with data.columns.label."
+            )
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[Batch]:

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from framework.objectives.config import PAIRS, TEXT
+
 log = logging.getLogger(__name__)
 
 NO_TARGET = "have no token to learn from"
@@ -27,6 +29,7 @@ class Tally:
     """The counts and remarks for one source, such as `data.train`."""
 
     name: str
+    kind: str = TEXT  # of its rows. A pair counts as one row here
     shapes: list[str] = field(default_factory=list)
     rows: int = 0  # that were kept
     dropped: int = 0
@@ -39,6 +42,7 @@ class Tally:
     notes: dict[str, Note] = field(default_factory=dict)
     asides: dict[str, str] = field(default_factory=dict)  # on how files were read, each with its first place
     unused: dict[str, str] = field(default_factory=dict)  # fields, each with its first place
+    labels: dict[str, Note] = field(default_factory=dict)  # verdicts or classes, in the order in which they appear
     has_losses: bool = False  # whether a note or an aside tells of text that is not in the rows
 
     def note(self, text: str, where: str, is_loss: bool = False) -> None:
@@ -51,6 +55,11 @@ class Tally:
         for name in names:
             if len(self.unused) <= _MOST_UNUSED:  # one more is kept, to show that there are others
                 self.unused.setdefault(name, where)
+
+    @property
+    def unit(self) -> str:
+        """What `rows` counts."""
+        return "pairs" if self.kind == PAIRS else "rows"
 
     @property
     def is_whole(self) -> bool:
@@ -69,13 +78,13 @@ class Tally:
     @property
     def headline(self) -> str:
         """A line with the source's name, shapes and size."""
-        return f"{self.name}: {' and '.join(self.shapes)}, {self.rows:,} rows, {self.tokens:,} tokens"
+        return f"{self.name}: {' and '.join(self.shapes)}, {self.rows:,} {self.unit}, {self.tokens:,} tokens"
 
     @property
     def remarks(self) -> list[str]:
         """A line for each warning, with the first place that it applies to."""
         total = self.rows + self.dropped
-        counted = {f"{note.count:,} of {total:,} rows {text}": note.where for text, note in self.notes.items()}
+        counted = {f"{note.count:,} of {total:,} {self.unit} {text}": note.where for text, note in self.notes.items()}
         return [f"{text} (first: {where})" for text, where in (self.asides | counted).items()]
 
     def announce(self) -> None:

@@ -56,7 +56,7 @@ def encoded(encoder: Encoder, batches: Iterable[Batch], cores: int) -> Generator
 
     with contextlib.ExitStack() as stack:
         for batch in batches:
-            text = sum(example.size for example in batch if example.shape != TOKENS)
+            text = sum(example.size for example in batch if example.shape.plain != TOKENS)
             characters += text
             if pool is None and count > 1 and characters > ALONE_CHARACTERS:
                 pool = stack.enter_context(contextlib.closing(_Pool(encoder, count)))

@@ -15,7 +15,7 @@ import torch
 from framework.checkpoint.model_files import Contents, try_model_files
 from framework.console import waiting_for
 from framework.data.batching.packing import pack
-from framework.data.batching.steps import Batching, Dealt
+from framework.data.batching.steps import Batching, Dealt, unpacked
 from framework.data.corpus import Corpus, open_corpus, row_limit
 from framework.distributed.world import World
 from framework.errors import require, warn_once
@@ -74,7 +74,7 @@ class Prepared:
     origin: Origin
     contents: Contents  # of the export
     corpus: Corpus
-    rows: Dealt  # the corpus's, packed if they are to be
+    rows: Dealt  # what train.batch_size counts: the corpus's rows, their groups, or packed rows
     held_out: Dealt
     batching: Batching
     arrangement: Arrangement | None  # of the run that this one resumes
@@ -109,21 +109,22 @@ def prepare(
     data = replace(data, seq_len=seq_len)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     with waiting_for("Reading the data"):
-        corpus = open_corpus(data, tokenizer, vocabulary, seq_len)
+        corpus = open_corpus(data, tokenizer, vocabulary, seq_len, config.objective.rows)
     # With no data, rows are taken to be as long as they may be.
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
     multiple = COMPILED_LENGTH_MULTIPLE if train.compile else 1
-    rows: list[Dealt] = [corpus.train, corpus.held_out]
-    shape = Batching(train.batch_size, 1, longest, multiple)
+    rows = [unpacked(corpus.train), unpacked(corpus.held_out)]
+    shape = Batching(train.batch_size, 1, longest, multiple, group_size=corpus.train.group_size)
     if data.pack and not may_pack:
         log.warning("This run began without packing, so it goes on that way.")
     if data.pack and may_pack and isolate_documents(chain, config.model.kernels):
-        packed_train = pack(corpus.train, seq_len, train.seed if data.shuffle else None)
-        packed_held_out = pack(corpus.held_out, seq_len)
+        length = seq_len * corpus.train.group_size  # so that any group fits in one row
+        packed_train = pack(corpus.train, length, train.seed if data.shuffle else None)
+        packed_held_out = pack(corpus.held_out, length)
         rows = [packed_train, packed_held_out]
-        documents = max(1, packed_train.most_documents, packed_held_out.most_documents)
-        shape = replace(shape, length=seq_len, documents=documents, longest=longest)
+        documents = max(corpus.train.group_size, packed_train.most_documents, packed_held_out.most_documents)
+        shape = replace(shape, length=length, documents=documents, longest=longest, group_size=1)
         if len(corpus.train):  # a plan may have no data
             log.info("%s", packed_train.description)
     elif target.device.type == "cuda" and config.model.kernels:
@@ -178,8 +179,10 @@ def layout_of(config: Config, ranks: int) -> dict[str, Any]:
 
 def check_targets(job: Prepared) -> None:
     """Warns of target tokens that cannot be learned. It reads a part of the weights, so one rank does it for all."""
+    if job.config.objective.has_score_head:  # such a model gives no tokens
+        return
     rows = job.corpus.train
-    spread = rows[:: len(rows) // _CHECKED_ROWS + 1]
+    spread = rows[:: rows.group_size * (len(rows) // rows.group_size // _CHECKED_ROWS + 1)]  # of pairs, the chosen
     labels = (row.labels[1:] for row in spread)
     warn_of_untrained_tokens(job.origin, labels, job.corpus.stop_tokens, job.contents.tokenizer)
 
@@ -239,7 +242,7 @@ def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target
 
     It goes by estimates, since measuring a size means compiling for it.
     """
-    train, budget, length = config.train, target.budget, shape.length
+    train, budget, length = config.train, target.budget, shape.length * shape.group_size
 
     def of_size(size: int) -> Batching:
         return replace(shape, micro_batch_size=size)

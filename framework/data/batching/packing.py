@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from framework.data.batching.groups import Groups
 from framework.data.rows import Row, Rows
+from framework.objectives.config import TEXT
 
 _OPEN_ROWS = 256  # more of them fill rows a little better, and move documents further from their order
 
@@ -17,8 +19,12 @@ class Packed(Sequence[list[Row]]):
     Packing is by best fit: each document goes to the open row in which it leaves the least space.
     """
 
-    def __init__(self, rows: Sequence[Row], lengths: np.ndarray, order: np.ndarray, length: int) -> None:
-        """Packs the documents whose indexes are in `order` into rows of at most `length` tokens."""
+    def __init__(self, rows: Sequence[Row] | Groups, lengths: np.ndarray, order: np.ndarray, length: int) -> None:
+        """Packs the documents whose indexes are in `order` into rows of at most `length` tokens.
+
+        A group is packed as one document is, so its sequences stay neighbours.
+        """
+        group_size = rows.size if isinstance(rows, Groups) else 1
         homes = np.empty(len(order), np.int64)  # the row that each document goes to
         count = 0  # of rows
         spaces: list[tuple[int, int]] = []  # what is left of each open row, and its number
@@ -33,20 +39,26 @@ class Packed(Sequence[list[Row]]):
         self._documents = order[np.argsort(homes, kind="stable")]
         self._starts = np.concatenate([[0], sizes.cumsum()])
         full = lengths[order].sum() / max(count * length, 1)
-        self.description = f"Packed {len(order):,} documents into {count:,} rows of {length:,} tokens, {full:.1%} full"
-        self.most_documents = int(sizes.max(initial=0))
+        unit = "pairs" if group_size == 2 else "documents"
+        self.description = f"Packed {len(order):,} {unit} into {count:,} rows of {length:,} tokens, {full:.1%} full"
+        self.most_documents = int(sizes.max(initial=0)) * group_size
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
     def __getitem__(self, index: Any) -> Any:
         start, stop = self._starts[index], self._starts[index + 1]
-        return [self._rows[int(document)] for document in self._documents[start:stop]]
+        packed: list[Any] = [self._rows[int(document)] for document in self._documents[start:stop]]
+        return [member for group in packed for member in group] if isinstance(self._rows, Groups) else packed
 
 
 def pack(rows: Rows, length: int, seed: int | None = None) -> Packed:
-    """Packs the documents that have targets into rows of at most `length` tokens. A seed shuffles them first."""
-    order = np.flatnonzero(rows.learned)
+    """Packs the documents that are learned into rows of at most `length` tokens. A seed shuffles them first.
+
+    For pairs, `length` must have room for both sides of any one.
+    """
+    whole = rows if rows.kind == TEXT else Groups(rows)
+    order = np.flatnonzero(whole.learned)
     if seed is not None:
         order = np.random.default_rng(seed).permutation(order)
-    return Packed(rows, rows.lengths, order, length)
+    return Packed(whole, whole.lengths, order, length)

@@ -7,11 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from framework.data.rows import Row
-from framework.model.batch import IGNORE, Limits, MicroBatch
+from framework.data.batching.groups import Groups, Member
+from framework.data.rows import Row, Rows
+from framework.model.batch import IGNORE, Limits, MicroBatch, Sequences
+from framework.objectives.config import TEXT
 from framework.sizes import round_up
 
-Dealt = Sequence[Row] | Sequence[list[Row]]  # a packed row is a list of documents
+Document = Row | Member
+# What `batch_size` counts: rows, groups, or packed rows. The last two are lists of documents.
+Dealt = Sequence[Row] | Sequence[list[Row]] | Groups
+
+
+def unpacked(rows: Rows) -> Dealt:
+    """Returns rows as they are dealt out without packing: one at a time, or in their groups."""
+    return rows if rows.kind == TEXT else Groups(rows)
 
 
 @dataclass(frozen=True)
@@ -33,21 +42,29 @@ class Batching:
     multiple: int = 1  # lengths are padded to a multiple of this, so that compiled kernels see few shapes
     documents: int | None = None  # the most in a row, if rows are packed
     longest: int | None = None  # the length of the longest document, if rows are packed
+    group_size: int = 1  # how many rows each one that the sizes count takes: 2 for pairs, unless they are packed
+
+    @property
+    def rows(self) -> int:
+        """The most rows in a step."""
+        return self.batch_size * self.group_size
 
     @property
     def limits(self) -> Limits:
         """The largest step that these sizes allow, which memory is planned for."""
-        rows = min(self.micro_batch_size, self.batch_size)
+        size = min(self.micro_batch_size, self.batch_size)
         # A row's padding goes to attention as documents too.
         documents = self.documents and self.documents + 1
-        return Limits(math.ceil(self.batch_size / rows), rows, self.length, documents, self.longest)
+        return Limits(math.ceil(self.batch_size / size), size * self.group_size, self.length, documents, self.longest)
 
     def steps(self, rows: Dealt, count: int, seed: int | None = None, start: int = 0) -> Iterator[Step]:
         """Yields the steps that cover rows `start` up to `count`, which are numbered on through all epochs.
 
         With a seed, each epoch has its own shuffle. A resumed run passes the number of rows so far as `start`.
+        A group counts as one row.
         """
-        taken: list[list[Row]] = []
+        rows = unpacked(rows) if isinstance(rows, Rows) else rows
+        taken: list[Sequence[Document]] = []
         for number in range(start, count):
             epoch, at = divmod(number, len(rows))
             if at == 0 or number == start:
@@ -62,17 +79,21 @@ class Batching:
                 yield self._step(taken)
                 taken = []
 
-    def _step(self, rows: list[list[Row]]) -> Step:
+    def _step(self, taken: list[Sequence[Document]]) -> Step:
+        # A group's sequences each get a row, unless they are packed.
+        groups = [[each] if self.documents else [[document] for document in each] for each in taken if each]
+        assert all(len(group) == self.group_size for group in groups), "group_size must be that of the rows"
         # Rows of like length go together, which saves padding and leaves the gradient as it is.
-        rows = sorted(filter(None, rows), key=_length, reverse=True)
-        size = self.micro_batch_size
+        groups.sort(key=lambda group: max(map(_length, group)), reverse=True)
+        rows: list[Sequence[Document]] = [row for group in groups for row in group]
+        size = self.micro_batch_size * self.group_size
         batches = [self._padded(rows[start : start + size]) for start in range(0, len(rows), size)]
         lengths = [len(document.input_ids) for row in rows for document in row]
         return Step(batches, sum(lengths), sum(length**2 for length in lengths))
 
-    def _padded(self, rows: list[list[Row]]) -> MicroBatch:
-        """Pads rows on the right into one micro-batch. The longest row must come first."""
-        shape = len(rows), min(round_up(_length(rows[0]), self.multiple), self.length)
+    def _padded(self, rows: list[Sequence[Document]]) -> MicroBatch:
+        """Pads rows on the right into one micro-batch."""
+        shape = len(rows), min(round_up(max(map(_length, rows)), self.multiple), self.length)
         if self.documents and self.multiple > 1:
             # Packed rows are nearly full, so one shape costs little, and a short last step then compiles nothing.
             divides_evenly = self.batch_size % self.limits.rows == 0
@@ -84,7 +105,7 @@ class Batching:
         lengths = np.array([_length(row) for row in rows] + [0] * empty_rows)
         for at, row in enumerate(rows):
             start = 0
-            for ids, targets in row:
+            for ids, targets, *_ in row:
                 input_ids[at, start : start + len(ids)] = ids
                 labels[at, start : start + len(ids)] = targets
                 if start:
@@ -96,8 +117,21 @@ class Batching:
         # Padding is numbered like further documents, of which none is longer than the longest real one.
         positions = np.where(is_real, positions, past % (self.longest or self.length))
         packed = torch.from_numpy(positions) if self.documents else None
-        return MicroBatch(torch.tensor(input_ids), torch.tensor(labels), torch.tensor(is_real), packed, self.longest)
+        tokens = torch.tensor(input_ids), torch.tensor(labels), torch.tensor(is_real)
+        return MicroBatch(*tokens, packed, self.longest, sequences=_sequences(rows, is_real))
 
 
-def _length(row: list[Row]) -> int:
+def _sequences(rows: list[Sequence[Document]], is_real: np.ndarray) -> Sequences | None:
+    """Tells the objective where a micro-batch's sequences are, if its rows are of a kind that has them."""
+    members = [document for row in rows for document in row if isinstance(document, Member)]
+    if not members:
+        return None
+    of_token = np.full(is_real.shape, -1, np.int64)
+    of_token[is_real] = np.arange(len(members)).repeat([len(member.input_ids) for member in members])
+    numbers = torch.tensor([member.number for member in members])
+    labels = None if members[0].label is None else torch.tensor([member.label for member in members])
+    return Sequences(torch.from_numpy(of_token), numbers, labels)
+
+
+def _length(row: Sequence[Document]) -> int:
     return sum(len(document.input_ids) for document in row)

@@ -46,18 +46,7 @@ class Chat(NamedTuple):
 def chat_of(example: Example) -> Chat:
     """Converts an example to a `Chat`, and refuses one whose messages are malformed."""
     fields = example.fields
-    if example.shape == ALPACA:
-        texts = text_of(fields, "instruction"), text_of(fields, "input")
-        request = "\n".join(text for text in texts if text.strip())
-        turns = [*_history(fields), _turn("user", request), _turn("assistant", text_of(fields, "output"))]
-    elif example.shape == COMPLETION:
-        prompt = [turn | {"weight": 0} for turn in _side(fields, "prompt", "user")]
-        turns = prompt + _side(fields, "completion", "assistant")
-    else:
-        turns = listed(fields, example.shape.needs[0])
-        require(turns, f"{example.shape.needs[0]} must be a list that is not empty")
-    require(len(turns) <= MAX_MESSAGES, f"a chat may have {MAX_MESSAGES:,} messages, and this one has {len(turns):,}")
-    messages = _linked([_keyed(turn) for turn in turns])
+    messages = _linked(turns_of(example))
     if (system := text_of(fields, "system")).strip() and messages[0] != _turn("system", system):
         messages.insert(0, _turn("system", system))
     options = _options(fields)
@@ -68,6 +57,28 @@ def chat_of(example: Example) -> Chat:
     tools = next(iter(offers.values()), [])
     unused = [key for key, others in offers.items() if others != tools]
     return Chat(messages, tools, options, tuple(unused))
+
+
+def turns_of(example: Example) -> list[Message]:
+    """Returns an example's turns as it gives them, under the usual keys."""
+    fields = example.fields
+    if example.shape == ALPACA:
+        texts = text_of(fields, "instruction"), text_of(fields, "input")
+        request = "\n".join(text for text in texts if text.strip())
+        turns = [*_history(fields), _turn("user", request), _turn("assistant", text_of(fields, "output"))]
+    elif example.shape == COMPLETION:
+        prompt = [turn | {"weight": 0} for turn in side_of(fields, "prompt", "user")]
+        turns = prompt + side_of(fields, "completion", "assistant")
+    else:
+        turns = listed(fields, example.shape.needs[0])
+        require(turns, f"{example.shape.needs[0]} must be a list that is not empty")
+    require(len(turns) <= MAX_MESSAGES, f"a chat may have {MAX_MESSAGES:,} messages, and this one has {len(turns):,}")
+    return [_keyed(turn) for turn in turns]
+
+
+def role_of(turn: Message) -> str | None:
+    """Returns the standard name of a turn's role, or None if it has no known one."""
+    return _ROLES.get(folded(str(turn.get("role"))))
 
 
 def text_of(fields: dict[str, Any], key: str) -> str:
@@ -118,7 +129,7 @@ def _turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _side(fields: dict[str, Any], key: str, role: str) -> list[Message]:
+def side_of(fields: dict[str, Any], key: str, role: str) -> list[Message]:
     """Returns a prompt or a completion as messages. Plain text becomes one message of that role."""
     if _is_turn(fields[key]):
         return [_keyed(fields[key])]
@@ -201,7 +212,7 @@ def _is_call(turn: Message) -> bool:
 
 def _message(turn: Message) -> Message:
     """Converts one turn to a message with a standard role, content, calls and weight."""
-    role = _ROLES.get(folded(str(turn.get("role"))))
+    role = role_of(turn)
     require(role, f"a message's role is {turn.get('role')!r:.40}, but must be one of: {', '.join(_ROLES)}")
     message = {key: value for key, value in turn.items() if key not in ("tool_calls", "function_call", *SWITCHES)}
     message["role"] = role

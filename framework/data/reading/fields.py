@@ -76,11 +76,11 @@ def label_of(key: str, value: Any) -> bool | None:
 
 
 def preference_problem(name: str) -> str:
-    """Explains why a preference row is refused, and how to learn its chosen reply."""
+    """Explains why a preference row is refused, and how to learn from both replies or from the chosen one."""
     return (
-        f"{name!r} makes this a preference row, with a chosen and a rejected reply, and only plain examples can be "
-        "trained on. To learn the chosen replies, name them: data.columns.messages=chosen for whole chats, or else "
-        "data.columns.completion=chosen, with data.columns.prompt for what comes before."
+        f"{name!r} makes this a preference row, with a chosen and a rejected reply. To train on such pairs, give "
+        "objective=dpo. For objective=sft to learn the chosen replies, name them: data.columns.messages=chosen for "
+        "whole chats, or else data.columns.completion=chosen, with data.columns.prompt for what comes before."
     )
 
 

@@ -25,13 +25,14 @@ from framework.data.reading.sources import (
 from framework.data.reading.tables import find_header, no_header, read_table
 from framework.data.tally import Tally
 from framework.errors import HeadraceError, require, require_extra
+from framework.objectives.config import TEXT
 
 Item = Record | Example | Aside | UnreadColumns
 
 
 def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) -> Iterator[Example]:
-    """Yields every example of `source`, and tells `tally` what the readers chose or left out."""
-    columns = Columns(config.columns, config.ignore)
+    """Yields every example of `source`, of the tally's kind, and tells `tally` what the readers chose or left out."""
+    columns = Columns(config.columns, config.ignore, tally.kind)
     unseen = dict(config.columns)
     for item in _items(source, config, columns, seen):
         if isinstance(item, Aside):
@@ -45,6 +46,11 @@ def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) 
             for field in columns.find(item.fields) if unseen else ():
                 unseen.pop(field, None)
             item = columns.example(*item)
+        elif tally.kind != TEXT:
+            raise HeadraceError(
+                f"{item.where} is plain text, but the objective reads rows of {tally.kind}, from JSON or a table with "
+                "a header. To learn plain text, give objective=sft."
+            )
         yield item
     for field, name in unseen.items():
         raise HeadraceError(f"data.columns.{field} is {name!r}, but no row of {source.name} has such a field")

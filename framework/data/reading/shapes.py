@@ -7,13 +7,17 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from framework.data.reading.fields import Meaning, meaning_of, preference_problem, verdict
-from framework.data.reading.values import is_blank
+from framework.data.reading.values import is_blank, parsed
 from framework.errors import HeadraceError, require
+from framework.objectives import config as kinds
 
 MASKS = ("attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 OPTIONS = ("enable_thinking", "reasoning_effort", "documents")  # of a chat template, in fields of their own
 _CHAT = ("system", "tools", "functions", "chat_template_kwargs", *OPTIONS)
+SIDES = ("chosen", "rejected")
 _CONTEXT = ("input", "context")
+_PROMPTS = ("question", "query", "problem", *_CONTEXT)  # what a pair's prompt is called, if not `prompt`
+_VERDICTS = ("kto_tag", "kto_label")  # other names for a verdict's `label`
 
 
 class Shape(NamedTuple):
@@ -22,6 +26,22 @@ class Shape(NamedTuple):
     name: str
     needs: tuple[str, ...]
     takes: tuple[str, ...] = ()
+    kind: str = kinds.TEXT  # of the objectives that read it
+    base: "Shape | None" = None  # the shape that it adds a label or a second reply to
+
+    @property
+    def plain(self) -> "Shape":
+        """The shape by which each of its sequences is tokenised."""
+        return self.base or self
+
+
+def _paired(name: str, base: Shape, *prompt: str) -> Shape:
+    return Shape(name, (*prompt, *SIDES), base.takes, kinds.PAIRS, base)
+
+
+def _labelled(base: Shape, kind: str) -> Shape:
+    takes = ("attention_mask",) if base == TOKENS and kind == kinds.CLASSES else base.takes
+    return Shape(f"{base.name} with a label", (*base.needs, "label"), takes, kind, base)
 
 
 TOKENS = Shape("token ids", ("input_ids",), ("labels", *MASKS))
@@ -32,9 +52,33 @@ COMPLETION = Shape("prompt and completion", ("prompt", "completion"), _CHAT)
 TEXT = Shape("text", ("text",))
 PLAIN = Shape("plain text", ())  # a piece of a file that is one document
 
+TOKEN_PAIR = Shape("pairs of token ids", ("chosen_ids", "rejected_ids"), ("prompt_ids",), kinds.PAIRS, TOKENS)
+IMPLICIT_PAIR = _paired("chosen and rejected", COMPLETION)
+_PAIRS = (
+    TOKEN_PAIR,
+    _paired("prompt, chosen and rejected", COMPLETION, "prompt"),
+    _paired("messages, chosen and rejected", MESSAGES, "messages"),
+    _paired("ShareGPT pairs", SHAREGPT, "conversations"),
+    _paired("Alpaca pairs", ALPACA, "instruction"),
+    IMPLICIT_PAIR,
+)
+
 # The first that fits wins: data sets often carry a rendered `text` or a `prompt` beside the fields it was made from.
-SHAPES = (TOKENS, MESSAGES, SHAREGPT, ALPACA, COMPLETION, TEXT)
+SHAPES = (
+    *(TOKENS, MESSAGES, SHAREGPT, ALPACA, COMPLETION, TEXT),
+    *_PAIRS,
+    *(_labelled(base, kinds.VERDICTS) for base in (TOKENS, MESSAGES, SHAREGPT, ALPACA, COMPLETION)),
+    *(_labelled(base, kinds.CLASSES) for base in (TOKENS, MESSAGES, SHAREGPT, TEXT)),
+)
 FIELDS = tuple(dict.fromkeys(field for shape in SHAPES for field in shape.needs + shape.takes))
+
+# For each kind of rows: what they are, the objective that reads them, and an example of `data.columns`.
+_KINDS = {
+    kinds.PAIRS: ("pairs", "dpo", "prompt=question data.columns.chosen=better data.columns.rejected=worse"),
+    kinds.VERDICTS: ("replies with a verdict", "kto", "completion=answer data.columns.label=liked"),
+    kinds.CLASSES: ("texts with a class", "classify", "text=review data.columns.label=stars"),
+    kinds.TEXT: ("plain examples", "sft", "prompt=question data.columns.completion=answer"),
+}
 
 
 class Example(NamedTuple):
@@ -55,6 +99,7 @@ class Columns:
 
     mapping: Mapping[str, str]  # from usual names to those of the data
     ignored: Collection[str] = ()  # names that are read as if they were not there
+    kind: str = kinds.TEXT  # of the rows that the objective reads
 
     def ignores(self, name: str) -> bool:
         """Tells whether `data.ignore` lists this field."""
@@ -90,6 +135,8 @@ class Columns:
         fields = {field: row[name] for field, name in found.items() if row[name] is not None}
         filled = any(value is not None for value in row.values())
         shape = self.shape_of(fields) or self.shape_of(found) or (None if filled else TEXT)
+        if shape == IMPLICIT_PAIR:
+            shape = self.shape_of(found)  # a prompt that is null is missing, and not implicit
         if shape is None:
             raise self.unknown(where, list(row))
         used = {key: fields[key] for key in shape.needs + shape.takes if key in fields}
@@ -108,27 +155,32 @@ class Columns:
     def unknown(self, where: str, names: list[str]) -> HeadraceError:
         """Makes the error for a row of no known shape, with a hint at the setting that would help."""
         preferences = [name for name in names if self.has_a_say(name) and _is_preference(name)]
-        if preferences and not any(map(_is_preference, self.mapping.values())):
+        if preferences and self.kind == kinds.TEXT and not any(map(_is_preference, self.mapping.values())):
             return HeadraceError(f"{where}: {preference_problem(preferences[0])}")
         needs = "; ".join(" and ".join(self.mapping.get(key, key) for key in shape.needs) for shape in self._shapes)
         found = ", ".join(repr(name)[1:-1][:40] for name in names[:12]) or "no fields"
-        hint = (
-            "output=response"
-            if "instruction" in map(folded, names)
-            else "prompt=question data.columns.completion=answer"
-        )
+        is_alpaca = self.kind == kinds.TEXT and "instruction" in map(folded, names)
+        hint = "output=response" if is_alpaca else _KINDS[self.kind][2]
+        others = (kind for kind in _KINDS if kind != self.kind and Columns({}, self.ignored, kind)._fits(names))
         return HeadraceError(
             f"{where}: a row needs one of: {needs}. This one has {found}. "
-            f"Other names can be given, as in data.columns.{hint}."
+            f"Other names can be given, as in data.columns.{hint}.{_advice(others)}"
         )
+
+    def _fits(self, names: list[str]) -> bool:
+        return self.shape_of(self.find(names)) is not None
 
     @cached_property
     def _fields_by_name(self) -> dict[str, list[str]]:
         fields: dict[str, list[str]] = {folded(name): [] for name in self.mapping.values()}
         for field, name in self.mapping.items():
             fields[folded(name)].append(field)
-        usual = [field for field in FIELDS if field not in self.mapping and field not in self._ignored]
-        return {field: [field] for field in usual} | fields
+        own = (field for shape in SHAPES if shape.kind == self.kind for field in shape.needs + shape.takes)
+        usual = {field: field for field in own}
+        if self.kind == kinds.VERDICTS:
+            usual |= dict.fromkeys(_VERDICTS, "label")
+        free = {name: [field] for name, field in usual.items() if field not in self.mapping and not self.ignores(name)}
+        return free | fields
 
     @cached_property
     def _ignored(self) -> frozenset[str]:
@@ -137,7 +189,23 @@ class Columns:
     @cached_property
     def _shapes(self) -> list[Shape]:
         """The shapes that a row may have. Naming a field that a shape needs chooses that shape."""
-        return [shape for shape in SHAPES if self.mapping.keys() & set(shape.needs)] or list(SHAPES)
+        mapped = [shape for shape in SHAPES if self.mapping.keys() <= {*shape.needs, *shape.takes}]
+        own = [shape for shape in mapped if shape.kind == self.kind]
+        others = (kind for kind in _KINDS if any(shape.kind == kind for shape in mapped))
+        what = _KINDS[self.kind][0]
+        require(
+            own, f"data.columns names {' and '.join(self.mapping)}, but the objective reads {what}.{_advice(others)}"
+        )
+        if self.kind != kinds.TEXT:
+            return own
+        plain = [shape for shape in SHAPES if shape.kind == kinds.TEXT]
+        return [shape for shape in plain if self.mapping.keys() & set(shape.needs)] or plain
+
+
+def _advice(fitting: Iterable[str]) -> str:
+    """Names the objectives that read these kinds of rows, in a sentence to append to an error."""
+    ways = [f"for {_KINDS[kind][0]}, give objective={_KINDS[kind][1]}" for kind in fitting]
+    return f" If the objective is wrong: {'; '.join(ways)}." if ways else ""
 
 
 def _with_others(example: Example, others: dict[str, Any], names: set[str]) -> Example:
@@ -145,21 +213,37 @@ def _with_others(example: Example, others: dict[str, Any], names: set[str]) -> E
     taken = {folded(name) for name in names}
     # A preference set that was made for fine-tuning too repeats the chosen reply in the usual fields.
     chosen = [value for name, value in others.items() if folded(name) == "chosen" and value]
-    if chosen and chosen[0] == example.fields.get(example.shape.needs[-1]):
+    shape = example.shape
+    if shape.kind == kinds.PAIRS or (chosen and chosen[0] == example.fields.get(shape.plain.needs[-1])):
         taken.add("chosen")
     left_out, unused, dropped_by = [], [], None
     for name, value in others.items():
         if is_blank(value):
             continue
         key = folded(name)
-        is_learned = verdict(name, key, value, example.fields, taken) if meaning_of(key) and example.fields else None
+        # A label that drops a row from plain examples has no such meaning beside a pair, or another label.
+        has_a_say = meaning_of(key) and (shape.kind == kinds.TEXT or meaning_of(key) != Meaning.LABEL)
+        is_learned = verdict(name, key, value, example.fields, taken) if has_a_say and example.fields else None
+        if shape == IMPLICIT_PAIR and key in _PROMPTS:
+            _check_implicit(name, value, example.fields)
         if is_learned is False:
             dropped_by = name
-        elif key in _CONTEXT and example.shape in (ALPACA, COMPLETION):
+        elif key in _CONTEXT and shape.plain in (ALPACA, COMPLETION) and shape != IMPLICIT_PAIR:
             left_out.append(name)
         elif is_learned is None:
             unused.append(name)
     return example._replace(left_out=tuple(left_out), unused=tuple(unused), dropped_by=dropped_by)
+
+
+def _check_implicit(name: str, value: Any, fields: dict[str, Any]) -> None:
+    """Refuses a pair of bare replies whose prompt is in a field of another name, since it would be left out."""
+    chosen = parsed(fields.get("chosen", ""))
+    is_whole = len(chosen) > 1 if isinstance(chosen, list) else str(value).strip() in str(chosen)
+    require(
+        is_whole or is_blank(chosen),
+        f"{name!r} looks like the prompt, which chosen and rejected lack. Give data.columns.prompt={folded(name)}, "
+        f"or else data.ignore=[{folded(name)}].",
+    )
 
 
 def _is_preference(name: str) -> bool:

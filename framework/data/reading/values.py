@@ -29,6 +29,13 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or value == b""
 
 
+def is_empty(value: Any) -> bool:
+    """Tells whether a prompt or a reply has nothing in it. Words such as "None" are text here."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or value != value
+
+
 def truth_of(value: Any) -> bool | None:
     """Reads true or false from a bool, a number or a table's cell. Any other value gives None."""
     is_scalar = isinstance(value, str | int | float)

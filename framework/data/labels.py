@@ -1,0 +1,54 @@
+"""Reads the label of a whole row, which is a verdict or a class, and numbers the classes."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Collection
+from typing import Any
+
+from framework.data.reading.fields import label_of
+from framework.data.reading.values import parsed
+from framework.errors import require
+
+VERDICT_NAMES = ("undesirable", "desirable")  # in the order of their numbers
+MAX_CLASSES = 1000
+
+_LONGEST_NAME = 200
+
+
+def verdict_of(value: Any) -> str:
+    """Returns the name of the verdict that a row's label gives."""
+    require(not _is_missing(value), "the row has no label, which must be true or false")
+    is_desirable = label_of("label", value)
+    require(
+        is_desirable is not None,
+        f"the label is {value!r:.40}, but must be true, false, 1 or 0. If it is a class, give objective=classify.",
+    )
+    return VERDICT_NAMES[bool(is_desirable)]
+
+
+def class_of(value: Any) -> str:
+    """Returns the name of the class that a row's label gives. It is the same from JSON as from a table's cell."""
+    require(not _is_missing(value), "the row has no label, which must name its class")
+    require(not isinstance(parsed(value), list | dict), f"the label is {value!r:.40}, but a row has just one class")
+    name = value.strip() if isinstance(value, str) else json.dumps(value)
+    require(len(name) <= _LONGEST_NAME, f"the label has {len(name):,} characters, and a class may have {_LONGEST_NAME}")
+    name.encode()  # raises for half of a surrogate pair, which could not be exported
+    if name.lower() in ("true", "false"):  # pandas and spreadsheets each have their own letter case
+        return name.lower()
+    whole = re.fullmatch(r"(-?[0-9]+)\.0+", name)  # pandas writes whole numbers so, in a column with a gap
+    return whole[1] if whole else name
+
+
+def in_order(names: Collection[str]) -> tuple[str, ...]:
+    """Sorts the names of classes: by value if all are numbers, and otherwise as text."""
+    with contextlib.suppress(ValueError):
+        if all(math.isfinite(float(name)) for name in names):
+            return tuple(sorted(names, key=lambda name: (float(name), name)))
+    return tuple(sorted(names))
+
+
+def _is_missing(value: Any) -> bool:
+    # "none" and "null" may be classes. pandas writes an empty cell as NaN.
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
