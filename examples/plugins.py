@@ -1,9 +1,11 @@
-"""A swap policy and a schedule of one's own. custom_policy.yaml names them, and docs/policies.md explains them."""
+"""A swap policy, a schedule and an objective of one's own. docs/policies.md and docs/objectives.md explain them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from framework import Owners, Placement, Request, Turn
+from torch import Tensor
+
+from framework import Owners, Placement, Request, Scored, SequenceObjective, Turn
 
 
 def keep_last(request: Request, blocks: int = 2) -> Iterator[Placement]:
@@ -21,3 +23,17 @@ def in_rounds(owners: Owners, rank: int, micro_batches: int, size: int = 4) -> l
         forwards = [Turn(True, (layer,), batches) for layer in owners.layers_of(rank)]
         turns += forwards + [replace(turn, forward=False) for turn in forwards[::-1] if turn.layers != (owners.head,)]
     return turns
+
+
+class SquaredMargin(SequenceObjective):
+    """Wants the chosen reply's log-ratio to the reference to be exactly `target` above the rejected one's."""
+
+    needs_reference = True
+    figures = ("margin",)
+
+    def __init__(self, target: float = 2.0) -> None:
+        self.target = target
+
+    def losses(self, scored: Scored) -> tuple[Tensor, dict[str, Tensor]]:
+        margins = scored.log_ratios[::2] - scored.log_ratios[1::2]
+        return (margins - self.target).square(), {"margin": margins}

@@ -12,17 +12,27 @@ if TYPE_CHECKING:
     from framework.engine.engine import StepResult
     from framework.errors import HeadraceError
     from framework.inference import Streamed, stream
+    from framework.objectives.distillation import Distill
+    from framework.objectives.preferences import DPO, KTO, ORPO, SimPO
+    from framework.objectives.sequences import Scored, SequenceObjective
     from framework.plan.ownership import Owners
     from framework.plan.placement import Placement, Request
     from framework.plan.schedules import Schedule, Turn
     from framework.trainer import Trainer
 
 __all__ = [
+    "DPO",
+    "KTO",
+    "ORPO",
+    "Distill",
     "HeadraceError",
     "Owners",
     "Placement",
     "Request",
     "Schedule",
+    "Scored",
+    "SequenceObjective",
+    "SimPO",
     "StepResult",
     "Streamed",
     "Trainer",
@@ -33,6 +43,13 @@ __all__ = [
 
 # Imported on first use, so that `headrace --help` does not wait for torch.
 _HOMES = {
+    "DPO": "objectives.preferences",
+    "KTO": "objectives.preferences",
+    "ORPO": "objectives.preferences",
+    "SimPO": "objectives.preferences",
+    "Distill": "objectives.distillation",
+    "Scored": "objectives.sequences",
+    "SequenceObjective": "objectives.sequences",
     "HeadraceError": "errors",
     "Owners": "plan.ownership",
     "Placement": "plan.placement",

@@ -28,7 +28,8 @@ def fields(kind):
 
 def test_the_names():
     wanted = "HeadraceError Owners Placement Request Schedule StepResult Streamed Trainer Turn ops stream"
-    assert framework.__all__ == wanted.split()
+    wanted += " DPO KTO ORPO SimPO Distill Scored SequenceObjective"
+    assert sorted(framework.__all__) == sorted(wanted.split())
     assert all(getattr(framework, name) for name in framework.__all__)
     assert " ".join(ops.__all__) == (
         "adamw_ can_pin clear clear_ cuda_host fail_ instruction_sets is_cuda_host load pin_memory pinned_copy "

@@ -77,6 +77,12 @@ def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
     for rank in planned.planner.owners.first_replica:
         lines += describe_rank(planned, rank, on_gpu=on_gpu, lora=config.lora.rank is not None)
     lines += describe_forecast(planned, Flops.of(job.chain), limits, job.batching.rows)
+    if job.teacher:
+        lines.append(
+            "That leaves out the teacher: its forward pass, its weights in host memory, and its head on the GPU."
+        )
+    elif job.objective.needs_mismatched or (job.objective.needs_reference and config.lora.rank and not job.other_model):
+        lines.append("That leaves out the forward passes without gradients that this objective makes in each step.")
     return lines
 
 

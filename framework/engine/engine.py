@@ -144,7 +144,10 @@ class Engine:
 
     def evaluate(self, steps: Iterable[Sequence[Any]]) -> float:
         """Returns the mean loss over all the targets of all the steps."""
-        sums = [self._evaluation_sums(batches) for batches in steps]
+        return self.mean_of([self.evaluation_sums(batches) for batches in steps])
+
+    def mean_of(self, sums: Sequence[Sequence[float]]) -> float:
+        """Returns the mean loss over some results of `evaluation_sums`, and notes their `figures`."""
         loss, targets, *figures = map(sum, zip(*sums, strict=True)) if sums else (0.0, 0.0)
         require(targets > 0, "There are no targets to evaluate on")
         self._note_figures(figures, targets)
@@ -152,7 +155,7 @@ class Engine:
 
     def summed_loss(self, batches: Sequence[Any]) -> tuple[float, float]:
         """Runs the micro-batches in evaluation mode, and returns their summed loss and their number of targets."""
-        loss, targets, *_ = self._evaluation_sums(batches)
+        loss, targets, *_ = self.evaluation_sums(batches)
         return loss, targets
 
     def find(self, batches: Sequence[Any], finder: Objective) -> list[Tensor]:
@@ -166,7 +169,7 @@ class Engine:
         found = {index: score.found for index, score in zip(run.scored, run.scores, strict=True)}
         return self.world.pooled({index: tensor.cpu() for index, tensor in found.items() if tensor is not None})
 
-    def _evaluation_sums(self, batches: Sequence[Any]) -> list[float]:
+    def evaluation_sums(self, batches: Sequence[Any]) -> list[float]:
         """Returns the summed loss, the number of its terms, and the sum of each figure."""
         self.require_planned(batches)
         with in_mode(self.chain.model, training=False):

@@ -22,7 +22,11 @@ _DIGESTS = ("data.train", "model.path", *_OTHER_MODELS)
 _SHOWN = 4
 _RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key
 _ASKED_TO_PACK = "asked to pack"  # which the model may not have allowed. It is no part of what must be the same
-_ADDED = {"lora.experts": False, "model.quantize": None, "objective.name": "sft"}  # what runs had before there were these keys
+_ADDED = {
+    "lora.experts": False,
+    "model.quantize": None,
+    "objective.name": "sft",
+}  # what runs had before there were these keys
 _OLD_RULES = (
     "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
     "file may give other tokens now."

@@ -107,7 +107,9 @@ class Loop:
         if (rows := self.job.held_out) and number != self.evaluated:
             with waiting_for("Evaluating, in batches", math.ceil(len(rows) / self.job.batching.batch_size)) as work:
                 steps = work.counting(self.job.batching.steps(rows, len(rows)))
-                loss = self.engine.evaluate(self.job.objective.before_step(step.batches, self.passes[1]) for step in steps)
+                loss = self.engine.evaluate(
+                    self.job.objective.before_step(step.batches, self.passes[1]) for step in steps
+                )
             self.output.move_if_lost()
             for reporter in self.reporters:
                 reporter.evaluation(number, loss, self.engine.figures)

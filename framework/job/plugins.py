@@ -1,4 +1,4 @@
-"""Helps Hydra load a user's policy, schedule or objective from a `_target_`: finds its module, and decides whether to call it."""
+"""Helps Hydra load a user's policy, schedule or objective from a `_target_`: finds it, and may call it."""
 
 import hashlib
 import importlib

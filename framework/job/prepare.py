@@ -18,8 +18,10 @@ from framework.data.batching.packing import pack
 from framework.data.batching.steps import Batching, Dealt, unpacked
 from framework.data.corpus import Corpus, open_corpus, row_limit
 from framework.distributed.world import World
+from framework.engine.teacher import StreamedTeacher
 from framework.errors import require, warn_once
 from framework.job.config import Config
+from framework.job.other_models.frozen import FrozenModel
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, usual_micro_batch_size
 from framework.model.hf.heads import refuse_other_head
 from framework.model.hf.origin import Origin
@@ -35,6 +37,7 @@ from framework.model.transforms.kernels import chain_with_kernels
 from framework.model.transforms.lora import Adapter
 from framework.model.transforms.tiling import tile_mlps, tiles_for
 from framework.objectives.choice import objective_of
+from framework.objectives.config import VERDICTS
 from framework.objectives.objective import Objective
 from framework.plan.arrangement import Arrangement
 from framework.plan.rounds import MOST_IN_A_ROUND
@@ -78,6 +81,8 @@ class Prepared:
     held_out: Dealt
     batching: Batching
     arrangement: Arrangement | None  # of the run that this one resumes
+    other_model: FrozenModel | None = None  # that `objective.reference` or `objective.teacher` names
+    teacher: StreamedTeacher | None = None
 
     @property
     def settings(self) -> Settings:
@@ -113,6 +118,8 @@ def prepare(
     # With no data, rows are taken to be as long as they may be.
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
+    if config.objective.rows == VERDICTS:  # KTO also joins one row's prompt to another's reply
+        longest = min(2 * longest, seq_len, max(position_limit(model) or seq_len, longest))
     multiple = COMPILED_LENGTH_MULTIPLE if train.compile else 1
     rows = [unpacked(corpus.train), unpacked(corpus.held_out)]
     shape = Batching(train.batch_size, 1, longest, multiple, group_size=corpus.train.group_size)
@@ -142,8 +149,11 @@ def prepare(
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
     try_model_files(contents)
-    objective = objective_of(config.objective, chain.compiled)
-    return Prepared(config, chain, objective, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
+    other = FrozenModel.open(config, chain, batching, exported_tokenizer)
+    teacher = StreamedTeacher(other.chain) if other and config.objective.teacher else None
+    objective = objective_of(config.objective, chain.compiled, teacher)
+    data_parts = corpus, rows[0], rows[1], batching
+    return Prepared(config, chain, objective, origin, contents, *data_parts, arrangement, other, teacher)
 
 
 @waiting_for("Opening the model, and trying its layers")

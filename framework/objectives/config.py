@@ -73,5 +73,21 @@ class ObjectiveConfig:
         require(
             self.name != "distill" or self.teacher, "objective=distill needs objective.teacher, a folder or hub name"
         )
+        check_ranges(self.beta, self.label_smoothing, self.loss, self.temperature)
         if self.teacher_quantize is not None:
             require_choice("objective.teacher_quantize", self.teacher_quantize, ("nf4", "mxfp4", "fp8"))
+
+
+def check_ranges(
+    beta: float | None = None,
+    label_smoothing: float | None = None,
+    loss: str | None = None,
+    temperature: float | None = None,
+) -> None:
+    """Refuses values that no objective takes. The objectives call it too, since the `Trainer` has no config."""
+    for key, value in (("beta", beta), ("temperature", temperature)):
+        require(value is None or 0 < value < math.inf, f"objective.{key} is {value}, but must be above 0")
+    smoothing = label_smoothing or 0
+    require(0 <= smoothing < 0.5, f"objective.label_smoothing is {smoothing}, but must be from 0 to below 0.5")
+    require_choice("objective.loss", loss or "sigmoid", ("sigmoid", "ipo", "hinge"))
+    require(loss in (None, "sigmoid") or not smoothing, "objective.label_smoothing needs the sigmoid loss")

@@ -5,19 +5,18 @@ host. Only its head stays on the GPU, and makes its logits a chunk at a time, be
 """
 
 import functools
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from framework.errors import require
 from framework.model.batch import MicroBatch, TokenFeed
 from framework.model.tokens import TokenChain
+from framework.objectives.config import check_ranges
 from framework.objectives.cross_entropy import OverTokens
-from framework.objectives.objective import Accumulate, Objective, OtherPasses, Score
+from framework.objectives.objective import Finder, OtherPasses
 from framework.objectives.supervised import Supervised
 
 _NEVER = -1e30  # the logit of a token that the teacher does not have. Infinity would give NaN
@@ -27,18 +26,27 @@ class Teacher(Protocol):
     """A frozen model in two parts: all its blocks, and its head."""
 
     def states(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
-        """Returns, for each micro-batch, the last block's output wherever it predicts a target. Every rank calls this."""
+        """Returns, by micro-batch, the last block's output wherever it predicts a target. Every rank calls this."""
 
     def logits(self, states: Tensor) -> Tensor: ...
 
     def made_up_states(self, count: int) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class Distill:
+    """Asks the `Trainer` to distil from `teacher`, a transformers language model on the CPU."""
+
+    teacher: Any
+    temperature: float = 1.0
+    sft_weight: float = 0.0
+
+
 class Distillation(Supervised):
     """The divergence at a `temperature`, times its square, plus `sft_weight` times the targets' cross-entropy."""
 
     def __init__(self, teacher: Teacher, compiled: bool, temperature: float = 1.0, sft_weight: float = 0.0) -> None:
-        require(0 < temperature < math.inf, f"objective.temperature is {temperature}, but must be above 0")
+        check_ranges(temperature=temperature)
         super().__init__(compiled)
         self.teacher = teacher
         self._divergence = OverTokens(functools.partial(_divergence, temperature, sft_weight), compiled)
@@ -50,24 +58,20 @@ class Distillation(Supervised):
     def for_profiling(self, feed: TokenFeed) -> TokenFeed:
         return replace(feed, teacher_states=self.teacher.made_up_states(len(feed.targets)))
 
-    def _loss(self, feed: TokenFeed, chunk: slice, scale: Tensor | None, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _loss(
+        self, feed: TokenFeed, chunk: slice, scale: Tensor | None, logits: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         assert feed.teacher_states is not None
         with torch.no_grad():
             taught = self.teacher.logits(feed.teacher_states[chunk])
         return self._divergence(logits, taught, feed.targets[chunk], *([] if scale is None else [scale]))
 
 
-class LastStates(Objective[TokenChain, TokenFeed]):
-    """Only finds the last block's output wherever it predicts a target, for a teacher's pass."""
+class LastStates(Finder):
+    """Finds the last block's output wherever it predicts a target, for a teacher's pass."""
 
-    def score(self, chain: TokenChain, feed: TokenFeed, hidden: Tensor) -> Score:
-        states = hidden.flatten(0, 1)[feed.positions].cpu()  # a whole step's would crowd the GPU
-        return Score(hidden.new_zeros((), dtype=torch.float64), found=states)
-
-    def score_and_differentiate(
-        self, chain: TokenChain, feed: TokenFeed, hidden: Tensor, scale: Tensor, gradient: Tensor, accumulate: Accumulate
-    ) -> Score:
-        raise NotImplementedError("A teacher is not trained")
+    def find(self, chain: TokenChain, feed: TokenFeed, hidden: Tensor) -> Tensor:
+        return hidden.flatten(0, 1)[feed.positions].cpu()  # a whole step's would crowd the GPU
 
 
 def _divergence(

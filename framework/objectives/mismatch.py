@@ -21,7 +21,9 @@ def partner_of(number: int, count: int, batch_size: int) -> int:
 def joined(prompted: Tokens, replying: Tokens, length: int) -> Tokens:
     """Returns the first sequence up to its first target, and then the second from its own, cut to `length`."""
     end, start = (1 + int((labels[1:] != IGNORE).int().argmax()) for _, labels in (prompted, replying))
-    ids, labels = (torch.cat([ours[:end], theirs[start:]])[:length] for ours, theirs in zip(prompted, replying, strict=True))
+    ids, labels = (
+        torch.cat([ours[:end], theirs[start:]])[:length] for ours, theirs in zip(prompted, replying, strict=True)
+    )
     return ids, labels
 
 

@@ -82,3 +82,16 @@ class Objective(ABC, Generic[AnyChain, AnyFeed]):
 
         It writes the gradient of `hidden` into `gradient`, and gives those of the head's weights to `accumulate`.
         """
+
+
+class Finder(Objective[Any, Any]):
+    """Takes an objective's place in a pass without gradients, to find something in each micro-batch."""
+
+    @abstractmethod
+    def find(self, chain: Any, feed: Any, hidden: Tensor) -> Tensor: ...
+
+    def score(self, chain: Any, feed: Any, hidden: Tensor) -> Score:
+        return Score(hidden.new_zeros(()).double(), found=self.find(chain, feed, hidden))
+
+    def score_and_differentiate(self, *arguments: Any, **named: Any) -> Score:
+        raise TypeError(f"{type(self).__name__} has no loss to train with")

@@ -1,4 +1,4 @@
-"""Preference objectives: DPO, SimPO and ORPO over pairs, and KTO over single replies. docs/objectives.md has their sources."""
+"""Preference objectives: DPO, SimPO and ORPO over pairs, and KTO over single replies."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from framework.errors import require, require_choice
 from framework.model.batch import IGNORE, MicroBatch
-from framework.objectives.config import VERDICTS
+from framework.objectives.config import VERDICTS, check_ranges
 from framework.objectives.objective import OtherPasses
 from framework.objectives.sequences import Scored, SequenceObjective, sequences_of, with_values
 
@@ -32,9 +31,7 @@ class _WithSftTerm(SequenceObjective):
     step_values = ("pairs_per_token",)
 
     def __post_init__(self) -> None:
-        _require_positive_beta(self.beta)
-        smoothing = self.label_smoothing
-        require(0 <= smoothing < 0.5, f"objective.label_smoothing is {smoothing}, but must be from 0 to below 0.5")
+        check_ranges(self.beta, self.label_smoothing)
 
     def before_step(self, batches: Sequence[MicroBatch], passes: OtherPasses) -> Sequence[MicroBatch]:
         tokens = sum(map(_chosen_targets, batches))
@@ -59,9 +56,7 @@ class DPO(_WithSftTerm):
     needs_reference = True
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_choice("objective.loss", self.loss, ("sigmoid", "ipo", "hinge"))
-        require(self.loss == "sigmoid" or not self.label_smoothing, "objective.label_smoothing needs the sigmoid loss")
+        check_ranges(self.beta, self.label_smoothing, self.loss)
 
     def losses(self, scored: Scored) -> Losses:
         rewards = self.beta * scored.log_ratios
@@ -95,7 +90,7 @@ class ORPO(SequenceObjective):
     figures = _FIGURES
 
     def __post_init__(self) -> None:
-        _require_positive_beta(self.beta)
+        check_ranges(self.beta)
 
     def losses(self, scored: Scored) -> Losses:
         means = scored.log_probs / scored.lengths
@@ -122,7 +117,7 @@ class KTO(SequenceObjective):
     step_values = ("kl",)
 
     def __post_init__(self) -> None:
-        _require_positive_beta(self.beta)
+        check_ranges(self.beta)
 
     def before_step(self, batches: Sequence[MicroBatch], passes: OtherPasses) -> Sequence[MicroBatch]:
         if not batches:
@@ -165,7 +160,3 @@ def _of_pairs(rewards: Tensor, scored: Scored) -> dict[str, Tensor]:
 def _chosen_targets(batch: MicroBatch) -> int:
     is_chosen = sequences_of(batch).of_token % 2 == 0
     return int((is_chosen & (batch.labels != IGNORE))[:, 1:].sum())
-
-
-def _require_positive_beta(beta: float) -> None:
-    require(0 < beta < math.inf, f"objective.beta is {beta}, but must be above 0")

@@ -39,7 +39,7 @@ class Scored:
 
 
 class SequenceObjective(Objective[TokenChain, TokenFeed]):
-    """A subclass says which `rows` it reads, whether it `needs_reference` and which `figures` it has, and gives `losses`."""
+    """A subclass gives `losses`, and may set `rows`, `needs_reference` and `figures`."""
 
     rows = PAIRS
     step_values: tuple[str, ...] = ()  # those that `before_step` adds, besides the reference
@@ -58,7 +58,9 @@ class SequenceObjective(Objective[TokenChain, TokenFeed]):
     def before_step(self, batches: Sequence[MicroBatch], passes: OtherPasses) -> Sequence[MicroBatch]:
         if not self.needs_reference:
             return batches
-        return [with_values(batch, reference=found) for batch, found in zip(batches, passes.reference(batches), strict=True)]
+        return [
+            with_values(batch, reference=found) for batch, found in zip(batches, passes.reference(batches), strict=True)
+        ]
 
     def for_profiling(self, feed: TokenFeed) -> TokenFeed:
         """Takes the tokens for the two sides of a pair in turn."""

@@ -38,6 +38,8 @@ class Supervised(Objective[TokenChain, TokenFeed]):
             losses.append(backpropagate(chain, feed.positions[chunk], hidden, gradient, accumulate, loss))
         return Score(summed(losses, chain.device))
 
-    def _loss(self, feed: TokenFeed, chunk: slice, scale: Tensor | None, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _loss(
+        self, feed: TokenFeed, chunk: slice, scale: Tensor | None, logits: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         """Returns a chunk's summed loss and, given a scale, the gradient of its logits."""
         return self._cross_entropy(logits, feed.targets[chunk], scale)

@@ -29,7 +29,9 @@ class ProgressDisplay(Reporter):
         self._bar.show(metrics.step / self._steps, self._describe(metrics), self._seconds)
 
     def evaluation(self, step: int, loss: float, figures: Mapping[str, float] | None = None) -> None:
-        write_line(sys.stdout, "  ".join([f"step {step}/{self._steps}", f"eval loss {loss:.4f}", *_shown(figures or {})]))
+        write_line(
+            sys.stdout, "  ".join([f"step {step}/{self._steps}", f"eval loss {loss:.4f}", *_shown(figures or {})])
+        )
 
     def close(self) -> None:
         self._bar.close()

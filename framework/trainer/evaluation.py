@@ -5,10 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from framework.errors import HeadraceError, require
+from framework.errors import HeadraceError
 from framework.model.chain import Chain
 from framework.model.module import LossFunction, ModuleChain
-from framework.trainer.batches import rows_of
 from framework.trainer.metric import Measure
 from framework.trainer.setup import Setup
 
@@ -17,21 +16,19 @@ def evaluate(setup: Setup, batches: Iterable[Any], function: LossFunction | None
     """Returns the mean of the loss, or of `function`, over all the terms of all batches."""
     engine = setup.engine
     measure = Measure(function, setup.opened.metric_count) if function else None
-    total = terms = 0.0
+    sums: list[list[float]] = []
     # Between batches the model rests, since the user's own code makes them, and may fork workers.
     with setup.access.resting(), _observed(engine.chain, measure):
         for batch in batches:
             dealt = setup.deal(batch)
             if measure:
                 dealt = [replace(rows, targets=measure.terms_of(rows)) for rows in dealt]
-            for part, count in _summed_losses(setup, batch, dealt, with_loss=measure is None):
-                total, terms = total + part, terms + count
+            sums += _summed_losses(setup, batch, dealt, with_loss=measure is None)
     if measure:
         with engine.world.together():
             measure.require_no_fault()
-        total, terms = engine.world.sum([measure.total, measure.terms])
-    require(terms > 0, "There are no targets to evaluate on")
-    return total / terms
+        sums = [engine.world.sum([measure.total, measure.terms])]
+    return engine.mean_of(sums)
 
 
 def _observed(chain: Chain, measure: Measure | None) -> AbstractContextManager[None]:
@@ -43,16 +40,17 @@ def _observed(chain: Chain, measure: Measure | None) -> AbstractContextManager[N
     return chain.observed_by(measure.add)
 
 
-def _summed_losses(setup: Setup, batch: Any, dealt: Sequence[Any], with_loss: bool) -> list[tuple[float, float]]:
-    """Runs one batch's micro-batches. Returns the summed loss and its number of terms, for each run."""
+def _summed_losses(setup: Setup, batch: Any, dealt: Sequence[Any], with_loss: bool) -> list[list[float]]:
+    """Runs one batch's micro-batches. Returns `Engine.evaluation_sums` for each run."""
     engine, split = setup.engine, len(dealt) > 1
     with setup.access.driving():
         with engine.world.together():
             setup.supervisor.before_run()
             if with_loss and split and engine.settings.limits.micro_batches == 1:
-                setup.opened.splitting.require_evaluable(rows_of(batch))
+                setup.opened.splitting.require_evaluable(setup.model_inputs(batch))
         with setup.supervisor.watching():
-            sums = [engine.summed_loss(run) for run in _runs(setup, dealt)]
+            dealt = engine.objective.before_step(dealt, setup.passes)
+            sums = [engine.evaluation_sums(run) for run in _runs(setup, dealt)]
         setup.supervisor.after_evaluation(split)
     return sums
 

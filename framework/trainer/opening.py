@@ -27,8 +27,10 @@ from framework.model.tracing.replay import scopes_of
 from framework.model.tracing.snapshot import restore
 from framework.model.tracing.standins import asks_for_router_logits
 from framework.model.transforms.isolation import require_causal
+from framework.objectives.distillation import Distill
 from framework.objectives.loss_reduction import LabelCount, observed_count, require_mean
 from framework.objectives.objective import Objective
+from framework.objectives.sequences import SequenceObjective, require_own_objective
 from framework.objectives.supervised import Supervised
 from framework.objectives.user_loss import UserLoss
 from framework.ops.device import own_random_state
@@ -46,6 +48,7 @@ from framework.trainer.checks.trials import (
     require_self_contained,
     require_usable_hooks,
 )
+from framework.trainer.sequences import SequenceDealer, tokens_of
 
 Dealer = ModuleDealer | TokenDealer
 
@@ -65,10 +68,15 @@ class TrainerOptions:
     schedule: ScheduleConfig
     parallel: ParallelConfig
     device: str
+    objective: SequenceObjective | Distill | None = None
 
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cuda", "cpu"))
         require_choice("precision", self.precision or "fp32", tuple(DTYPES))
+        if self.objective is not None:
+            require(not (self.loss or self.count or self.blocks), "An objective takes no loss, count or blocks")
+            if not isinstance(self.objective, Distill):
+                require_own_objective(self.objective)
         size, limit = self.micro_batch_size, self.clip_norm
         require(
             size is None or (isinstance(size, int) and size > 0), f"micro_batch_size is {size!r}, but must be above 0"
@@ -98,17 +106,25 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
 
     The model's parameters must be on the meta device.
     """
+    whole_example, group = example, getattr(options.objective, "group_size", 1)
+    example = tokens_of(example) if isinstance(options.objective, SequenceObjective) else example
     rows = example.size
     plain = options.loss is None and options.count is None and options.blocks is None
     tokens = plain and _is_causal(model) and is_tokens(example)
     length = example.kwargs["input_ids"].shape[1] if tokens else 1
-    size = min(options.micro_batch_size or usual_micro_batch_size(rows, length, world.depth, world.replicas), rows)
+    usual = usual_micro_batch_size(math.ceil(rows / group), length * group, world.depth, world.replicas)
+    size = min((options.micro_batch_size or usual) * group, rows)
     limits = Limits(math.ceil(rows / size), size, length)
     modes = {module: module.training for module in model.modules()}
     # It is tried in training mode, where it draws the most random numbers.
     with in_mode(model, training=True):
         with _state_restored(model, options.loss):
             opened = _of_tokens(model, options, limits, world) if tokens else None
+            require(
+                opened or not options.objective,
+                "An objective needs a transformers causal language model with its usual loss, and a dict of input_ids, "
+                "labels and attention_mask as the example",
+            )
             opened = opened or _of_module(model, example, options, limits, world)
         splitting = opened.splitting
         require_usable_hooks(model, opened.chain.structure.blocks)
@@ -119,7 +135,12 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
         splitting.watch()
         if opened.limits.micro_batches > 1 or world.size > 1:
             splitting.count_once_a_step()
-        return replace(opened, known=splitting.state.written | _first_graph(opened, example))
+        opened = replace(opened, known=splitting.state.written | _first_graph(opened, example))
+    if isinstance(options.objective, SequenceObjective):
+        dealer = SequenceDealer(**vars(opened.dealer), objective=options.objective)
+        dealer(whole_example)  # which refuses one that does not suit the objective
+        return replace(opened, objective=options.objective, dealer=dealer)
+    return opened
 
 
 def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World) -> Opened | None:

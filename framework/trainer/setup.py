@@ -1,9 +1,10 @@
 """Makes an engine for a user's module, and undoes that afterwards."""
 
+import copy
 import functools
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +20,16 @@ from framework.distributed.world import World
 from framework.engine.builder import build_engine
 from framework.engine.engine import Engine
 from framework.engine.interrupts import uninterrupted
+from framework.engine.teacher import StreamedTeacher
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.model.hf.conversion import as_stored
+from framework.model.hf.source import skeleton
 from framework.model.module import ModuleBatch
+from framework.model.tokens import TokenChain
 from framework.model.transforms.fp8 import plain_again, require_fp8, use_fp8
+from framework.objectives.distillation import Distill, Distillation
+from framework.objectives.objective import Objective
 from framework.ops.device import own_random_state
 from framework.optim.given import Given
 from framework.profiling.settings import Settings
@@ -33,6 +39,7 @@ from framework.trainer.borrowing.access import Access
 from framework.trainer.borrowing.borrowed_model import BorrowedModel, without_shortcuts
 from framework.trainer.opening import Opened, TrainerOptions, open_chain
 from framework.trainer.process import entered
+from framework.trainer.sequences import BatchPasses, SequenceDealer, tokens_of
 from framework.trainer.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -50,12 +57,21 @@ class Setup:
     contents: Contents | None  # of an export, if the model is one of transformers'
     closing: ExitStack
 
-    def deal(self, batch: Any) -> Sequence[Any]:
+    @property
+    def passes(self) -> BatchPasses:
+        return BatchPasses(self.engine, getattr(self.opened.dealer, "multiple", 1))
+
+    def model_inputs(self, batch: Any) -> ModuleBatch:
+        """Returns the batch without what only the objective reads."""
+        rows = rows_of(batch)
+        return tokens_of(rows) if isinstance(self.opened.dealer, SequenceDealer) else rows
+
+    def deal(self, batch: Any, dealer: Callable[[ModuleBatch], Sequence[Any]] | None = None) -> Sequence[Any]:
         """Cuts a batch into micro-batches, and refuses it unless every rank has the same."""
         world = self.engine.world
         with world.together():
             rows = rows_of(batch)
-            micro_batches = self.opened.dealer(rows)
+            micro_batches = (dealer or self.opened.dealer)(rows)
         world.require_same(
             digest(rows.tensors) if world.size > 1 else 0,
             "The ranks were given different batches, but each needs the whole of the same one. Seed them alike, and "
@@ -85,7 +101,10 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
                     chain.casts = use_fp8(chain.blocks, world.device.type == "cuda", chain.compiled)
             settings = _settings(opened, options, world)
             with own_random_state(world.device):
-                engine = build_engine(chain, opened.objective, borrowed.first_weights, world, settings, given)
+                objective = opened.objective
+                if isinstance(options.objective, Distill):
+                    objective, settings = _with_teacher(options.objective, chain, world, settings, stack)
+                engine = build_engine(chain, objective, borrowed.first_weights, world, settings, given)
                 stack.callback(engine.close)
         chain.replay.lasting = True
         access = Access(engine, borrowed, opened.splitting.changing_buffers())
@@ -104,6 +123,25 @@ def _settings(opened: Opened, options: TrainerOptions, world: World) -> Settings
     # It follows torch's seed, and draws nothing from it.
     seed = world.gather(zlib.crc32(torch.get_rng_state().numpy().data))[0]
     return Settings(opened.limits, swap=options.swap, schedule=options.schedule, clip_norm=options.clip_norm, seed=seed)
+
+
+def _with_teacher(
+    distill: Distill, student: Chain, world: World, settings: Settings, stack: ExitStack
+) -> tuple[Objective, Settings]:
+    """Loads a copy of the teacher's weights onto an engine of its own, which `stack` closes."""
+    assert isinstance(student, TokenChain)
+    with world.together():
+        is_known = isinstance(distill.teacher, transformers.PreTrainedModel) and distill.teacher is not student.model
+        require(is_known, "The teacher must be a transformers language model, and not the student")
+        require(not getattr(distill.teacher, "is_quantized", False), "Only the command line takes a quantized teacher")
+        copied = skeleton(copy.deepcopy(distill.teacher.config), distill.teacher.dtype).requires_grad_(False)
+        chain, values = TokenChain(copied, world.device, student.compiled), distill.teacher.state_dict()
+        sizes = chain.vocabulary, student.vocabulary
+        require(sizes[0] == sizes[1], f"The teacher has {sizes[0]:,} tokens, but the model has {sizes[1]:,}")
+        teacher = StreamedTeacher(chain)
+        objective = Distillation(teacher, student.compiled, distill.temperature, distill.sft_weight)
+    loaded = teacher.loaded(lambda names: [(name, values[name]) for name in names], world, settings)
+    return objective, stack.enter_context(loaded)
 
 
 def _warn_of_moments(optimizer: Optimizer) -> None:

@@ -16,10 +16,12 @@ from framework.engine.engine import Engine, StepResult
 from framework.engine.interrupts import uninterrupted
 from framework.errors import HeadraceError, require
 from framework.model.module import LossFunction
+from framework.objectives.distillation import Distill
+from framework.objectives.sequences import SequenceObjective
 from framework.plan.placement import Policy
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import Schedule, ScheduleConfig
-from framework.trainer import saving
+from framework.trainer import no_gradients, saving
 from framework.trainer.batches import Count, rows_of
 from framework.trainer.evaluation import evaluate
 from framework.trainer.opening import TrainerOptions
@@ -56,6 +58,7 @@ class Trainer:
         device: str = "auto",
         share_gpu: bool = False,
         numa_bind: bool | None = None,
+        objective: SequenceObjective | Distill | None = None,
     ) -> None:
         options = TrainerOptions(
             loss=loss,
@@ -69,6 +72,7 @@ class Trainer:
             schedule=ScheduleConfig.of(schedule),
             parallel=ParallelConfig(replicas, share_gpu, numa_bind=numa_bind),
             device=device,
+            objective=objective,
         )
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         self._setup = set_up(model, optimizers, rows_of(example), options)
@@ -95,8 +99,9 @@ class Trainer:
         with uninterrupted():
             batches = setup.deal(batch)
             with setup.access.driving():
-                setup.supervisor.before_step(rows_of(batch), batches)
+                setup.supervisor.before_step(setup.model_inputs(batch), batches)
                 with setup.supervisor.watching():
+                    batches = engine.objective.before_step(batches, setup.passes)
                     return engine.step(batches, lr or 0.0, setup.supervisor)
 
     def evaluate(self, batches: Iterable[Any], loss: LossFunction | None = None) -> float:
@@ -106,6 +111,26 @@ class Trainer:
         """
         self._engine()
         return evaluate(self._setup, batches, loss)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """What the objective has reported of the last step or evaluation, such as DPO's accuracy."""
+        return dict(self._setup.engine.figures)
+
+    def predict(self, batch: Any) -> Tensor:
+        """Runs the model without gradients and in evaluation mode, and returns its logits or its output on the CPU."""
+        self._engine()
+        return no_gradients.predict(self._setup, batch)
+
+    def log_probs(self, batch: Any) -> Tensor:
+        """Returns the log-probability of each row's targets under a language model, with no logits kept."""
+        self._engine()
+        return no_gradients.log_probs(self._setup, batch)
+
+    def with_reference(self, batch: Any) -> dict[str, Any]:
+        """Returns the batch with the untrained model's log-probabilities, which DPO and KTO compare with."""
+        self._engine()
+        return no_gradients.with_reference(self._setup, batch)
 
     def weights(self) -> AbstractContextManager[nn.Module]:
         """Opens a `with` block in which the model is an ordinary module with its current weights.

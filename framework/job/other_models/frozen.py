@@ -1,14 +1,9 @@
-"""A model that only runs forward. It streams through the same GPUs as the one that is trained, on an engine of its own."""
+"""Opens the model that `objective.reference` or `objective.teacher` names."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from framework.data.batching.steps import Batching
-from framework.distributed.world import World
-from framework.engine.builder import build_engine
-from framework.engine.engine import Engine
 from framework.errors import require
 from framework.job.config import Config
 from framework.model.config import ModelConfig
@@ -19,9 +14,6 @@ from framework.model.hf.tokenizer import pretrained_tokenizer
 from framework.model.tokens import TokenChain
 from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
 from framework.model.transforms.kernels import chain_with_kernels
-from framework.objectives.objective import Objective
-from framework.plan.policies import SwapConfig
-from framework.profiling.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -32,9 +24,12 @@ class FrozenModel:
     origin: Origin
 
     @staticmethod
-    def open(key: str, config: Config, student: TokenChain, batching: Batching, tokenizer: Any) -> "FrozenModel":
-        """Opens the model that `objective.KEY` names, and refuses it unless it can take the student's micro-batches."""
+    def open(config: Config, student: TokenChain, batching: Batching, tokenizer: Any) -> "FrozenModel | None":
+        """Opens the model if the config names one, and refuses it unless it can take the student's micro-batches."""
+        key = "teacher" if config.objective.teacher else "reference"
         path, own = getattr(config.objective, key), config.model
+        if path is None:
+            return None
         named = f"objective.{key}={path}"
         quantize = config.objective.teacher_quantize
         model = ModelConfig(path, trust_remote_code=own.trust_remote_code, kernels=own.kernels, quantize=quantize)
@@ -58,23 +53,9 @@ class FrozenModel:
             avoid_masks(chain, longest)
         return FrozenModel(chain, origin)
 
-    @contextlib.contextmanager
-    def running(self, finder: Objective, world: World, settings: Settings) -> Iterator[Engine]:
-        """Loads the model, and yields an engine for `Engine.find`. It takes as little of the GPU as it can."""
-        chain, bundles, budgets = self.chain, self.chain.bundles, settings.swap
-        swap = SwapConfig("prefetch", budgets.gpu_memory, budgets.host_memory, disk=budgets.disk)
-        forward_only = Settings(settings.limits, swap=swap, seed=settings.seed, trains=False)
-        # The chain may be the one that is about to be trained, which has its optimizer state only then.
-        chain.bundles = [replace(bundle, layout=replace(bundle.layout, trainable=False)) for bundle in bundles]
-        try:
-            with contextlib.closing(build_engine(chain, finder, self.origin.weights(), world, forward_only)) as engine:
-                yield engine
-        finally:
-            chain.bundles = bundles
-
 
 def _require_same_vocabulary(named: str, chain: TokenChain, student: TokenChain, theirs: Any, ours: Any) -> None:
-    """Compares the tokenizers if both models have one. They may then differ in the unused rows that pad their tables."""
+    """Compares the tokenizers if both models have one. Their tables may then differ in unused rows."""
     if theirs is None or ours is None:
         sizes = chain.vocabulary, student.vocabulary
         require(sizes[0] == sizes[1], f"{named} has {sizes[0]:,} tokens, but the model has {sizes[1]:,}")

@@ -12,6 +12,7 @@ from framework.data.batching.steps import Dealt
 from framework.data.rows import Rows
 from framework.distributed.world import World
 from framework.engine.engine import Engine
+from framework.engine.forward_only import forward_only
 from framework.job.other_models.frozen import FrozenModel
 from framework.job.other_models.reference import ReferenceTable, facts_of, fill
 from framework.job.prepare import Prepared
@@ -43,7 +44,7 @@ class Passes:
             return self.log_probs(batches)
 
     def mismatched(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
-        """A row always takes the same reply, so that its reference holds for every epoch. Their numbers follow the rows'."""
+        """A row always takes the same reply, so its reference holds in every epoch. Numbers follow the rows'."""
         batching, count = self.job.batching, len(self.rows)
         numbers = sorted(number for batch in batches for number in sequences_of(batch).numbers.tolist())
         partners = [partner_of(number, count, batching.batch_size) for number in numbers]
@@ -78,5 +79,5 @@ def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[Passes, P
         (training.table, first_epoch(training, job.rows, counts[0], seed)),
         (evaluation.table, first_epoch(evaluation, job.held_out, counts[1], None)),
     ]
-    fill(wanted, sum(counts), model.running(_FINDER, world, job.settings))
+    fill(wanted, sum(counts), forward_only(model.chain, model.origin.weights(), _FINDER, world, job.settings))
     return training, evaluation

@@ -65,7 +65,9 @@ class ReferenceTable:
             with self._path.open("a") as file:
                 file.write(f"\n{json.dumps([numbers.tolist(), values.tolist()])}\n")  # clear of a line that was torn
         except OSError as error:
-            warn_once(f"Cannot write {self._path} ({error.strerror}), so another launch will repeat the reference pass.")
+            warn_once(
+                f"Cannot write {self._path} ({error.strerror}), so another launch will repeat the reference pass."
+            )
 
 
 def facts_of(model: FrozenModel) -> dict[str, Any]:
@@ -94,7 +96,9 @@ def fill(
         for table, batches in work.counting(by_step):
             if table.lacks(batches):
                 if opened is None:
-                    log.info("The reference model runs first. What it finds is kept in %s", cache_folder() / "references")
+                    log.info(
+                        "The reference model runs first. What it finds is kept in %s", cache_folder() / "references"
+                    )
                     opened = stack.enter_context(engine)
                 table.add(batches, opened.find(batches, finder))
 

@@ -295,4 +295,7 @@ class Access:
 
 
 def _refuse(*_: object) -> None:
-    raise HeadraceError(f"A Trainer has this model's weights. Call, copy, save or load the model {_THE_WAY}.")
+    raise HeadraceError(
+        f"A Trainer has this model's weights. Call, copy, save or load the model {_THE_WAY}. "
+        "`trainer.predict` runs it with streamed weights."
+    )

@@ -1,4 +1,4 @@
-"""The teacher of `objective=distill`."""
+"""The teacher in distillation."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from framework.distributed.world import World
 from framework.engine.engine import Engine
-from framework.job.other_models.frozen import FrozenModel
+from framework.engine.forward_only import forward_only
 from framework.model.batch import MicroBatch
+from framework.model.hf.origin import Weights
 from framework.model.tensors import aliases, in_mode, substituted
+from framework.model.tokens import TokenChain
 from framework.objectives.distillation import LastStates
 from framework.profiling.settings import Settings
 
@@ -19,19 +21,17 @@ from framework.profiling.settings import Settings
 class StreamedTeacher:
     """Its blocks stream before each step. Every rank keeps a copy of its head, since any may run the student's."""
 
-    def __init__(self, model: FrozenModel) -> None:
-        self.model = model
-        self._chain = model.chain
+    def __init__(self, chain: TokenChain) -> None:
+        self._chain = chain
         self._engine: Engine | None = None
         self._head: dict[str, Tensor] = {}
 
     @contextlib.contextmanager
-    def loaded(self, world: World, settings: Settings) -> Iterator[Settings]:
+    def loaded(self, weights: Weights, world: World, settings: Settings) -> Iterator[Settings]:
         """Loads the teacher, before the student is planned. Yields the student's settings, with room for its passes."""
         with world.together():
-            weights = self.model.origin.weights()
             self._keep_head({name: value for names in self._head_names() for name, value in weights(names)})
-        with self.model.running(LastStates(), world, settings) as self._engine:
+        with forward_only(self._chain, weights, LastStates(), world, settings) as self._engine:
             yield replace(settings, least_workspace=self._engine.planned.workspace.large)
         self._head = {}
 

@@ -1,0 +1,32 @@
+"""An engine for a model that only runs forward, such as a reference or a teacher."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from framework.distributed.world import World
+from framework.engine.builder import build_engine
+from framework.engine.engine import Engine
+from framework.model.chain import Chain
+from framework.model.hf.origin import Weights
+from framework.objectives.objective import Objective
+from framework.plan.policies import SwapConfig
+from framework.profiling.settings import Settings
+
+
+@contextlib.contextmanager
+def forward_only(chain: Chain, weights: Weights, finder: Objective, world: World, like: Settings) -> Iterator[Engine]:
+    """Loads the model, and yields an engine for `Engine.find`.
+
+    It has the shapes and budgets of the training that it is `like`, and takes as little of the GPU as it can.
+    """
+    swap = SwapConfig("prefetch", like.swap.gpu_memory, like.swap.host_memory, disk=like.swap.disk)
+    settings = Settings(like.limits, swap=swap, seed=like.seed, trains=False)
+    # The chain may be the one that is about to be trained, which needs its optimizer state only then.
+    bundles = chain.bundles
+    chain.bundles = [replace(bundle, layout=replace(bundle.layout, trainable=False)) for bundle in bundles]
+    try:
+        with contextlib.closing(build_engine(chain, finder, weights, world, settings)) as engine:
+            yield engine
+    finally:
+        chain.bundles = bundles

@@ -1,0 +1,77 @@
+"""The `Trainer`'s forward passes without gradients. They stream the weights, as a step does."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.errors import require
+from framework.model.batch import IGNORE
+from framework.model.tokens import TokenChain
+from framework.objectives.outputs import Outputs
+from framework.trainer.batches import LABELS, TokenDealer
+from framework.trainer.sequences import REFERENCE, numbered, reference_of, tokens_of, trains_only_lora
+from framework.trainer.setup import Setup
+
+
+def predict(setup: Setup, batch: Any) -> Tensor:
+    """Returns the model's logits or output for the batch."""
+    if not isinstance(setup.engine.chain, TokenChain):
+        dealt = [replace(rows, targets=1) for rows in setup.deal(batch)]
+        with _running(setup, dealt):
+            outputs = setup.engine.find(dealt, Outputs())
+        return torch.cat(outputs)
+    require(isinstance(batch, Mapping) and "input_ids" in batch, "A language model's batch is a dict with input_ids")
+    ids = batch["input_ids"]
+    dealt = _as_tokens(setup, {**batch, LABELS: torch.full_like(ids, IGNORE)})
+    with _running(setup, dealt):
+        outputs = setup.engine.find(dealt, Outputs())
+    return torch.cat(outputs)[:, : ids.shape[1]]
+
+
+def log_probs(setup: Setup, batch: Any) -> Tensor:
+    """Returns the log-probability of each row's targets."""
+    require(isinstance(setup.engine.chain, TokenChain), "Only a causal language model gives log-probabilities")
+    dealt = numbered(_as_tokens(setup, batch))
+    with _running(setup, dealt):
+        found = setup.passes.log_probs(dealt)
+    return torch.cat(found)
+
+
+def with_reference(setup: Setup, batch: Any) -> dict[str, Any]:
+    """Returns the batch with the reference model's log-probabilities."""
+    engine, passes = setup.engine, setup.passes
+    require(engine.objective.needs_reference, "The objective needs no reference")
+    require(isinstance(batch, Mapping), "A language model's batch is a dict with input_ids")
+    batch = {key: value for key, value in batch.items() if key != REFERENCE}
+    dealt = setup.deal(batch)
+    with _running(setup, dealt):
+        has_adapters = trains_only_lora(engine.chain.model)
+        require(
+            has_adapters or engine.steps == 0,
+            "The model has been trained, so it is no longer the reference. Call `with_reference` before the first "
+            "step, and before `load`.",
+        )
+        reference = reference_of(dealt, passes, passes.reference if has_adapters else passes.log_probs)
+    return batch | {REFERENCE: reference}
+
+
+def _as_tokens(setup: Setup, batch: Any) -> Sequence[Any]:
+    """Cuts a batch of any rows, whatever groups the objective wants."""
+    dealer = setup.opened.dealer
+    assert isinstance(dealer, TokenDealer)
+    plain = TokenDealer(dealer.size, dealer.length, dealer.multiple, dealer.vocabulary)
+    return setup.deal(batch, lambda rows: plain(tokens_of(rows)))
+
+
+@contextlib.contextmanager
+def _running(setup: Setup, dealt: Sequence[Any]) -> Iterator[None]:
+    with setup.access.driving():
+        with setup.engine.world.together():
+            setup.supervisor.before_run()
+        with setup.supervisor.watching():
+            yield
+        setup.supervisor.after_evaluation(len(dealt) > 1)
