@@ -63,16 +63,17 @@ def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[Passes, P
         return both
     model, batching = job.other_model or FrozenModel(job.chain, job.origin), job.batching
     seed = job.config.train.seed if job.config.data.shuffle else None
-    facts = facts_of(model) | {"batching": batching, "seed": seed}
+    facts = facts_of(model) | {"batching": batching}
 
-    def with_table(passes: Passes) -> Passes:
-        return replace(passes, table=ReferenceTable(world, 2 * len(passes.rows), facts | {"rows": passes.rows.digest}))
+    def with_table(passes: Passes, seed: int | None) -> Passes:
+        order = {"rows": passes.rows.digest, "seed": seed}
+        return replace(passes, table=ReferenceTable(world, 2 * len(passes.rows), facts | order))
 
     def first_epoch(passes: Passes, rows: Dealt, steps: int, seed: int | None) -> Iterator[list[MicroBatch]]:
         for step in itertools.islice(batching.steps(rows, len(rows), seed), steps):
             yield [*step.batches, *(passes.mismatched(step.batches) if job.objective.needs_mismatched else ())]
 
-    training, evaluation = map(with_table, both)
+    training, evaluation = map(with_table, both, (seed, None))
     assert training.table and evaluation.table
     counts = [math.ceil(count / batching.batch_size) for count in (min(rows_in_run, len(job.rows)), len(job.held_out))]
     wanted = [
