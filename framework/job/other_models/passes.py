@@ -4,7 +4,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +32,7 @@ class Passes:
 
     job: Prepared
     rows: Rows
+    seed: int | None = None  # if the rows are shuffled
     table: ReferenceTable | None = None  # if there is none, the reference is the model without its adapters
     engine: Engine | None = None  # of the model that is trained, once it has loaded
 
@@ -47,9 +50,17 @@ class Passes:
         """A row always takes the same reply, so its reference holds in every epoch. Numbers follow the rows'."""
         batching, count = self.job.batching, len(self.rows)
         numbers = sorted(number for batch in batches for number in sequences_of(batch).numbers.tolist())
-        partners = [partner_of(number, count, batching.batch_size) for number in numbers]
+        order, places = self._order
+        partners = [int(order[partner_of(int(places[number]), count, batching.batch_size)]) for number in numbers]
         rows = [joined(*map(self._tokens, pair), batching.length) for pair in zip(numbers, partners, strict=True)]
         return in_micro_batches(rows, [count + number for number in numbers], batching.limits, batching.multiple)
+
+    @cached_property
+    def _order(self) -> tuple[np.ndarray, np.ndarray]:
+        """An order of the rows, and each one's place in it. A file's own often has like prompts side by side."""
+        count = len(self.rows)
+        order = np.arange(count) if self.seed is None else np.random.default_rng(self.seed).permutation(count)
+        return order, order.argsort()
 
     def _tokens(self, number: int) -> Tokens:
         row = self.rows[number]
@@ -58,27 +69,27 @@ class Passes:
 
 def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[Passes, Passes]:
     """Returns the passes for training and for evaluation, and first runs the reference model if they need that."""
-    both = Passes(job, job.corpus.train), Passes(job, job.corpus.held_out)
+    seed = job.config.train.seed if job.config.data.shuffle else None
+    both = Passes(job, job.corpus.train, seed), Passes(job, job.corpus.held_out)
     if not job.objective.needs_reference or (job.origin.adapter and not job.other_model):
         return both
     model, batching = job.other_model or FrozenModel(job.chain, job.origin), job.batching
-    seed = job.config.train.seed if job.config.data.shuffle else None
     facts = facts_of(model) | {"batching": batching}
 
-    def with_table(passes: Passes, seed: int | None) -> Passes:
-        order = {"rows": passes.rows.digest, "seed": seed}
+    def with_table(passes: Passes) -> Passes:
+        order = {"rows": passes.rows.digest, "seed": passes.seed}
         return replace(passes, table=ReferenceTable(world, 2 * len(passes.rows), facts | order))
 
-    def first_epoch(passes: Passes, rows: Dealt, steps: int, seed: int | None) -> Iterator[list[MicroBatch]]:
-        for step in itertools.islice(batching.steps(rows, len(rows), seed), steps):
+    def first_epoch(passes: Passes, rows: Dealt, steps: int) -> Iterator[list[MicroBatch]]:
+        for step in itertools.islice(batching.steps(rows, len(rows), passes.seed), steps):
             yield [*step.batches, *(passes.mismatched(step.batches) if job.objective.needs_mismatched else ())]
 
-    training, evaluation = map(with_table, both, (seed, None))
+    training, evaluation = map(with_table, both)
     assert training.table and evaluation.table
     counts = [math.ceil(count / batching.batch_size) for count in (min(rows_in_run, len(job.rows)), len(job.held_out))]
     wanted = [
-        (training.table, first_epoch(training, job.rows, counts[0], seed)),
-        (evaluation.table, first_epoch(evaluation, job.held_out, counts[1], None)),
+        (training.table, first_epoch(training, job.rows, counts[0])),
+        (evaluation.table, first_epoch(evaluation, job.held_out, counts[1])),
     ]
     fill(wanted, sum(counts), forward_only(model.chain, model.origin.weights(), _FINDER, world, job.settings))
     return training, evaluation
