@@ -12,16 +12,20 @@ from rich.text import Text
 
 from framework.console import write_line
 from framework.data.corpus import Corpus, open_corpus, row_limit
+from framework.data.labels import VERDICT_NAMES
+from framework.data.reading.shapes import SIDES
 from framework.data.rows import Rows
 from framework.errors import require
 from framework.job.config import Config
 from framework.model.hf.source import open_model
 from framework.model.hf.tokenizer import Tokenizer
+from framework.objectives.config import CLASSES, PAIRS
 from framework.report.printable import printable
 from framework.report.samples import describe_lengths, describe_row
 from framework.sizes import count_of
 
 _SAMPLES = 3
+_LABELS = 20  # the most classes whose counts are shown
 
 
 def show_data(config: Config, samples: int | None = None) -> None:
@@ -48,12 +52,24 @@ def _lines(config: Config, samples: int) -> Iterator[Text]:
         logging.getLogger("framework.data.tally").disabled = False
     decoder = tokenizer.for_export()
     for title, rows in (("Training", corpus.train), ("Held-out", corpus.held_out)):
-        for at in _spread(len(rows), samples if rows is corpus.train else min(samples, 1)):
-            row = rows[at]
-            yield Text(f"{title} row {at + 1:,}: {len(row.input_ids):,} tokens", "bold")
-            yield from describe_row(row, decoder)
+        size = rows.group_size
+        for group in _spread(len(rows) // size, samples if rows is corpus.train else min(samples, 1)):
+            for at in range(group * size, (group + 1) * size):
+                row, name = rows[at], _name(rows, at, corpus.classes or VERDICT_NAMES)
+                yield Text(printable(f"{title} {name}: {len(row.input_ids):,} tokens"), "bold")
+                yield from describe_row(row, decoder)
             yield Text()
     yield from (Text(printable(line)) for line in _summary(corpus, seq_len, decoder))
+
+
+def _name(rows: Rows, at: int, labels: tuple[str, ...]) -> str:
+    """Names a row, with its side of a pair, its verdict or its class."""
+    if rows.kind == PAIRS:
+        return f"pair {at // 2 + 1:,}, {SIDES[at % 2]}"
+    if rows.labels is None:
+        return f"row {at + 1:,}"
+    label = labels[rows.labels[at]]
+    return f"row {at + 1:,}, {f'class {label!r}' if rows.kind == CLASSES else label}"
 
 
 def _spread(count: int, samples: int) -> list[int]:
@@ -75,15 +91,30 @@ def _summary(corpus: Corpus, seq_len: int, decoder: Any) -> Iterator[str]:
         if tally.is_whole:
             scope = " from the other fields" if tally.unused else ""
             yield f"  nothing was cut or dropped{scope}, at data.seq_len={seq_len}"
-    yield from _part("Training", corpus.train)
-    yield from _part("Held out", corpus.held_out)
+    for title, rows in (("Training", corpus.train), ("Held out", corpus.held_out)):
+        if rows:
+            yield _size(title, rows)
+            yield from _label_counts(rows, corpus.classes or VERDICT_NAMES)
+            yield from describe_lengths(rows.lengths)
     if corpus.stop_tokens:
         names = [f"{decoder.decode([token])} ({token})" for token in corpus.stop_tokens]
         yield f"Replies end with {', '.join(names)}"
 
 
-def _part(title: str, rows: Rows) -> Iterator[str]:
-    if rows:
-        tokens, targets = int(rows.lengths.sum()), int(rows.targets.sum())
-        yield f"{title}: {len(rows):,} rows, {tokens:,} tokens, {targets:,} of them targets ({targets / tokens:.0%})"
-        yield from describe_lengths(rows.lengths)
+def _size(title: str, rows: Rows) -> str:
+    tokens, targets = int(rows.lengths.sum()), int(rows.targets.sum())
+    count = f"{len(rows) // 2:,} pairs" if rows.kind == PAIRS else f"{len(rows):,} rows"
+    size = f"{title}: {count}, {tokens:,} tokens"
+    return size if rows.kind == CLASSES else f"{size}, {targets:,} of them targets ({targets / tokens:.0%})"
+
+
+def _label_counts(rows: Rows, labels: tuple[str, ...]) -> Iterator[str]:
+    """Yields a line for each verdict or class, in the order of their numbers."""
+    if rows.labels is None:
+        return
+    counts = np.bincount(rows.labels, minlength=len(labels))
+    for number, label in enumerate(labels[:_LABELS]):
+        name = f"class {number}, {label!r}" if rows.kind == CLASSES else label
+        yield f"  {name}: {count_of(int(counts[number]), 'row', 'rows')} ({counts[number] / len(rows):.0%})"
+    if len(labels) > _LABELS:
+        yield f"  and {count_of(len(labels) - _LABELS, 'more class', 'more classes')}"

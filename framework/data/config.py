@@ -3,7 +3,7 @@
 import codecs
 from dataclasses import dataclass, field
 
-from framework.data.reading.shapes import check_mapping
+from framework.data.reading.columns import check_mapping
 from framework.errors import HeadraceError, require
 
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}

@@ -13,11 +13,12 @@ from typing import Any
 from framework.data.cache import KEY_LENGTH, Maker, Stored, cached
 from framework.data.chat.template_choice import set_template
 from framework.data.config import DataConfig
-from framework.data.encoder import Encoder, opening_of
+from framework.data.encoder import Encoder
 from framework.data.labels import VERDICT_NAMES, in_order
 from framework.data.preparation import write_rows
 from framework.data.reading.sources import Source, find_source
 from framework.data.rows import Rows, RowWriter
+from framework.data.sequences import opening_of
 from framework.data.tally import Tally
 from framework.errors import require
 from framework.model.hf.source import position_limit

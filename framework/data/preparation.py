@@ -13,17 +13,18 @@ import numpy as np
 
 from framework.console import ProgressBar
 from framework.data.config import DataConfig
-from framework.data.encoder import Encoded, Encoder
+from framework.data.encoder import Encoder
 from framework.data.labels import MAX_CLASSES
 from framework.data.reading.formats import read_examples
 from framework.data.reading.shapes import PLAIN, Example, folded
 from framework.data.reading.sources import Source
 from framework.data.rows import Row, RowWriter
-from framework.data.tally import NO_TARGET, Note, Tally
+from framework.data.sequences import Encoded
+from framework.data.tally import Note, Tally
 from framework.data.workers import Batch, encoded
 from framework.distributed.machine import cpu_quota
 from framework.errors import HeadraceError, require
-from framework.objectives.config import CLASSES, TEXT
+from framework.objectives.config import CLASSES, TEXT, VERDICTS
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024
@@ -53,6 +54,7 @@ def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: Row
             f"learn them. If it is a class and not a preference, give data.ignore=[{folded(name)}]."
         )
     _require_targets(source, tally, seq_len)
+    _remark_on_labels(tally)
     return tally
 
 
@@ -60,8 +62,18 @@ def _require_targets(source: Source, tally: Tally, seq_len: int) -> None:
     require(tally.rows or tally.dropped, f"{source.name} is empty")
     require(tally.rows, f"{source.name} has no token to learn from: {'; '.join(tally.remarks)}")
     advice = f"Raise data.seq_len from {seq_len}." if tally.tokens_cut else "Chats need a reply, and rows two tokens."
-    without = tally.notes[NO_TARGET].count if NO_TARGET in tally.notes else 0
+    without = tally.notes[tally.no_target].count if tally.no_target in tally.notes else 0
     require(without < tally.rows, f"{source.name} has no token to learn from. {advice}")
+
+
+def _remark_on_labels(tally: Tally) -> None:
+    """Warns of labels that are likely to be mistakes."""
+    spellings: dict[str, str] = {}
+    for name, first in tally.labels.items():
+        if (earlier := spellings.setdefault(name.casefold(), name)) != name:
+            tally.asides[f"{earlier!r} and {name!r} are read as two classes"] = first.where
+        if tally.kind == VERDICTS and len(tally.labels) == 1:
+            tally.asides[f"every reply is labelled as {name}"] = first.where
 
 
 def usable_cores() -> int:
@@ -108,7 +120,7 @@ def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> Non
     if max(lengths) > seq_len:
         tally.note(f"were cut short to data.seq_len={seq_len}", example.where)
     if tally.kind != CLASSES and not all(row.has_targets for row in rows):
-        tally.note(NO_TARGET, example.where)
+        tally.note(tally.no_target, example.where)
     if example.shape.name not in tally.shapes:
         tally.shapes.append(example.shape.name)
     tally.stop_tokens += [token for token in result.stop_tokens if token not in tally.stop_tokens]

@@ -11,8 +11,6 @@ from framework.objectives.config import PAIRS, TEXT
 
 log = logging.getLogger(__name__)
 
-NO_TARGET = "have no token to learn from"
-
 _MOST_UNUSED = 40
 
 
@@ -60,6 +58,11 @@ class Tally:
     def unit(self) -> str:
         """What `rows` counts."""
         return "pairs" if self.kind == PAIRS else "rows"
+
+    @property
+    def no_target(self) -> str:
+        """The remark on rows that add nothing to the loss."""
+        return "have no token to learn from" + (" on one side or both" if self.kind == PAIRS else "")
 
     @property
     def is_whole(self) -> bool:

@@ -17,8 +17,9 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from framework.data.encoder import Encoded, Encoder
+from framework.data.encoder import Encoder
 from framework.data.reading.shapes import TOKENS, Example
+from framework.data.sequences import Encoded
 from framework.errors import HeadraceError, first_line, warn_once
 
 MAX_WORKERS = 8  # each holds a tokenizer, and one process reads for them all

@@ -6,7 +6,7 @@ import transformers
 from framework.cli.data import show_data
 from framework.job.compose import compose
 from tests.data.support import CHATML, chat, tokenizer_with, write
-from tests.support.launching import run_launch
+from tests.support.launching import ROOT, run_launch
 
 
 @pytest.fixture
@@ -70,3 +70,20 @@ def test_the_summary_names_unused_fields_and_claims_nothing_whole_that_is_not(tm
     whole, lossy = summary({}), summary({"reasoning": "hm"})
     assert whole.count("fields that are not used: 'id'") == 1 and "nothing was cut or dropped" in whole
     assert "2 of 2 rows have reasoning" in lossy and "nothing was cut or dropped" not in lossy
+
+
+@pytest.mark.parametrize(
+    ("objective", "name", "lines"),
+    [
+        ("dpo", "preferences.jsonl", ["pair 1, chosen: ", "pair 1, rejected: ", "Training: 60 pairs, "]),
+        ("kto", "verdicts.jsonl", ["row 1, desirable: ", "  undesirable: 8 rows (50%)\n  desirable: 8 rows (50%)"]),
+        ("classify", "classes.csv", ["row 1, class 'billing': ", "  class 2, 'fault': 6 rows (33%)"]),
+    ],
+)
+def test_pairs_verdicts_and_classes_are_shown_with_their_counts(model, capsys, objective, name, lines):
+    tokenizer_with(CHATML).save_pretrained(model)
+    path = ROOT / "examples" / name
+    show_data(compose([f"model.path={model}", f"objective={objective}", f"data.train={path}", "data.seq_len=300"]), 1)
+    shown = capsys.readouterr().out
+    assert all(line in shown for line in lines) and "nothing was cut or dropped," in shown
+    assert ("learn >" in shown) == (objective != "classify")

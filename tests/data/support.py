@@ -57,8 +57,8 @@ def write(tmp_path, records):
     return path
 
 
-def corpus_of(name, tokenizer=None, seq_len=500, vocabulary=300, **settings):
-    return open_corpus(DataConfig(str(name), **settings), lambda: tokenizer, vocabulary, seq_len)
+def corpus_of(name, tokenizer=None, seq_len=500, vocabulary=300, kind="text", **settings):
+    return open_corpus(DataConfig(str(name), **settings), lambda: tokenizer, vocabulary, seq_len, kind)
 
 
 def shown(row, tokenizer):

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from framework.data.encoder import Encoder
-from framework.data.reading.shapes import Columns
+from framework.data.reading.columns import Columns
 from framework.errors import HeadraceError
 from tests.data.styles import CALL, HEADER, OTHERS, STYLES, expected, tokenizer_of
 from tests.data.support import CHATML, chat, corpus_of, shown, write

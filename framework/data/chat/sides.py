@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from framework.data.chat.messages import Message, holds_messages, role_of, side_of, turns_of
+from framework.data.chat.messages import REASONING, Message, holds_messages, role_of, side_of, turns_of
 from framework.data.reading.shapes import ALPACA, COMPLETION, IMPLICIT_PAIR, SIDES, Example
 from framework.data.reading.values import is_empty
 from framework.errors import require
 
 _DIFFERENT_PROMPTS = "have sides that differ before their replies, so these do not answer the same prompt"
+_REPEATED_PROMPT = "have replies that both repeat the prompt. If they are whole texts, give data.ignore=[prompt]"
 _OWN_PROMPT = "have a prompt that is left out, since it differs from the one inside chosen and rejected"
 
 
@@ -26,8 +27,7 @@ def sides_of(example: Example) -> Sides:
     has_messages = [holds_messages(fields[side]) for side in SIDES]
     if example.shape.plain == COMPLETION and not any(has_messages):
         # Strings stay strings, since they are joined as they are if there is no chat template.
-        text = fields.get("prompt", "")
-        return Sides(_completion(example, text, fields["chosen"]), _completion(example, text, fields["rejected"]))
+        return _of_strings(example)
     require(all(has_messages) or example.shape != IMPLICIT_PAIR, "one of chosen and rejected is text, and one a chat")
     prompt = _prompt(example)
     chosen, rejected = (side_of(fields, side, "assistant") for side in SIDES)
@@ -41,10 +41,20 @@ def sides_of(example: Example) -> Sides:
             prompt = []
         shared = _shared_turns(chosen, rejected)
         prompt, chosen, rejected = prompt + chosen[:shared], chosen[shared:], rejected[shared:]
+    elif list(map(_comparable, prompt[-len(chosen) :])) == list(map(_comparable, chosen)):
+        prompt = prompt[: -len(chosen)]  # a set that was made for fine-tuning too ends its chat with the chosen reply
     notes = (_DIFFERENT_PROMPTS,) if _opens_chat(chosen) or _opens_chat(rejected) else ()
-    return Sides(
-        _completion(example, prompt or "", chosen), _completion(example, prompt or "", rejected), notes, losses
-    )
+    start = prompt if prompt or notes else ""  # bare replies with an empty prompt are dropped, as in fine-tuning
+    return Sides(_completion(example, start, chosen), _completion(example, start, rejected), notes, losses)
+
+
+def _of_strings(example: Example) -> Sides:
+    prompt = example.fields.get("prompt", "")
+    chosen, rejected = (example.fields[side] for side in SIDES)
+    start = prompt.strip() if isinstance(prompt, str) else ""
+    is_repeated = start and all(str(reply).lstrip().startswith(start) for reply in (chosen, rejected))
+    notes = (_REPEATED_PROMPT,) if is_repeated else ()
+    return Sides(_completion(example, prompt, chosen), _completion(example, prompt, rejected), notes)
 
 
 def _completion(example: Example, prompt: Any, reply: Any) -> Example:
@@ -96,4 +106,5 @@ def _shared_turns(chosen: list[Message], rejected: list[Message]) -> int:
 
 
 def _comparable(turn: Message) -> tuple[Any, ...]:
-    return role_of(turn), turn.get("content"), turn.get("tool_calls") or turn.get("function_call") or None
+    """Returns what a turn says, without fields such as ids, which may differ between the sides."""
+    return role_of(turn), *(turn.get(key) or None for key in ("content", "tool_calls", "function_call", *REASONING))

@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from framework.data.chat.template import ChatTemplate
-from framework.data.encoder import opening_of
 from framework.data.reading.files import read_text
+from framework.data.sequences import opening_of
 from framework.errors import HeadraceError, first_line, require
 from framework.model.hf.tokenizer import pretrained_tokenizer
 

@@ -8,9 +8,10 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
+from framework.data.reading.columns import Columns
 from framework.data.reading.fields import Meaning, meaning_of
 from framework.data.reading.files import MAX_ROW_CHARACTERS, Record, Seen, UnreadColumns, opened, too_long
-from framework.data.reading.shapes import Columns, folded
+from framework.data.reading.shapes import folded
 from framework.data.reading.values import is_blank
 from framework.errors import HeadraceError, first_line, require
 

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator
 
 from framework.data.config import DataConfig
 from framework.data.pieces import pieces
+from framework.data.reading.columns import Columns
 from framework.data.reading.files import GZIP_MARK, Aside, Record, Seen, UnreadColumns, opened, read_text
 from framework.data.reading.objects import read_objects, starts_with_object
-from framework.data.reading.shapes import PLAIN, Columns, Example
+from framework.data.reading.shapes import PLAIN, Example
 from framework.data.reading.sources import (
     JSON_SUFFIXES,
     OTHER_SUFFIXES,

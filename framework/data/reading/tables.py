@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from framework.data.reading.columns import Columns
 from framework.data.reading.files import MAX_ROW_CHARACTERS, Aside, Record, UnreadColumns, too_long
-from framework.data.reading.shapes import SHAPES, Columns, folded
+from framework.data.reading.shapes import SHAPES, folded
 from framework.errors import HeadraceError, require
 
 _SEPARATORS = ",\t;|"
