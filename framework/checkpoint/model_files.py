@@ -1,6 +1,7 @@
 """Writes what an export holds beside the model's weights: its config, its tokenizer and its other small files."""
 
 import contextlib
+import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from framework.errors import HeadraceError, first_line
+from framework.model.hf.classifier import is_classifier, settings_for_base
 from framework.model.hf.config_file import write_config
 from framework.model.hf.tokenizer_files import write_tokenizer
 from framework.model.transforms.lora import Adapter
@@ -51,8 +53,10 @@ def try_model_files(contents: Contents) -> None:
 
 
 def write_adapter_files(adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
-    """Writes a whole peft folder: the adapter, the generation config and the tokenizer."""
+    """Writes a whole peft folder: the adapter, the generation config or a classifier's labels, and the tokenizer."""
     adapter.write(trained, folder)
+    if is_classifier(adapter.base):  # not as config.json, by which transformers would take it for a whole model
+        (folder / "classifier_config.json").write_text(json.dumps(settings_for_base(adapter.base), indent=2) + "\n")
     _write_generation_config(adapter.base, folder)
     if tokenizer is not None:
         write_tokenizer(tokenizer, folder)

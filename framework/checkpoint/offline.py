@@ -24,7 +24,7 @@ from framework.model.encodings.encoding import Encoding
 from framework.model.hf.conversion import stored_together
 from framework.model.hf.fingerprint import WeightDigests
 from framework.model.hf.origin import Origin
-from framework.model.hf.source import DTYPES, open_as, open_model
+from framework.model.hf.source import DTYPES, open_as, open_model, saved_labels
 from framework.model.hf.tokenizer import pretrained_tokenizer
 from framework.model.tensors import named_tensors
 from framework.model.tracing.probe import blocks_in, blocks_path, layer_holding
@@ -105,7 +105,7 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     """Exports a job's checkpoint, and its adapter if it has one. Frozen weights come from the first model."""
     source, small = checkpoint.manifest.source, (checkpoint.folder / MODEL_FILES).absolute()
     own = ModelConfig(str(small), "random", trust_remote_code=trusted, quantize=source.get("quantize"))
-    base = open_model(own, DTYPES[source["precision"]])
+    base = open_model(own, DTYPES[source["precision"]], saved_labels(small))
     lora = LoraConfig(**source["lora"])
     adapter = Adapter(base, lora, source["path"], source["seed"]) if lora.rank else None
     origin = Origin(own, base, adapter, source["seed"], _CPU)

@@ -21,8 +21,10 @@ from framework.distributed.world import World
 from framework.errors import require, warn_once
 from framework.job.config import Config
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, usual_micro_batch_size
+from framework.model.hf.classifier import REWARD_LABELS, head_names, labels_of
 from framework.model.hf.heads import refuse_other_head
 from framework.model.hf.origin import Origin
+from framework.model.hf.padding import set_pad_token
 from framework.model.hf.source import DTYPES, lasting_name, open_model, position_limit, refuse_adapter
 from framework.model.hf.stopping import add_stop_tokens, token_ids
 from framework.model.hf.tokenizer import Tokenizer
@@ -35,6 +37,7 @@ from framework.model.transforms.kernels import chain_with_kernels
 from framework.model.transforms.lora import Adapter
 from framework.model.transforms.tiling import tile_mlps, tiles_for
 from framework.objectives.choice import objective_of
+from framework.objectives.config import CLASSES
 from framework.objectives.objective import Objective
 from framework.plan.arrangement import Arrangement
 from framework.plan.rounds import MOST_IN_A_ROUND
@@ -102,14 +105,22 @@ def prepare(
     if precision == "fp8":
         require_fp8(target.device)
     config = replace(config, train=train)
-    origin, chain = _open_chain(config, target.device, resumed=earlier is not None)
-    model, tokenizer = origin.base, Tokenizer(config.model)
+    model, tokenizer = _open_base(config, resumed=earlier is not None), Tokenizer(config.model)
+    # A language model is tried before the data is read, which may take long. A score head depends on the data.
+    opened = None if config.objective.has_score_head else _open_chain(config, model, target.device)
 
     seq_len = row_limit(data, model)
     data = replace(data, seq_len=seq_len)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     with waiting_for("Reading the data"):
         corpus = open_corpus(data, tokenizer, vocabulary, seq_len)
+    if opened:
+        (origin, chain), exported_tokenizer = opened, tokenizer.for_export()
+        _add_stop_tokens(origin, exported_tokenizer, corpus.stop_tokens)
+    else:
+        model, corpus = _classifier_for(config, corpus)
+        exported_tokenizer = set_pad_token(model, tokenizer.for_export(), _last_tokens(corpus))
+        origin, chain = _open_chain(config, model, target.device)
     # With no data, rows are taken to be as long as they may be.
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
@@ -136,8 +147,6 @@ def prepare(
     batching = batching or _batching(config, chain, shape, target)
     config = replace(config, data=data, train=replace(train, micro_batch_size=batching.micro_batch_size))
 
-    exported_tokenizer = tokenizer.for_export()
-    _add_stop_tokens(origin, exported_tokenizer, corpus.stop_tokens)
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
     try_model_files(contents)
@@ -145,17 +154,45 @@ def prepare(
     return Prepared(config, chain, objective, origin, contents, corpus, rows[0], rows[1], batching, arrangement)
 
 
-@waiting_for("Opening the model, and trying its layers")
-def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Origin, TokenChain]:
-    """Builds the model without its weights, adds adapters, freezes what is asked, and divides it into layers."""
-    train = config.train
-    base = open_model(config.model, DTYPES[train.precision or ""])
+@waiting_for("Opening the model")
+def _open_base(config: Config, resumed: bool) -> Any:
+    """Builds the model without its weights. A classifier has the labels of its own config for now."""
+    base = open_model(
+        config.model, DTYPES[config.train.precision or ""], [] if config.objective.has_score_head else None
+    )
     if config.model.path and config.model.pretrained and not resumed:  # a run goes on from what it began with
         refuse_adapter(config.model.path)
         refuse_other_head(base)
+    return base
+
+
+def _classifier_for(config: Config, corpus: Corpus) -> tuple[Any, Corpus]:
+    """Builds the classifier for the data's classes. Returns it, and the corpus with its classes in the head's order."""
+    labels = corpus.classes if config.objective.rows == CLASSES else REWARD_LABELS
+    model = open_model(config.model, DTYPES[config.train.precision or ""], labels)
+    names = labels_of(model.config)
+    if set(corpus.classes) == set(names):
+        numbers = [names.index(name) for name in corpus.classes]
+        train, held_out = (rows.relabelled(numbers) for rows in (corpus.train, corpus.held_out))
+        corpus = replace(corpus, train=train, held_out=held_out, classes=tuple(names))
+    return model, replace(corpus, stop_tokens=())  # it gives no tokens
+
+
+def _last_tokens(corpus: Corpus) -> set[int]:
+    return {int(row.input_ids[-1]) for rows in (corpus.train, corpus.held_out) for row in rows if len(row.input_ids)}
+
+
+@waiting_for("Trying the model's layers")
+def _open_chain(config: Config, base: Any, device: torch.device) -> tuple[Origin, TokenChain]:
+    """Adds adapters to the model, freezes what is asked, and divides it into layers."""
+    train = config.train
     adapter = Adapter(base, config.lora, lasting_name(config.model.path), train.seed) if config.lora.rank else None
     origin = Origin(config.model, base, adapter, train.seed, device)
     freeze(origin.model, train.freeze)
+    for name in head_names(base):
+        require(
+            origin.model.get_parameter(name).requires_grad, f"train.freeze names {name}, but a score head must train"
+        )
     if not config.model.kernels:
         log.info("With model.kernels=false only the model's own code runs, which may take more time and memory.")
     make_chain = chain_with_kernels if config.model.kernels else TokenChain

@@ -10,6 +10,7 @@ from torch import Tensor
 from framework.errors import require
 from framework.model.batch import Limits, MicroBatch, TokenFeed
 from framework.model.chain import Chain
+from framework.model.hf.classifier import is_classifier
 from framework.model.hf.source import config_values
 from framework.model.router import Router, Routing
 from framework.model.tensors import substituted
@@ -22,11 +23,14 @@ _MANY_TOKENS = 16384
 
 
 class TokenChain(Chain[MicroBatch, TokenFeed]):
-    """The chain of a transformers causal language model. An objective calls `logits` to run its head."""
+    """The chain of a transformers causal language model, or of its sequence classifier.
+
+    An objective calls `logits` to run its head.
+    """
 
     def __init__(self, model: Any, device: torch.device, compiled: bool, router_loss: float = 0.0) -> None:
         super().__init__(model, device, compiled, Trial.on_tokens(model), blocks_in(model, blocks_path(model)))
-        self.vocabulary = self.structure.result[-1]
+        self.vocabulary = self.structure.result[-1]  # how many logits a token has: for a classifier, its labels
         self.router = Router.of(model, router_loss) if router_loss else None
         self._routed = [bool(self.router and self.router.modules & {*block.modules()}) for block in self.blocks]
         self._markers = device_markers(model, self.structure, device)
@@ -40,7 +44,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
 
     def largest(self, limits: Limits) -> TokenFeed:
         embedded = self.model.get_input_embeddings().weight.shape[0]
-        return self.feed(limits.largest(min(self.vocabulary, embedded)))
+        return self.feed(limits.largest(embedded if is_classifier(self.model) else min(self.vocabulary, embedded)))
 
     def require_within(self, batches: Sequence[MicroBatch], limits: Limits) -> None:
         shapes = [tuple(batch.input_ids.shape) for batch in batches]
@@ -71,7 +75,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
             return self.as_result(index, states[:, None].clone() if is_last else hidden)
 
         with substituted(self.model, tensors), without_masks(self._masking_configs), self._standing_in(skip):
-            return call_model(self.model, input_ids).logits.flatten(0, 1)
+            return call_model(self.model, input_ids).logits.flatten(0, -2)  # a classifier's have no length
 
     def _call(self, feed: TokenFeed) -> Any:
         return call_model(self.model, feed.input_ids, **feed.inputs)

@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from framework.errors import require, warn_once
 from framework.model.encodings.bnb import Bnb4Bit
 from framework.model.encodings.encoding import Encoding
+from framework.model.hf.classifier import is_classifier, new_head_names
 from framework.model.hf.heads import names_language_model, other_head
 from framework.model.hf.quantized.parameter import PackedParameter
 from framework.model.hf.quantized.stored import find_packed, holds_plain_values, is_sign_of_quantization
@@ -27,6 +28,7 @@ from framework.model.hf.tensor_files import read_headers
 from framework.model.tensors import aliases
 
 _ROWS_AT_ONCE = 4096
+_OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|embed_out)\.")  # a language model's, in stored names
 
 
 class _StoredName(NamedTuple):
@@ -44,7 +46,8 @@ class StoredWeights:
     def __init__(self, model: Any, files: Sequence[Path]) -> None:
         self._model = model
         self._aliases = aliases(model)
-        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        drawn = new_head_names(model)
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if name not in drawn}
         self._headers = read_headers(files)
         self._method = getattr(model, "_stored_quantization", None)  # noted by `skeleton`
         self._quantized = find_packed(self._method, self._headers)
@@ -102,9 +105,10 @@ class StoredWeights:
     def unused(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the stored tensors that the model does not load, such as heads that draft tokens for a server.
 
-        Quantized ones are decoded to bf16, since an export has no `quantization_config`.
+        Quantized ones are decoded to bf16, since an export has no `quantization_config`. A classifier gives no
+        tokens, so its export takes none of them.
         """
-        for key in self._unused:
+        for key in () if is_classifier(self._model) else self._unused:
             if weight := self._quantized.get(key):
                 yield key, PackedParameter.of(key, [[weight]]).decode(self._headers, torch.bfloat16)
             else:
@@ -129,9 +133,12 @@ class StoredWeights:
                 if not _any_match(self._model._keys_to_ignore_on_load_unexpected or (), name):
                     unexpected.append(key)
         self._refuse_undeclared_quantization(sources)
+        fate = "copy them"
+        if is_classifier(self._model):
+            unexpected, fate = [key for key in unexpected if not _OUTPUT_LAYER.search(key)], "leave them out"
         self._refuse_other_head(unexpected)
         if unexpected:
-            warn_once(f"The model has no use for {_some(unexpected)} of its checkpoint. The export will copy them.")
+            warn_once(f"The model has no use for {_some(unexpected)} of its checkpoint. The export will {fate}.")
         return sources
 
     def _refuse_undeclared_quantization(self, sources: dict[str, list[_StoredName]]) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from framework.errors import HeadraceError, require
+from framework.model.hf.classifier import HEAD
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096  # of each file
 _BLOCK = 8 << 20  # part of the checkpoints' format
@@ -39,7 +40,7 @@ class WeightDigests:
     def _checked(self, tensors: Iterable[tuple[str, Tensor]], prefix: str) -> Iterator[tuple[str, Tensor]]:
         with ThreadPoolExecutor(_THREADS) as pool:
             for name, value in tensors:
-                if ".lora_" in name:  # drawn, and not read
+                if ".lora_" in name or name.startswith(f"{HEAD}."):  # drawn and not read, or at least never frozen
                     yield name, value
                     continue
                 # The threads work while the caller copies the same pages.

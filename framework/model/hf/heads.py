@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from framework.errors import require
+from framework.model.hf.classifier import is_classifier, names_classifier
 
 # Parts of class names, in transformers and in models that bring their own code.
 _LANGUAGE_MODEL = re.compile("CausalLM|LMHead|ConditionalGeneration")
@@ -13,7 +14,8 @@ _OTHER_HEAD = re.compile("Classif|Reward|Regression|Ranking|Retrieval|QuestionAn
 def names_language_model(model: Any) -> bool:
     """Whether the config says that the checkpoint was saved from a model that generates text."""
     saved_as = model.config.architectures or ()
-    return any(name == type(model).__name__ or _LANGUAGE_MODEL.search(name) for name in saved_as)
+    own = None if is_classifier(model) else type(model).__name__
+    return any(name == own or _LANGUAGE_MODEL.search(name) for name in saved_as)
 
 
 def refuse_other_head(model: Any) -> None:
@@ -21,12 +23,19 @@ def refuse_other_head(model: Any) -> None:
 
     With tied embeddings, such a checkpoint would load without a fault.
     """
+    if is_classifier(model) and names_classifier(model.config.architectures):
+        return
     others = [name for name in model.config.architectures or () if _OTHER_HEAD.search(name)]
     require(not others or names_language_model(model), other_head(model, f"was saved from a {', '.join(others)}"))
 
 
 def other_head(model: Any, sign: str) -> str:
     """Returns the message that refuses such a checkpoint. `sign` says how it was recognised."""
+    if is_classifier(model):
+        return (
+            f"The checkpoint {sign}, and a new score head would replace that head. Give model.path a language model, "
+            f'or a checkpoint whose config.json has "architectures": ["{type(model).__name__}"].'
+        )
     refusal = (
         f"The checkpoint {sign}, so it is a classifier, a reward model or the like. Training it on next tokens would "
         "lose that head. Give model.path the language model that it was made from."

@@ -15,6 +15,7 @@ from framework.errors import warn_once
 from framework.model.config import ModelConfig
 from framework.model.encodings.encoding import Encoding
 from framework.model.encodings.quantize import encode
+from framework.model.hf.classifier import is_classifier, new_head_names
 from framework.model.hf.conversion import StoredWeights, as_stored, stored_together
 from framework.model.hf.fingerprint import fingerprint_of
 from framework.model.hf.initialize import random_weights
@@ -55,8 +56,11 @@ class Origin:
     def reading(self, path: str, is_quantized: bool) -> "Origin":
         """Returns the same model with its first weights from the checkpoint at `path`."""
         config = replace(self.config, path=path, init="pretrained")
-        if is_quantized:  # only that checkpoint's own config says how
-            self.base._stored_quantization = open_model(config, self.base.dtype)._stored_quantization
+        if is_quantized or is_classifier(self.base):
+            # Only that checkpoint's own config says how it is quantized, and whether it has a score head.
+            first = open_model(config, self.base.dtype, [] if is_classifier(self.base) else None)
+            self.base._stored_quantization = first._stored_quantization
+            self.base._has_new_head = first._has_new_head
         return replace(self, config=config)
 
     def weights(self) -> Weights:
@@ -65,6 +69,8 @@ class Origin:
         Those that have `encodings` come as their packed bytes.
         """
         base = self._packed_weights if self.encodings else self._base_weights
+        if self.config.pretrained and new_head_names(self.base):
+            base = functools.partial(self._with_new_head, base)
         return functools.partial(self.adapter.weights, base) if self.adapter else base
 
     @cached_property
@@ -96,6 +102,8 @@ class Origin:
         """Returns the router loss's coefficient: the job's if it gives one, or else that of the model's config."""
         if self.config.router_loss is not None:
             return self.config.router_loss
+        if is_classifier(self.base):  # to which transformers adds none
+            return 0.0
         coefficient = configured_coefficient(self.base)
         if coefficient and not asks_for_router_logits(self.base):
             log.info(
@@ -145,6 +153,13 @@ class Origin:
             log.info("%s is quantized, so even a plan needs its weights from the hub or its cache", self.config.path)
         assert isinstance(self._base_weights, StoredWeights)
         return self._base_weights.encodings
+
+    def _with_new_head(self, stored: Weights, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yields a checkpoint's tensors, and draws the score head. The CPU does that, so it is the same everywhere."""
+        drawn = [name for name in new_head_names(self.base) if name in names]
+        yield from stored([name for name in names if name not in drawn])
+        if drawn:
+            yield from random_weights(self.base, self.seed, torch.device("cpu"), drawn)
 
     def _packed_weights(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         """Yields the base model's tensors, and packs those that have an encoding, one at a time."""

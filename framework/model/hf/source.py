@@ -4,6 +4,7 @@ import difflib
 import inspect
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.utils import cached_file
 
 from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.model.config import ModelConfig
+from framework.model.hf.classifier import classifier_class, labels_of, names_classifier, require_score_head, set_labels
 from framework.model.hf.initialize import initialize_buffers
 from framework.model.hf.quantized.method import without_quantization
 from framework.model.tensors import install, named_tensors
@@ -61,34 +63,50 @@ def weight_files(path: str) -> list[Path]:
     return [file for file in files.values() if file]
 
 
-def open_model(config: ModelConfig, dtype: torch.dtype) -> Any:
-    """Builds the causal language model that the config describes, with its parameters on the meta device."""
+def open_model(config: ModelConfig, dtype: torch.dtype, labels: Sequence[str] | None = None) -> Any:
+    """Builds the causal language model that the config describes, with its parameters on the meta device.
+
+    With `labels` it builds that model's sequence classifier. With an empty list, that keeps the labels of its config.
+    """
+    trusted, as_classifier = config.trust_remote_code, labels is not None
     try:
-        if config.uses_shape:
-            return skeleton(_config_of(config.shape), dtype)
-        assert config.path is not None
-        file = find_file(config.path, "config.json")
-        if file is None:
-            refuse_adapter(config.path)
-            raise HeadraceError(f"{config.path} has no config.json")
-        trusted = config.trust_remote_code
-        _require_own_code(config.path, file, trusted)
-        # Code on the hub is fetched by the repository's name.
-        values = transformers.AutoConfig.from_pretrained(
-            config.path if trusted else file.parent, trust_remote_code=trusted
-        )
-        model = skeleton(values, dtype, trusted)
+        values = _config_of(config.shape) if config.uses_shape else _read_config(str(config.path), trusted)
+        keeps_head = config.pretrained and names_classifier(values.architectures)
+        if labels:
+            set_labels(values, labels, keeps_head)
+        model = skeleton(values, dtype, trusted, as_classifier)
+        model._has_new_head = as_classifier and not keeps_head
         if config.pretrained:
             for weight in model.parameters():
                 weight.requires_grad_(weight.is_floating_point())  # as from_pretrained does, even to a fixed table
-        if generation := find_file(config.path, "generation_config.json"):
+        has_generation = not (config.uses_shape or as_classifier)
+        if has_generation and (generation := find_file(str(config.path), "generation_config.json")):
             model.generation_config = transformers.GenerationConfig.from_pretrained(generation.parent)
         return model
     except HeadraceError:
         raise
     except Exception as error:  # configs and constructors refuse with errors of many types
         source = "model.shape" if config.uses_shape else config.path
-        raise HeadraceError(f"Cannot build a causal language model from {source}: {first_line(error)}") from error
+        kind = "sequence classifier" if as_classifier else "causal language model"
+        raise HeadraceError(f"Cannot build a {kind} from {source}: {first_line(error)}") from error
+
+
+def _read_config(path: str, trusted: bool) -> Any:
+    file = find_file(path, "config.json")
+    if file is None:
+        refuse_adapter(path)
+        raise HeadraceError(f"{path} has no config.json")
+    _require_own_code(path, file, trusted)
+    # Code on the hub is fetched by the repository's name.
+    return transformers.AutoConfig.from_pretrained(path if trusted else file.parent, trust_remote_code=trusted)
+
+
+def saved_labels(folder: Path) -> list[str] | None:
+    """Returns the labels of the sequence classifier that was saved in the folder, or None if it is another model."""
+    values = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    if not names_classifier(values.get("architectures")):
+        return None
+    return labels_of(transformers.PreTrainedConfig(id2label=values.get("id2label")))
 
 
 def library_class(model: Any) -> str | None:
@@ -197,14 +215,19 @@ def _keep_soft_cap(model: Any) -> None:
         text._attn_implementation = "eager"
 
 
-def skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+def skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False, as_classifier: bool = False) -> Any:
     """Builds a model with its parameters on the meta device, and the dtypes and buffers of `from_pretrained`.
 
     For a quantized checkpoint it builds the plain model, and notes the method for `StoredWeights`.
     """
     config, quantization = without_quantization(config)
+    auto_class = classifier_class(config) if as_classifier else _auto_class(config)
     with torch.device("meta"):
-        model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    if as_classifier:
+        require_score_head(model)
+        # With a pad token, GPT-2 would look for it in every call, which reads from the device.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     model._stored_quantization = quantization
     _keep_soft_cap(model)
     _require_causal(model)

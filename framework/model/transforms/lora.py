@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from framework.errors import HeadraceError, first_line, require, require_extra
 from framework.model.config import LoraConfig
+from framework.model.hf.classifier import HEAD, head_names
 from framework.model.hf.initialize import seed_from
 from framework.model.kernels.experts import LORA_A, LORA_B
 from framework.model.tensors import substituted
@@ -55,6 +56,11 @@ class Adapter:
         )
         if config.experts:
             self._config.target_parameters = add_expert_adapters(self.model, blocks_path(base), config)
+        if head := head_names(base):
+            # It trains in place. peft's own way, a copy beside the first head, is only for those who load the adapter.
+            self._config.task_type, self._config.modules_to_save = "SEQ_CLS", [HEAD]
+            for name in head:
+                self.model.get_parameter(name).requires_grad_()
         self._config.base_model_name_or_path = base_path
         self._config.target_modules = targets
         self._config.inference_mode = True
@@ -100,6 +106,7 @@ class Adapter:
         }
         named = {name.replace(".default.", "."): value for name, value in factors.items() if name.endswith((_A, _B))}
         named |= as_peft_stores(self.model, factors)
+        named |= {name: trained[name] for name in head_names(self.base)}
         tensors = {f"base_model.model.{name}": value.clone() for name, value in named.items()}
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         self._config.save_pretrained(str(folder))
