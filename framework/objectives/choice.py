@@ -7,10 +7,18 @@ from framework.objectives.config import ObjectiveConfig
 from framework.objectives.distillation import Distillation, Teacher
 from framework.objectives.objective import Objective
 from framework.objectives.preferences import DPO, KTO, ORPO, SimPO
+from framework.objectives.scoring import Classify, Reward
 from framework.objectives.supervised import Supervised
 from framework.plan.plugins.plugin import plugin_of
 
-_BY_NAME: dict[str, Any] = {"dpo": DPO, "orpo": ORPO, "simpo": SimPO, "kto": KTO}
+_BY_NAME: dict[str, Any] = {
+    "dpo": DPO,
+    "orpo": ORPO,
+    "simpo": SimPO,
+    "kto": KTO,
+    "reward": Reward,
+    "classify": Classify,
+}
 _OF_MODELS = ("reference", "teacher", "teacher_quantize")  # keys that are for the job, and not for the objective
 
 
