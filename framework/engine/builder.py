@@ -16,6 +16,7 @@ from framework.objectives.objective import Objective
 from framework.ops.device import held_memory, set_aside
 from framework.optim.adamw import AdamW
 from framework.optim.given import Given
+from framework.optim.muon import Muon
 from framework.profiling.budget import explaining_out_of_memory
 from framework.profiling.planning import Planned, plan_here
 from framework.profiling.settings import Settings
@@ -30,19 +31,26 @@ def build_engine(
     The chain's parameters are on the meta device, and `weights` gives their values. `given` holds the user's own
     optimizers; without it, `settings.optimizer` applies. If anything fails, all memory and links are returned.
     """
+    if settings.optimizer.is_muon:
+        chain.use_muon()
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(release_memory, chain)
         open_links = on_failure.enter_context(contextlib.ExitStack())
         planned, links = plan_here(chain, objective, world, settings, timed=False, stack=open_links)
 
-        shards = Shards(chain, world, planned.planner.owners)
+        owners = planned.planner.owners
+        chain.bundles = [bundle.cut_into(len(owners.holders(bundle.layers))) for bundle in chain.bundles]
+        shards = Shards(chain, world, owners)
         on_failure.callback(shards.close)
-        optimizer = AdamW(settings.optimizer, shards.states, world.threads)
         with waiting_for("Compiling the C++ ops"):
             ops.load()
         with world.together(), explaining_out_of_memory(planned.rooms[world.rank].budget):
             memory = _load_and_allocate(shards, weights, chain, planned, world, settings)
 
+        optimizer = AdamW(settings.optimizer, shards.states, world.threads)
+        if settings.optimizer.is_muon:
+            idle = memory.largest_staging(planned.plans[world.rank].training)
+            optimizer = Muon(settings.optimizer, shards.states, world.threads, idle)
         unfused = Unfused(given, chain, shards, world, planned.workspace.large) if given else None
         executor = Executor(world, chain, objective, memory, links, optimizer, shards)
         engine = Engine(executor, planned, settings, given, unfused, open_links.pop_all())

@@ -306,6 +306,7 @@ class Engine:
                 self._open_links.close()
         finally:
             self._executor = None
+            self._optimizer.close()
             self._shards.close()
             release_memory(self.chain)
 

@@ -135,7 +135,8 @@ class Executor:
 
     def _update(self, run: Run, action: Action) -> None:
         if run.update:
-            self.optimizer.apply(action.index, run.update)
+            slots = (self.memory.slot(run.program, buffer) for buffer in action.writes if buffer.role is Role.STAGING)
+            self.optimizer.apply(action.index, run.update, staging=next(slots, None))
 
     def _relay(self, run: Run, action: Action) -> None:
         if run.update:

@@ -45,6 +45,11 @@ class Memory:
         """Returns all the bytes of the buffer's slot."""
         return self._slots[id(program)][program.slot_of[buffer]]
 
+    def largest_staging(self, program: Program) -> Tensor | None:
+        """Returns the largest of the slots that updates work in, if there are any. Between steps it is free."""
+        slots = [self.slot(program, buffer) for buffer in program.slot_of if buffer.role is Role.STAGING]
+        return max(slots, key=len, default=None)
+
     def flat(self, program: Program, buffer: Buffer) -> Tensor:
         """Returns a bundle's weights or gradient as a flat tensor.
 

@@ -95,7 +95,7 @@ class Shards:
 
         def allocate(bundle: int) -> State:
             layout = self._own_layout(bundle)
-            bundle_form = form if chain.bundles[bundle].fused else Form(moments=False)
+            bundle_form = chain.bundles[bundle].form(form)
             with stream.current():
                 if bundle in placement.resident:
                     return State.on_device(layout, device, bundle_form)

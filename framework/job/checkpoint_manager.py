@@ -128,8 +128,8 @@ class CheckpointManager:
         job, world, run, directory = self._job, self._world, self._output.path, self._output.directory
         exported = sum(weight.nbytes for weight in job.origin.base.parameters()) if job.config.lora.merge else 0
         form = job.config.optimizer.form
-        saved = [bundle.stored for bundle in job.chain.bundles if bundle.layout.trainable or self._frozen]
-        total = sum(form.bytes_of(each.count, each.dtype, each.trainable, gradient=False) for each in saved)
+        saved = [bundle for bundle in job.chain.bundles if bundle.layout.trainable or self._frozen]
+        total = sum(bundle.saved_bytes(form) for bundle in saved)
         first_ranks, rooms = zip(*world.gather((directory.first_rank, directory.room())), strict=True)
         rooms = (rooms[0] - exported, *rooms[1:])
         # For each rank's disk: its share of one checkpoint, and its room. The export goes to rank 0's.

@@ -9,7 +9,7 @@ from framework.distributed.world import ParallelConfig
 from framework.errors import require, require_choice
 from framework.model.config import LoraConfig, ModelConfig
 from framework.objectives.config import ObjectiveConfig
-from framework.optim.adamw import AdamWConfig
+from framework.optim.config import OptimizerConfig
 from framework.optim.lr_schedule import LrScheduleConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
@@ -58,7 +58,7 @@ class Config:
     lora: LoraConfig
     data: DataConfig
     train: TrainConfig
-    optimizer: AdamWConfig
+    optimizer: OptimizerConfig
     lr_schedule: LrScheduleConfig
     swap: SwapConfig
     schedule: ScheduleConfig
@@ -78,5 +78,9 @@ class Config:
             "lora.merge=false would lose the random weights under the adapter",
         )
         require(self.model.kernels or not self.lora.experts, "lora.experts needs model.kernels=true")
+        require(
+            self.train.update == "late" or not self.optimizer.is_muon,
+            "train.update=early updates on the CPU, where optimizer=muon would be too slow. Leave one of them out.",
+        )
         evaluates = self.data.eval or self.data.eval_fraction
         require(evaluates or self.train.eval_every is None, "train.eval_every needs data.eval or data.eval_fraction")

@@ -16,7 +16,8 @@ from framework.model.hf.source import DTYPES, config_values
 log = logging.getLogger(__name__)
 
 _MODEL = "the model's "
-_TUNING = (*(f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay")), "lr_schedule.", "train.clip_norm")
+_OF_OPTIMIZER = ("lr", "betas", "eps", "weight_decay", "muon_lr", "momentum", "nesterov", "ns_steps", "adjust_lr_fn")
+_TUNING = (*(f"optimizer.{key}" for key in _OF_OPTIMIZER), "lr_schedule.", "train.clip_norm")
 _DIGESTS = ("data.train", "model.path")
 _SHOWN = 4
 _RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key

@@ -162,6 +162,8 @@ def _open_chain(config: Config, device: torch.device, resumed: bool) -> tuple[Or
     chain = make_chain(origin.model, device, bool(train.compile), origin.router_loss())
     require_causal(chain)
     chain.pack(origin.encodings)
+    if config.optimizer.is_muon:
+        chain.use_muon()
     total = base.num_parameters()
     trained = sum(weight.numel() for weight in chain.parameters.values() if weight.requires_grad)
     require(trained, "train.freeze leaves no parameter to train")

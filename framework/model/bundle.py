@@ -1,7 +1,7 @@
 """A bundle: the parameters that are stored, moved and updated together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from framework.model.encodings.encoding import Encoding
 from framework.store.layout import Layout
+from framework.store.state import Form
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class Bundle:
     layers: tuple[int, ...]  # that use them
     layout: Layout  # of their values
     gathered: bool  # whether they are tables that the stem only looks rows up in
-    fused: bool  # whether the fused AdamW updates it, or the user's optimizer
+    fused: bool  # whether Headrace updates it, or the user's optimizer
     encodings: Mapping[str, Encoding] = field(default_factory=dict, hash=False)  # of all its parameters, or of none
+    muon: bool = False  # whether they are matrices that Muon updates
 
     @cached_property
     def stored(self) -> Layout:
@@ -31,6 +33,20 @@ class Bundle:
             return self.layout
         sizes = {name: encoding.nbytes for name, encoding in self.encodings.items()}
         return Layout.of({name: torch.empty(size, dtype=torch.uint8, device="meta") for name, size in sizes.items()})
+
+    def form(self, of_adamw: Form) -> Form:
+        """Returns the form of its state, in a job whose AdamW has this one."""
+        return replace(of_adamw, second_moment=not self.muon) if self.fused else Form(moments=False)
+
+    def saved_bytes(self, of_adamw: Form) -> int:
+        """Returns about what its weights and optimizer state take in a checkpoint."""
+        stored = self.stored
+        count = sum(entry.with_gap.stop - entry.start for entry in stored.entries)
+        return self.form(of_adamw).bytes_of(count, stored.dtype, stored.trainable, gradient=False)
+
+    def cut_into(self, shards: int) -> "Bundle":
+        """Returns the bundle laid out for this many ranks. Muon needs each matrix whole on one of them."""
+        return replace(self, layout=self.layout.uncut(shards)) if self.muon else self
 
     def decode(self, packed: Tensor, out: Tensor, compiled: bool) -> None:
         """Fills a flat buffer of `layout` from one of `stored`."""

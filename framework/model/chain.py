@@ -49,6 +49,7 @@ class Chain(ABC, Generic[Batch, Fed]):
         self.head = len(self.blocks) + 1
         self.parameters: dict[str, Tensor] = {name: model.get_parameter(name) for name in self.structure.users}
         self._encodings: Mapping[str, Encoding] = {}
+        self._muon = False
         self.bundle(unfused=())
         self.replay = Replay()
         self.casts = WeightCasts()  # of weights to FP8. Whoever runs the passes prepares them
@@ -139,17 +140,32 @@ class Chain(ABC, Generic[Batch, Fed]):
             gathered = name in self.structure.gathered
             fused = name not in unfused
             packed = name in self._encodings
-            groups[layers, gathered, fused, packed, parameter.dtype, parameter.requires_grad][name] = parameter
+            muon = self._muon and self._is_block_matrix(name)
+            groups[layers, gathered, fused, packed, muon, parameter.dtype, parameter.requires_grad][name] = parameter
         bundles = []
-        for (layers, gathered, fused, packed, *_), members in groups.items():
+        for (layers, gathered, fused, packed, muon, *_), members in groups.items():
             encodings = {name: self._encodings[name] for name in members if packed}
-            bundles.append(Bundle(layers, Layout.of(members), gathered, fused, encodings))
+            bundles.append(Bundle(layers, Layout.of(members), gathered, fused, encodings, muon))
         self.bundles = sorted(bundles, key=lambda bundle: bundle.layers)
 
     def pack(self, encodings: Mapping[str, Encoding]) -> None:
         """Has these frozen parameters stored packed, in bundles of their own. The engine then loads their bytes."""
         self._encodings = encodings
+        self._bundle_again()
+
+    def use_muon(self) -> None:
+        """Gives the blocks' trained matrices bundles of their own, for Muon to update."""
+        self._muon = True
+        self._bundle_again()
+
+    def _bundle_again(self) -> None:
         self.bundle(unfused=[name for bundle in self.bundles if not bundle.fused for name in bundle.layout.names])
+
+    def _is_block_matrix(self, name: str) -> bool:
+        """Whether it is a trained matrix that only blocks use. Fused experts' biases have two dimensions too."""
+        parameter = self.parameters[name]
+        in_blocks = all(0 < layer < self.head for layer in self.structure.users[name])
+        return in_blocks and parameter.requires_grad and parameter.ndim == 2 and not name.endswith("bias")
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         """Puts these tensors into the model, as the parameters or buffers of those names."""

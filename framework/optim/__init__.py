@@ -1,1 +1,1 @@
-"""Update rules: the fused AdamW, the user's own optimizers and their hooks, and learning-rate schedules."""
+"""Update rules: the fused AdamW, Muon, the user's own optimizers and their hooks, and learning-rate schedules."""

@@ -33,40 +33,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from framework import ops
-from framework.errors import require, require_choice
 from framework.ops.arithmetic import Coefficients
+from framework.optim.config import OptimizerConfig
 from framework.plan.profile import ALIGNMENT
 from framework.sizes import round_up
 from framework.store.layout import Entry
-from framework.store.state import Form, State
+from framework.store.state import State
 
-
-@dataclass(frozen=True)
-class AdamWConfig:
-    """The `optimizer` config group. `moments` and `weights` choose smaller forms of state."""
-
-    name: str = "adamw"
-    lr: float = 2e-5
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = 1e-8
-    weight_decay: float = 0.01
-    moments: str = "fp32"
-    weights: str = "exact"
-
-    @property
-    def form(self) -> Form:
-        return Form(eight_bit=self.moments == "8bit", stochastic=self.weights == "stochastic")
-
-    def __post_init__(self) -> None:
-        require_choice("optimizer", self.name, ("adamw",))
-        require_choice("optimizer.moments", self.moments, ("fp32", "8bit"))
-        require_choice("optimizer.weights", self.weights, ("exact", "stochastic"))
-        require(0 <= self.lr < math.inf, f"optimizer.lr is {self.lr}, but must be 0 or more")
-        betas_ok = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
-        require(betas_ok, f"optimizer.betas is {self.betas}, but must be two numbers from 0 to below 1")
-        require(1e-30 <= self.eps < math.inf, f"optimizer.eps is {self.eps}, but must be at least 1e-30")
-        decay_ok = 0 <= self.weight_decay < math.inf
-        require(decay_ok, f"optimizer.weight_decay is {self.weight_decay}, but must be 0 or more")
+AdamWConfig = OptimizerConfig  # its name in earlier releases
 
 
 class Group(NamedTuple):
@@ -91,7 +65,7 @@ class Update:
 class AdamW:
     """Applies AdamW to one rank's shards, and holds the update that is pending between steps."""
 
-    def __init__(self, config: AdamWConfig, states: Mapping[int, State], threads: int = 1) -> None:
+    def __init__(self, config: OptimizerConfig, states: Mapping[int, State], threads: int = 1) -> None:
         self._config = config
         self._states = states
         self._threads = threads
@@ -124,8 +98,14 @@ class AdamW:
             for bundle in self._states:
                 self.apply(bundle, update)
 
-    def apply(self, bundle: int, update: Update, gradient: Tensor | None = None) -> None:
-        """Updates one bundle where its state is, from the stored gradient unless another is given."""
+    def close(self) -> None:
+        """Lets go of any device memory. AdamW holds none."""
+
+    def apply(self, bundle: int, update: Update, gradient: Tensor | None = None, staging: Tensor | None = None) -> None:
+        """Updates one bundle where its state is, from the stored gradient unless another is given.
+
+        `staging` is device memory, for a rule that has temporaries. AdamW has none.
+        """
         state = self._states[bundle]
         state = state if gradient is None else replace(state, gradient=gradient)
         for span, coefficients, noise in self._runs(bundle, update):

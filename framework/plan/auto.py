@@ -310,11 +310,14 @@ class _Search:
         return relaying if self._request.fits(relaying) else None
 
     def _relayed(self, resident: frozenset[int], eighths: int) -> frozenset[int]:
-        """Chooses a share of the host's updates, spread evenly so that the CPU and the link keep pace."""
+        """Chooses a share of the host's updates, spread evenly so that the CPU and the link keep pace.
+
+        Muon's are no part of it, since the planner relays them all.
+        """
         bundles = self._request.profile.bundles
         relayed, owed = set(), 0.0
         for bundle in () if self._request.early else self._bundles:
-            if bundle not in resident and bundles[bundle].trainable:
+            if bundle not in resident and bundles[bundle].trainable and not bundles[bundle].matrices:
                 owed += eighths / 8 * bundles[bundle].count
                 if owed >= bundles[bundle].count / 2:
                     relayed.add(bundle)

@@ -121,12 +121,14 @@ class Planner:
             if self.profile.bundles[bundle].trainable
             and not self.owners.spans_positions(self.profile.bundles[bundle].layers)
         )
+        muons = frozenset(bundle for bundle in bundles if self.profile.bundles[bundle].matrices)
 
         def settled(placement: Placement) -> Placement:
-            """Adds what the job decides and a policy does not: early updates, and holding a single stage."""
+            """Adds what the job decides and a policy does not: early updates, Muon's relays, and holding one stage."""
+            relayed = placement.relayed | (muons - placement.resident)
             early = may_be_early - placement.resident - placement.relayed if self.early else frozenset()
             held = bundles if self.schedule.one_stage else placement.held
-            return replace(placement, early=early, held=held, on_disk=frozenset())
+            return replace(placement, relayed=relayed, early=early, held=held, on_disk=frozenset())
 
         @functools.lru_cache(_CACHED_PROGRAMS)
         def laid_out(placement: Placement) -> Program:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from framework.plan.matrices import Shape, deal, newton_schulz_flops, scratch_bytes
 from framework.plan.ownership import Owners
 from framework.plan.saving import PARTIAL, Saving
 from framework.sizes import round_up
@@ -33,6 +34,8 @@ class BundleProfile:
     shards: int = 1  # each rank that runs it stores one
     spared: float = 0.0  # the bytes for each parameter that a smaller form of state saves
     decoded_bytes: int = 0  # the size of its values, if it is packed. Its elements are then bytes
+    matrices: tuple[Shape, ...] = ()  # those of its parameters, if Muon updates them
+    ns_steps: int = 0  # Muon's Newton-Schulz steps
 
     @property
     def readable_in_place(self) -> bool:
@@ -41,8 +44,22 @@ class BundleProfile:
 
     @cached_property
     def shard(self) -> int:
-        """The number of elements in one shard."""
-        return shard_length(self.count, self.shards)
+        """The number of elements in one shard. With whole matrices, the fullest shard sets it."""
+        if not self.matrices:
+            return shard_length(self.count, self.shards)
+        sizes = [round_up(math.prod(shape), ALIGNMENT) for shape in self.matrices]
+        return max(sum(sizes[index] for index in hand) for hand in deal(sizes, self.shards))
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """The device memory that Muon needs, to update any one of its matrices."""
+        return max(map(scratch_bytes, self.matrices), default=0)
+
+    @cached_property
+    def update_flops(self) -> float:
+        """The arithmetic of Muon's matmuls for one shard."""
+        whole = sum(newton_schulz_flops(shape, self.ns_steps) for shape in self.matrices)
+        return whole * self.shard / self.count
 
     @property
     def shard_bytes(self) -> int:
@@ -133,6 +150,7 @@ class Rates:
     peer: float = math.inf  # from one rank to another
     latency: float = 0.0  # the seconds that two ranks take to agree on a message
     disk: float = math.inf  # from `swap.disk` to host memory, while all ranks read
+    newton_schulz: float = math.inf  # in FLOPs a second, on the device
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class Role(StrEnum):
     """What a buffer holds, and where it is."""
 
     # In slots. The owner is a bundle for the first five, and a layer for the others.
-    STAGING = auto()  # a relay's, for pieces of any bundle's state
+    STAGING = auto()  # an update's, for pieces of any bundle's state and for Muon's temporaries
     WEIGHTS = auto()  # as the store has them, which may be packed
     DECODED = auto()  # the values of packed weights
     ACCUMULATOR = auto()  # a gradient, summed over micro-batches in fp32

@@ -2,6 +2,7 @@
 
 Copies in one direction form one queue, whatever their lanes. The CPU's updates and the two directions share the host's
 memory, so each slows down while the others run. A rank takes part in one message or collective at a time.
+Muon's updates fill the device, so they take turns, and the compute lane stands still meanwhile.
 """
 
 from collections import deque
@@ -11,20 +12,23 @@ from enum import IntEnum, auto
 
 from framework.plan.passes.slots import size_of
 from framework.plan.passes.spilling import needless_reads
-from framework.plan.profile import Profile, Rates
-from framework.plan.program import RELAYS, Action, Channel, Kind, Lane, Program, Role
+from framework.plan.profile import BundleProfile, Profile, Rates
+from framework.plan.program import COMPUTE, RELAYS, Action, Channel, Kind, Lane, Program, Role
 from framework.plan.timeline import Span, Timeline
 
 _ACTION_SECONDS = 1e-5  # the least that anything takes
+_MUON_BYTES = 54  # of state that AdamW would update while Muon's elementwise ops pass over one parameter
+_MATRIX_SECONDS = 4e-4  # the least that Muon takes for a matrix, since it launches some forty kernels
 
 
 class _Resource(IntEnum):
-    """What a stage of an action's work competes for: a direction of the link, the CPU, or nothing."""
+    """What a stage of an action's work competes for: a direction of the link, the CPU, the device, or nothing."""
 
     OWN = auto()  # the lane's, which nothing competes for
     UP = auto()
     DOWN = auto()
     CPU = auto()
+    DEVICE = auto()
 
 
 _Work = list[tuple[_Resource, float]]  # stages, each with the seconds that it would take alone
@@ -47,6 +51,7 @@ class _Rank:
 class _Lane:
     rank: _Rank
     is_channel: bool
+    is_compute: bool
     queue: deque[int] = field(default_factory=deque)  # where its actions are in the program
     party: list["_Lane"] = field(default_factory=list)  # the lanes that act as one: itself, or all ends of a channel
 
@@ -104,7 +109,7 @@ def _ranks(programs: Sequence[Program], rates: Sequence[Rates]) -> list[_Rank]:
     """Queues every action on its lane, and joins the ends of the channels."""
     ranks = {program.rank: _Rank(program, own) for program, own in zip(programs, rates, strict=True)}
     for rank in ranks.values():
-        rank.lanes = {name: _Lane(rank, isinstance(name, Channel)) for name in rank.program.lanes}
+        rank.lanes = {name: _Lane(rank, isinstance(name, Channel), name == COMPUTE) for name in rank.program.lanes}
         rank.idle = dict.fromkeys(rank.lanes.values())
         rank.needless = needless_reads(rank.program)
         for index, action in enumerate(rank.program.actions):
@@ -141,14 +146,20 @@ def _end(task: _Running, now: float) -> list[_Rank]:
 def _share_resources(running: list[_Running]) -> None:
     """Sets each task's speed. A resource serves its first task, and the others wait at 0."""
     served: dict[_Rank, dict[_Resource, _Running]] = {}
+    updating: dict[_Rank, _Running] = {}
     for task in running:
-        if task.resource is not _Resource.OWN:
+        if task.resource is _Resource.DEVICE:
+            task.speed = float(updating.setdefault(task.party[0].rank, task) is task)
+        elif task.resource is not _Resource.OWN:
             task.speed = 0.0
             served.setdefault(task.party[0].rank, {}).setdefault(task.resource, task)
     for rank, tasks in served.items():
         for resource, task in tasks.items():
             busy = rank.rates.busy_update if resource is _Resource.CPU else rank.rates.busy_link
             task.speed = 1 - (1 - busy) * (len(tasks) - 1) / 2
+    for task in running:
+        if task.resource is _Resource.OWN and task.party[0].is_compute:
+            task.speed = float(task.party[0].rank not in updating)
 
 
 def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _Work:
@@ -164,11 +175,20 @@ def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _
         bundle = profile.bundles[action.index]
         up = bundle.state_bytes / RELAYS
         down = (bundle.state_bytes - bundle.shard_bytes) / RELAYS  # the gradient does not come back
-        return [(_Resource.UP, up / rates.upload), (_Resource.DOWN, down / rates.download)]
+        on_device = [(_Resource.DEVICE, _muon_seconds(bundle, rates) / RELAYS)] if bundle.matrices else []
+        return [(_Resource.UP, up / rates.upload), *on_device, (_Resource.DOWN, down / rates.download)]
+    if kind is Kind.UPDATE and profile.bundles[action.index].matrices:
+        return [(_Resource.DEVICE, _muon_seconds(profile.bundles[action.index], rates))]
     if kind in (Kind.UPDATE, Kind.EARLY_UPDATE) and action.index not in program.placement.resident:
         bundle = profile.bundles[action.index]
         return [(_Resource.CPU, (bundle.state_bytes + bundle.spared * bundle.shard) / rates.host_update)]
     return [(_Resource.OWN, _ACTION_SECONDS + _device_seconds(program, action, profile, rates))]
+
+
+def _muon_seconds(bundle: BundleProfile, rates: Rates) -> float:
+    """Returns the device's time for Muon's update of one shard."""
+    kernels = bundle.update_flops / rates.newton_schulz + _MUON_BYTES * bundle.shard / rates.device_update
+    return max(kernels, _MATRIX_SECONDS * len(bundle.matrices) / bundle.shards)
 
 
 def _device_seconds(program: Program, action: Action, profile: Profile, rates: Rates) -> float:

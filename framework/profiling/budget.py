@@ -75,7 +75,8 @@ def savings(profile: Profile, settings: Settings) -> dict[str, float]:
 
     Those that keep the precision come first.
     """
-    trained = [bundle for bundle in profile.bundles if bundle.trainable]
+    # The options for trained state are AdamW's alone.
+    trained = [bundle for bundle in profile.bundles if bundle.trainable and not settings.optimizer.is_muon]
     form = settings.optimizer.form
 
     def size(form: Form, gradient: bool) -> int:

@@ -44,7 +44,7 @@ class Basis:
     @staticmethod
     def estimated(chain: TokenChain, settings: Settings, hardware: Hardware, device_budget: int | None) -> "Basis":
         """Makes a basis from the model's shapes and a description of the hardware, with nothing measured."""
-        profile = estimated_profile(chain, settings.limits, hardware, settings.optimizer.form)
+        profile = estimated_profile(chain, settings.limits, hardware, settings.optimizer)
         workspace = Workspace.around(estimated_temporaries(chain, settings.limits, profile))
         host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
         spill_above = host - _PROCESS if host and settings.swap.disk else None

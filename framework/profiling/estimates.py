@@ -9,10 +9,11 @@ from framework.model.bundle import Bundle
 from framework.model.chain import Chain
 from framework.model.tokens import TokenChain
 from framework.model.transforms.tiling import Tiled
+from framework.optim.config import OptimizerConfig
 from framework.plan.profile import BundleProfile, Cost, LayerProfile, Passes, Profile, Rates
 from framework.plan.saving import Saving
 from framework.profiling.flops import Flops
-from framework.store.state import FULL, Form
+from framework.store.state import FULL
 
 MIB = 1 << 20
 LINKS = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 55e9}  # bytes a second, each way
@@ -26,6 +27,7 @@ _EAGER_ACTIVATIONS = 1.6
 _SAVED_INPUTS = 8  # what a block of any module keeps, in sizes of its input
 _LATENCY = 1e-3  # seconds for two ranks to agree on a message
 _RAMP_TOKENS = 512  # what a pass loses at the starts and ends of its kernels, in tokens' worth of time
+_ADAMW = OptimizerConfig()
 
 
 @dataclass(frozen=True)
@@ -52,22 +54,25 @@ class Hardware:
         on_device = self.tflops * 1e12 * _BYTES_PER_FLOP / 2
         peer = self.peer_link * 1e9 if self.peer_link else link
         disk = self.disk_rate * 1e9 / self.gpus
-        return Rates(
-            link, link, update, on_device, busy_link=0.7, busy_update=0.6, peer=peer, latency=_LATENCY, disk=disk
-        )
+        rates = Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6)
+        return replace(rates, peer=peer, latency=_LATENCY, disk=disk, newton_schulz=self.tflops * 1e12)
 
 
-def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, form: Form = FULL) -> Profile:
+def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, optimizer: OptimizerConfig = _ADAMW) -> Profile:
     """Returns a profile whose sizes of bundles are exact, and whose times and activations are estimates."""
 
     def described(bundle: Bundle) -> BundleProfile:
         count, dtype = bundle.layout.count, bundle.layout.dtype
         if bundle.encodings:
             return BundleProfile(bundle.layers, bundle.stored.count, 1, False, decoded_bytes=count * dtype.itemsize)
+        form = bundle.form(optimizer.form) if bundle.fused else FULL  # a user's optimizer is taken to need as much
         spared = (FULL.bytes_of(count, dtype) - form.bytes_of(count, dtype)) / count
-        return BundleProfile(
-            bundle.layers, count, dtype.itemsize, bundle.layout.trainable, bundle.gathered, spared=spared
-        )
+        trainable = bundle.layout.trainable
+        sizes = BundleProfile(bundle.layers, count, dtype.itemsize, trainable, bundle.gathered, spared=spared)
+        if not bundle.muon:
+            return sizes
+        matrices = tuple(entry.shape for entry in bundle.layout.entries)
+        return replace(sizes, matrices=matrices, ns_steps=optimizer.ns_steps)
 
     bundles = [described(bundle) for bundle in chain.bundles]
     speed = hardware.tflops * 1e12

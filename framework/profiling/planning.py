@@ -19,6 +19,7 @@ from framework.errors import HeadraceError, require, warn_once
 from framework.model.chain import Chain
 from framework.objectives.objective import Objective
 from framework.ops.device import held_memory, limit_memory
+from framework.ops.newton_schulz import claim_workspace
 from framework.plan.arrangement import Arrangement
 from framework.plan.ownership import Owners
 from framework.plan.passes.balance import choose_owners
@@ -34,7 +35,7 @@ from framework.plan.timeline import Timeline
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
-from framework.profiling.rates import measure_disk, measure_rates
+from framework.profiling.rates import measure_disk, measure_newton_schulz, measure_rates
 from framework.profiling.settings import Settings
 from framework.sizes import count_of
 
@@ -190,7 +191,7 @@ def _measure_and_assign_owners(
 ) -> tuple[list[Planner], LayerProfiler, Rates | None]:
     """Measures the layers and the machine, and settles who owns what."""
     device, limits = world.device, settings.limits.shared_by(world.replicas)
-    profile = estimated_profile(chain, limits, Hardware(), settings.optimizer.form)
+    profile = estimated_profile(chain, limits, Hardware(), settings.optimizer)
     profile = _without_unreadable_tables(profile, world)
     planner = planners_for(profile, settings, world.depth, world.replicas, None)[0]
     # A hopeless job is refused before the minute that measuring may take.
@@ -211,10 +212,14 @@ def _measure_and_assign_owners(
         profile = profiler.run(profile, [layer for layer in layers if layer not in blocks])
         profile = _scaled_like_head(planner.profile, profile, blocks)
     held_memory(device)
+    if settings.optimizer.is_muon:
+        claim_workspace(device)
     rates = None
     if timed or choosing_owners:
         with waiting_for("Timing transfers and updates"):
             rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form)
+            if settings.optimizer.is_muon:
+                rates = replace(rates, newton_schulz=measure_newton_schulz(world))
             if settings.swap.disk:
                 rates = replace(rates, disk=measure_disk(world, Path(settings.swap.disk)))
     profile = _merged_profile(world, profile, layers)

@@ -1,6 +1,7 @@
 """Measures the link and the optimizer, with all ranks loading the machine at once, and messages between ranks."""
 
 import contextlib
+import functools
 import itertools
 import socket
 import statistics
@@ -16,7 +17,9 @@ from framework.distributed.links import Links
 from framework.distributed.world import World
 from framework.ops.arithmetic import Coefficients
 from framework.ops.device import use_in_this_thread
+from framework.ops.newton_schulz import Products, orthogonalize_
 from framework.ops.streams import Stream
+from framework.plan.matrices import newton_schulz_flops
 from framework.plan.profile import Rates
 from framework.plan.program import Channel
 from framework.profiling.stopwatch import TimingCache, seconds_of
@@ -48,6 +51,22 @@ def measure_disk(world: World, folder: Path) -> float:
 
     machines = world.gather(socket.gethostname())
     cache = TimingCache(world.device, 1, "disk", str(folder.resolve()), machines, world.rank)
+    return _cached_on_all_ranks(world, cache, measure)[0]
+
+
+def measure_newton_schulz(world: World) -> float:
+    """Returns the FLOPs a second of Muon's matmuls on this rank's device. Every rank calls this."""
+    device, steps = world.device, 5
+    shape = (2048, 4096) if device.type == "cuda" else (64, 128)
+
+    def measure() -> list[float]:
+        random = torch.Generator(device).manual_seed(0)
+        matrix = torch.randn(shape, generator=random, dtype=torch.bfloat16, device=device)
+        work = functools.partial(orthogonalize_, matrix, Products.like(matrix), steps)
+        work()
+        return [newton_schulz_flops(shape, steps) / seconds_of(work, device, _SECONDS)]
+
+    cache = TimingCache(device, 1, "newton-schulz", world.rank)
     return _cached_on_all_ranks(world, cache, measure)[0]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from framework.errors import require
 from framework.model.batch import Limits
-from framework.optim.adamw import AdamWConfig
+from framework.optim.config import OptimizerConfig
 from framework.plan.arrangement import Arrangement
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
@@ -15,7 +15,7 @@ class Settings:
     """All that the planner and the engine need of a job's config. Both front ends make one."""
 
     limits: Limits
-    optimizer: AdamWConfig = field(default_factory=AdamWConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     swap: SwapConfig = field(default_factory=SwapConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     clip_norm: float | None = 1.0
@@ -25,3 +25,4 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")
+        require(not self.early or not self.optimizer.is_muon, "Muon has no early updates")

@@ -1,11 +1,12 @@
 """Where each parameter lies in its bundle's flat buffers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from framework.plan.matrices import deal
 from framework.plan.profile import ALIGNMENT, shard_length
 from framework.sizes import round_up
 
@@ -65,6 +66,23 @@ class Layout:
             entries.append(Entry(name, tuple(parameters[name].shape), start, start + parameters[name].numel()))
         first = parameters[entries[0].name]
         return Layout(first.dtype, first.requires_grad, tuple(entries), round_up(entries[-1].stop, ALIGNMENT))
+
+    def uncut(self, shards: int) -> "Layout":
+        """Returns the parameters laid out so that each lies within one of `shards` equal shards.
+
+        All shards are as long as the fullest, and the rest of the others is never read.
+        """
+        sizes = [round_up(entry.stop - entry.start, ALIGNMENT) for entry in self.entries]
+        hands = deal(sizes, shards)
+        length = max(sum(sizes[index] for index in hand) for hand in hands)
+        entries = list(self.entries)
+        for shard, hand in enumerate(hands):
+            start = shard * length
+            for index in hand:
+                entry = entries[index]
+                entries[index] = replace(entry, start=start, stop=start + entry.stop - entry.start)
+                start += sizes[index]
+        return replace(self, entries=tuple(entries), count=shards * length)
 
     def shard(self, index: int, shards: int) -> "Layout":
         """Returns the layout of one of several equal shards. It may hold a part of a parameter, or nothing."""

@@ -18,6 +18,7 @@ class Form:
     eight_bit: bool = False
     stochastic: bool = False
     moments: bool = True  # an optimizer other than the fused one keeps its own
+    second_moment: bool = True  # Muon has only the first, its momentum
 
     def fields(self, dtype: torch.dtype, trainable: bool, gradient: bool = True) -> dict[str, tuple[torch.dtype, int]]:
         """Returns the buffers that a `State` has in this form: each one's dtype, and its elements in a block."""
@@ -26,6 +27,7 @@ class Form:
             return fields
         if self.moments:
             fields["mean"] = (torch.int8 if self.eight_bit else torch.float32, BLOCK)
+        if self.moments and self.second_moment:
             fields["square"] = (torch.uint8 if self.eight_bit else torch.float32, BLOCK)
         if gradient:
             fields["gradient"] = (dtype, BLOCK)
@@ -49,7 +51,7 @@ FULL = Form()
 class State:
     """One shard's weights, gradient and Adam moments, as flat buffers with one layout.
 
-    A frozen bundle has only weights.
+    A frozen bundle has only weights. One that Muon updates has its momentum in `mean`, and no `square`.
     """
 
     layout: Layout

@@ -3,11 +3,12 @@
 Throughout, `turn_index` is a turn's place in the rank's list, and `micro` is a micro-batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from framework.plan.ownership import Owners
+from framework.plan.passes.slots import size_of
 from framework.plan.placement import Placement
 from framework.plan.profile import Profile
 from framework.plan.program import COMPUTE, DOWNLOAD, OPTIMIZER, RELAYS, UPLOAD, Action, Buffer, Channel, Kind, Role
@@ -59,7 +60,7 @@ class Expansion:
     def _host_updates(self) -> Iterator[Action]:
         """Yields the updates of bundles on the host, in order of need, so each runs just ahead of its use."""
         profiles = self.profile.bundles
-        largest = max(sorted(self.placement.relayed), key=lambda bundle: profiles[bundle].state_bytes, default=0)
+        largest = self._needing_most_staging(self.placement.relayed)
         for bundle in dict.fromkeys([*self._fetched_first, *self._uses]):
             if bundle in self.placement.relayed:
                 for part, weights in enumerate(self._stored(bundle)):
@@ -69,10 +70,24 @@ class Expansion:
             elif self._on_host(bundle) and profiles[bundle].trainable and bundle not in self.placement.early:
                 yield _update(bundle, OPTIMIZER)
 
+    def _resident_update(self, bundle: int, lane: str) -> Action:
+        """Returns the update of a resident bundle. Muon's take turns at one slot for their temporaries."""
+        if not self.profile.bundles[bundle].matrices:
+            return _update(bundle, lane)
+        return _update(bundle, lane, self._resident_staging)
+
+    @cached_property
+    def _resident_staging(self) -> Buffer:
+        muons = (bundle for bundle in self.placement.resident if self.profile.bundles[bundle].matrices)
+        return Buffer(Role.STAGING, self._needing_most_staging(muons), visit=RELAYS)
+
+    def _needing_most_staging(self, bundles: Iterable[int]) -> int:
+        return max(sorted(bundles), key=lambda bundle: size_of(Buffer(Role.STAGING, bundle), self.profile), default=0)
+
     def _fetch(self, bundle: int, turn_index: int) -> Iterator[Action]:
         """Yields the actions that bring a bundle's weights into a slot for a turn."""
         if self._updates_on_device(bundle, turn_index):
-            yield _update(bundle, self._upload_lane)
+            yield self._resident_update(bundle, self._upload_lane)
         weights = self._weights(bundle, turn_index)
         binding = Buffer(Role.BINDING, bundle)
         if self._sharded(bundle):
@@ -147,7 +162,7 @@ class Expansion:
         if starts_gradient and self.in_rounds and not self._overlaps_rounds:
             yield _restore_accumulator(bundle, COMPUTE)
         if not self._streamed(bundle) and self._updates_on_device(bundle, turn_index):
-            yield _update(bundle, COMPUTE)
+            yield self._resident_update(bundle, COMPUTE)
         if self._streamed(bundle) and self._visit(bundle, turn_index)[0] == turn_index:
             binding = Buffer(Role.BINDING, bundle)
             yield Action(Kind.ACQUIRE, COMPUTE, bundle, reads=(*self._weights(bundle, turn_index), binding))
@@ -373,9 +388,9 @@ class Expansion:
         return found
 
 
-def _update(bundle: int, lane: str) -> Action:
-    weights = Buffer(Role.STORED_WEIGHTS, bundle)
-    return Action(Kind.UPDATE, lane, bundle, reads=(weights, Buffer(Role.STORED_GRADIENT, bundle)), writes=(weights,))
+def _update(bundle: int, lane: str, *staging: Buffer) -> Action:
+    weights, gradient = Buffer(Role.STORED_WEIGHTS, bundle), Buffer(Role.STORED_GRADIENT, bundle)
+    return Action(Kind.UPDATE, lane, bundle, reads=(weights, gradient), writes=(weights, *staging))
 
 
 def _restore_accumulator(bundle: int, lane: str) -> Action:

@@ -16,7 +16,7 @@ def size_of(buffer: Buffer, profile: Profile) -> int:
         return profile.layers[buffer.owner].input_bytes
     bundle = profile.bundles[buffer.owner]
     if buffer.role is Role.STAGING:
-        return bundle.state_bytes_of(min(shard_length(bundle.shard, RELAYS), _PIECE))
+        return bundle.scratch_bytes or bundle.state_bytes_of(min(shard_length(bundle.shard, RELAYS), _PIECE))
     if buffer.role is Role.DECODED:
         return bundle.decoded_bytes
     if buffer.role is Role.ACCUMULATOR:
