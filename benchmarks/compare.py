@@ -15,7 +15,21 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError
 
 from launching import Failed, hardware
-from systems import AUTO, EARLY, FP8, FSDP2, NO_OFFLOAD, ON_DEMAND, PREFETCH, ROUNDPIPE, ZERO3, Headrace, Peer, Timing
+from systems import (
+    AUTO,
+    EARLY,
+    FP8,
+    FSDP2,
+    MUON,
+    NO_OFFLOAD,
+    ON_DEMAND,
+    PREFETCH,
+    ROUNDPIPE,
+    ZERO3,
+    Headrace,
+    Peer,
+    Timing,
+)
 from workload import CACHES, Workload
 
 BUDGETS = (8, 16, 24, 48)
@@ -129,6 +143,7 @@ TABLES: dict[str, Callable[[Workload], Table]] = {
     "start": start,
     "exact": lambda work: side_by_side(work, AUTO, PREFETCH, ON_DEMAND, ZERO3, FSDP2),
     "unclipped": lambda work: side_by_side(work, EARLY, ROUNDPIPE),
+    "muon": lambda work: side_by_side(work, AUTO, MUON),
     "whole-gpu": lambda work: side_by_side(replace(work, gpu_gib=None), AUTO, NO_OFFLOAD),
     "four-cores": lambda work: side_by_side(replace(work, cores=4), AUTO),
     "four-rows": lambda work: side_by_side(replace(work, batch=4), AUTO, ZERO3),

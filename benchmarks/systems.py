@@ -93,6 +93,7 @@ PREFETCH = Headrace("Headrace, `swap=prefetch`", ("swap=prefetch",))
 ON_DEMAND = Headrace("Headrace, `swap=on_demand`", ("swap=on_demand",))
 EARLY = Headrace("Headrace, `train.update=early`", ("train.update=early", "train.clip_norm=null"))
 FP8 = Headrace("Headrace, `train.precision=fp8`", ("train.precision=fp8",))
+MUON = Headrace("Headrace, `optimizer=muon`", ("optimizer=muon",))
 ZERO3 = Peer("ZeRO-3 offload", "zero3", ("deepspeed", "liger-kernel"), rows=16)
 FSDP2 = Peer("FSDP2 offload", "fsdp2", ("liger-kernel",), rows=16)
 # It times its first steps, and then plans anew.

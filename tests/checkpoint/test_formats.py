@@ -50,6 +50,7 @@ def test_a_bare_checkpoint_of_two_stages_resumes(enter):
     ("name", "words", "tolerance"),
     [
         ("format_1_small_state", [], 1e-2),  # bf16 kernels differ between CPUs
+        ("format_1_muon", [], 5e-3),  # and Newton-Schulz is in bf16
         ("format_1_lora", [], 1e-4),
         ("format_1_replicas", ["parallel.data=1"], 1e-4),
     ],

@@ -24,7 +24,7 @@ KEYS = {
     "data": "train eval eval_fraction encoding separator columns chat_template seq_len shuffle pack ignore",
     "train": "steps epochs batch_size micro_batch_size seed precision clip_norm freeze update compile eval_every "
     "trace_step time_limit",
-    "optimizer": "name lr betas eps weight_decay moments weights",
+    "optimizer": "name lr betas eps weight_decay moments weights muon_lr momentum nesterov ns_steps adjust_lr_fn",
     "lr_schedule": "name warmup_steps final_ratio",
     "swap": "name gpu_memory host_memory disk",
     "schedule": "name owners head_owners",

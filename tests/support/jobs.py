@@ -103,7 +103,7 @@ class Job:
     router_loss: float = 0.0
     tiles: int = 1  # of each MLP
     fp8: bool = False
-    state: dict = field(default_factory=dict)  # the optimizer's keys for smaller state
+    state: dict = field(default_factory=dict)  # more of the optimizer's keys, such as those for smaller state
 
     def model(self):
         return self.freeze(tiny_model(self.architecture, tie_word_embeddings=self.tied, **self.changes))
@@ -216,16 +216,28 @@ def train_plainly(job, device="cpu"):
     return copy.deepcopy(_PLAIN_RUNS[key])
 
 
+def plain_muon(matrices, config):
+    options = {key: getattr(config, key) for key in ("momentum", "nesterov", "ns_steps", "adjust_lr_fn")}
+    return torch.optim.Muon(matrices, config.muon_lr or config.lr, config.weight_decay, **options)
+
+
+def plain_optimizers(model, config):
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    in_blocks = [name for name in trained if config.is_muon and ".layers." in name]
+    matrices = [trained.pop(name) for name in in_blocks if trained[name].ndim == 2 and not name.endswith("bias")]
+    groups = [
+        {"params": [w for w in trained.values() if w.ndim > 1]},
+        {"params": [w for w in trained.values() if w.ndim < 2], "weight_decay": 0},
+    ]
+    adamw = torch.optim.AdamW(groups, config.lr, tuple(config.betas), config.eps, config.weight_decay)
+    return [adamw, plain_muon(matrices, config)] if matrices else [adamw]
+
+
 def _train_plainly(job, device):
     """One row at a time, with no padding. A bf16 job runs under autocast."""
     model, rows = job.model().to(device).train(), job.data()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    groups = [
-        {"params": [w for w in weights if w.ndim > 1]},
-        {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0},
-    ]
-    config = job.optimizer
-    optimizer = torch.optim.AdamW(groups, config.lr, tuple(config.betas), config.eps, config.weight_decay)
+    optimizers = plain_optimizers(model, job.optimizer)
 
     def mean_loss(batch):
         total = 0
@@ -248,8 +260,9 @@ def _train_plainly(job, device):
             routers.append(balance.item())
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights, job.clip_norm or float("inf")).item())
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
     model.eval()
     with torch.no_grad():
         weights = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
