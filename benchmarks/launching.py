@@ -42,6 +42,13 @@ def write_rows(path: Path, rows: torch.Tensor) -> None:
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
 
 
+def write_pairs(path: Path, rows: torch.Tensor) -> None:
+    """Each two rows become a pair. Their prompt is one token, so that they have the targets of plain rows."""
+    pairs = rows.unflatten(0, (-1, 2)).tolist()
+    lines = ({"prompt_ids": good[:1], "chosen_ids": good[1:], "rejected_ids": bad[1:]} for good, bad in pairs)
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
 def launch(folder: Path, overrides: Sequence[str], steps: int, ranks: int = 1, **options: Any) -> Outcome:
     torchrun = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
     script = [*(torchrun.split() if ranks > 1 else []), LAUNCH, f"output_dir={folder / 'run'}", *overrides]

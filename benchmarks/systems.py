@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from launching import Failed, Outcome, follow, free_port, launch, write_rows
+from launching import Failed, Outcome, follow, free_port, launch, write_pairs, write_rows
 from workload import CLIP, LR, Workload
 
 PEERS = Path(__file__).with_name("peers.py")
@@ -49,12 +49,13 @@ class Headrace:
     def time(self, work: Workload) -> Timing:
         with tempfile.TemporaryDirectory() as scratch:
             rows = Path(scratch) / "rows.jsonl"
-            write_rows(rows, work.tokens().flatten(0, 1))
+            (write_pairs if work.pairs else write_rows)(rows, work.tokens().flatten(0, 1))
             job = [
                 *(f"model={work.model}", "model.init=random", f"data.train={rows}", f"data.seq_len={work.length}"),
                 *(f"train.batch_size={work.batch}", "train.precision=bf16", f"optimizer.lr={LR}"),
                 *(f"train.clip_norm={CLIP}", f"swap.gpu_memory={f'{work.gpu_gib:g}GiB' if work.gpu_gib else 'null'}"),
             ]
+            job += ["objective=dpo", f"train.batch_size={work.batch // 2}"] if work.pairs else []
             words = [*job, *self.overrides, *work.overrides]
             outcome = launch(Path(scratch), words, work.steps, work.ranks, cores=work.cores, patience=work.patience)
             return Timing(self.name, work, outcome)

@@ -28,6 +28,7 @@ class Workload:
     timed_steps: int = 4
     lora_rank: int | None = None  # for peers. Headrace gets its own among the overrides
     lora_experts: bool = False
+    pairs: bool = False  # whether Headrace takes the rows in twos, with DPO
     patience: float = PATIENCE
 
     @property

@@ -25,6 +25,8 @@ KEYS = {
     "train": "steps epochs batch_size micro_batch_size seed precision clip_norm freeze update compile eval_every "
     "trace_step time_limit",
     "optimizer": "name lr betas eps weight_decay moments weights muon_lr momentum nesterov ns_steps adjust_lr_fn",
+    "objective": "name beta gamma loss label_smoothing sft_weight desirable_weight undesirable_weight center "
+    "temperature reference teacher teacher_quantize",
     "lr_schedule": "name warmup_steps final_ratio",
     "swap": "name gpu_memory host_memory disk",
     "schedule": "name owners head_owners",
