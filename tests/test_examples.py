@@ -57,6 +57,11 @@ def test_lora_changes_only_its_targets(run, base):
     assert json.loads((folder / "adapter/adapter_config.json").read_text())["r"] == 16
 
 
+def test_dpo_comes_to_prefer_the_chosen_replies_of_held_out_pairs(run, base):
+    folder = run("dpo.yaml", f"model.path={base} optimizer.lr=1e-3 train.steps=3 train.eval_every=null")
+    assert metrics(folder)[-1]["eval_accuracy"] > 0.8 and metrics(folder)[-1]["eval_margin"] > 0.1
+
+
 def test_pretraining_packs_and_evaluates(run, tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": f"Mill {at}."}) + "\n" for at in range(100)))
     shape = "vocab_size=257 hidden_size=32 intermediate_size=32 num_hidden_layers=1 head_dim=4 eos_token_id=256"
