@@ -1,6 +1,7 @@
 """Runs one layer of a model at a time. Layer 0 is the stem, the last is the head, and the blocks lie between."""
 
 import contextlib
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +27,8 @@ from framework.model.transforms.fp8 import WeightCasts
 from framework.ops.torch_private import backward_hook_tables, unsaved_buffers
 from framework.plan.saving import Saving
 from framework.store.layout import Layout
+
+log = logging.getLogger(__name__)
 
 Batch = TypeVar("Batch")
 Fed = TypeVar("Fed", bound=Feed)
@@ -155,8 +158,14 @@ class Chain(ABC, Generic[Batch, Fed]):
 
     def use_muon(self) -> None:
         """Gives the blocks' trained matrices bundles of their own, for Muon to update."""
+        if self._muon:
+            return
         self._muon = True
         self._bundle_again()
+        trained = {name: weight.numel() for name, weight in self.parameters.items() if weight.requires_grad}
+        taken = sum(count for name, count in trained.items() if self._is_block_matrix(name))
+        require(taken, "optimizer=muon updates the blocks' matrices, but none is trained. Use optimizer=adamw.")
+        log.info("Muon updates %s parameters, and AdamW %s", f"{taken:,}", f"{sum(trained.values()) - taken:,}")
 
     def _bundle_again(self) -> None:
         self.bundle(unfused=[name for bundle in self.bundles if not bundle.fused for name in bundle.layout.names])
