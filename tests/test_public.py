@@ -66,11 +66,12 @@ def test_streaming():
 def test_what_plug_ins_are_given_and_give():
     assert (
         fields(framework.Placement)
-        == "resident direct held relayed early kept offloaded lookahead parts wave wave_start on_disk"
+        == "resident direct held relayed early kept offloaded lookahead parts wave wave_start on_disk "
+        "kept_matmuls kept_narrow"
     )
     assert (
         fields(framework.Request)
-        == "profile layers allows_waves micro_batches early spare host_excess seconds may_spill"
+        == "profile layers allows_waves micro_batches early spare host_excess seconds may_spill room"
     )
     assert fields(framework.Schedule) == "turns one_stage"
     assert fields(framework.Turn) == "forward layers micro_batches"

@@ -20,7 +20,7 @@ from framework.trainer.setup import Setup
 def predict(setup: Setup, batch: Any) -> Tensor:
     """Returns the model's logits or output for the batch."""
     if not isinstance(setup.engine.chain, TokenChain):
-        dealt = [replace(rows, targets=1) for rows in setup.deal(batch)]
+        dealt: Sequence[Any] = [replace(rows, targets=1) for rows in setup.deal(batch)]
         with _running(setup, dealt):
             outputs = setup.engine.find(dealt, Outputs())
         return torch.cat(outputs)

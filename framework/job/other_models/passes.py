@@ -52,7 +52,8 @@ class Passes:
         numbers = sorted(number for batch in batches for number in sequences_of(batch).numbers.tolist())
         order, places = self._order
         partners = [int(order[partner_of(int(places[number]), count, batching.batch_size)]) for number in numbers]
-        rows = [joined(*map(self._tokens, pair), batching.length) for pair in zip(numbers, partners, strict=True)]
+        pairs = zip(numbers, partners, strict=True)
+        rows = [joined(self._tokens(own), self._tokens(other), batching.length) for own, other in pairs]
         return in_micro_batches(rows, [count + number for number in numbers], batching.limits, batching.multiple)
 
     @cached_property
