@@ -14,7 +14,7 @@ import numpy as np
 from framework.console import ProgressBar
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoder
-from framework.data.labels import MAX_CLASSES
+from framework.data.labels import MAX_CLASSES, doubts
 from framework.data.reading.formats import read_examples
 from framework.data.reading.shapes import PLAIN, Example, folded
 from framework.data.reading.sources import Source
@@ -24,7 +24,7 @@ from framework.data.tally import Note, Tally
 from framework.data.workers import Batch, encoded
 from framework.distributed.machine import cpu_quota
 from framework.errors import HeadraceError, require
-from framework.objectives.config import CLASSES, TEXT, VERDICTS
+from framework.objectives.config import CLASSES, TEXT
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024
@@ -54,7 +54,7 @@ def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: Row
             f"learn them. If it is a class and not a preference, give data.ignore=[{folded(name)}]."
         )
     _require_targets(source, tally, seq_len)
-    _remark_on_labels(tally)
+    tally.asides.update(doubts(tally))
     return tally
 
 
@@ -64,16 +64,6 @@ def _require_targets(source: Source, tally: Tally, seq_len: int) -> None:
     advice = f"Raise data.seq_len from {seq_len}." if tally.tokens_cut else "Chats need a reply, and rows two tokens."
     without = tally.notes[tally.no_target].count if tally.no_target in tally.notes else 0
     require(without < tally.rows, f"{source.name} has no token to learn from. {advice}")
-
-
-def _remark_on_labels(tally: Tally) -> None:
-    """Warns of labels that are likely to be mistakes."""
-    spellings: dict[str, str] = {}
-    for name, first in tally.labels.items():
-        if (earlier := spellings.setdefault(name.casefold(), name)) != name:
-            tally.asides[f"{earlier!r} and {name!r} are read as two classes"] = first.where
-        if tally.kind == VERDICTS and len(tally.labels) == 1:
-            tally.asides[f"every reply is labelled as {name}"] = first.where
 
 
 def usable_cores() -> int:

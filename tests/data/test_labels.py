@@ -43,6 +43,7 @@ def test_verdicts_may_be_cells_of_a_table(tmp_path):
     [
         (["sport", " art", "None", "art"], ("None", "art", "sport"), [2, 1, 0, 1]),
         ([10, "9", -1, 9.0, "10.0"], ("-1", "9", "10"), [2, 1, 0, 1, 2]),
+        (["caf\u00e9", "cafe\u0301", "bar"], ("bar", "caf\u00e9"), [1, 1, 0]),
         ([True, "FALSE", "True"], ("false", "true"), [1, 0, 1]),
     ],
 )
@@ -96,7 +97,9 @@ def test_bad_labels_are_refused(tmp_path, monkeypatch, kind, labels, problem):
 def test_doubtful_labels_give_a_warning(tmp_path, warnings_logged):
     read(tmp_path, labelled(1, 1), kind=VERDICTS)
     read(tmp_path, labelled("art", "Art"), kind=CLASSES)
-    alike, spelling = warnings_logged()
+    read(tmp_path, labelled(*[1, 2] * 15, "n/a"), kind=CLASSES)
+    alike, spelling, lone = warnings_logged()
+    assert "the class 'n/a' has only one row" in lone
     assert "every reply is labelled as desirable" in alike and "'art' and 'Art' are read as two classes" in spelling
 
 
