@@ -17,8 +17,7 @@ from tests.support.scoring import ScoringJob
 
 OBJECTIVES = ("reward", "classify")
 LAYOUTS = {"one rank": (1, 1), "a pipeline": (2, 1), "replicas": (2, 2)}
-QUICK = {("reward", False, "one rank"), ("classify", True, "one rank"), ("reward", True, "a pipeline")}
-QUICK |= {("classify", False, "replicas")}
+QUICK = {("reward", False, "one rank"), ("classify", True, "one rank"), ("reward", False, "replicas")}
 
 
 def slow(*values):
@@ -58,7 +57,8 @@ def test_other_families_equal_plain_pytorch(device, tmp_path, architecture, lora
     job.assert_matches(tmp_path)
 
 
-@pytest.mark.parametrize("format", ["fp8", slow("nf4"), slow("int4")])
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["fp8", "nf4", "int4"])
 def test_lora_over_a_quantized_base_equals_plain_pytorch(device, tmp_path, format):
     job = ScoringJob("reward", lora=True, changes={"intermediate_size": 64})
     words, model = job.saved(tmp_path), job.base()
