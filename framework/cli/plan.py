@@ -76,7 +76,7 @@ def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
     lines = [f"{choices}, {micro_batches} a step, of {count_of(limits.rows, 'row', 'rows')} x {limits.length} tokens"]
     for rank in planned.planner.owners.first_replica:
         lines += describe_rank(planned, rank, on_gpu=on_gpu, lora=config.lora.rank is not None)
-    lines += describe_forecast(planned, Flops.of(job.chain), limits, job.batching.rows)
+    lines += describe_forecast(planned, Flops.of(job.chain), limits, job.batching.batch_size, job.batching.group_size)
     if job.teacher:
         lines.append(
             "That leaves out the teacher: its forward pass, its weights in host memory, and its head on the GPU."

@@ -202,7 +202,9 @@ def _describe(job: Prepared, engine: Engine) -> None:
         placement = "\n".join(describe_rank(engine.planned, rank, on_gpu=on_gpu, lora=lora))
         log.info("%s\n  CPU          %s", placement, kernels[rank])
     if engine.planned.forecast:
-        lines = describe_forecast(engine.planned, Flops.of(job.chain), limits, job.batching.batch_size)
+        lines = describe_forecast(
+            engine.planned, Flops.of(job.chain), limits, job.batching.batch_size, job.batching.group_size
+        )
         log.info("%s", "\n".join(lines))
 
 

@@ -160,10 +160,15 @@ def describe_losses(shares: Mapping[Delay, float]) -> str:
     return ", ".join(f"{share:.1%} to {_DELAYS[delay]}" for delay, share in shares.items())
 
 
-def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size: int) -> Iterator[str]:
-    """Yields lines on the predicted speed, the bottleneck and its remedies, for rows that all have the full length."""
+def describe_forecast(
+    planned: Planned, flops: Flops, limits: Limits, batch_size: int, group_size: int = 1
+) -> Iterator[str]:
+    """Yields lines on the predicted speed, the bottleneck and its remedies, for rows that all have the full length.
+
+    `batch_size` counts groups of `group_size` rows.
+    """
     assert planned.forecast is not None
-    tokens = batch_size * limits.length
+    tokens = batch_size * group_size * limits.length
     seconds, shares = planned.step_seconds, lost_shares(planned.forecast)
     del shares[Delay.LAUNCHES]  # the layers' times include them
     step_flops = flops.step(tokens, tokens * limits.length)
@@ -174,9 +179,9 @@ def describe_forecast(planned: Planned, flops: Flops, limits: Limits, batch_size
     worst = max(shares, key=lambda delay: shares[delay])
     delay = worst if shares[worst] > _NOTABLE else None
     bottleneck = _DELAYS[delay] if delay else "compute"
-    yield _line("bottleneck", f"{bottleneck}. To go faster: {_remedies(planned, delay, limits.rows)}")
+    yield _line("bottleneck", f"{bottleneck}. To go faster: {_remedies(planned, delay, limits.rows // group_size)}")
     if delay in (Delay.TRANSFERS, Delay.DISK) and planned.planner.rounds == 1:
-        hiding = planned.micro_batches_to_hide_uploads * limits.rows * planned.planner.owners.replicas
+        hiding = planned.micro_batches_to_hide_uploads * limits.rows * planned.planner.owners.replicas // group_size
         if hiding > batch_size:
             what = "the disk" if delay is Delay.DISK else "the weights' uploads"
             yield _line("", f"a train.batch_size of about {hiding} would hide {what} behind compute")
