@@ -19,7 +19,7 @@ from framework.engine.engine import Engine
 from framework.errors import require
 from framework.job.checkpoint_manager import CheckpointManager
 from framework.job.folder import STOP
-from framework.job.other_models.passes import Passes
+from framework.job.other_models.passes import JobPasses
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared
 from framework.ops.device import reserved_memory
@@ -63,7 +63,7 @@ class Loop:
     reporters: Sequence[Reporter]
     output: OutputFolder
     evaluated: int  # the last step that an earlier launch has evaluated
-    passes: tuple[Passes, Passes]  # over the training rows and the held-out ones
+    passes: tuple[JobPasses, JobPasses]  # over the training rows and the held-out ones
 
     def run(self, progress: Progress) -> Progress:
         """Trains from `progress` to the end, or until the job is told to stop. Returns how far it has come."""

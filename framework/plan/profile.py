@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from framework.plan.matrices import Shape, deal, newton_schulz_flops, scratch_bytes
 from framework.plan.ownership import Owners
+from framework.plan.passes.matrices import Shape, deal, newton_schulz_flops, scratch_bytes
 from framework.plan.saving import PARTIAL, Saving
 from framework.sizes import round_up
 

@@ -19,11 +19,11 @@ from framework.plan.profile import Profile
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.saving import Saving
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
-from framework.plan.workers import search_workers
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
 from framework.profiling.planning import Planned, first_that_fits, planners_for
+from framework.profiling.search_workers import search_workers
 from framework.profiling.settings import Settings
 from framework.profiling.stopwatch import TimingCache
 

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -27,21 +26,26 @@ from framework.plan.passes.spilling import bytes_spared, spillable
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
 from framework.plan.plugins.plugin import blaming_programs
-from framework.plan.profile import Cost, LayerProfile, Passes, Profile, Rates
+from framework.plan.profile import Profile, Rates
 from framework.plan.rounds import require_within_limit, round_sizes
-from framework.plan.saving import Saving
 from framework.plan.simulator import simulate
 from framework.plan.timeline import Timeline
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
+from framework.profiling.levels import (
+    costs_alike,
+    has_room_to_keep,
+    merged_profile,
+    scaled_like_head,
+    unmeasured_levels,
+    without_unmeasured_parts,
+)
 from framework.profiling.rates import measure_disk, measure_newton_schulz, measure_rates
 from framework.profiling.settings import Settings
 from framework.sizes import count_of
 
 log = logging.getLogger(__name__)
-
-_NEAR = 0.1  # how far an estimate of keeping may be off before the search is repeated
 
 Placed = TypeVar("Placed")
 
@@ -208,10 +212,10 @@ def _measure_and_assign_owners(
     with world.together(), budget.explaining_out_of_memory(device_budget):
         layers = list(range(chain.head + 1)) if choosing_owners else planner.owners.layers_of(world.rank)
         # Blocks that will never be recomputed need no graphs for that.
-        may_keep_all = world.depth == 1 and settings.swap.name == "auto" and _has_room_to_keep(planner, device_budget)
+        may_keep_all = world.depth == 1 and settings.swap.name == "auto" and has_room_to_keep(planner, device_budget)
         blocks = profile.blocks_of(layers) if may_keep_all else []
         profile = profiler.run(profile, [layer for layer in layers if layer not in blocks])
-        profile = _scaled_like_head(planner.profile, profile, blocks)
+        profile = scaled_like_head(planner.profile, profile, blocks)
     held_memory(device)
     if settings.optimizer.is_muon:
         claim_workspace(device)
@@ -223,28 +227,9 @@ def _measure_and_assign_owners(
                 rates = replace(rates, newton_schulz=measure_newton_schulz(world))
             if settings.swap.disk:
                 rates = replace(rates, disk=measure_disk(world, Path(settings.swap.disk)))
-    profile = _merged_profile(world, profile, layers)
+    profile = merged_profile(world, profile, layers)
     first_rank_rates = world.gather(rates)[0]  # so that all ranks choose the same owners
     return planners_for(profile, settings, world.depth, world.replicas, first_rank_rates), profiler, rates
-
-
-def _has_room_to_keep(planner: Planner, device_budget: int | None) -> bool:
-    """Whether the device holds, by estimate, all weights and fp32 gradients beside a micro-batch's activations."""
-    profile = planner.profile
-    if not device_budget or profile.pooled or not profile.layers[1].partial:
-        return False
-    weights = sum(bundle.weight_bytes + bundle.decoded_bytes for bundle in profile.bundles)
-    gradients = sum(4 * bundle.count for bundle in profile.bundles if bundle.trainable)
-    return weights + gradients + sum(layer.kept_bytes for layer in profile.layers) < device_budget
-
-
-def _scaled_like_head(estimated: Profile, measured: Profile, blocks: Sequence[int]) -> Profile:
-    """Corrects the blocks' estimated times by as much as the head's turned out to be off."""
-    layers = list(measured.layers)
-    for block in blocks:
-        slower = sum(measured.layers[-1].recomputing) / sum(estimated.layers[-1].recomputing)
-        layers[block] = layers[block].scaled(slower)
-    return replace(measured, layers=tuple(layers))
 
 
 def _choose_placements(
@@ -282,14 +267,13 @@ def _choose_placements(
     earlier = [settings.earlier.placements[world.position]] if settings.earlier else []
     planner, (room, placement) = first_that_fits(planners, lambda planner: choose(planner, *earlier), fits_host)
     blocks = profile.blocks_of(layers)
-    # Each level of saving compiles graphs of its own, so it is estimated until a placement uses it.
-    while levels := _unmeasured_levels(world, profiler, blocks, [placement, *earlier]):
+    while levels := unmeasured_levels(world, profiler, blocks, [placement, *earlier]):
         guessed = profile
         with world.together(), budget.explaining_out_of_memory(device_budget):
             for level in levels:
                 profile = profiler.run(profile, blocks, level)
-        profile = _merged_profile(world, _without_unmeasured_parts(profile, profiler, blocks), layers)
-        unchanged = [placement] if _costs_alike(guessed, profile, levels) else []
+        profile = merged_profile(world, without_unmeasured_parts(profile, profiler, blocks), layers)
+        unchanged = [placement] if costs_alike(guessed, profile, levels) else []
         planner = replace(planner, profile=profile)
         room, placement = choose(planner, *earlier, *unchanged)
 
@@ -300,24 +284,6 @@ def _choose_placements(
     if settings.earlier and settings.earlier != planned.arrangement:
         log.warning("The checkpoint's placement no longer fits, so results may differ by rounding.")
     return planned
-
-
-def _unmeasured_levels(
-    world: World, profiler: LayerProfiler, blocks: Sequence[int], placements: Sequence[Placement]
-) -> list[Saving]:
-    """Returns the levels of saving that some rank's placements use, and that it has not measured."""
-    used = {(block, placement.saving(block)) for block in blocks for placement in placements}
-    by_rank = world.gather([saving for block, saving in used if not profiler.has_measured(block, saving)])
-    return [level for level in Saving if any(level in levels for levels in by_rank)]
-
-
-def _without_unmeasured_parts(profile: Profile, profiler: LayerProfiler, blocks: Sequence[int]) -> Profile:
-    """Stops offering the partial levels that were not chosen at first, or a start might compile every one in turn."""
-    layers = list(profile.layers)
-    for block in blocks:
-        partial = tuple(offer for offer in layers[block].partial if profiler.has_measured(block, offer[0]))
-        layers[block] = replace(layers[block], partial=partial)
-    return replace(profile, layers=tuple(layers))
 
 
 def tightest(rooms: Sequence[Room]) -> Room:
@@ -332,35 +298,6 @@ def tightest(rooms: Sequence[Room]) -> Room:
         host=least(room.host for room in rooms),
         spill_above=least(room.spill_above for room in rooms),
         workspace=max(room.workspace for room in rooms),
-    )
-
-
-def _merged_profile(world: World, profile: Profile, measured: Sequence[int]) -> Profile:
-    """Averages the ranks' measurements into one profile for all.
-
-    Like layers stay exactly alike, so that noise does not break up a loop.
-    """
-    reports = world.gather({layer: profile.layers[layer] for layer in measured})
-
-    def mean(costs: list[Cost]) -> Cost:
-        passes = Passes(*map(statistics.fmean, zip(*(cost.passes for cost in costs), strict=True)))
-        return Cost(passes, max(cost.kept_bytes for cost in costs))
-
-    def merged(layer: int) -> LayerProfile:
-        seen = [report[layer] for report in reports if layer in report]
-        costs = {level: mean([report.cost(level) for report in seen]) for level in seen[0].costs}
-        return replace(seen[0].with_costs(costs), decoding=statistics.fmean(report.decoding for report in seen))
-
-    return replace(profile, layers=tuple(map(merged, range(len(profile.layers)))))
-
-
-def _costs_alike(guessed: Profile, measured: Profile, levels: Sequence[Saving]) -> bool:
-    """Whether the guess was so near that a second search would not be worth its seconds."""
-    return all(
-        math.isclose(a.cost(level).kept_bytes, b.cost(level).kept_bytes, rel_tol=_NEAR)
-        and math.isclose(sum(a.cost(level).passes), sum(b.cost(level).passes), rel_tol=_NEAR)
-        for a, b in zip(guessed.layers, measured.layers, strict=True)
-        for level in levels
     )
 
 

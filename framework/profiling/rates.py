@@ -19,7 +19,7 @@ from framework.ops.arithmetic import Coefficients
 from framework.ops.device import use_in_this_thread
 from framework.ops.newton_schulz import Products, orthogonalize_
 from framework.ops.streams import Stream
-from framework.plan.matrices import newton_schulz_flops
+from framework.plan.passes.matrices import newton_schulz_flops
 from framework.plan.profile import Rates
 from framework.plan.program import Channel
 from framework.profiling.stopwatch import TimingCache, seconds_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from framework.plan.matrices import deal
+from framework.plan.passes.matrices import deal
 from framework.plan.profile import ALIGNMENT, shard_length
 from framework.sizes import round_up
 

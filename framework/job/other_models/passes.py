@@ -27,7 +27,7 @@ _FINDER = LogProbs()
 
 
 @dataclass(frozen=True)
-class Passes:
+class JobPasses:
     """An objective's `OtherPasses` for one data set."""
 
     job: Prepared
@@ -68,20 +68,20 @@ class Passes:
         return torch.from_numpy(row.input_ids).long(), torch.from_numpy(row.labels).long()
 
 
-def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[Passes, Passes]:
+def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[JobPasses, JobPasses]:
     """Returns the passes for training and for evaluation, and first runs the reference model if they need that."""
     seed = job.config.train.seed if job.config.data.shuffle else None
-    both = Passes(job, job.corpus.train, seed), Passes(job, job.corpus.held_out)
+    both = JobPasses(job, job.corpus.train, seed), JobPasses(job, job.corpus.held_out)
     if not job.objective.needs_reference or (job.origin.adapter and not job.other_model):
         return both
     model, batching = job.other_model or FrozenModel(job.chain, job.origin), job.batching
     facts = facts_of(model) | {"batching": batching}
 
-    def with_table(passes: Passes) -> Passes:
+    def with_table(passes: JobPasses) -> JobPasses:
         order = {"rows": passes.rows.digest, "seed": passes.seed}
         return replace(passes, table=ReferenceTable(world, 2 * len(passes.rows), facts | order))
 
-    def first_epoch(passes: Passes, rows: Dealt, steps: int) -> Iterator[list[MicroBatch]]:
+    def first_epoch(passes: JobPasses, rows: Dealt, steps: int) -> Iterator[list[MicroBatch]]:
         for step in itertools.islice(batching.steps(rows, len(rows), passes.seed), steps):
             yield [*step.batches, *(passes.mismatched(step.batches) if job.objective.needs_mismatched else ())]
 

@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import os
-from framework.plan.workers import search_workers
+from framework.profiling.search_workers import search_workers
 
 print(search_workers(2).submit(abs, -3).result(), flush=True)
 os._exit(0)
