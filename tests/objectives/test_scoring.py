@@ -17,7 +17,7 @@ from tests.support.scoring import ScoringJob
 
 OBJECTIVES = ("reward", "classify")
 LAYOUTS = {"one rank": (1, 1), "a pipeline": (2, 1), "replicas": (2, 2)}
-QUICK = {("reward", False, "one rank"), ("classify", True, "one rank"), ("reward", False, "replicas")}
+QUICK = {("reward", False, "one rank"), ("classify", True, "one rank")}
 
 
 def slow(*values):
