@@ -41,7 +41,7 @@ def test_the_trainer():
     assert parameters(framework.Trainer) == (
         "model optimizer example * loss=None count=None blocks=None micro_batch_size=None clip_norm=None "
         "precision=None compile=None swap='auto' gpu_memory=None host_memory=None schedule='looped' replicas=1 "
-        "device='auto' share_gpu=False numa_bind=None"
+        "device='auto' share_gpu=False numa_bind=None objective=None"
     )
     assert members(framework.Trainer) == {
         "rank": None,
