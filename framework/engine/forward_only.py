@@ -15,18 +15,26 @@ from framework.profiling.settings import Settings
 
 
 @contextlib.contextmanager
-def forward_only(chain: Chain, weights: Weights, finder: Objective, world: World, like: Settings) -> Iterator[Engine]:
+def forward_only(
+    chain: Chain, weights: Weights, finder: Objective, world: World, like: Settings, with_head: bool = True
+) -> Iterator[Engine]:
     """Loads the model, and yields an engine for `Engine.find`.
 
-    It has the shapes and budgets of the training that it is `like`, and takes as little of the GPU as it can.
+    It has the shapes and budgets of the training that it is `like`, and keeps nothing on the GPU but its slots.
     """
     swap = SwapConfig("prefetch", like.swap.gpu_memory, like.swap.host_memory, disk=like.swap.disk)
-    settings = Settings(like.limits, swap=swap, seed=like.seed, trains=False)
+    settings = Settings(like.limits, swap=swap, seed=like.seed, trains=False, host_to_leave=like.host_to_leave)
     # The chain may be the one that is about to be trained, which needs its optimizer state only then.
     bundles = chain.bundles
-    chain.bundles = [replace(bundle, layout=replace(bundle.layout, trainable=False)) for bundle in bundles]
+    used = [bundle for bundle in bundles if with_head or bundle.layers != (chain.head,)]
+    chain.bundles = [replace(bundle, layout=replace(bundle.layout, trainable=False)) for bundle in used]
     try:
-        with contextlib.closing(build_engine(chain, finder, weights, world, settings)) as engine:
+        engine = build_engine(chain, finder, weights, world, settings)
+        with contextlib.ExitStack() as on_failure:
+            # After a failure the other ranks may be anywhere, and closing the links to them could hang.
+            on_failure.callback(engine.close if world.size == 1 else engine.release_disk)
             yield engine
+            on_failure.pop_all()
+        engine.close()
     finally:
         chain.bundles = bundles

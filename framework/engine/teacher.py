@@ -1,6 +1,7 @@
 """The teacher in distillation."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,7 +16,10 @@ from framework.model.hf.origin import Weights
 from framework.model.tensors import aliases, in_mode, substituted
 from framework.model.tokens import TokenChain
 from framework.objectives.distillation import LastStates
+from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.settings import Settings
+
+_SLOTS = 3  # for blocks: the one that runs, and two ahead
 
 
 class StreamedTeacher:
@@ -27,13 +31,24 @@ class StreamedTeacher:
         self._head: dict[str, Tensor] = {}
 
     @contextlib.contextmanager
-    def loaded(self, weights: Weights, world: World, settings: Settings) -> Iterator[Settings]:
+    def loaded(self, weights: Weights, student: TokenChain, world: World, settings: Settings) -> Iterator[Settings]:
         """Loads the teacher, before the student is planned. Yields the student's settings, with room for its passes."""
         with world.together():
             self._keep_head({name: value for names in self._head_names() for name, value in weights(names)})
-        with forward_only(self._chain, weights, LastStates(), world, settings) as self._engine:
+        like = replace(settings, host_to_leave=_most_on_host(student, settings) // world.size)
+        with forward_only(self._chain, weights, LastStates(), world, like, with_head=False) as self._engine:
             yield replace(settings, least_workspace=self._engine.planned.workspace.large)
         self._head = {}
+
+    def device_bytes(self, tokens: int) -> int:
+        """Estimates what it holds of a GPU, for a step of so many tokens: its head, its slots and its hidden states."""
+        chain, sizes = self._chain, [0] * (self._chain.head + 1)
+        for bundle in chain.bundles:
+            for layer in bundle.layers:
+                sizes[layer] += bundle.layout.count * bundle.layout.dtype.itemsize
+        boundary = chain.structure.inputs[chain.head]
+        states = tokens * math.prod(boundary.features) * boundary.dtype.itemsize
+        return sizes[0] + _SLOTS * max(sizes[1:-1]) + sizes[-1] + 2 * states
 
     def states(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         assert self._engine is not None
@@ -58,3 +73,10 @@ class StreamedTeacher:
         chain, tied = self._chain, aliases(self._chain.model)
         for name, value in weights.items():
             self._head |= dict.fromkeys(tied[name], value.to(chain.device, chain.parameters[name].dtype, copy=True))
+
+
+def _most_on_host(student: TokenChain, settings: Settings) -> int:
+    """Returns the host memory that the student may need on all ranks together: its state, and every saved input."""
+    profile = estimated_profile(student, settings.limits, Hardware(), settings.optimizer)
+    inputs = settings.limits.micro_batches * sum(layer.input_bytes for layer in profile.layers)
+    return inputs + sum(bundle.state_bytes for bundle in profile.bundles)

@@ -146,6 +146,11 @@ def prepare(
             log.info("%s", packed_train.description)
     elif target.device.type == "cuda" and config.model.kernels:
         avoid_masks(chain, longest)
+    other = FrozenModel.open(config, chain, shape, exported_tokenizer)
+    teacher = StreamedTeacher(other.chain) if other and config.objective.teacher else None
+    if teacher and target.budget:  # the student's micro-batch must fit beside it
+        tokens = shape.rows * shape.length // config.parallel.data
+        target = replace(target, budget=max(target.budget - teacher.device_bytes(tokens), 1))
     _tile_if_needed(config, chain, shape, target)
     if precision == "fp8":
         chain.casts = use_fp8(chain.blocks, target.on_gpu, chain.compiled)
@@ -157,8 +162,6 @@ def prepare(
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
     try_model_files(contents)
-    other = FrozenModel.open(config, chain, batching, exported_tokenizer)
-    teacher = StreamedTeacher(other.chain) if other and config.objective.teacher else None
     objective = objective_of(config.objective, chain.compiled, teacher)
     data_parts = corpus, rows[0], rows[1], batching
     return Prepared(config, chain, objective, origin, contents, *data_parts, arrangement, other, teacher)

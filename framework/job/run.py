@@ -84,6 +84,8 @@ def run(config: Config, world: World) -> Path:
             may_pack = not could_not_pack(past.identity)
             job = prepare(replace(config, output_dir=str(past.folder)), target, earlier, may_pack)
             job.origin.weights()  # which refuses files that do not match the model
+            if job.other_model:
+                job.other_model.origin.weights()
             identity = identity_of(job)
             finished = _check_past(job, identity, past)
             if world.rank == 0 and not finished:
@@ -147,7 +149,7 @@ def _train(
     training, evaluation = passes_for(job, world, last_of(job, past.progress).rows)
     settings = job.settings
     if job.teacher and job.other_model:
-        settings = stack.enter_context(job.teacher.loaded(job.other_model.origin.weights(), world, settings))
+        settings = stack.enter_context(job.teacher.loaded(job.other_model.origin.weights(), job.chain, world, settings))
     engine = build_engine(job.chain, job.objective, manager.first_weights, world, settings)
     stack.callback(engine.release_disk)  # after a failure too, when the rest is left for the exit to free
     if any(plan.training.placement.on_disk for plan in engine.planned.plans):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import InitVar, dataclass, fields
+from typing import Any
 
 from framework.errors import require, require_choice
 from framework.plan.plugins.plugin import Plugin, plugin_of
@@ -66,28 +67,26 @@ class ObjectiveConfig:
         if plugin is None:
             require_choice("objective", self.name, tuple(OBJECTIVES))
         used = ("reference",) if plugin else OBJECTIVES[self.name][1]
-        for key, value in self.given.items():
+        for key in self.given:
             require(key in used, f"objective.{key} has no effect with objective={self.name}")
-            fine = value != "" if isinstance(value, str) else 0 <= value < math.inf
-            require(fine, f"objective.{key} is {value!r}, but must be {'given' if value == '' else '0 or more'}")
         require(
             self.name != "distill" or self.teacher, "objective=distill needs objective.teacher, a folder or hub name"
         )
-        check_ranges(self.beta, self.label_smoothing, self.loss, self.temperature)
+        check_ranges(**self.given)
         if self.teacher_quantize is not None:
             require_choice("objective.teacher_quantize", self.teacher_quantize, ("nf4", "mxfp4", "fp8"))
 
 
-def check_ranges(
-    beta: float | None = None,
-    label_smoothing: float | None = None,
-    loss: str | None = None,
-    temperature: float | None = None,
-) -> None:
+def check_ranges(**keys: Any) -> None:
     """Refuses values that no objective takes. The objectives call it too, since the `Trainer` has no config."""
-    for key, value in (("beta", beta), ("temperature", temperature)):
-        require(value is None or 0 < value < math.inf, f"objective.{key} is {value}, but must be above 0")
-    smoothing = label_smoothing or 0
-    require(0 <= smoothing < 0.5, f"objective.label_smoothing is {smoothing}, but must be from 0 to below 0.5")
-    require_choice("objective.loss", loss or "sigmoid", ("sigmoid", "ipo", "hinge"))
-    require(loss in (None, "sigmoid") or not smoothing, "objective.label_smoothing needs the sigmoid loss")
+    for key, value in keys.items():
+        if isinstance(value, str):
+            require(value, f"objective.{key} is empty")
+        elif key in ("beta", "temperature"):
+            require(0 < value < math.inf, f"objective.{key} is {value}, but must be above 0")
+        else:
+            require(0 <= value < math.inf, f"objective.{key} is {value}, but must be 0 or more")
+    smoothing, loss = keys.get("label_smoothing", 0), keys.get("loss", "sigmoid")
+    require(smoothing < 0.5, f"objective.label_smoothing is {smoothing}, but must be below 0.5")
+    require_choice("objective.loss", loss, ("sigmoid", "ipo", "hinge"))
+    require(loss == "sigmoid" or not smoothing, "objective.label_smoothing needs the sigmoid loss")

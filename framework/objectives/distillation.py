@@ -46,7 +46,7 @@ class Distillation(Supervised):
     """The divergence at a `temperature`, times its square, plus `sft_weight` times the targets' cross-entropy."""
 
     def __init__(self, teacher: Teacher, compiled: bool, temperature: float = 1.0, sft_weight: float = 0.0) -> None:
-        check_ranges(temperature=temperature)
+        check_ranges(temperature=temperature, sft_weight=sft_weight)
         super().__init__(compiled)
         self.teacher = teacher
         self._divergence = OverTokens(functools.partial(_divergence, temperature, sft_weight), compiled)
@@ -57,6 +57,10 @@ class Distillation(Supervised):
 
     def for_profiling(self, feed: TokenFeed) -> TokenFeed:
         return replace(feed, teacher_states=self.teacher.made_up_states(len(feed.targets)))
+
+    @property
+    def _is_compiled(self) -> bool:
+        return self._divergence.is_compiled
 
     def _loss(
         self, feed: TokenFeed, chunk: slice, scale: Tensor | None, logits: Tensor

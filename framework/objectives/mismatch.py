@@ -13,9 +13,13 @@ Tokens = tuple[Tensor, Tensor]  # a sequence's ids and labels
 
 
 def partner_of(number: int, count: int, batch_size: int) -> int:
-    """Returns the row whose reply this one takes: the one before it, going round within each `batch_size` rows."""
-    first = number - number % batch_size
-    return number - 1 if number > first else min(first + batch_size, count) - 1
+    """Returns the row whose reply this one takes: the one before it, going round within each `batch_size` rows.
+
+    A row that would be alone there takes a neighbour's all the same, since its own would tell nothing.
+    """
+    window = max(batch_size, 2)
+    last = min(number - number % window + window, count) - 1
+    return last if number % window == 0 and last > number else (number - 1) % count
 
 
 def joined(prompted: Tokens, replying: Tokens, length: int) -> Tokens:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ class _WithSftTerm(SequenceObjective):
     """Adds `sft_weight` times the cross-entropy of the chosen replies, as a mean over all their tokens in the step."""
 
     beta: float
+    _: KW_ONLY
     label_smoothing: float = 0.0
     sft_weight: float = 0.0
 
@@ -31,7 +32,7 @@ class _WithSftTerm(SequenceObjective):
     step_values = ("pairs_per_token",)
 
     def __post_init__(self) -> None:
-        check_ranges(self.beta, self.label_smoothing)
+        check_ranges(**vars(self))
 
     def before_step(self, batches: Sequence[MicroBatch], passes: OtherPasses) -> Sequence[MicroBatch]:
         tokens = sum(map(_chosen_targets, batches))
@@ -54,9 +55,6 @@ class DPO(_WithSftTerm):
     loss: str = "sigmoid"
 
     needs_reference = True
-
-    def __post_init__(self) -> None:
-        check_ranges(self.beta, self.label_smoothing, self.loss)
 
     def losses(self, scored: Scored) -> Losses:
         rewards = self.beta * scored.log_ratios
@@ -90,7 +88,7 @@ class ORPO(SequenceObjective):
     figures = _FIGURES
 
     def __post_init__(self) -> None:
-        check_ranges(self.beta)
+        check_ranges(**vars(self))
 
     def losses(self, scored: Scored) -> Losses:
         means = scored.log_probs / scored.lengths
@@ -117,7 +115,7 @@ class KTO(SequenceObjective):
     step_values = ("kl",)
 
     def __post_init__(self) -> None:
-        check_ranges(self.beta)
+        check_ranges(**vars(self))
 
     def before_step(self, batches: Sequence[MicroBatch], passes: OtherPasses) -> Sequence[MicroBatch]:
         if not batches:

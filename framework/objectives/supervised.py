@@ -18,7 +18,7 @@ class Supervised(Objective[TokenChain, TokenFeed]):
         self._cross_entropy = CrossEntropy(compiled)
 
     def score(self, chain: TokenChain, feed: TokenFeed, hidden: Tensor) -> Score:
-        chunks = chunks_of(chain, feed, self._cross_entropy.is_compiled)
+        chunks = chunks_of(chain, feed, self._is_compiled)
         losses = [self._loss(feed, chunk, None, logits_of(chain, feed, hidden, chunk))[0] for chunk in chunks]
         return Score(summed(losses, chain.device))
 
@@ -33,10 +33,14 @@ class Supervised(Objective[TokenChain, TokenFeed]):
     ) -> Score:
         gradient.zero_()
         losses = []
-        for chunk in chunks_of(chain, feed, self._cross_entropy.is_compiled):
+        for chunk in chunks_of(chain, feed, self._is_compiled):
             loss = functools.partial(self._loss, feed, chunk, scale)
             losses.append(backpropagate(chain, feed.positions[chunk], hidden, gradient, accumulate, loss))
         return Score(summed(losses, chain.device))
+
+    @property
+    def _is_compiled(self) -> bool:
+        return self._cross_entropy.is_compiled
 
     def _loss(
         self, feed: TokenFeed, chunk: slice, scale: Tensor | None, logits: Tensor

@@ -187,6 +187,11 @@ def recompile_limit(graphs: int) -> contextlib.AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=graphs)
 
 
+def constant_floats() -> contextlib.AbstractContextManager[None]:
+    """Keeps a float that is another just now from becoming an input of every later graph."""
+    return torch._dynamo.config.patch(specialize_float=True)
+
+
 def compile_with_backward(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
     """Compiles a graph with Inductor, and its backward graph too.
 

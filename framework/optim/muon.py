@@ -21,7 +21,7 @@ from torch import Tensor
 from framework.ops.newton_schulz import Products, orthogonalize_
 from framework.optim.adamw import AdamW, Update
 from framework.optim.config import OptimizerConfig
-from framework.plan import matrices
+from framework.plan.passes import matrices
 from framework.store.layout import Entry
 from framework.store.state import State
 

@@ -242,7 +242,7 @@ class LayerProfiler:
 
         def forward() -> None:
             if layer != chain.head:
-                chain.casts.prepare(layer)
+                chain.casts.prepare(layer, calls_block=self._trains)  # a pass without gradients is in bf16
                 output.copy_(chain.forward(layer, feed, hidden, saving is not Saving.NOTHING, saving))
                 feed.loads.clear()
                 if saving is not Saving.NOTHING:

@@ -252,7 +252,9 @@ def _choose_placements(
         temporaries = profiler.workspace(layers, planner.micro_batches, settings.least_workspace).total
         workspace = held_memory(device) + temporaries if device.type == "cuda" else 0
         # Anew each time, since compiling makes the process grow.
-        spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile) if settings.swap.disk else None
+        spill_above = None
+        if settings.swap.disk:
+            spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile) - settings.host_to_leave
         local_room = Room(device_budget, workspace, host, rates, device.type == "cpu", spill_above)
         room = tightest(world.gather_replicas(local_room))
         policy = settings.swap.policy

@@ -24,6 +24,7 @@ class Settings:
     earlier: Arrangement | None = None  # a checkpoint's, to be repeated where it fits
     trains: bool = True  # if not, only forward passes are measured and planned, as for a reference model
     least_workspace: int = 0  # for the temporaries of another engine, whose passes come between this one's steps
+    host_to_leave: int = 0  # on each rank, for an engine that is made later. So much more goes to `swap.disk`
 
     def __post_init__(self) -> None:
         require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")

@@ -13,7 +13,7 @@ from framework.model.batch import IGNORE
 from framework.model.tokens import TokenChain
 from framework.objectives.outputs import Outputs
 from framework.trainer.batches import LABELS, TokenDealer
-from framework.trainer.sequences import REFERENCE, numbered, reference_of, tokens_of, trains_only_lora
+from framework.trainer.sequences import REFERENCE, numbered, reference_of, tokens_of
 from framework.trainer.setup import Setup
 
 
@@ -49,13 +49,12 @@ def with_reference(setup: Setup, batch: Any) -> dict[str, Any]:
     batch = {key: value for key, value in batch.items() if key != REFERENCE}
     dealt = setup.deal(batch)
     with _running(setup, dealt):
-        has_adapters = trains_only_lora(engine.chain.model)
         require(
-            has_adapters or engine.steps == 0,
+            passes.began_as_base or engine.steps == 0,
             "The model has been trained, so it is no longer the reference. Call `with_reference` before the first "
             "step, and before `load`.",
         )
-        reference = reference_of(dealt, passes, passes.reference if has_adapters else passes.log_probs)
+        reference = reference_of(dealt, passes, passes.reference if engine.steps else passes.log_probs)
     return batch | {REFERENCE: reference}
 
 

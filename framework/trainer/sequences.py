@@ -37,6 +37,7 @@ class SequenceDealer(TokenDealer):
             is_verdict if self.objective.rows == VERDICTS else labels is None,
             f"A batch's {DESIRABLE!r} is a boolean for each row, and only for an objective such as KTO",
         )
+        require(rows.size > 1 or not self.objective.needs_mismatched, "KTO needs at least two rows in a batch")
         shape = rows.size, 1 + self.objective.needs_mismatched
         require(
             reference is None or getattr(reference, "shape", None) == shape,
@@ -79,6 +80,7 @@ class BatchPasses:
 
     engine: Engine
     multiple: int  # that lengths are padded to
+    began_as_base: bool  # whether the model without its adapters is the one that training began from
 
     def log_probs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         return self.engine.find(batches, _FINDER)
@@ -87,9 +89,9 @@ class BatchPasses:
         if all(REFERENCE in sequences_of(batch).values for batch in batches):
             return [sequences_of(batch).values[REFERENCE] for batch in batches]
         require(
-            trains_only_lora(self.engine.chain.model),
+            self.began_as_base,
             "The objective needs a reference. Before the first step, pass every batch through "
-            "`Trainer.with_reference`. Only a model that trains nothing but plain LoRA adapters does without.",
+            "`Trainer.with_reference`. Only a model that trains nothing but new, plain LoRA adapters does without.",
         )
         with adapters_off(self.engine.chain.model):
             return self.log_probs(batches)
@@ -113,12 +115,14 @@ def reference_of(batches: Sequence[MicroBatch], passes: BatchPasses, find: Calla
     return torch.stack([torch.cat(find(each)) for each in kinds], 1)
 
 
-def trains_only_lora(model: nn.Module) -> bool:
-    """Whether scaling the adapters to zero gives the model that training began from."""
+def is_its_base(model: nn.Module) -> bool:
+    """Whether the model trains only LoRA adapters that add nothing yet, so that scaling them to zero restores it."""
     layers = [module for module in model.modules() if is_lora_layer(module)]
     variants: list[Mapping[str, Any]] = [getattr(layer, "lora_variant", {}) for layer in layers]  # such as DoRA
-    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    return bool(layers) and not any(variants) and all(".lora_A." in name or ".lora_B." in name for name in trained)
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    if not layers or any(variants) or not all(".lora_A." in name or ".lora_B." in name for name in trained):
+        return False
+    return not any(weight.any() for name, weight in model.named_parameters() if ".lora_B." in name)
 
 
 def _rows_of(batch: MicroBatch) -> list[Tokens]:

@@ -39,7 +39,7 @@ from framework.trainer.borrowing.access import Access
 from framework.trainer.borrowing.borrowed_model import BorrowedModel, without_shortcuts
 from framework.trainer.opening import Opened, TrainerOptions, open_chain
 from framework.trainer.process import entered
-from framework.trainer.sequences import BatchPasses, SequenceDealer, tokens_of
+from framework.trainer.sequences import BatchPasses, SequenceDealer, is_its_base, tokens_of
 from framework.trainer.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -56,10 +56,11 @@ class Setup:
     supervisor: Supervisor
     contents: Contents | None  # of an export, if the model is one of transformers'
     closing: ExitStack
+    began_as_base: bool = False
 
     @property
     def passes(self) -> BatchPasses:
-        return BatchPasses(self.engine, getattr(self.opened.dealer, "multiple", 1))
+        return BatchPasses(self.engine, getattr(self.opened.dealer, "multiple", 1), self.began_as_base)
 
     def model_inputs(self, batch: Any) -> ModuleBatch:
         """Returns the batch without what only the objective reads."""
@@ -83,6 +84,7 @@ class Setup:
 def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBatch, options: TrainerOptions) -> Setup:
     """Joins the ranks, borrows the module, and builds its engine. If this fails, the module is as it was."""
     borrowed = BorrowedModel(model)
+    began_as_base = options.objective is not None and is_its_base(model)
     given = Given(optimizers, borrowed.parameters)
     borrowed.require_trainable(given.names)
     with ExitStack() as stack:
@@ -114,7 +116,7 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
         exports = isinstance(model, transformers.PreTrainedModel) and not borrowed.packings
         contents = Contents(model, untrained=functools.partial(_unreached, chain, borrowed)) if exports else None
         supervisor = Supervisor(engine, borrowed, access, opened)
-        return Setup(engine, borrowed, opened, access, supervisor, contents, stack.pop_all())
+        return Setup(engine, borrowed, opened, access, supervisor, contents, stack.pop_all(), began_as_base)
 
 
 def _settings(opened: Opened, options: TrainerOptions, world: World) -> Settings:
@@ -136,11 +138,14 @@ def _with_teacher(
         require(not getattr(distill.teacher, "is_quantized", False), "Only the command line takes a quantized teacher")
         copied = skeleton(copy.deepcopy(distill.teacher.config), distill.teacher.dtype).requires_grad_(False)
         chain, values = TokenChain(copied, world.device, student.compiled), distill.teacher.state_dict()
+        require(
+            chain.parameters.keys() <= values.keys(), "The teacher has adapters or other changes. Merge them first."
+        )
         sizes = chain.vocabulary, student.vocabulary
         require(sizes[0] == sizes[1], f"The teacher has {sizes[0]:,} tokens, but the model has {sizes[1]:,}")
         teacher = StreamedTeacher(chain)
         objective = Distillation(teacher, student.compiled, distill.temperature, distill.sft_weight)
-    loaded = teacher.loaded(lambda names: [(name, values[name]) for name in names], world, settings)
+    loaded = teacher.loaded(lambda names: [(name, values[name]) for name in names], student, world, settings)
     return objective, stack.enter_context(loaded)
 
 

@@ -11,6 +11,7 @@ from framework.distributed.world import World
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError
 from framework.job.compose import compose, to_yaml
+from framework.objectives.mismatch import partner_of
 from framework.objectives.sequences import LogProbs
 from tests.support.launching import ROOT, assert_same_tensors, figures, metrics, run_here, run_on
 from tests.support.preferences import job_words, other_model, train_plainly
@@ -101,6 +102,20 @@ def test_with_a_gpus_defaults(tmp_path, case, lora, warnings_logged):
         keys = theirs.keys() & {"loss", "grad_norm", "eval_loss"}
         assert {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys}, rel=0.05)
     assert not [warning for warning in warnings_logged() if "gave up" in warning]
+
+
+@pytest.mark.parametrize(("count", "batch_size"), [(2, 1), (7, 1), (9, 4), (8, 4), (3, 16)])
+def test_no_row_is_mismatched_with_itself(count, batch_size):
+    partners = [partner_of(number, count, batch_size) for number in range(count)]
+    assert all(partner != number and 0 <= partner < count for number, partner in enumerate(partners))
+
+
+def test_mismatched_rows_are_packed_too(tmp_path):
+    sizes, find = [], Engine.find
+    words = job_words(tmp_path, "kto", {}, *LORA, "data.pack=true", "data.seq_len=128", "train.batch_size=1")
+    with mock.patch.object(Engine, "find", lambda *args: sizes.append(len(args[1])) or find(*args)):
+        run_here(words)
+    assert 1 <= max(sizes) <= 2
 
 
 class Killed(Exception):

@@ -6,7 +6,7 @@ import torch
 from framework.ops.streams import Stream
 from framework.optim.config import OptimizerConfig
 from framework.optim.muon import Muon
-from framework.plan import matrices
+from framework.plan.passes import matrices
 from framework.plan.profile import BundleProfile
 from framework.plan.program import RELAYS
 from framework.store.layout import Layout

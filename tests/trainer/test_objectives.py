@@ -1,6 +1,7 @@
 """The Trainer takes the command line's objectives, and runs forward passes without gradients while it is open."""
 
 import copy
+import math
 
 import peft
 import pytest
@@ -90,6 +91,15 @@ def test_a_reference_is_asked_for_and_never_taken_from_trained_weights(device):
         trainer.step(trainer.with_reference(first))
         with pytest.raises(HeadraceError, match="no longer the reference"):
             trainer.with_reference(second)
+
+
+def test_adapters_that_do_not_start_at_zero_are_part_of_the_reference(device):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights="pissa")
+    first, *_ = batches_of("dpo")
+    with opened(peft.get_peft_model(tiny_model(), config), first, device, objective=DPO()) as trainer:
+        with pytest.raises(HeadraceError, match="with_reference"):
+            trainer.step(first)
+        assert trainer.step(trainer.with_reference(first)).loss == pytest.approx(math.log(2))
 
 
 def test_a_language_model_predicts_with_its_current_weights(device):

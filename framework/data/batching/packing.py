@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.batching.groups import Groups
+from framework.data.batching.groups import Groups, Member
 from framework.data.rows import Row, Rows
 from framework.objectives.config import TEXT
 
@@ -19,7 +19,9 @@ class Packed(Sequence[list[Row]]):
     Packing is by best fit: each document goes to the open row in which it leaves the least space.
     """
 
-    def __init__(self, rows: Sequence[Row] | Groups, lengths: np.ndarray, order: np.ndarray, length: int) -> None:
+    def __init__(
+        self, rows: Sequence[Row] | Sequence[Member] | Groups, lengths: np.ndarray, order: np.ndarray, length: int
+    ) -> None:
         """Packs the documents whose indexes are in `order` into rows of at most `length` tokens.
 
         A group is packed as one document is, so its sequences stay neighbours.

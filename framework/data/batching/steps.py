@@ -15,7 +15,7 @@ from framework.sizes import round_up
 
 Document = Row | Member
 # What `batch_size` counts: rows, groups, or packed rows. The last two are lists of documents.
-Dealt = Sequence[Row] | Sequence[list[Row]] | Groups
+Dealt = Sequence[Row] | Sequence[list[Row]] | Sequence[list[Member]]
 
 
 def unpacked(rows: Rows) -> Dealt:

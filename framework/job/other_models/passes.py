@@ -10,17 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from framework.data.batching.groups import Member
+from framework.data.batching.packing import Packed
 from framework.data.batching.steps import Dealt
 from framework.data.rows import Rows
 from framework.distributed.world import World
 from framework.engine.engine import Engine
 from framework.engine.forward_only import forward_only
+from framework.errors import warn_once
 from framework.job.other_models.frozen import FrozenModel
 from framework.job.other_models.reference import ReferenceTable, facts_of, fill
 from framework.job.prepare import Prepared
 from framework.model.batch import MicroBatch
 from framework.model.transforms.adapters_off import adapters_off
-from framework.objectives.mismatch import Tokens, in_micro_batches, joined, partner_of
+from framework.objectives.mismatch import Tokens, joined, partner_of
 from framework.objectives.sequences import LogProbs, sequences_of
 
 _FINDER = LogProbs()
@@ -53,8 +56,17 @@ class JobPasses:
         order, places = self._order
         partners = [int(order[partner_of(int(places[number]), count, batching.batch_size)]) for number in numbers]
         pairs = zip(numbers, partners, strict=True)
-        rows = [joined(self._tokens(own), self._tokens(other), batching.length) for own, other in pairs]
-        return in_micro_batches(rows, [count + number for number in numbers], batching.limits, batching.multiple)
+        members = [self._joined(own, other) for own, other in pairs]
+        rows: Dealt = [[member] for member in members]
+        if batching.documents:
+            lengths = np.array([len(member.input_ids) for member in members], np.int64)
+            rows = Packed(members, lengths, np.arange(len(members)), batching.length)
+        return [batch for step in batching.steps(rows, len(rows)) for batch in step.batches]
+
+    def _joined(self, number: int, partner: int) -> Member:
+        batching = self.job.batching
+        ids, labels = joined(self._tokens(number), self._tokens(partner), batching.longest or batching.length)
+        return Member(ids.numpy(), labels.numpy(), len(self.rows) + number, None)
 
     @cached_property
     def _order(self) -> tuple[np.ndarray, np.ndarray]:
@@ -72,6 +84,8 @@ def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[JobPasses
     """Returns the passes for training and for evaluation, and first runs the reference model if they need that."""
     seed = job.config.train.seed if job.config.data.shuffle else None
     both = JobPasses(job, job.corpus.train, seed), JobPasses(job, job.corpus.held_out)
+    if job.objective.needs_reference and job.config.train.precision == "fp8":
+        warn_once("The reference runs in bf16, so FP8's rounding shows in the rewards, even before the first update.")
     if not job.objective.needs_reference or (job.origin.adapter and not job.other_model):
         return both
     model, batching = job.other_model or FrozenModel(job.chain, job.origin), job.batching

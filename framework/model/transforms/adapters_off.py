@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from framework.ops.torch_private import constant_floats
+
 
 @contextlib.contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
@@ -17,7 +19,8 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     try:
         for table, key, _ in scales:
             table[key] = 0.0
-        yield
+        with constant_floats():
+            yield
     finally:
         for table, key, scale in scales:
             table[key] = scale
