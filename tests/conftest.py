@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -21,6 +22,10 @@ def pytest_configure(config):
     if "not slow" in config.option.markexpr:
         os.environ["HF_HUB_OFFLINE"] = "1"
         huggingface_hub.constants.HF_HUB_OFFLINE = True
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would scan all that the imports have made
 
 
 def pytest_runtest_setup(item):

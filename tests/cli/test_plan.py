@@ -63,6 +63,7 @@ def test_a_slow_network_calls_for_fewer_messages():
     assert re.search("parallel.data=1 schedule=(gpipe|1f1b)", recommended(0.1))
 
 
+@pytest.mark.slow
 def test_a_layout_that_does_not_fit_is_refused_with_one_that_does():
     with pytest.raises(HeadraceError, match=r"use schedule=looped, .* Another layout fits: .* schedule=looped"):
         preview_for(compose([*QWEN, "swap=prefetch", "swap.gpu_memory=10GiB", "schedule=1f1b"]), Hardware(gpus=2))

@@ -180,7 +180,7 @@ def test_an_error_in_the_optimizer_reaches_the_caller(device, monkeypatch):
     job = Job()
     with job.engine(World(device, timeout=20)) as engine:
         engine.step(job.steps()[0], job.lr)
-        monkeypatch.setattr(engine._optimizer, "apply", lambda *args: 1 / 0)
+        monkeypatch.setattr(engine._optimizer, "apply", lambda *args, **named: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             engine.step(job.steps()[0], job.lr)
 

@@ -45,6 +45,7 @@ def test_the_mix_in_bf16(device, job):
     assert_matches(job, train_mixed(World(device), job)[0], train_plainly(job), figures=5e-3, update=0.1)
 
 
+@pytest.mark.slow
 def test_the_mix_compiled(device, warnings_logged):
     job = dataclasses.replace(SIX, compiled=True, rows=12, length_multiple=24)
     torch.compiler.reset()

@@ -68,7 +68,12 @@ def test_a_step_that_does_not_fit_runs_in_rounds_and_resumes_in_the_same(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "words", [["train.batch_size=640"], ["train.batch_size=192", "swap.host_memory=80GiB"]], ids=["device", "host"]
+    "words",
+    [
+        pytest.param(["train.batch_size=640"], marks=pytest.mark.slow),
+        ["train.batch_size=192", "swap.host_memory=80GiB"],
+    ],
+    ids=["device", "host"],
 )
 def test_a_large_batch_is_planned_in_rounds(words):
     lines = preview_for(compose([*QWEN, *words, "train.micro_batch_size=4"]), Hardware())

@@ -79,11 +79,11 @@ def assert_same_run(one, other):
 @pytest.mark.parametrize(
     ("ranks", "more"),
     [
-        (1, "train.precision=bf16"),
-        (1, "model.quantize=mxfp4 swap=on_demand"),
+        pytest.param(1, "train.precision=bf16", marks=pytest.mark.slow),
+        pytest.param(1, "model.quantize=mxfp4 swap=on_demand", marks=pytest.mark.slow),
         (1, "model.quantize=fp8 swap=auto swap.gpu_memory=256KiB"),
-        (2, "model.quantize=nf4"),
-        (2, "schedule=1f1b"),
+        pytest.param(2, "model.quantize=nf4", marks=pytest.mark.slow),
+        pytest.param(2, "schedule=1f1b", marks=pytest.mark.slow),
         (2, "model.quantize=nf4 parallel.data=2"),
     ],
 )

@@ -24,7 +24,7 @@ from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, tiny_con
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_recomputation_replays_dropout(device, compiled, warnings_logged):
     """With other masks, the gradient would not be that of the loss that the forward pass found."""
     job = Job(

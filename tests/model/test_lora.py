@@ -28,7 +28,11 @@ class Adapted(Job):
 
 @pytest.mark.parametrize(
     ("architecture", "ranks", "more"),
-    [("llama", 1, []), ("gpt2", 2, ["swap=prefetch"]), ("qwen3", 4, ["swap=prefetch", "parallel.data=2"])],
+    [
+        ("llama", 1, []),
+        ("gpt2", 2, ["swap=prefetch"]),
+        pytest.param("qwen3", 4, ["swap=prefetch", "parallel.data=2"], marks=pytest.mark.slow),
+    ],
 )
 def test_lora_matches_peft_and_both_exports_give_its_logits(on_ranks, device, tmp_path, architecture, ranks, more):
     job, adapted = (kind(architecture, tied=True, lr=1e-2) for kind in (Job, Adapted))

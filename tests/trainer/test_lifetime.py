@@ -177,7 +177,8 @@ class Skipping(nn.Module):
         ({"loss": lambda output, labels: output}, "one number"),
         ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "Make it a mean"),
         ({"blocks": "layers"}, "blocks is 'layers'"),
-        ({"precision": "fp8"}, "precision is 'fp8'"),
+        ({"precision": "fp4"}, "precision is 'fp4'"),
+        ({"precision": "fp8"}, "this model has none"),
         ({"micro_batch_size": 0}, "micro_batch_size is 0"),
         ({"gpu_memory": "1KiB"}, "needs at least"),
         ({"example": torch.ones(3)}, "A batch must be"),
@@ -234,6 +235,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_a_script_under_torchrun_opens_and_closes_two_trainers(tmp_path):
     (tmp_path / "script.py").write_text(TWICE)
     command = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 {tmp_path}/script.py"

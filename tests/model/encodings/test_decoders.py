@@ -113,9 +113,12 @@ def test_one_compilation_decodes_any_bytes_as_eager_code_does(device, encoding, 
 def test_each_shape_gets_a_kernel_of_its_own(monkeypatch, warnings_logged):
     inputs_of_graphs = []
     monkeypatch.setattr("framework.model.compiler._GRAPH_LIMIT", 1)
-    monkeypatch.setattr(
-        "framework.model.compiler._untuned_backend", lambda graph, given: inputs_of_graphs.append(given) or graph
-    )
+
+    def backend(graph, given):
+        inputs_of_graphs.append(given)
+        return graph
+
+    monkeypatch.setattr("framework.model.compiler._backend", lambda tuned, saving: backend)
     for rows in (2, 3, 5):
         encoding = Mxfp4((rows, 32))
         encoding.decode(noise(encoding, "cpu"), torch.empty(rows, 32), compiled=True)

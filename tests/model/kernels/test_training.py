@@ -78,7 +78,8 @@ def test_no_block_waits_for_the_host_on_a_gpu_without_a_grouped_matmul(architect
     ids=["router loss", "state space", "sinks", "ragged delta net"],
 )
 def test_each_pass_compiles_as_one_graph(job, monkeypatch, warnings_logged):
-    monkeypatch.setattr("framework.model.compiler._backend", torch._dynamo.lookup_backend("aot_eager_decomp_partition"))
+    backend = torch._dynamo.lookup_backend("aot_eager_decomp_partition")
+    monkeypatch.setattr("framework.model.compiler._backend", lambda tuned, saving: backend)
     monkeypatch.setattr("framework.model.blocks.differentiate", None)
     job = dataclasses.replace(job, compiled=True)
     assert_matches(job, train(World(CPU), job), train_plainly(job))
