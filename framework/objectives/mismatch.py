@@ -31,14 +31,14 @@ def joined(prompted: Tokens, replying: Tokens, length: int) -> Tokens:
     return ids, labels
 
 
-def in_micro_batches(rows: Sequence[Tokens], numbers: Sequence[int], limits: Limits, multiple: int) -> list[MicroBatch]:
-    """Pads the sequences into micro-batches within the limits, with one in each row."""
+def in_micro_batches(rows: Sequence[Tokens], limits: Limits, multiple: int) -> list[MicroBatch]:
+    """Pads the sequences into micro-batches within the limits, with one in each row, and numbers them."""
     batches = []
     for at in range(0, len(rows), limits.rows):
         ids, labels = zip(*rows[at : at + limits.rows], strict=True)
         length = min(round_up(max(map(len, ids)), multiple), limits.length)
         of_token = _padded([torch.full_like(row, index) for index, row in enumerate(ids)], length, -1)
-        sequences = Sequences(of_token, torch.tensor(numbers[at : at + limits.rows]))
+        sequences = Sequences(of_token, at + torch.arange(len(ids)))
         padded = _padded(ids, length, 0), _padded(labels, length, IGNORE)
         batches.append(MicroBatch(*padded, real=of_token >= 0, sequences=sequences))
     return batches

@@ -11,6 +11,7 @@ from framework.model.batch import MicroBatch, Sequences, TokenFeed
 from framework.model.blocks import differentiate
 from framework.model.tokens import TokenChain
 from framework.objectives.objective import Accumulate, Objective, Score
+from framework.objectives.sequences import sequences_of
 from framework.sizes import round_up
 
 
@@ -22,7 +23,7 @@ class _Scoring(Objective[TokenChain, TokenFeed]):
         """Returns each group's loss and figures. `scores` is sequences x labels, in fp32."""
 
     def terms(self, batch: MicroBatch) -> float:
-        return len(_sequences(batch)) // self.group_size
+        return len(sequences_of(batch)) // self.group_size
 
     def for_profiling(self, feed: TokenFeed) -> TokenFeed:
         tokens, device = feed.input_ids.numel(), feed.input_ids.device
@@ -34,7 +35,7 @@ class _Scoring(Objective[TokenChain, TokenFeed]):
 
     @torch.no_grad()
     def score(self, chain: TokenChain, feed: TokenFeed, hidden: Tensor) -> Score:
-        sequences = _sequences(feed)
+        sequences = sequences_of(feed)
         states = hidden.flatten(0, 1)[_last_tokens(sequences)]
         return _summed(*self._judge(chain.logits(states).float(), sequences))
 
@@ -47,7 +48,7 @@ class _Scoring(Objective[TokenChain, TokenFeed]):
         gradient: Tensor,
         accumulate: Accumulate,
     ) -> Score:
-        sequences = _sequences(feed)
+        sequences = sequences_of(feed)
         positions = _last_tokens(sequences)
         states = hidden.detach().flatten(0, 1)[positions].requires_grad_()
         with torch.enable_grad():
@@ -88,11 +89,6 @@ class Classify(_Scoring):
         assert sequences.labels is not None
         labels = sequences.labels.long()
         return functional.cross_entropy(scores, labels, reduction="none"), {"accuracy": scores.argmax(1) == labels}
-
-
-def _sequences(batch: MicroBatch | TokenFeed) -> Sequences:
-    assert batch.sequences is not None, "a micro-batch that is scored must say where its sequences are"
-    return batch.sequences
 
 
 def _last_tokens(sequences: Sequences) -> Tensor:

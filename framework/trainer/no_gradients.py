@@ -12,8 +12,9 @@ from framework.errors import require
 from framework.model.batch import IGNORE
 from framework.model.tokens import TokenChain
 from framework.objectives.outputs import Outputs
+from framework.objectives.sequences import REFERENCE
 from framework.trainer.batches import LABELS, TokenDealer
-from framework.trainer.sequences import REFERENCE, numbered, reference_of, tokens_of
+from framework.trainer.sequences import numbered, reference_of, tokens_of
 from framework.trainer.setup import Setup
 
 

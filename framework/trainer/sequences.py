@@ -14,10 +14,10 @@ from framework.model.module import ModuleBatch
 from framework.model.transforms.adapters_off import adapters_off, is_lora_layer
 from framework.objectives.config import VERDICTS
 from framework.objectives.mismatch import Tokens, in_micro_batches, joined, partner_of
-from framework.objectives.sequences import LogProbs, SequenceObjective, sequences_of, with_values
+from framework.objectives.sequences import REFERENCE, LogProbs, SequenceObjective, sequences_of, with_values
 from framework.trainer.batches import TokenDealer
 
-DESIRABLE, REFERENCE = "desirable", "reference"  # a batch's further keys
+DESIRABLE = "desirable"  # a batch's further key, besides REFERENCE
 _FINDER = LogProbs()
 
 
@@ -101,7 +101,7 @@ class BatchPasses:
         limits: Limits = self.engine.settings.limits
         partners = [rows[partner_of(number, len(rows), len(rows))] for number in range(len(rows))]
         mixed = [joined(row, partner, limits.length) for row, partner in zip(rows, partners, strict=True)]
-        result = in_micro_batches(mixed, range(len(rows)), limits, self.multiple)
+        result = in_micro_batches(mixed, limits, self.multiple)
         known = [sequences_of(batch).values.get("mismatched_reference") for batch in batches]
         if known[0] is None:
             return result
