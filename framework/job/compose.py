@@ -1,7 +1,6 @@
 """Composes a `Config` with Hydra, from a recipe and overrides. No other file sees a DictConfig."""
 
 import dataclasses
-import difflib
 import logging
 import os
 import re
@@ -18,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from framework.errors import HeadraceError, first_line, require
 from framework.job import plugins
+from framework.job.advice import unknown_key
 from framework.job.config import Config
 from framework.job.plugins import TARGET
 from framework.plan.plugins.own_policy import checked_policy
@@ -152,7 +152,7 @@ def _plug_in(group: str, plain: dict[str, Any], recipe: Path | None) -> None:
         own |= {key: section.pop(key) for key in given}
     if own.get(TARGET) is None:
         if unknown := own.keys() - {TARGET}:
-            raise HeadraceError(_unknown(f"{group}.{min(unknown)}", [*known, f"{group}.{TARGET}"]))
+            raise HeadraceError(unknown_key(f"{group}.{min(unknown)}", [*known, f"{group}.{TARGET}"]))
         return
     # It is filled in so that the run's config.yaml, which lies elsewhere, finds the module too.
     plain["plugin_dir"] = plain["plugin_dir"] or str(recipe.parent if recipe else Path())
@@ -243,7 +243,7 @@ def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, 
             choices[key] = value
         else:
             is_open = key.startswith(("model.shape.", *(f"{group}." for group in _PLUGGABLE)))
-            require(key in known or is_open, _unknown(key, [*known, *groups]))
+            require(key in known or is_open, unknown_key(key, [*known, *groups]))
             bare = key in _LISTS and not value.startswith(("[", "$"))
             values.append(f"++{key}=[{value}]" if bare else f"++{key}={value}")
     return paths, choices, values
@@ -261,11 +261,6 @@ def _schema() -> DictConfig:
     return schema
 
 
-def _unknown(key: str, known: list[str]) -> str:
-    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-    return f"There is no key {key}. Did you mean {difflib.get_close_matches(key, same_name or known, 1, 0)[0]}?"
-
-
 def _explain(error: BaseException) -> str:
     cause = error
     while not getattr(cause, "full_key", None) and (cause.__cause__ or cause.__context__):
@@ -274,7 +269,7 @@ def _explain(error: BaseException) -> str:
     if not key:
         return f"Cannot read the configuration: {' '.join(str(error).split())[:400]}"
     if key not in known_keys() and isinstance(cause, KeyError | AttributeError):
-        return _unknown(key, known_keys())
+        return unknown_key(key, known_keys())
     return f"Cannot set {key}: {first_line(cause)}"
 
 
