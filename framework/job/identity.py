@@ -28,6 +28,12 @@ _ADDED = {
     "model.quantize": None,
     "objective.name": "sft",
 }  # what runs had before there were these keys
+_UNUSED: dict[str, Any] = {
+    "lora.train": [],
+    "lora.adapter": None,
+    "lora.dora": False,
+    "lora.rslora": False,
+}  # an identity has these keys only if its run gives them other values
 _OLD_RULES = (
     "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
     "file may give other tokens now."
@@ -58,7 +64,8 @@ def identity_of(job: Prepared) -> dict[str, Any]:
     del facts["lora.merge"], facts["objective.plugin"]
     for key in _OTHER_MODELS:
         facts[key] = facts[key] and job.other_model and job.other_model.origin.fingerprint()
-    return json.loads(json.dumps(facts, default=str))
+    used = {key: value for key, value in facts.items() if key not in _UNUSED or value != _UNUSED[key]}
+    return json.loads(json.dumps(used, default=str))
 
 
 def could_not_pack(then: Mapping[str, Any]) -> bool:
@@ -68,14 +75,16 @@ def could_not_pack(then: Mapping[str, Any]) -> bool:
 
 def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> list[str]:
     """Returns the keys whose values differ between two identities. `retune` leaves out those that may be retuned."""
-    # A key that only one side has comes from another release, of this package or of transformers.
+    if then:
+        then, now = {**_UNUSED, **then}, {**_UNUSED, **now}
+    # Any other key that only one side has comes from another release, of this package or of transformers.
     changed = [key for key in now if key in then and then[key] != now[key] and key != _ASKED_TO_PACK]
     return [key for key in changed if not (retune and _may_be_retuned(key, then, now))]
 
 
 def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any], retune: bool) -> None:
     """Refuses to resume a run whose identity differs, and says how it does."""
-    then = {**_ADDED, **then} if then else then
+    then, now = {**_ADDED, **_UNUSED, **then} if then else then, {**_UNUSED, **now}
     changed = changed_keys(then, now, retune)
     changed.sort(key=lambda key: key in _DIGESTS)  # a setting says more than the digest that follows from it
     told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]

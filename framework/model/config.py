@@ -7,6 +7,7 @@ from typing import Any
 from framework.errors import require, require_choice
 
 BYTES = "bytes"
+ALL_LINEAR = "all-linear"  # peft's word for the default `lora.targets`
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class ModelConfig:
     router_loss: float | None = None
     kernels: bool = True  # whether faster kernels may replace parts of the model's own code
     quantize: str | None = None  # the format that the blocks' frozen matrices are packed in as they load
+    revision: str | None = None  # of `path` on the hub: a branch, a tag or a commit
+    config: dict[str, Any] = field(default_factory=dict)  # values that replace those of the model's config.json
+    add_tokens: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.init is not None:
@@ -34,6 +38,11 @@ class ModelConfig:
         require(self.path != "", "model.path is empty")
         require(self.path or self.init != "pretrained", "model.init=pretrained needs a model.path")
         require(self.path or self.uses_shape, "Give a model.path, or a preset such as model=tiny")
+        require(self.revision != "", "model.revision is empty")
+        require(self.path or not self.revision, "model.revision needs a model.path on the hub")
+        for token in self.add_tokens:
+            is_text = isinstance(token, str) and token
+            require(is_text, f"model.add_tokens has {token!r}, which is no token. Put each one in quotes.")
 
     @property
     def pretrained(self) -> bool:
@@ -48,7 +57,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """The `lora` section of a job's config. Without a `rank` there are no adapters."""
+    """The `lora` section of a job's config. Without a `rank` or an `adapter` there are no adapters."""
 
     rank: int | None = None
     alpha: float | None = None
@@ -56,11 +65,16 @@ class LoraConfig:
     targets: list[str] = field(default_factory=list)
     merge: bool = True
     experts: bool = False
+    train: list[str] = field(default_factory=list)  # modules that train in full beside the adapters
+    adapter: str | None = None  # a peft folder to go on from
+    dora: bool = False
+    rslora: bool = False
 
     def __post_init__(self) -> None:
         has_other_keys = self.alpha is not None or self.dropout or self.targets or not self.merge or self.experts
+        require(self.adapter != "", "lora.adapter is empty")
         require(
-            self.rank is not None or not has_other_keys,
+            self.rank is not None or self.adapter or not (has_other_keys or self.train or self.dora or self.rslora),
             "The lora keys have no effect without lora.rank. Give one, such as 16.",
         )
         for key, value in (("rank", self.rank), ("alpha", self.alpha)):
@@ -70,6 +84,15 @@ class LoraConfig:
             not (self.experts and self.dropout),
             "lora.experts needs lora.dropout=0, since peft could not load the adapter otherwise",
         )
+        require(
+            ALL_LINEAR not in self.targets or len(self.targets) == 1,
+            f"lora.targets has {ALL_LINEAR}, which means every linear layer of the blocks, so give it alone",
+        )
+
+    @property
+    def enabled(self) -> bool:
+        """Whether the model gets adapters."""
+        return bool(self.rank or self.adapter)
 
     @property
     def scaled_alpha(self) -> float:
