@@ -7,7 +7,7 @@ bytes. The former also reads "24Gi" as 24 GB and refuses "3h45min", and the latt
 import math
 import re
 
-from framework.errors import HeadraceError
+from framework.errors import HeadraceError, require
 
 _DECIMAL = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS = _DECIMAL | {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -30,6 +30,18 @@ def parse_duration(key: str, text: str | None) -> float:
     if not re.fullmatch(f"(?:{part})+", text.strip().lower()):
         raise HeadraceError(f"{key} is {text!r}, but must be a time with units, such as 30min or 3h45min")
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(part, text.lower()))
+
+
+def parse_every(key: str, every: float | str, steps_in_epoch: float = 1) -> float:
+    """Reads a number of steps, or a number of epochs such as `epoch` or `0.25epoch`, as steps."""
+    text = str(every).strip().lower()
+    if re.fullmatch(r"-?\d+", text):
+        require(int(text) > 0, f"{key} is {every}, but must be above 0")
+        return int(text)
+    match = re.fullmatch(r"(\d*\.?\d+)?\s*epochs?", text)
+    if not match or float(match[1] or 1) == 0:
+        raise HeadraceError(f"{key} is {every!r}, but must be a number of steps, `epoch`, or epochs such as 0.25epoch")
+    return float(match[1] or 1) * steps_in_epoch
 
 
 def format_size(count: float) -> str:

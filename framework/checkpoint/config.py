@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 
 from framework.errors import require
-from framework.sizes import parse_duration
+from framework.sizes import parse_duration, parse_every
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every: int | None = None  # steps between saves
+    every: int | float | str | None = None  # steps or epochs between saves
     interval: str | None = "30min"  # time between saves
     keep: int = 2
     retune: bool = False  # whether a resumed run may change its learning rate and the like
+    best: bool = False  # whether the weights of the best evaluation are kept, and exported
 
     def __post_init__(self) -> None:
-        require(self.every is None or self.every > 0, f"checkpoint.every is {self.every}, but must be above 0")
+        if self.every is not None:
+            parse_every("checkpoint.every", self.every)
         require(self.keep >= 0, f"checkpoint.keep is {self.keep}, but must be 0 or more")
         require(self.keep or not self.every, "checkpoint.every has no effect with checkpoint.keep=0")
         parse_duration("checkpoint.interval", self.interval)

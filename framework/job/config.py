@@ -13,7 +13,8 @@ from framework.optim.config import OptimizerConfig
 from framework.optim.lr_schedule import LrScheduleConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
-from framework.sizes import parse_duration
+from framework.report.config import ReportConfig
+from framework.sizes import parse_duration, parse_every
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,20 @@ class TrainConfig:
     freeze: list[str] = field(default_factory=list)
     update: str = "late"
     compile: bool | None = None
-    eval_every: int | None = None
+    eval_every: int | float | str | None = None  # steps or epochs
     trace_step: int | None = None
     time_limit: str | None = None
+    eval_first: bool = True  # whether to evaluate before step 1
+    early_stopping: int | None = None  # how many evaluations in a row may fail to improve on the best
 
     def __post_init__(self) -> None:
         require(None in (self.steps, self.epochs), "Give train.steps or train.epochs, and set the other to null")
-        for key in ("steps", "epochs", "batch_size", "micro_batch_size", "clip_norm", "eval_every", "trace_step"):
+        for key in ("steps", "epochs", "batch_size", "micro_batch_size", "clip_norm", "early_stopping", "trace_step"):
             value = getattr(self, key)
             require(value is None or 0 < value < math.inf, f"train.{key} is {value}, but must be above 0")
         require(self.seed >= 0, f"train.seed is {self.seed}, but must be 0 or more")
+        if self.eval_every is not None:
+            parse_every("train.eval_every", self.eval_every)
         parse_duration("train.time_limit", self.time_limit)
         require_choice("train.update", self.update, ("late", "early"))
         require(
@@ -68,6 +73,7 @@ class Config:
     output_dir: str | None = None
     plugin_dir: str | None = None
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    report: ReportConfig = field(default_factory=ReportConfig)
 
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cuda", "cpu"))
@@ -82,5 +88,15 @@ class Config:
             self.train.update == "late" or not self.optimizer.is_muon,
             "train.update=early updates on the CPU, where optimizer=muon would be too slow. Leave one of them out.",
         )
-        evaluates = self.data.eval or self.data.eval_fraction
-        require(evaluates or self.train.eval_every is None, "train.eval_every needs data.eval or data.eval_fraction")
+        self._check_evaluations()
+
+    def _check_evaluations(self) -> None:
+        has_loss, periodic = self.data.eval or self.data.eval_fraction, self.train.eval_every is not None
+        require(
+            has_loss or self.report.prompts or not periodic,
+            "train.eval_every needs data.eval or data.eval_fraction, or report.prompts",
+        )
+        choices = {"checkpoint.best": self.checkpoint.best, "train.early_stopping": self.train.early_stopping}
+        for key in (key for key, value in choices.items() if value):
+            require(has_loss, f"{key} goes by the evaluation loss, so it needs data.eval or data.eval_fraction")
+            require(periodic, f"{key} compares evaluations, so it needs train.eval_every, such as 100 or `epoch`")
