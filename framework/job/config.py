@@ -78,7 +78,7 @@ class Config:
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cuda", "cpu"))
         require(self.output_dir != "", "output_dir is empty")
-        adapter_alone = self.lora.rank and not self.lora.merge
+        adapter_alone = self.lora.enabled and not self.lora.merge
         require(
             self.model.pretrained or not adapter_alone,
             "lora.merge=false would lose the random weights under the adapter",
