@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from framework.checkpoint.card import ModelCard
 from framework.checkpoint.finite import first_not_finite
 from framework.checkpoint.model_files import Contents, write_adapter_files, write_model_files
 from framework.checkpoint.staging import Staging
@@ -27,6 +28,7 @@ from framework.model.transforms.lora import Adapter
 _UNTRAINED_BYTES = 1 << 28  # in one file, and so in memory at once
 
 _Written = dict[str, tuple[str, int]]  # each tensor's file and size
+Stager = Callable[[Path], Staging]  # makes the folder that an export is written in
 
 
 class ExportedElsewhere(Refusal):
@@ -50,7 +52,12 @@ class Incomplete(ExportedElsewhere):
 
 
 def export(
-    world: World, contents: Contents, layers: Sequence[int], read: Callable[[int], dict[str, Tensor]], folder: Path
+    world: World,
+    contents: Contents,
+    layers: Sequence[int],
+    read: Callable[[int], dict[str, Tensor]],
+    folder: Path,
+    stager: Stager = Staging,
 ) -> None:
     """Writes the model to `folder`, with a file for each layer. Every rank calls this.
 
@@ -60,7 +67,7 @@ def export(
     written: _Written = {}
     buffers = {name for name, _ in contents.model.named_buffers(remove_duplicate=False)}
     not_finite = lacking = None
-    with _staged(world, folder) as staging, waiting_for("Exporting layers", len(layers)) as work:
+    with _staged(world, folder, stager) as staging, waiting_for("Exporting layers", len(layers)) as work:
         for number, layer in enumerate(work.counting(layers), start=1):
             tensors = read(layer)
             with world.together():
@@ -79,14 +86,33 @@ def export(
         _publish(world, staging, folder, not_finite, lacking)
 
 
-def export_adapter(world: World, adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
+def export_adapter(
+    world: World,
+    adapter: Adapter,
+    tokenizer: Any,
+    trained: Mapping[str, Tensor],
+    folder: Path,
+    card: ModelCard | None = None,
+) -> None:
     """Writes the adapter to `folder`, as peft does. Every rank calls this, but only rank 0 needs `trained`."""
-    with _staged(world, folder) as staging:
+
+    def write(partial: Path) -> None:
+        write_adapter_files(adapter, tokenizer, trained, partial)
+        (card or ModelCard()).write(partial, adapter.base, is_adapter=True)
+
+    export_at_once(world, trained, write, folder)
+
+
+def export_at_once(
+    world: World, tensors: Mapping[str, Tensor], write: Callable[[Path], None], folder: Path, stager: Stager = Staging
+) -> None:
+    """Has rank 0 `write` a whole export of these tensors, and gives it its name. Every rank calls this."""
+    with _staged(world, folder, stager) as staging:
         with world.together():
             if staging:
                 with staging.writing() as partial:
-                    write_adapter_files(adapter, tokenizer, trained, partial)
-        _publish(world, staging, folder, first_not_finite(trained), None)
+                    write(partial)
+        _publish(world, staging, folder, first_not_finite(tensors), None)
 
 
 def try_export(contents: Contents, folder: Path) -> None:
@@ -99,13 +125,13 @@ def try_export(contents: Contents, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _staged(world: World, folder: Path) -> Iterator[Staging | None]:
+def _staged(world: World, folder: Path, stager: Stager) -> Iterator[Staging | None]:
     """Gives rank 0 a folder to write in, and the others None. Unless it is published or kept, it is deleted."""
     staging = None
     try:
         with world.together():
             if world.rank == 0:
-                staging = Staging(folder)
+                staging = stager(folder)
         yield staging
     finally:
         if staging:
@@ -141,6 +167,7 @@ def _write_the_rest(contents: Contents, written: _Written, staging: Staging) -> 
     with staging.writing() as partial:
         _write_index(written, partial)
         write_model_files(contents, partial)
+        contents.card.write(partial, contents.model, is_adapter=False)
     with staging.writing() as partial:
         _write_index(written | _write_untrained(contents.untrained(), partial), partial)
 

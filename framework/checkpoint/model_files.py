@@ -5,13 +5,14 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
+from framework.checkpoint.card import ModelCard
 from framework.errors import HeadraceError, first_line
 from framework.model.hf.classifier import is_classifier, settings_for_base
 from framework.model.hf.config_file import write_config
@@ -29,10 +30,15 @@ class Contents:
     untrained: Callable[[], Iterable[tuple[str, Tensor]]] = tuple  # under their stored names
     files: Sequence[Path] = ()
     stop_tokens: Sequence[int] = ()  # those that the model has learned, for its config.json
+    card: ModelCard = field(default_factory=ModelCard)
+
+    def with_results(self, **results: Any) -> "Contents":
+        """Returns the contents with results on their card, such as `step=200, eval_loss=1.3`."""
+        return replace(self, card=self.card.with_results(**results))
 
 
 def write_model_files(contents: Contents, folder: Path) -> None:
-    """Writes all of a Hugging Face folder but the weights and their index."""
+    """Writes all of a Hugging Face folder but the weights, their index and the card."""
     model = contents.model
     with writing_model(folder):
         for part in (model, model.config):
@@ -50,6 +56,7 @@ def try_model_files(contents: Contents) -> None:
     """Writes the small files to a scratch folder, so that what would fail after training fails before it."""
     with tempfile.TemporaryDirectory() as scratch:
         write_model_files(contents, Path(scratch))
+        contents.card.write(Path(scratch), contents.model, is_adapter=False)
 
 
 def write_adapter_files(adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:

@@ -16,7 +16,7 @@ class Staging:
     """The folder that an export is written in: `FOLDER.partial`, or `FOLDER_2.partial` and so on if that is taken."""
 
     def __init__(self, folder: Path) -> None:
-        require_free(folder)
+        self._require_available(folder)
         with writing_model(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
             self._path = new_folder(folder, ".partial")
@@ -38,7 +38,7 @@ class Staging:
                 _share(file, path.stat().st_mode & 0o666)
             sync(*path.rglob("*"), path)
         with self.writing() as path:  # again, since syncing takes long
-            folder = path.rename(free_name(folder))
+            folder = self._move(path, folder)
             (folder / self._claim.name).unlink()
             sync(folder.parent)
         return folder
@@ -56,6 +56,12 @@ class Staging:
         """Deletes the folder, unless it has been published or kept, or its path has become another's."""
         if self._claim.holds():
             shutil.rmtree(self._path, ignore_errors=True)
+
+    def _require_available(self, folder: Path) -> None:
+        require_free(folder)
+
+    def _move(self, path: Path, folder: Path) -> Path:
+        return path.rename(free_name(folder))
 
 
 def require_free(folder: Path) -> None:
