@@ -1,24 +1,27 @@
-"""Parses the command line, and runs training or one of the commands `plan`, `data`, `export` and `doctor`.
+"""Parses the command line, runs the command that it names, and prints the cause of a failure.
 
 Heavy modules are imported inside the functions, so that `--help` does not wait for torch, and the error for a
 misspelt key does not wait for transformers.
 """
 
 import argparse
-import contextlib
-import gc
+import difflib
+import importlib
 import logging
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from framework.console import showing_waits, waiting_for, write_line
+from framework.cli.keys import MANUAL
+from framework.cli.startup import Parser, UsageError, config_from, importing, is_recipe, recipe_at, waits_shown
+from framework.console import waiting_for, write_line
+from framework.distributed.torchrun import record_cause
 from framework.errors import HeadraceError, require
 from framework.report.printable import printable
 from framework.version import VERSION
@@ -26,47 +29,95 @@ from framework.version import VERSION
 if TYPE_CHECKING:
     from framework.job.config import Config
 
-_EXAMPLE = """examples:
-  headrace train.steps=100                                        # a demonstration, with no model or data of yours
-  torchrun --nproc-per-node 2 -m framework model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
-  headrace data model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
+_COMMANDS = {
+    "train": "train a model. It is the default, so the word may be left out",
+    "chat": "talk to a run's model or adapter",
+    "eval": "score a model on validation data",
+    "plan": "predict a job's memory and speed, without loading weights",
+    "data": "show which tokens of the data a job would learn",
+    "import": "turn an Axolotl, LLaMA-Factory or TRL recipe into one for Headrace",
+    "export": "write a Hugging Face folder from a checkpoint",
+    "doctor": "check this machine",
+    "keys": "list the config keys, or with a word those that mention it",
+}
+# Commands that parse their own words, and the module of `framework.cli` whose `main` runs each.
+_MODULES = {"chat": "chat", "eval": "evaluate", "import": "import_recipe", "keys": "keys"}
+_OTHER_TOOLS_COMMANDS = {
+    **dict.fromkeys(("sft", "dpo", "kto", "run", "fit", "finetune"), "train"),
+    **dict.fromkeys(("inference", "generate"), "chat"),
+    "evaluate": "eval",
+    "preprocess": "data",
+    "merge-lora": "export",
+    "env": "doctor",
+}
+_EXAMPLES = """examples:
+  headrace train train.steps=100        # a demonstration, with no model or data of yours
+  headrace train model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl lora.rank=16 output_dir=runs/a
+  headrace chat runs/a
+  headrace recipe.yaml optimizer.lr=1e-4
+  torchrun --nproc-per-node 2 -m framework recipe.yaml
   headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
-  headrace export runs/chat/checkpoints/step-00000100 [FOLDER]    # a Hugging Face folder from a checkpoint
-  headrace doctor [--disk FOLDER]                                 # check this machine, and a folder for swap.disk
+  headrace import axolotl.yml recipe.yaml
+  headrace export runs/a/checkpoints/step-00000100 [FOLDER]
 """
 _HARDWARE = ("gpus", "tflops", "link", "peer_link", "disk_rate", "cores", "measure")
 _SECONDS_BEHIND_FIRST_RANK = 5
 # Loggers that only the first rank need show.
 SAME_ON_EVERY_RANK = ("framework.data", "framework.job", "framework.model", "framework.profiling", "framework.report")
-_RECIPE_ENDINGS = (".yaml", ".yml")
+_recipe = recipe_at
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command in `argv`, or in `sys.argv`. On an error it prints the cause and ends the process."""
-    arguments = _parser().parse_intermixed_args(argv)
-    if arguments.local_rank is not None:
-        os.environ.setdefault("LOCAL_RANK", str(arguments.local_rank))
     rank = int(os.environ.get("RANK", 0))
     _set_up_logging(rank)
     # OpenMP threads that spin make a step many times slower once another thread needs a core.
     # This must be set before torch is imported.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
-        _run(arguments)
+        _dispatch(sys.argv[1:] if argv is None else argv)
         return
     # These are errors from before the ranks have joined. The watchdog reports later ones.
     except HeadraceError as error:
         # Most errors hit all ranks alike. The others wait, so that torchrun stops them before they repeat the message.
         time.sleep(_SECONDS_BEHIND_FIRST_RANK if int(os.environ.get("LOCAL_RANK", 0)) else 0)
         where = f" on rank {rank}" if rank else ""
-        message, status = f"error{where}: {error}", 1
+        message, status = f"error{where}: {error}", 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         message, status = f"Rank {rank} was interrupted", 130
     except Exception:
         message, status = traceback.format_exc(), 1
-    write_line(sys.stderr, printable(message, keep="\n\t"))
+    message = printable(message, keep="\n\t")
+    write_line(sys.stderr, message)
+    record_cause(message)
     # A thread may still be connecting inside torch, where an orderly exit would hang or abort.
     os._exit(status)
+
+
+def _dispatch(argv: Sequence[str]) -> None:
+    """Hands the words to the command that the first of them names."""
+    launcher = Parser(prog="headrace", add_help=False, allow_abbrev=False)
+    launcher.add_argument("--local-rank", "--local_rank", type=int)  # older launchers put it before all else
+    launched, words = launcher.parse_known_args(argv)
+    if launched.local_rank is not None:
+        os.environ.setdefault("LOCAL_RANK", str(launched.local_rank))
+    command = words[0] if words else "train"
+    if command in _MODULES:
+        importlib.import_module(f"framework.cli.{_MODULES[command]}").main(words[1:])
+    elif command == "help":
+        _dispatch([*words[1:2], "--help"])
+    else:
+        _require_command(command)
+        _run(_parser().parse_job(words))
+
+
+def _require_command(word: str) -> None:
+    """Refuses a first word that is no command, recipe, override or option."""
+    if word in _COMMANDS or "=" in word or word.startswith("-") or is_recipe(word):
+        return
+    meant = _OTHER_TOOLS_COMMANDS.get(word) or next(iter(difflib.get_close_matches(word, _COMMANDS, 1, 0.7)), None)
+    advice = f"Did you mean `headrace {meant}`?" if meant else "See `headrace --help`."
+    raise HeadraceError(f"{word!r} is not a command or a YAML recipe, and not of the form key=value. {advice}")
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -77,30 +128,25 @@ def _run(arguments: argparse.Namespace) -> None:
         _run_tool(arguments)
         return
     require(not arguments.trust_remote_code, "--trust-remote-code is for `export`. Give model.trust_remote_code=true.")
-    command = arguments.overrides[0] if arguments.overrides[:1] in (["plan"], ["data"]) else None
+    command = arguments.overrides[0] if arguments.overrides[:1] in (["train"], ["plan"], ["data"]) else None
     described = {key: value for key in _HARDWARE if (value := getattr(arguments, key)) is not None}
     option = next(iter(described), "").replace("_", "-")
     require(command == "plan" or not described, f"--{option} is an option of `headrace plan`")
     require(command == "data" or arguments.samples is None, "--samples is an option of `headrace data`")
-    with _importing():
-        from framework.job.compose import compose, to_yaml
-
-    overrides = arguments.overrides[1:] if command else arguments.overrides
-    config = compose(overrides, _recipe(arguments.config_dir, arguments.config_name))
+    words = arguments.overrides[1:] if command else arguments.overrides
+    config = config_from(words, recipe_at(arguments.config_dir, arguments.config_name))
     if arguments.cfg:
+        from framework.job.compose import to_yaml
+
         print(to_yaml(config), end="")
     elif command == "data":
         _show_data(config, arguments.samples)
     elif command == "plan":
-        with _waits_shown():
+        with waits_shown():
             _plan(config, described)
     else:
-        with _waits_shown():
+        with waits_shown():
             _train(config)
-
-
-def _waits_shown() -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if int(os.environ.get("RANK", 0)) else showing_waits()
 
 
 def _train(config: "Config") -> None:
@@ -110,7 +156,7 @@ def _train(config: "Config") -> None:
     with joined(config.device, config.parallel) as world:
         # On an empty cache, the ops build while transformers is imported and the model is compiled.
         threading.Thread(target=ops.load, daemon=True).start()
-        with _importing():
+        with importing():
             from framework.job.run import run
 
         run(config, world)
@@ -124,7 +170,7 @@ def _plan(config: "Config", described: dict[str, Any]) -> None:
     device = "cpu" if elsewhere and not measure else config.device
     parallel = replace(config.parallel, data=1) if elsewhere else config.parallel
     with joined(device, parallel) as world:
-        with _importing():
+        with importing():
             from framework.cli.plan import preview_for, preview_here
             from framework.profiling.estimates import Hardware
 
@@ -139,7 +185,7 @@ def _plan(config: "Config", described: dict[str, Any]) -> None:
 
 
 def _show_data(config: "Config", samples: int | None) -> None:
-    with _importing():
+    with importing():
         from framework.cli.data import show_data
 
     if int(os.environ.get("RANK", 0)) == 0:
@@ -157,56 +203,29 @@ def _run_tool(arguments: argparse.Namespace) -> None:
             write_line(sys.stdout, line)
         return
     require(len(words) in (1, 2), "Give `headrace export CHECKPOINT`, and a folder to write to if you like")
-    with _importing():
+    with importing():
         from framework.checkpoint.offline import export_checkpoint
 
     paths = [Path(word).expanduser() for word in words]
-    with _waits_shown(), waiting_for("Reading the checkpoint"):
+    with waits_shown(), waiting_for("Reading the checkpoint"):
         export_checkpoint(paths[0], paths[1] if paths[1:] else None, arguments.trust_remote_code)
 
 
-@contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """Hides the objects that imports create from Python's garbage collector.
-
-    They are many and they last, so each full collection would pause every thread of a step to scan them.
-    """
-    gc.disable()
-    try:
-        with waiting_for("Importing libraries"):
-            yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _recipe(folder: Path | None, name: str | None) -> Path | None:
-    """Returns the file that --config-dir and --config-name mean. The name may leave out its .yaml or .yml."""
-    if folder is None and name is None:
-        return None
-    given = (folder or Path()).expanduser() / Path(name or "config").expanduser()
-    endings = [given.with_name(f"{given.name}{ending}") for ending in _RECIPE_ENDINGS] if given.name else []
-    return next(filter(Path.is_file, endings), given)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    commands = "\n".join(f"  {name:8}{meaning}" for name, meaning in _COMMANDS.items())
+    pointers = f"`headrace keys` lists the config keys, and the manual is in {MANUAL}"
+    parser = Parser(
         prog="headrace",
-        description="Trains models that do not fit in GPU memory. docs/configuration.md lists the config keys.",
-        epilog=_EXAMPLE,
+        usage="headrace [COMMAND] [RECIPE.yaml] [key=value ...] [options]",
+        description=f"Trains models that do not fit in GPU memory.\n\ncommands:\n{commands}",
+        epilog=f"{_EXAMPLES}\n{pointers}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "overrides",
-        nargs="*",
-        metavar="key=value",
-        help="config overrides. Put `plan` first to predict memory and speed, or `data` to see what is learned",
-    )
+    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="version", version=f"headrace {VERSION}")
-    parser.add_argument("--config-name", "-cn", metavar="RECIPE", help="a YAML file to start from")
-    parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="the folder of that file")
+    parser.add_argument("--config", "--config-name", "-cn", dest="config_name", metavar="RECIPE", help="a YAML recipe")
+    parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, metavar="DIR", help="its folder")
     parser.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
-    parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--trust-remote-code", action="store_true", help="for `export`, run a model's own Python files")
     parser.add_argument("--samples", type=int, help="for `data`, how many rows to show; 3 by default")
     parser.add_argument("--disk", type=Path, metavar="FOLDER", help="for `doctor`, a folder to measure for swap.disk")

@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 import torch.distributed as dist
 
 from framework.console import write_line
-from framework.distributed import activity, causes, signals
+from framework.distributed import activity, causes, signals, torchrun
 from framework.distributed.activity import For
 from framework.distributed.causes import Cause
 from framework.distributed.heartbeat import Beat, Line
@@ -178,6 +178,7 @@ class Watchdog:
             if self._speaks:
                 here = self._machines[cause.rank] == self._machines[self._rank]
                 write_line(sys.stderr, f"{cause.trace if here else ''}{cause.text}")
+                torchrun.record_cause(cause.text)
             if not self._unwound.is_set():
                 signals.interrupt_main()
             # Rank 0 has the output folder to tidy up, and may be inside gloo until the others have gone.

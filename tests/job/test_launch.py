@@ -82,11 +82,21 @@ def test_ranks_that_start_apart_under_an_old_launcher_share_one_folder(tmp_path)
     check(folder)
 
 
-def test_an_error_is_printed_once_with_no_traceback(tmp_path):
+def assert_said_once_and_last(stderr, words):
+    """The ranks print the cause once, and torchrun's report ends with it."""
+    before, _, root_cause = stderr.partition("Root Cause")
+    assert before.count(words) == 1 and words in root_cause.splitlines()[-2]
+    assert "framework/" not in stderr
+
+
+def test_an_error_is_printed_once_with_no_traceback_and_ends_torchruns_report(tmp_path):
     result = run_launch(["model=tiny", "data.train=missing.txt"], tmp_path, ranks=2, status=1)
-    assert result.stderr.count("Cannot read missing.txt") == 1
-    assert "framework/" not in result.stderr
+    assert_said_once_and_last(result.stderr, "Cannot read missing.txt")
     assert list((tmp_path / "runs").iterdir()) == []
+
+
+def test_so_does_an_error_from_before_the_ranks_have_joined(tmp_path):
+    assert_said_once_and_last(run_launch(["trian"], tmp_path, ranks=2, status=1).stderr, "`headrace train`?")
 
 
 # Runs launch.py with a preview that prints its arguments.

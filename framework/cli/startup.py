@@ -1,0 +1,94 @@
+"""What the commands share: parsing their words into a config, importing quietly, and showing waits."""
+
+import argparse
+import contextlib
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from framework.console import showing_waits, waiting_for
+from framework.errors import HeadraceError, require
+from framework.job.advice import advice_on, require_own_recipe
+
+if TYPE_CHECKING:
+    from framework.job.config import Config
+
+_RECIPE_ENDINGS = (".yaml", ".yml")
+
+
+class UsageError(HeadraceError):
+    """Options that cannot be parsed. The command ends with status 2."""
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that raises its errors, so that they are printed once and reach torchrun's report."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_job(self, words: Sequence[str]) -> argparse.Namespace:
+        """Parses options and overrides in any order. A key that is given as an option gets advice."""
+        arguments, others = self.parse_known_intermixed_args(words)
+        flag = next((word for word in others if word.startswith("--")), "").partition("=")[0]
+        if flag:
+            with importing():
+                from framework.job.compose import CONFIGS, choices_of, known_keys
+
+            key, known = flag.removeprefix("--"), [*known_keys(), *choices_of([CONFIGS])]
+            advice = f"Give {key}=VALUE." if key in known else advice_on(key, known)
+            raise UsageError(f"There is no option {flag}: settings have the form key=value. {advice}")
+        if others:
+            self.error(f"unrecognized arguments: {' '.join(others)}")
+        return arguments
+
+
+def config_from(words: Sequence[str], recipe: Path | None = None) -> "Config":
+    """Composes a job's config from `key=value` overrides and a recipe, which may also be one of the words."""
+    overrides = [word for word in words if not is_recipe(word)]
+    recipes = [recipe, *(recipe_at(None, word) for word in words if is_recipe(word))]
+    recipe, *others = [each for each in recipes if each] or [None]
+    require(not others, f"Give one recipe, and not {' and '.join(map(str, [recipe, *others]))}")
+    if recipe:
+        require_own_recipe(recipe)
+    with importing():
+        from framework.job.compose import compose
+
+    return compose(overrides, recipe)
+
+
+def is_recipe(word: str) -> bool:
+    """Tells a recipe's path from an override or a command."""
+    if word.lower().endswith(_RECIPE_ENDINGS):
+        return "=" not in word or os.path.isfile(word)
+    return "=" not in word and any(os.path.isfile(f"{word}{ending}") for ending in _RECIPE_ENDINGS)
+
+
+def recipe_at(folder: Path | None, name: str | None) -> Path | None:
+    """Returns the file that --config-dir and --config-name mean. The name may leave out its .yaml or .yml."""
+    if folder is None and name is None:
+        return None
+    given = (folder or Path()).expanduser() / Path(name or "config").expanduser()
+    endings = [given.with_name(f"{given.name}{ending}") for ending in _RECIPE_ENDINGS] if given.name else []
+    return next(filter(Path.is_file, endings), given)
+
+
+def waits_shown() -> contextlib.AbstractContextManager[None]:
+    """Has the first rank say what it is waiting for, whenever the console has been silent for a while."""
+    return contextlib.nullcontext() if int(os.environ.get("RANK", 0)) else showing_waits()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Hides the objects that imports create from Python's garbage collector.
+
+    They are many and they last, so each full collection would pause every thread of a step to scan them.
+    """
+    gc.disable()
+    try:
+        with waiting_for("Importing libraries"):
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
