@@ -71,11 +71,12 @@ def test_both_archives_are_whole_and_a_wheel_from_the_sdist_trains(tmp_path):
         assert code | configs | {"LICENSE", "launch.py"} <= {name.partition("/")[2] for name in archive.getnames()}
     with zipfile.ZipFile(wheel) as archive:
         packaged = {name for name in archive.namelist() if not name.startswith(about)}
-        assert packaged == code | {f"framework/{name}" for name in configs}
+        assert packaged == code | {f"framework/{name}" for name in configs | sources_in("docs")}
         assert b"License-Expression: Apache-2.0" in archive.read(f"{about}/METADATA")
         assert archive.read(f"{about}/licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
 
     python("-m", "pip", "install", "--no-deps", "--target", site, sdist)
     assert all((site / name).is_file() for name in packaged)
+    assert "optimizer.lr" in python(site / "bin/headrace", "keys", folder=tmp_path, PYTHONPATH=str(site)).stdout
     python(site / "bin/headrace", "train.steps=3", "output_dir=run", folder=tmp_path, PYTHONPATH=str(site))
     assert [line["step"] for line in metrics(tmp_path / "run")] == [1, 2, 3]

@@ -105,7 +105,8 @@ def test_killing_the_agent_with_the_store_ends_all_ranks(machines, tmp_path):
 def test_an_exception_is_read_on_both_machines(machines):
     agents = machines.torchrun([scenes.__file__, "exception", "120"], 2)
     assert [agent.popen.wait(120) for agent in agents] == [1, 1]
-    assert [agent.output.count("error on rank 1 (alpha): ZeroDivisionError") for agent in agents] == [1, 1]
+    for part in (part for agent in agents for part in agent.output.split("Root Cause")):  # torchrun repeats it last
+        assert part.count("error on rank 1 (alpha): ZeroDivisionError") == 1
     assert ["framework/" in agent.output for agent in agents] == [True, False]
 
 
