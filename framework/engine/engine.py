@@ -3,33 +3,24 @@
 import contextlib
 import math
 import uuid
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from framework.checkpoint.directory import Checkpoint
-from framework.checkpoint.export import export, export_adapter
-from framework.checkpoint.model_files import Contents
-from framework.checkpoint.parts import Damaged, Piece
-from framework.checkpoint.pieces import pieces_of
-from framework.distributed import activity
-from framework.engine.executor import Executor, Run
+from framework.engine.executor import Executor, LayerRunner, Run
 from framework.engine.interrupts import uninterrupted
 from framework.engine.recorder import Recorder
+from framework.engine.stored import StoredModel
 from framework.engine.unfused import Unfused
 from framework.errors import HeadraceError, require
 from framework.model.chain import Chain
 from framework.model.hf.initialize import seed_from
 from framework.model.tensors import in_mode
-from framework.model.transforms.lora import Adapter
 from framework.objectives.objective import Objective, Score
 from framework.ops.device import held_memory, limit_memory, without_tf32
-from framework.ops.streams import Stream
 from framework.optim.adamw import clip_factor
 from framework.optim.given import Given
 from framework.plan.arrangement import Arrangement
@@ -38,7 +29,6 @@ from framework.plan.timeline import Timeline
 from framework.profiling import budget
 from framework.profiling.planning import Planned
 from framework.profiling.settings import Settings
-from framework.store.state import State
 
 _ROUNDING = 1e-6  # the relative error to allow in a sum of class weights
 
@@ -66,7 +56,7 @@ class StepObserver(Protocol):
     def updating(self) -> contextlib.AbstractContextManager[None]: ...
 
 
-class Engine:
+class Engine(StoredModel):
     """Trains, evaluates, saves and exports a chain. Every rank makes the same calls with the same batches."""
 
     def __init__(
@@ -78,23 +68,16 @@ class Engine:
         unfused: Unfused | None,
         open_links: contextlib.ExitStack,
     ) -> None:
-        self.world = executor.world
-        self.chain = executor.chain
+        super().__init__(executor, planned)
         self.objective = executor.objective
-        self.states = executor.shards.states
-        self.planned = planned
         self.plan = planned.plans[self.world.rank]
         self.settings = settings
         self.given = given
         self.unfused = unfused
-        self.steps = 0
         self.lineage = self.world.gather(uuid.uuid4().hex)[0]  # tells this run's checkpoints from another's
         self.timed = False  # whether a step leaves its `timeline`
         self.timeline: Timeline | None = None
         self.figures: dict[str, float] = {}  # the objective's, of the last step or evaluation
-        self._executor: Executor | None = executor
-        self._shards = executor.shards
-        self._optimizer = executor.optimizer
         self._budget = planned.rooms[self.world.rank].budget
         self._open_links = open_links
 
@@ -158,14 +141,14 @@ class Engine:
         loss, targets, *_ = self.evaluation_sums(batches)
         return loss, targets
 
-    def find(self, batches: Sequence[Any], finder: Objective) -> list[Tensor]:
+    def find(self, batches: Sequence[Any], finder: Objective, runner: LayerRunner | None = None) -> list[Tensor]:
         """Runs any number of micro-batches in evaluation mode, and returns what `finder` finds in each.
 
-        Every rank gets all of that, on its CPU.
+        Every rank gets all of that, on its CPU. `runner` runs the stem and the blocks in the chain's place.
         """
         self.chain.require_within(batches, self.settings.limits)
         with in_mode(self.chain.model, training=False):
-            run = self._run(self.plan.evaluation, batches, objective=finder)
+            run = self._run(self.plan.evaluation, batches, objective=finder, runner=runner)
         found = {index: score.found for index, score in zip(run.scored, run.scores, strict=True)}
         return self.world.pooled({index: tensor.cpu() for index, tensor in found.items() if tensor is not None})
 
@@ -197,128 +180,14 @@ class Engine:
             f"The objective scores {group} rows together, but the micro-batches have {sizes} rows.",
         )
 
-    def flush(self) -> None:
-        """Applies the pending update, if there is one, so that the store can be read."""
-        self._optimizer.flush()
-        activity.drain(Stream.in_use(self.world.device))
-
     @property
     def arrangement(self) -> Arrangement:
         return self.planned.arrangement
-
-    def state_to_save(self, frozen: bool) -> tuple[dict[str, Piece], dict[str, int]]:
-        """Returns this rank's pieces of a checkpoint, and every parameter's Adam count.
-
-        The pieces are views of the store, and hold until the next step. `frozen` includes weights that are not trained.
-        """
-        self._open_executor()
-        self.flush()
-        owners, rank = self.planned.planner.owners, self.world.rank
-        layers = [layer for layer in owners.layers_of(rank) if owners.holders([layer])[0] == rank]
-        counts: dict[str, int] = {}
-        for rank_counts in self.world.gather(self._optimizer.counts):
-            counts |= rank_counts
-        return pieces_of(self.chain, self.states, layers, frozen), counts
-
-    def pieces_on_disk(self) -> Iterator[dict[str, Piece]]:
-        """Yields the frozen weights that `state_to_save` lacks, since they are on disk. It reads a bundle at a time."""
-        spilled = self._shards.spilled
-        for bundle in spilled.layouts:
-            yield pieces_of(self.chain, {bundle: spilled.read(bundle)}, layers=(), frozen=True)
-
-    def load(self, checkpoint: Checkpoint, frozen: bool, more: Mapping[str, Piece] | None = None) -> None:
-        """Fills the store, and the pieces in `more`, from a checkpoint that any layout may have written.
-
-        If a rank finds its part damaged, all ranks raise `Damaged`, and may then load another.
-        """
-        self.flush()
-        manifest, fault = checkpoint.manifest, None
-        layers = {0, *self.planned.planner.owners.layers_of(self.world.rank)}
-
-        def fill(state: State) -> None:
-            manifest.fill(checkpoint.folder, pieces_of(self.chain, {0: state}, layers=(), frozen=True))
-
-        with self.world.together():
-            try:
-                pieces = pieces_of(self.chain, self.states, layers, frozen) | dict(more or {})
-                manifest.fill(checkpoint.folder, pieces)
-                for bundle in self._shards.spilled.layouts if frozen else ():
-                    self._shards.spilled.write(bundle, fill)
-            except Damaged as error:
-                fault = str(error)
-        faults = [text for text in self.world.gather(fault) if text]
-        if faults:
-            raise Damaged(faults[0])
-        names = {name for bundle in self.states for name in self.chain.bundles[bundle].layout.names}
-        self._optimizer.counts = Counter({name: count for name, count in manifest.counts.items() if name in names})
-        self.steps = manifest.progress.step
 
     def go_on_as(self, lineage: str, seed: int) -> None:
         """Takes on the identity and the seed of the run that is being resumed."""
         self.lineage = lineage
         self.settings = replace(self.settings, seed=seed)
-
-    def export(self, folder: Path, contents: Contents | None = None) -> None:
-        """Writes a Hugging Face folder in the training precision."""
-        self._open_executor()
-        self.flush()
-        chain = self.chain
-        with_weights = {bundle.layers[0] for bundle in chain.bundles}
-        layers = [layer for layer in range(chain.head + 1) if layer in with_weights or chain.stored_buffers(layer)]
-        export(self.world, contents or Contents(chain.model), layers, self._shards.layer_on_first_rank, folder)
-
-    def export_adapter(self, folder: Path, adapter: Adapter, tokenizer: Any = None) -> None:
-        """Writes the LoRA adapter as a peft folder."""
-        self._open_executor()
-        self.flush()
-        export_adapter(self.world, adapter, tokenizer, self._shards.trained_on_first_rank(), folder)
-
-    def whole_tensors(self, emptying: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Yields copies of the master weights and the buffers, on every rank's CPU.
-
-        With `emptying`, the store is freed as it is read.
-        """
-        self.flush()
-        return self._shards.whole_tensors(emptying)
-
-    def whole_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields copies of the buffers, on every rank's CPU. Those that a checkpoint omits are each rank's own."""
-        stored = dict(self._shards.whole_buffers())
-        for name, buffer in self.chain.model.named_buffers():
-            yield name, stored[name] if name in stored else buffer.to("cpu", copy=True)
-
-    def whole_weight(self, name: str) -> Tensor:
-        """Returns a copy of one master weight, on every rank's CPU."""
-        if self.chain.parameters[name].requires_grad:
-            self.flush()
-        return self._shards.whole_weight(name)
-
-    def edit_weight(self, name: str, whole: Tensor) -> None:
-        """Writes back the elements that were changed in a copy from `whole_weight`, which may have another dtype."""
-        for state, span, part in self._shards.own_part(name, whole):
-            state.edit(span, part)
-
-    def whole_gradient(self, name: str) -> Tensor:
-        """Returns a copy of one parameter's gradient from the last step, before clipping, on every rank's CPU."""
-        return self._shards.whole_gradient(name)
-
-    def set_gradient(self, name: str, whole: Tensor) -> None:
-        """Overwrites this rank's part of a stored gradient, from the whole tensor."""
-        for state, span, part in self._shards.own_part(name, whole):
-            state.gradient_of(span).copy_(part)
-
-    @property
-    def update_is_pending(self) -> bool:
-        return self._optimizer.is_pending
-
-    @property
-    def sound(self) -> bool:
-        """Whether the engine is open, and no step has failed."""
-        return self._executor is not None
-
-    def release_disk(self) -> None:
-        """Gives back the space of the weights that are on disk. No step can follow."""
-        self._shards.spilled.close()
 
     def close(self) -> None:
         """Frees the memory and the process groups."""
@@ -378,10 +247,11 @@ class Engine:
         lr: float = 0.0,
         recorder: Recorder | None = None,
         objective: Objective | None = None,
+        runner: LayerRunner | None = None,
     ) -> Run:
         seed = seed_from(self.settings.seed, self.steps)
         with self._ending_on_failure() as executor:
-            return executor.run(program, batches, seed, scale, lr, recorder, objective)
+            return executor.run(program, batches, seed, scale, lr, recorder, objective, runner)
 
     @contextlib.contextmanager
     def _ending_on_failure(self) -> Iterator[Executor]:
@@ -391,11 +261,6 @@ class Engine:
             with without_tf32(), budget.explaining_out_of_memory(self._budget):
                 yield executor
             self._executor = executor
-
-    def _open_executor(self) -> Executor:
-        require(self._executor is not None, "The trainer is closed, or a step has failed")
-        assert self._executor is not None
-        return self._executor
 
 
 def release_memory(chain: Chain) -> None:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -31,6 +31,17 @@ from framework.ops.device import own_random_state, seed_all
 from framework.ops.streams import Stream
 from framework.optim.adamw import AdamW, Update
 from framework.plan.program import RELAYS, Action, Buffer, Channel, Kind, Program, Role
+from framework.plan.saving import Saving
+
+
+class LayerRunner(Protocol):
+    """What a forward pass asks of a chain. Generation gives another runner, whose blocks have a cache."""
+
+    def feed(self, batch: Any) -> Feed: ...
+
+    def sides(self, feed: Any) -> object: ...
+
+    def forward(self, layer: int, feed: Any, hidden: Tensor | None, keep: bool, saving: Saving) -> Tensor: ...
 
 
 @dataclass
@@ -39,6 +50,7 @@ class Run:
 
     program: Program
     objective: Objective
+    runner: LayerRunner
     seed: int
     scale: Tensor | None  # multiplies the summed loss before it is differentiated
     update: Update | None  # the last step's
@@ -89,15 +101,16 @@ class Executor:
         lr: float,
         recorder: Recorder | None,
         objective: Objective | None = None,
+        runner: LayerRunner | None = None,
     ) -> Run:
         """Takes this replica's share of the micro-batches through the program, in as many rounds as needed.
 
         `scale` multiplies the loss before it is differentiated, and is None in evaluation. The recorder times the first
-        round. `objective` takes the place of the executor's own.
+        round. `objective` takes the place of the executor's own, and `runner` that of its chain.
         """
         device, replicas = self.world.device, self.world.replicas
         factor = None if scale is None else torch.tensor(scale, dtype=torch.float32, device=device)
-        run = Run(program, objective or self.objective, seed, factor, self.optimizer.take(), lr)
+        run = Run(program, objective or self.objective, runner or self.chain, seed, factor, self.optimizer.take(), lr)
         replica_batches = batches[self.world.replica :: replicas]
         most_per_replica = max(math.ceil(len(batches) / replicas), 1)  # so all replicas run the same rounds
         starts = range(0, most_per_replica, program.micro_batches)
@@ -123,11 +136,11 @@ class Executor:
 
         This comes before the lanes start, since a model may read from the device here, which waits behind every copy.
         """
-        feeds = [self.chain.feed(batch) for batch in batches]
+        feeds = [run.runner.feed(batch) for batch in batches]
         with own_random_state(self.world.device):
             for micro_batch, feed in enumerate(feeds):
                 seed_all(self.world.device, seed_from(run.seed, self._global_micro_batch(run, micro_batch)))
-                self.chain.sides(feed)
+                run.runner.sides(feed)
         return feeds
 
     def _abandon(self, action: Action, error: BaseException) -> None:
@@ -196,7 +209,7 @@ class Executor:
         layer, placement = action.index, run.program.placement
         if run.scale is not None:
             self.chain.casts.prepare(layer)
-        output = self.chain.forward(layer, feed, hidden, layer in placement.kept, placement.saving(layer))
+        output = run.runner.forward(layer, feed, hidden, layer in placement.kept, placement.saving(layer))
         slot = self._tensor(run, action.writes[0])
         if slot.shape != output.shape:  # a copy would broadcast
             raise HeadraceError(f"Layer {action.index} gave shape {list(output.shape)}, and not {list(slot.shape)}")
