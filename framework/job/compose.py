@@ -1,6 +1,7 @@
 """Composes a `Config` with Hydra, from a recipe and overrides. No other file sees a DictConfig."""
 
 import dataclasses
+import io
 import logging
 import os
 import re
@@ -16,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.errors import HeadraceError, first_line, require
-from framework.job import plugins
+from framework.job import plugins, verbatim
 from framework.job.advice import unknown_key
 from framework.job.config import Config
 from framework.job.plugins import TARGET
@@ -30,6 +31,8 @@ PATH_KEYS = (
     "model.path",
     "model.tokenizer",
     "model.shape_of",
+    "model.revision",
+    "lora.adapter",
     "data.train",
     "data.eval",
     "data.chat_template",
@@ -39,7 +42,11 @@ PATH_KEYS = (
     "output_dir",
     "plugin_dir",
 )
-_LISTS = ("train.freeze", "lora.targets", "optimizer.betas", "data.ignore")  # whose brackets may be left out
+_SOURCES = ("data.train", "data.eval")  # which may also be lists, of paths and of mappings that have one
+# Lists whose brackets may be left out.
+_LISTS = ("train.freeze", "lora.targets", "lora.train", "optimizer.betas", "data.ignore", "data.weights", "report.to")
+_TEXTS = ("model.add_tokens", "report.prompts")  # likewise, but of users' text, in which nothing is interpolated
+_OPEN = ("model.shape.", "model.config.")  # under which any key may stand
 _PLUGGABLE: dict[str, Callable[[str, Any], Any]] = {
     "swap": checked_policy,
     "schedule": checked_schedule,
@@ -69,6 +76,8 @@ def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
     _change_paths(plain, os.path.expanduser)
     for group in _PLUGGABLE:
         _plug_in(group, plain, recipe)
+    if plain.get("report", {}).get("callbacks"):
+        _fill_in_plugin_dir(plain, recipe)
     types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)}
     sections = {key: types[key](**value) for key, value in plain.items() if isinstance(value, dict)}
     config = Config(**(plain | sections))
@@ -82,14 +91,22 @@ def compose(overrides: Sequence[str], recipe: Path | None = None) -> Config:
 
 def to_yaml(config: Config) -> str:
     """Returns the text of a recipe that composes to `config`."""
-    plain = dataclasses.asdict(config)
-    _change_paths(plain, _literal)
-    plain["data"]["columns"] = _literal(config.data.columns)
+    plain, texts = _literal(dataclasses.asdict(config)), {}
+    for section, _, name in (key.partition(".") for key in _TEXTS):
+        if plain.get(section, {}).get(name):
+            texts[f"{section}.{name}"], plain[section][name] = getattr(getattr(config, section), name), []
     for group in _PLUGGABLE:
         if (plugin := plugin_of(getattr(config, group))) and plugin.section:
             del plain[group]["name"]
             plain[group] = _literal(dict(plugin.section)) | plain[group] | _literal(dict(plugin.section))
-    return OmegaConf.to_yaml(plain)
+    return verbatim.put_texts(OmegaConf.to_yaml(plain), texts)
+
+
+def instantiated(section: dict[str, Any], folder: str) -> Any:
+    """Builds what a mapping's `_target_` names, with its other keys as arguments. The module may lie in `folder`."""
+    require(section.get(TARGET), f"{section} needs a {TARGET}")
+    plugins.search_in(folder)
+    return _instantiated(section, folder)
 
 
 def known_keys() -> list[str]:
@@ -112,7 +129,7 @@ def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> d
     folders = [CONFIGS] if recipe is None else [CONFIGS, recipe.absolute().parent]
     paths, choices, values = _sort_out(overrides, folders)
     try:
-        primary, choices = _read_recipe(recipe, choices, beneath)
+        primary, choices, texts = _read_recipe(recipe, choices, beneath)
         ConfigStore.instance().store("headrace_schema", _schema())
         ConfigStore.instance().store("headrace_recipe", primary)
         search = f"hydra.searchpath=[{_quoted(f'file://{folders[-1]}')}]"
@@ -120,14 +137,19 @@ def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> d
             words = [search, *(f"{group}={choice}" for group, choice in choices.items()), *values]
             composed = OmegaConf.merge(_schema(), hydra.compose("headrace_recipe", words))
         for key, text in paths.items():
-            if text is None and key.startswith("data.columns."):
+            if key in _TEXTS:
+                texts[key] = text
+            elif text is None and key.startswith("data.columns."):
                 with open_dict(composed):
                     composed.data.columns.pop(key.removeprefix("data.columns."), None)
             else:
-                OmegaConf.update(composed, key, _literal(text), force_add=True)
+                OmegaConf.update(composed, key, _literal(text), merge=False, force_add=True)
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         raise HeadraceError(_explain(error)) from error
+    for key, entries in texts.items():
+        section, _, name = key.partition(".")
+        plain[section][name] = entries
     for group in _PLUGGABLE:
         _require_one_choice(group, plain[group], choices.get(group), overrides)
     return plain
@@ -154,12 +176,16 @@ def _plug_in(group: str, plain: dict[str, Any], recipe: Path | None) -> None:
         if unknown := own.keys() - {TARGET}:
             raise HeadraceError(unknown_key(f"{group}.{min(unknown)}", [*known, f"{group}.{TARGET}"]))
         return
-    # It is filled in so that the run's config.yaml, which lies elsewhere, finds the module too.
-    plain["plugin_dir"] = plain["plugin_dir"] or str(recipe.parent if recipe else Path())
+    _fill_in_plugin_dir(plain, recipe)
     plugins.search_in(plain["plugin_dir"])
     with blaming(group, str(own[TARGET])):
         name, made = plugins.name_in(own), _instantiated(own, plain["plugin_dir"])
     section |= {"name": name, "plugin": Plugin(_PLUGGABLE[group](name, made), own, plugins.code_of(own[TARGET]))}
+
+
+def _fill_in_plugin_dir(plain: dict[str, Any], recipe: Path | None) -> None:
+    """Names the folder of the user's modules, so that the run's config.yaml, which lies elsewhere, finds them too."""
+    plain["plugin_dir"] = plain["plugin_dir"] or str(recipe.parent if recipe else Path())
 
 
 def _instantiated(own: dict[str, Any], folder: str) -> Any:
@@ -189,51 +215,66 @@ def _located(name: str, folder: str) -> Any:
 
 def _read_recipe(
     recipe: Path | None, choices: dict[str, str], beneath: Sequence[str]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Returns a recipe's contents as Hydra's primary config, and the groups that it or the command line chooses."""
+) -> tuple[dict[str, Any], dict[str, str], dict[str, list[str]]]:
+    """Returns a recipe as Hydra's primary config, the groups that it or the command line chooses, and its `_TEXTS`."""
     require(recipe is None or recipe.is_file(), f"There is no recipe {recipe}")
-    plain: Any = {} if recipe is None else OmegaConf.to_container(OmegaConf.load(recipe))
+    rest, texts = (b"", {}) if recipe is None else verbatim.take_texts(recipe, _TEXTS)
+    plain: Any = OmegaConf.to_container(OmegaConf.load(io.BytesIO(rest)))
     require(isinstance(plain, dict), f"{recipe} must hold keys and values")
     for group in choices_of([CONFIGS]):
         if isinstance(plain.get(group), str):
             choices = {group: plain.pop(group)} | choices
         elif group in choices and isinstance(plain.get(group), dict):
             # In Hydra, the recipe's inline values would silently beat the choice of a group.
-            for key in ("name", "path", "shape", "shape_of"):
+            for key in ("name", "path", "shape", "shape_of", "revision"):
                 plain[group].pop(key, None)
             if TARGET in plain[group]:
                 plain[group] = {key: value for key, value in plain[group].items() if f"{group}.{key}" in known_keys()}
 
     def as_text(value: Any) -> str:
-        require(isinstance(value, str), f"{recipe} has a path that YAML reads as {value!r}. Put it in quotes.")
+        require(
+            isinstance(value, str), f"{recipe} has a path or a name that YAML reads as {value!r}. Put it in quotes."
+        )
         return value
 
     _change_paths(plain, as_text)
     defaults = [entry for entry in plain.pop("defaults", None) or [] if entry not in ("config", "_self_")]
     first_override = next((at for at, entry in enumerate(defaults) if "override " in str(entry)), len(defaults))
     ordered = ["config", *beneath, *defaults[:first_override], "_self_", *defaults[first_override:]]
-    return {"defaults": ordered, **plain}, choices
+    return {"defaults": ordered, **plain}, choices, texts
 
 
 def _change_paths(plain: dict[str, Any], change: Callable[[Any], str | None]) -> None:
-    for section, _, name in (key.rpartition(".") for key in PATH_KEYS):
+    def in_sources(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(in_sources, value))
+        if isinstance(value, dict):
+            return {key: in_sources(inner) if key == "path" else inner for key, inner in value.items()}
+        return None if value is None else change(value)
+
+    for key in PATH_KEYS:
+        section, _, name = key.rpartition(".")
         table = plain.get(section) if section else plain
         if isinstance(table, dict) and table.get(name) is not None:
-            table[name] = change(table[name])
+            table[name] = (in_sources if key in _SOURCES else change)(table[name])
 
 
-def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, str | None], dict[str, str], list[str]]:
+def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, Any], dict[str, str], list[str]]:
     """Divides overrides into text such as paths, choices of groups, and other values.
 
     The text is kept from Hydra, whose grammar would misread it.
     """
     groups, known = choices_of(folders), known_keys()
-    paths: dict[str, str | None] = {}
+    paths: dict[str, Any] = {}
     choices, values = {}, []
     for word in overrides:
         key, equals, value = word.lstrip("+").partition("=")
         require(equals, f"{word!r} is not of the form key=value")
-        if key in PATH_KEYS or key == "data.separator" or key.startswith("data.columns."):
+        if key in _TEXTS:
+            paths[key] = verbatim.texts_in(key, value, is_prose=key == "report.prompts")
+        elif key in _SOURCES and (sources := verbatim.sources_in(key, value)) is not None:
+            paths[key] = sources
+        elif key in PATH_KEYS or key == "data.separator" or key.startswith("data.columns."):
             quoted = re.fullmatch(r"""(['"])(.*)\1""", value)
             text = quoted[2] if quoted else value
             paths[key] = None if value == "null" else text
@@ -242,9 +283,9 @@ def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, 
             require(value in groups[key], f"{key} is {value!r}, but must be one of: {', '.join(groups[key])}{hint}")
             choices[key] = value
         else:
-            is_open = key.startswith(("model.shape.", *(f"{group}." for group in _PLUGGABLE)))
+            is_open = key.startswith((*_OPEN, *(f"{group}." for group in _PLUGGABLE)))
             require(key in known or is_open, unknown_key(key, [*known, *groups]))
-            bare = key in _LISTS and not value.startswith(("[", "$"))
+            bare = key in _LISTS and not value.startswith(("[", "$")) and value != "null"
             values.append(f"++{key}=[{value}]" if bare else f"++{key}={value}")
     return paths, choices, values
 

@@ -2,9 +2,11 @@ import re
 
 import pytest
 
-from framework.cli.startup import recipe_at
+from framework.cli.commands import _recipe
+from framework.data.config import DataConfig
 from framework.errors import HeadraceError
-from framework.job.compose import CONFIGS, choices_of, compose, known_keys, to_yaml
+from framework.job.compose import CONFIGS, choices_of, compose, instantiated, known_keys, to_yaml
+from framework.job.verbatim import sources_in
 from tests.support.launching import ROOT, run_here
 
 BASE = ["model=tiny", "data.train=a.txt"]
@@ -13,25 +15,28 @@ BASE = ["model=tiny", "data.train=a.txt"]
 def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
     manual = (ROOT / "docs/configuration.md").read_text().partition("## Planning a job")[0]
     listed = set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE))
-    assert listed == {key.removesuffix(".name") for key in known_keys()} | {"model"}
+    assert listed == {key if key == "report.name" else key.removesuffix(".name") for key in known_keys()} | {"model"}
     for choices in choices_of([CONFIGS]).values():
         assert all(f"`{choice}`" in manual for choice in choices)
 
 
 KEYS = {
-    "model": "path init tokenizer shape shape_of trust_remote_code router_loss kernels quantize",
-    "lora": "rank alpha dropout targets merge experts",
-    "data": "train eval eval_fraction encoding separator columns chat_template seq_len shuffle pack ignore",
+    "model": "path init tokenizer shape shape_of trust_remote_code router_loss kernels quantize revision config "
+    "add_tokens",
+    "lora": "rank alpha dropout targets merge experts train adapter dora rslora",
+    "data": "train eval eval_fraction encoding separator columns chat_template seq_len shuffle pack ignore "
+    "weights max_rows",
     "train": "steps epochs batch_size micro_batch_size seed precision clip_norm freeze update compile eval_every "
-    "trace_step time_limit",
+    "trace_step time_limit eval_first early_stopping",
     "optimizer": "name lr betas eps weight_decay moments weights muon_lr momentum nesterov ns_steps adjust_lr_fn",
     "objective": "name beta gamma loss label_smoothing sft_weight desirable_weight undesirable_weight center "
     "temperature reference teacher teacher_quantize",
-    "lr_schedule": "name warmup_steps final_ratio",
+    "lr_schedule": "name warmup_steps final_ratio warmup_ratio",
     "swap": "name gpu_memory host_memory disk",
     "schedule": "name owners head_owners",
     "parallel": "data share_gpu timeout numa_bind",
-    "checkpoint": "every interval keep retune",
+    "checkpoint": "every interval keep retune best",
+    "report": "to project name prompts max_new_tokens callbacks",
 }
 
 
@@ -101,6 +106,7 @@ def test_paths_stay_text_also_in_the_saved_config(path, tmp_path):
         ("data.columns.promt=a", r"Did you mean data\.columns\.prompt\?"),
         ("data.columns.question=prompt", r"Did you mean data\.columns\.prompt=question"),
         ("data.columns={text: a, prompt: b}", "no kind of row has together"),
+        ("report.prompts=[a[,b]", "a bracket without its pair"),
         ("train", "not of the form key=value"),
     ],
 )
@@ -118,6 +124,121 @@ def test_separators_and_column_names_stay_text_also_in_the_saved_config(separato
     (tmp_path / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
     assert compose([], tmp_path / "config.yaml") == config
     assert compose(["data.columns.prompt=null"], tmp_path / "config.yaml").data.columns == {"completion": "007"}
+
+
+def saved_and_read(config, folder):
+    (folder / "saved.yaml").write_text(to_yaml(config), encoding="utf-8")
+    return compose([], folder / "saved.yaml")
+
+
+@pytest.mark.parametrize(
+    ("value", "sources"),
+    [
+        ("[a.txt, 007,1e3,${b}]", ["a.txt", "007", "1e3", "${b}"]),
+        ("[me/set::train[:10%],[ab]*.txt,'c, d.txt',it's]", ["me/set::train[:10%]", "[ab]*.txt", "c, d.txt", "it's"]),
+        ("{path:a=1,max_rows:5}", {"path": "a=1", "max_rows": 5}),
+        (
+            "[a,{path: me/set:en, split: train[:5], columns: {text: '${Q}, 1'}, ignore: [x,y], separator: ','}]",
+            [
+                "a",
+                {
+                    "path": "me/set:en",
+                    "split": "train[:5]",
+                    "columns": {"text": "${Q}, 1"},
+                    "ignore": ["x", "y"],
+                    "separator": ",",
+                },
+            ],
+        ),
+        ("[a-c]x[0-9]", "[a-c]x[0-9]"),
+        ("a,b.txt", "a,b.txt"),
+        ("'[a,b]'", "[a,b]"),
+        ("[mine, v2]", "[mine, v2]"),  # a file
+        ("[xy]", "[xy]"),  # a glob that matches
+    ],
+)
+def test_sources_are_listed_on_the_command_line_and_names_keep_their_meaning(value, sources, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("[mine, v2]", "x"):
+        (tmp_path / name).touch()
+    config = compose(["model=tiny", f"data.train={value}", f"data.eval={value}"])
+    assert config.data.train == config.data.eval == sources
+    assert saved_and_read(config, tmp_path) == config
+
+
+def test_a_recipe_lists_sources_and_the_command_line_replaces_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text("{model: tiny, data: {train: [~/a, {path: ~/b, max_rows: 2}], eval: {path: c, name: c}}}")
+    data = compose(["data.weights=3,1", "data.max_rows=9"], recipe).data
+    told = [(source.path, source.weight, source.max_rows) for source in data.train_sources]
+    assert told == [("/home/me/a", 3, 9), ("/home/me/b", 1, 2)]
+    data = compose(["data.train=d", "data.eval={path:e}", "data.weights=null"], recipe).data
+    assert (data.train, data.eval) == ("d", {"path": "e"})
+
+
+@pytest.mark.parametrize(
+    ("value", "others", "message"),
+    [
+        ("[]", {}, "data.train is empty"),
+        ("[a]", {"weights": [1, 2]}, "has 2 for 1"),
+        ("[a]", {"weights": [0]}, "above 0"),
+        ("[a]", {"max_rows": 0}, "above 0"),
+        ("[a]", {"eval": {"path": "b", "weight": 2}}, "takes each row once"),
+        ("[a,{path:b,weight:2}]", {}, "a has none"),
+        ("{path:b,weight:2}", {"weights": [1]}, "not both"),
+        ("[a,{pth:b}]", {}, r"Source 2 of data\.train: there is no key pth\. Did you mean path"),
+        ("{name:b}", {}, "needs a path"),
+        ("{path:b,c}", {}, "has 'c' where key:value belongs"),
+        ("{path:b,weight:nan}", {}, "a number above 0"),
+        ("{path:b,max_rows:1.5}", {}, "a whole number"),
+        ("{path:b,columns:{promt:q}}", {}, r"Source 1 .* Did you mean data\.columns\.prompt"),
+        ("{path:b,split:train[a:b]}", {}, "a slice is written as"),
+        ("{path:b,name:a/b}", {}, "up to 40 letters"),
+        ("[{path:a,name:n},{path:b,name:n}]", {}, "Two sources"),
+    ],
+)
+def test_a_mistake_in_a_list_of_sources_is_named(value, others, message):
+    with pytest.raises(HeadraceError, match=message):
+        DataConfig(sources_in("data.train", value), **others)
+
+
+TEXTS = [
+    "<|im_start|>",
+    "What's 2+2?",
+    "${",
+    "${a}",
+    "???",
+    "no",
+    "1e3",
+    "[PAD]",
+    r"a\${b}",
+    "Sort [3,1]: é 🙂",
+    "a, b",
+]
+
+
+@pytest.mark.parametrize("key", ["model.add_tokens", "report.prompts"])
+def test_users_text_stays_text(key, tmp_path):
+    section, name = key.split(".")
+    config = compose([*BASE, f"{key}=[{','.join(TEXTS[:-1])}, 'a, b']"])
+    assert getattr(getattr(config, section), name) == TEXTS
+    assert saved_and_read(config, tmp_path) == config
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text(f'{section}:\r\n  {name}: [Why?, no, 007, <a|b>, "${{", "a\\n b"]\r\n', encoding="utf-16")
+    config = compose(BASE, recipe)
+    assert getattr(getattr(config, section), name) == ["Why?", "no", "007", "<a|b>", "${", "a\n b"]
+    assert saved_and_read(config, tmp_path) == config
+
+
+def test_without_brackets_commas_part_tokens_but_not_a_prompt():
+    config = compose([*BASE, "model.add_tokens=<tool>,</tool>", "report.prompts=Hello, who are you?"])
+    assert (config.model.add_tokens, config.report.prompts) == (["<tool>", "</tool>"], ["Hello, who are you?"])
+
+
+def test_a_target_is_built_with_its_arguments_as_text(tmp_path):
+    made = instantiated({"_target_": "types.SimpleNamespace", "note": "${a}"}, str(tmp_path))
+    assert made.note == "${a}"
 
 
 def test_rows_are_held_out_in_one_way_only():
@@ -187,5 +308,5 @@ def test_lists_need_no_brackets():
 )
 def test_a_recipe_is_found_with_either_ending(tmp_path, file, name):
     (tmp_path / file).write_text("train: {batch_size: 7}")
-    for recipe in (recipe_at(tmp_path, name), recipe_at(None, str(tmp_path / name))):
+    for recipe in (_recipe(tmp_path, name), _recipe(None, str(tmp_path / name))):
         assert compose(["model=tiny"], recipe).train.batch_size == 7
