@@ -30,6 +30,10 @@ from framework.errors import HeadraceError, require
 EMPTY = "were dropped, since their text, prompt or reply is empty"
 
 _TAIL = 16  # how many tokens of blank space may follow a text's own EOS
+_PAST_THE_EMBEDDING = (
+    "If that token was added to the tokenizer, name it in model.add_tokens, which gives it a row. Otherwise the "
+    "tokenizer is another model's: check model.tokenizer, or whatever made the ids."
+)
 
 
 class Encoded(NamedTuple):
@@ -209,9 +213,8 @@ class SequenceEncoder:
         """Returns the ids as int32, and refuses any outside the vocabulary, other than `also`."""
         is_outside = (ids < 0) | (ids >= self.vocabulary)
         if len(outside := ids[is_outside & (ids != also)]):
-            raise HeadraceError(
-                f"{what} hold {outside[0]}, but the model's token ids run from 0 to {self.vocabulary - 1}"
-            )
+            problem = f"{what} hold {outside[0]}, but the model's token ids run from 0 to {self.vocabulary - 1}"
+            raise HeadraceError(f"{problem}. {_PAST_THE_EMBEDDING}" if outside[0] > 0 else problem)
         return ids.astype(np.int32, copy=False)
 
     @cached_property

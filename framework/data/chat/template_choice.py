@@ -46,16 +46,27 @@ def _template(tokenizer: Any, name: str) -> Any:
         )
         opening = tokenizer.convert_ids_to_tokens(opening_of(tokenizer))
         return ("{{- bos_token -}}\n" if opening and opening == [tokenizer.bos_token] else "") + _PLAIN
-    if os.path.isfile(name) or name.lower().endswith(_FILE_SUFFIXES):
+    if _is_file(name):
         require(not name.lower().endswith(".json"), f"data.chat_template is {name}. Name its folder, or a Jinja file.")
         text = ""
         for chunk in read_text(name):
             text += chunk
             require(len(text) <= MAX_TEMPLATE_CHARACTERS, f"{name} is past {MAX_TEMPLATE_CHARACTERS:,} characters")
         return text
+    return lender_of(name).chat_template
+
+
+def _is_file(name: str) -> bool:
+    return os.path.isfile(name) or name.lower().endswith(_FILE_SUFFIXES)
+
+
+def lender_of(name: str) -> Any:
+    """Loads the tokenizer of the model that `data.chat_template` names. Returns None if it names no model."""
+    if name == PLAIN or _is_file(name):
+        return None
     try:
         lender = pretrained_tokenizer(name)
     except HeadraceError as error:
         raise HeadraceError(f"data.chat_template must be a Jinja file, a model or `{PLAIN}`. {error}") from error
     require(lender is not None and lender.chat_template, f"data.chat_template is {name}, which has no chat template")
-    return lender.chat_template
+    return lender
