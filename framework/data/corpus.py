@@ -1,10 +1,11 @@
 """Opens a job's training and validation data as tokenised rows, through the cache."""
 
+import contextlib
 import functools
 import hashlib
 import json
-import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -12,32 +13,47 @@ from typing import Any
 
 from framework.data.cache import KEY_LENGTH, Maker, Stored, cached
 from framework.data.chat.template_choice import set_template
-from framework.data.config import DataConfig
+from framework.data.config import DataConfig, SourceConfig
 from framework.data.encoder import Encoder
-from framework.data.labels import VERDICT_NAMES, in_order
+from framework.data.labels import MAX_CLASSES, VERDICT_NAMES, doubts, in_order
 from framework.data.preparation import write_rows
 from framework.data.reading.sources import Source, find_source
 from framework.data.rows import Rows, RowWriter
+from framework.data.sections import Section, announce, hold_out, join, short_names
 from framework.data.sequences import opening_of
-from framework.data.tally import Tally
-from framework.errors import require
+from framework.data.tally import Note, Tally
+from framework.errors import HeadraceError, require
 from framework.model.hf.source import position_limit
-from framework.objectives.config import CLASSES, TEXT, VERDICTS
-
-log = logging.getLogger(__name__)
+from framework.objectives.config import CLASSES, TEXT
 
 _SEQ_LEN = 2048
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """A job's tokenised rows: those to train on, and those held out for evaluation."""
+    """A job's tokenised rows: those to train on, and those held out for evaluation.
+
+    Each side has its sources' rows one after the other, and each row once, whatever the weights.
+    """
 
     train: Rows
     held_out: Rows
     stop_tokens: tuple[int, ...] = ()  # those that end the replies which are learned
-    tallies: tuple[Tally, ...] = ()  # of data.train and data.eval
+    tallies: tuple[Tally, ...] = ()  # of each source of data.train, and then of data.eval
     classes: tuple[str, ...] = ()  # their names, in the order of their numbers
+    train_sections: tuple[Section, ...] = ()
+    held_out_sections: tuple[Section, ...] = ()
+
+    @property
+    def shares(self) -> list[float]:
+        """Each source's share of the rows that are trained on. It is empty unless a mix has weights."""
+        return [float(section.share) for section in self.train_sections if section.share]
+
+    @property
+    def mix(self) -> dict[str, list[Any]]:
+        """What decides the order of a mix with weights, besides its rows and the seed. It is empty for other data."""
+        sizes = [(section.stop - section.start) // self.train.group_size for section in self.train_sections]
+        return {"data.weights": self.shares, "the size of each weighted source": sizes} if self.shares else {}
 
 
 def open_corpus(
@@ -49,30 +65,36 @@ def open_corpus(
     `data.chat_template` is set on that. With no `config.train`, there are no training rows. `kind` is that of the
     rows which the objective reads.
     """
-    train_source = find_source(config.train) if config.train else None
-    eval_source = find_source(config.eval, held_out=True) if config.eval else None
+    # All are found first, so that a misspelt path does not wait for the others to be tokenised.
+    configs = config.train_sources, config.eval_sources
+    sources = [find_source(each) for each in configs[0]], [find_source(each, held_out=True) for each in configs[1]]
     if config.chat_template:
         set_template(tokenizer(), config.chat_template)
 
-    def rows_of(source: Source | None) -> tuple[Rows, Tally | None]:
-        return _open(source, config, tokenizer, vocabulary, seq_len, kind) if source else (Rows.empty(kind), None)
+    def read(own: Sequence[SourceConfig], found: list[Source]) -> list[Stored]:
+        stored = []
+        for source_config, source in zip(own, found, strict=True):
+            with _advising(source_config, is_alone=len(configs[0]) < 2 and len(own) < 2):
+                stored.append(_open(source, config.for_reading(source_config), tokenizer, vocabulary, seq_len, kind))
+        _announce([tally for _, tally in stored])
+        return stored
 
-    train, train_tally = rows_of(train_source)
-    held_out, eval_tally = rows_of(eval_source)
-    classes = _classes(train_tally or eval_tally) if kind == CLASSES else ()
-    if kind in (VERDICTS, CLASSES):
-        names = classes or VERDICT_NAMES
-        train, held_out = _numbered(train, train_tally, names), _numbered(held_out, eval_tally, names)
-    if config.eval_fraction and train_tally:
-        size, unit = train.group_size, train_tally.unit
-        total = int(train.learned.sum()) // size
-        require(total > 1, f"data.eval_fraction needs two {unit} with targets, but {config.train} has one")
-        wanted = round(config.eval_fraction * total)
-        train, held_out = train.split(min(max(wanted, 1), total - 1))  # each side gets at least one
-        log.info("%s %s are held out, which leaves %s", f"{len(held_out) // size:,}", unit, f"{len(train) // size:,}")
-    stop_tokens = set(train_tally.stop_tokens) - set(train_tally.mid_turn_tokens) if train_tally else set()
-    tallies = tuple(tally for tally in (train_tally, eval_tally) if tally)
-    return Corpus(train, held_out, tuple(sorted(stop_tokens)), tallies, classes)
+    trained, evaluated = map(read, configs, sources)
+    tallies = [tally for _, tally in trained]
+    classes = _classes(tallies or [tally for _, tally in evaluated]) if kind == CLASSES else ()
+    train, held_out = ([_numbered(*each, classes or VERDICT_NAMES) for each in side] for side in (trained, evaluated))
+    names, held_out_names = map(short_names, configs, sources)
+    unit = Tally("", kind).unit
+    if config.eval_fraction and train:
+        train, held_out = hold_out(train, [tally.name for tally in tallies], config.eval_fraction, unit)
+        held_out_names = names
+    rows, sections = join(train, names, kind, [each.weight for each in configs[0] if each.weight])
+    held_out_rows, held_out_sections = join(held_out, held_out_names, kind)
+    announce(rows, sections, unit)
+    stop_tokens = {token for tally in tallies for token in tally.stop_tokens}
+    stop_tokens -= {token for tally in tallies for token in tally.mid_turn_tokens}
+    all_tallies = tuple(tally for _, tally in trained + evaluated)
+    return Corpus(rows, held_out_rows, tuple(sorted(stop_tokens)), all_tallies, classes, sections, held_out_sections)
 
 
 def row_limit(config: DataConfig, model: Any) -> int:
@@ -80,17 +102,50 @@ def row_limit(config: DataConfig, model: Any) -> int:
     return config.seq_len or min(_SEQ_LEN, position_limit(model) or _SEQ_LEN)
 
 
-def _classes(tally: Tally | None) -> tuple[str, ...]:
-    if tally is None:
+@contextlib.contextmanager
+def _advising(source: SourceConfig, is_alone: bool) -> Iterator[None]:
+    """Adds to an error that advises a key of the section, which holds for all sources, how to give it for one."""
+    try:
+        yield
+    except HeadraceError as error:
+        key = re.search(r"data\.(columns|ignore|separator|encoding)\b", str(error))
+        if key is None or (is_alone and getattr(source, key[1]) is None):
+            raise
+        own = f"{{path: {source.path}, {key[1]}: ...}}"
+        raise HeadraceError(f"{str(error).rstrip('.')}. A source's own key replaces data.{key[1]}: {own}.") from error
+
+
+def _announce(tallies: list[Tally]) -> None:
+    """Logs what was read. Labels are judged over all sources together, since each may hold just one of them."""
+    if tallies:
+        tallies[-1].asides.update(doubts(_together(tallies)))
+    for tally in tallies:
+        tally.announce()
+
+
+def _together(tallies: list[Tally]) -> Tally:
+    """Adds up the rows and the labels of several sources."""
+    whole = Tally("the sources" if len(tallies) > 1 else tallies[0].name, tallies[0].kind)
+    for tally in tallies:
+        whole.rows += tally.rows
+        for label, note in tally.labels.items():
+            whole.labels.setdefault(label, Note(0, note.where)).count += note.count
+    return whole
+
+
+def _classes(tallies: list[Tally]) -> tuple[str, ...]:
+    if not tallies:
         return ()
-    classes = in_order(tally.labels)
-    require(len(classes) > 1, f"Every row of {tally.name} has the class {classes[0]!r}, but there must be two or more")
+    whole = _together(tallies)
+    classes = in_order(whole.labels)
+    require(len(classes) > 1, f"Every row of {whole.name} has the class {classes[0]!r}, but there must be two or more")
+    require(len(classes) <= MAX_CLASSES, f"The sources have {len(classes):,} classes, but there may be {MAX_CLASSES:,}")
     return classes
 
 
-def _numbered(rows: Rows, tally: Tally | None, names: tuple[str, ...]) -> Rows:
+def _numbered(rows: Rows, tally: Tally, names: tuple[str, ...]) -> Rows:
     """Numbers the rows' labels by their places in `names`. The cache has them in the order in which they appear."""
-    if tally is None:
+    if rows.labels is None:
         return rows
     numbers = {name: number for number, name in enumerate(names)}
     for name, first in tally.labels.items():
@@ -112,14 +167,13 @@ def _open(
     settings = config.encoding, config.separator, config.columns, config.ignore, vocabulary, seq_len, kind
     tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
     maker = Maker(
-        key=_key(identity, settings, _code()),
+        key=_key(identity, source.label, settings, _code()),
         tokenizer_key=tokenizer_key,
         used_tokenizer=lambda: asked.cache_info().currsize > 0,
         write=write,
     )
     rows, tally = cached(maker)
     tally.has_losses |= source.skips_files  # not stored, since such files are no part of the cache's key
-    tally.announce()
     return rows, tally
 
 

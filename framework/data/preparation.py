@@ -1,6 +1,7 @@
 """Reads, tokenises and writes a source in one pass, holding only a few batches."""
 
 import contextlib
+import itertools
 import math
 import os
 import sys
@@ -14,8 +15,9 @@ import numpy as np
 from framework.console import ProgressBar
 from framework.data.config import DataConfig
 from framework.data.encoder import Encoder
-from framework.data.labels import MAX_CLASSES, doubts
-from framework.data.reading.formats import read_examples
+from framework.data.labels import MAX_CLASSES
+from framework.data.reading.files import Seen
+from framework.data.reading.formats import has_plain_text, read_examples
 from framework.data.reading.shapes import PLAIN, Example, folded
 from framework.data.reading.sources import Source
 from framework.data.rows import Row, RowWriter
@@ -33,14 +35,20 @@ _QUIET_SECONDS = 2.0  # work that ends sooner shows no progress
 
 def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: RowWriter, kind: str = TEXT) -> Tally:
     """Tokenises `source` into `writer`, and returns counts of what was kept, cut and dropped."""
-    tally, seq_len = Tally(source.name, kind), encoder.seq_len
+    tally, seq_len = Tally(source.label, kind), encoder.seq_len
     shares = deque([0.0], maxlen=1)  # the latest share of the source that has been read
     labels: set[str] = set()  # fields that have dropped a row
     numbers: dict[str, int] = {}  # of the verdicts or classes, in the order of `tally.labels`
-    batches = _batches(read_examples(source, config, shares.append, tally))
-    results = encoded(encoder, batches, usable_cores())
-    with _progress() as show, contextlib.closing(results):
-        for example, result in _in_rows(results, seq_len, tally):
+
+    def count_rows() -> int:
+        with _tokenised(source, config, encoder, lambda share: None, Tally(source.label, kind)) as rows:
+            return sum(1 for _ in rows)
+
+    # The readers slice other sources, before anything is tokenised.
+    is_sliced_here = not source.part.takes_all and has_plain_text(source, config, kind)
+    start, stop = source.part.bounds(count_rows) if is_sliced_here else (0, None)
+    with _progress() as show, _tokenised(source, config, encoder, shares.append, tally) as rows:
+        for example, result in itertools.islice(rows, start, stop):
             _count(tally, example, result, seq_len)
             if example.dropped_by:
                 labels.add(example.dropped_by)
@@ -53,17 +61,26 @@ def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: Row
             f"{tally.unused[name]}: {name!r} is neither true nor false here, though in other rows it says not to "
             f"learn them. If it is a class and not a preference, give data.ignore=[{folded(name)}]."
         )
-    _require_targets(source, tally, seq_len)
-    tally.asides.update(doubts(tally))
+    _require_targets(tally, seq_len)
     return tally
 
 
-def _require_targets(source: Source, tally: Tally, seq_len: int) -> None:
-    require(tally.rows or tally.dropped, f"{source.name} is empty")
-    require(tally.rows, f"{source.name} has no token to learn from: {'; '.join(tally.remarks)}")
+@contextlib.contextmanager
+def _tokenised(
+    source: Source, config: DataConfig, encoder: Encoder, seen: Seen, tally: Tally
+) -> Iterator[Iterator[tuple[Example, Encoded]]]:
+    """Gives each row of a source with its example, and ends the worker processes afterwards."""
+    results = encoded(encoder, _batches(read_examples(source, config, seen, tally)), usable_cores())
+    with contextlib.closing(results):
+        yield _in_rows(results, encoder.seq_len, tally)
+
+
+def _require_targets(tally: Tally, seq_len: int) -> None:
+    require(tally.rows or tally.dropped, f"{tally.name} is empty")
+    require(tally.rows, f"{tally.name} has no token to learn from: {'; '.join(tally.remarks)}")
     advice = f"Raise data.seq_len from {seq_len}." if tally.tokens_cut else "Chats need a reply, and rows two tokens."
     without = tally.notes[tally.no_target].count if tally.no_target in tally.notes else 0
-    require(without < tally.rows, f"{source.name} has no token to learn from. {advice}")
+    require(without < tally.rows, f"{tally.name} has no token to learn from. {advice}")
 
 
 def usable_cores() -> int:

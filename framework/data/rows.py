@@ -1,6 +1,8 @@
 """Tokenised rows, and their format on disk: one file of tokens, and an index with an entry for each row."""
 
+import bisect
 import hashlib
+import itertools
 import operator
 import struct
 from collections.abc import Sequence
@@ -39,7 +41,7 @@ class Rows(Sequence[Row]):
     Of pairs, row 2k is the chosen sequence and row 2k + 1 the rejected one.
     """
 
-    def __init__(self, index: np.ndarray, tokens: np.ndarray, kind: str = TEXT) -> None:
+    def __init__(self, index: np.ndarray, tokens: "np.ndarray | _JoinedTokens", kind: str = TEXT) -> None:
         self._index, self._tokens, self.kind = index, tokens, kind
         self.group_size = 2 if kind == PAIRS else 1  # how many neighbouring rows belong together
         self.lengths = index["length"].astype(np.int64)
@@ -49,6 +51,16 @@ class Rows(Sequence[Row]):
     @staticmethod
     def empty(kind: str = TEXT) -> "Rows":
         return Rows(np.empty(0, ENTRY), np.empty(0, TOKEN), kind)
+
+    @staticmethod
+    def joined(parts: Sequence["Rows"], kind: str) -> "Rows":
+        """Returns the rows of all the parts, in order. Their tokens stay where they are."""
+        if len(parts) < 2:
+            return parts[0] if parts else Rows.empty(kind)
+        tokens = _JoinedTokens([part._tokens for part in parts])
+        index = np.concatenate([part._index for part in parts])
+        index["start"] += np.repeat(tokens.starts[:-1], [len(part) for part in parts])
+        return Rows(index, tokens, kind)
 
     @cached_property
     def learned(self) -> np.ndarray:
@@ -83,12 +95,34 @@ class Rows(Sequence[Row]):
         size = self.group_size
         candidates = np.flatnonzero(self.learned[::size])
         # They are chosen by the hash of their tokens, so that equal groups stay together.
-        hashes = self._index["hash"].reshape(-1, size).sum(1, dtype=np.uint64)
+        hashes = self._group_hashes()
         by_hash = np.argsort(hashes[candidates], kind="stable")
         is_held = np.zeros(len(hashes), bool)
         is_held[candidates[by_hash[:count]]] = True
         is_held = is_held.repeat(size)
         return Rows(self._index[~is_held], self._tokens, self.kind), Rows(self._index[is_held], self._tokens, self.kind)
+
+    def without(self, others: Sequence["Rows"]) -> "Rows":
+        """Returns these rows, less each group that has the same tokens as one of the others'."""
+        is_copy = np.isin(self._group_hashes(), np.concatenate([other._group_hashes() for other in others]))
+        return Rows(self._index[~is_copy.repeat(self.group_size)], self._tokens, self.kind) if is_copy.any() else self
+
+    def _group_hashes(self) -> np.ndarray:
+        return self._index["hash"].reshape(-1, self.group_size).sum(1, dtype=np.uint64)
+
+
+class _JoinedTokens:
+    """Several memory-mapped files of tokens, read as if they were one. A slice must lie within one of them."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts, self.starts = parts, list(itertools.accumulate(map(len, parts), initial=0))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        part = bisect.bisect_right(self.starts, span.start, hi=len(self._parts)) - 1
+        return self._parts[part][span.start - self.starts[part] : span.stop - self.starts[part]]
 
 
 class RowWriter:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from framework.cli.commands import _recipe
+from framework.cli.startup import recipe_at
 from framework.data.config import DataConfig
 from framework.errors import HeadraceError
 from framework.job.compose import CONFIGS, choices_of, compose, instantiated, known_keys, to_yaml
@@ -308,5 +308,5 @@ def test_lists_need_no_brackets():
 )
 def test_a_recipe_is_found_with_either_ending(tmp_path, file, name):
     (tmp_path / file).write_text("train: {batch_size: 7}")
-    for recipe in (_recipe(tmp_path, name), _recipe(None, str(tmp_path / name))):
+    for recipe in (recipe_at(tmp_path, name), recipe_at(None, str(tmp_path / name))):
         assert compose(["model=tiny"], recipe).train.batch_size == 7

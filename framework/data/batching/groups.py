@@ -23,8 +23,9 @@ class Member(NamedTuple):
 class Groups(Sequence[list[Member]]):
     """The groups of some rows. One that adds nothing to the loss is given as an empty list."""
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows, self.size = rows, rows.group_size
+    def __init__(self, rows: Rows, first: int = 0) -> None:
+        """`first` is the number of the first row, where these are a part of a data set."""
+        self._rows, self._first, self.size = rows, first, rows.group_size
         self.lengths = rows.lengths.reshape(-1, self.size).sum(1)
         self.learned = rows.learned[:: self.size]
 
@@ -37,4 +38,4 @@ class Groups(Sequence[list[Member]]):
 
     def _member(self, number: int) -> Member:
         row, labels = self._rows[number], self._rows.labels
-        return Member(row.input_ids, row.labels, number, None if labels is None else int(labels[number]))
+        return Member(row.input_ids, row.labels, self._first + number, None if labels is None else int(labels[number]))

@@ -54,12 +54,12 @@ class Packed(Sequence[list[Row]]):
         return [member for group in packed for member in group] if isinstance(self._rows, Groups) else packed
 
 
-def pack(rows: Rows, length: int, seed: int | None = None) -> Packed:
+def pack(rows: Rows, length: int, seed: int | None = None, first: int = 0) -> Packed:
     """Packs the documents that are learned into rows of at most `length` tokens. A seed shuffles them first.
 
-    For pairs, `length` must have room for both sides of any one.
+    For pairs, `length` must have room for both sides of any one. `first` is as for `Groups`.
     """
-    whole = rows if rows.kind == TEXT else Groups(rows)
+    whole = rows if rows.kind == TEXT else Groups(rows, first)
     order = np.flatnonzero(whole.learned)
     if seed is not None:
         order = np.random.default_rng(seed).permutation(order)

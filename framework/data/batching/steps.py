@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from framework.data.batching.groups import Groups, Member
+from framework.data.batching.mixing import Mix, passes_over
 from framework.data.rows import Row, Rows
 from framework.model.batch import IGNORE, Limits, MicroBatch, Sequences
 from framework.objectives.config import TEXT
@@ -18,9 +19,14 @@ Document = Row | Member
 Dealt = Sequence[Row] | Sequence[list[Row]] | Sequence[list[Member]]
 
 
-def unpacked(rows: Rows) -> Dealt:
+def unpacked(rows: Rows, first: int = 0) -> Dealt:
     """Returns rows as they are dealt out without packing: one at a time, or in their groups."""
-    return rows if rows.kind == TEXT else Groups(rows)
+    return rows if rows.kind == TEXT else Groups(rows, first)
+
+
+def rows_to_see_all(rows: Dealt | Mix) -> int:
+    """Counts the rows that a run takes until it has seen each. A mix may need more than an epoch for that."""
+    return rows.rows_to_see_all if isinstance(rows, Mix) else len(rows)
 
 
 @dataclass(frozen=True)
@@ -57,21 +63,19 @@ class Batching:
         documents = self.documents and self.documents + 1
         return Limits(math.ceil(self.batch_size / size), size * self.group_size, self.length, documents, self.longest)
 
-    def steps(self, rows: Dealt, count: int, seed: int | None = None, start: int = 0) -> Iterator[Step]:
+    def steps(self, rows: Dealt | Mix, count: int, seed: int | None = None, start: int = 0) -> Iterator[Step]:
         """Yields the steps that cover rows `start` up to `count`, which are numbered on through all epochs.
 
         With a seed, each epoch has its own shuffle. A resumed run passes the number of rows so far as `start`.
         A group counts as one row.
         """
         rows = unpacked(rows) if isinstance(rows, Rows) else rows
+        if isinstance(rows, Mix):
+            drawn = rows.drawn(seed, start)
+        else:
+            drawn = passes_over(rows, None if seed is None else [seed], start)
         taken: list[Sequence[Document]] = []
-        for number in range(start, count):
-            epoch, at = divmod(number, len(rows))
-            if at == 0 or number == start:
-                order = np.arange(len(rows))
-                if seed is not None:
-                    order = np.random.default_rng([seed, epoch]).permutation(len(rows))
-            row = rows[order[at]]
+        for number, row in zip(range(start, count), drawn, strict=False):
             if not isinstance(row, list):
                 row = [row] if row.has_targets else []  # an empty one still counts towards the step
             taken.append(row)

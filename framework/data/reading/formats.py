@@ -15,6 +15,7 @@ from framework.data.reading.files import GZIP_MARK, Aside, Record, Seen, UnreadC
 from framework.data.reading.objects import read_objects, starts_with_object
 from framework.data.reading.shapes import PLAIN, Example
 from framework.data.reading.sources import (
+    COLUMNAR_SUFFIXES,
     JSON_SUFFIXES,
     OTHER_SUFFIXES,
     PYDOC,
@@ -32,10 +33,16 @@ Item = Record | Example | Aside | UnreadColumns
 
 
 def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) -> Iterator[Example]:
-    """Yields every example of `source`, of the tally's kind, and tells `tally` what the readers chose or left out."""
+    """Yields every example of `source`, of the tally's kind, and tells `tally` what the readers chose or left out.
+
+    Only the source's slice is read, unless it `has_plain_text`.
+    """
     columns = Columns(config.columns, config.ignore, tally.kind)
     unseen = dict(config.columns)
-    for item in _items(source, config, columns, seen):
+    items = _items(source, config, columns, seen)
+    if not source.part.takes_all and not has_plain_text(source, config, tally.kind):
+        items = _between(items, *source.part.bounds(lambda: _count_records(source, config, columns)))
+    for item in items:
         if isinstance(item, Aside):
             tally.asides.setdefault(item.text, item.where)
             tally.has_losses |= item.is_loss
@@ -54,7 +61,33 @@ def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) 
             )
         yield item
     for field, name in unseen.items():
-        raise HeadraceError(f"data.columns.{field} is {name!r}, but no row of {source.name} has such a field")
+        raise HeadraceError(f"data.columns.{field} is {name!r}, but no row of {source.label} has such a field")
+
+
+def has_plain_text(source: Source, config: DataConfig, kind: str) -> bool:
+    """Tells whether any of a source is plain text, which has no rows to count until it is tokenised."""
+    columns = Columns(config.columns, config.ignore, kind)
+    unclear = (name for name in source.files if suffix_of(name) not in JSON_SUFFIXES + COLUMNAR_SUFFIXES)
+    firsts = (next(iter(_file(name, config, columns, lambda share: None)), None) for name in unclear)
+    return source.name == PYDOC or any(isinstance(first, Example) for first in firsts)
+
+
+def _count_records(source: Source, config: DataConfig, columns: Columns) -> int:
+    if source.dataset is not None:
+        return len(source.dataset)
+    return sum(isinstance(item, Record) for item in _items(source, config, columns, lambda share: None))
+
+
+def _between(items: Iterable[Item], start: int, stop: int | None) -> Iterator[Item]:
+    """Leaves out the records before number `start`, and reads no further than the one before `stop`."""
+    count = 0
+    for item in items:
+        is_record = isinstance(item, Record)
+        if not is_record or (start <= count and (stop is None or count < stop)):
+            yield item
+        count += is_record
+        if stop is not None and count >= stop:
+            return
 
 
 def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> Iterator[Item]:

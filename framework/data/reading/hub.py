@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from framework.errors import HeadraceError, first_line, require_extra
+from framework.errors import HeadraceError, first_line, require, require_extra
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +16,21 @@ _HELD_OUT = ("validation", "valid", "val", "eval", "dev", "test")
 def identity_of(dataset: Any) -> list[str]:
     """Lists a data set's cached files, whose paths hold its revision."""
     return [file["filename"] for file in dataset.cache_files]
+
+
+def with_parts(name: str, subset: str | None, split: str | None) -> str:
+    """Returns a data set's name with a subset and a split that were given apart from it."""
+    path, own_subset, own_split = [*name.split(":"), "", ""][:3]
+    require(not (subset and own_subset), f"{name} names a subset already, so leave out subset: {subset}")
+    require(not (split and own_split), f"{name} names a split already, so leave out split: {split}")
+    if not (subset or split):
+        return name
+    whole = f"{path}:{subset or own_subset}:{split or own_split}".rstrip(":")
+    require(
+        HUB_NAME.fullmatch(whole),
+        f"{whole} does not name one subset and one split. To join splits, list each as a source of its own.",
+    )
+    return whole
 
 
 def open_split(name: str, held_out: bool) -> Any:

@@ -1,12 +1,13 @@
 """Reads a slice such as `[:1000]` or `[10%:20%]`, which takes a part of a source as it does in `datasets`."""
 
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from framework.errors import require
 
-_BOUND = r"\s*(-?[0-9][0-9_]{0,23}|-?[0-9]{1,3}(?:\.[0-9]{1,9})?%|)\s*"
+_BOUND = r"\s*(-?[0-9][0-9_]{0,14}|-?[0-9]{1,3}(?:\.[0-9]{1,9})?%|)\s*"
 _SLICE = re.compile(rf"\[{_BOUND}:{_BOUND}\]")
 _AT_THE_END = re.compile(r"(.*)(\[[^\[\]]*:[^\[\]]*\])", re.DOTALL)
 
@@ -19,6 +20,10 @@ class Slice:
     stop: str = ""
     max_rows: int | None = None  # of those between the bounds, the first so many
 
+    def __str__(self) -> str:
+        bounds = f"[{self.start}:{self.stop}]" if self.start or self.stop else ""
+        return bounds + (f" (max_rows={self.max_rows})" if self.max_rows else "")
+
     @property
     def takes_all(self) -> bool:
         return self == Slice()
@@ -30,7 +35,7 @@ class Slice:
         start, stop = (_row(bound, total) if bound else None for bound in written)
         start = start or 0
         if self.max_rows is not None and (stop is None or stop > start + self.max_rows):
-            stop = start + self.max_rows
+            stop = min(start + self.max_rows, sys.maxsize)
         return start, stop
 
 

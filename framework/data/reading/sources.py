@@ -6,12 +6,14 @@ import logging
 import os
 import re
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from framework.data.config import SourceConfig
 from framework.data.reading.files import opened
-from framework.data.reading.hub import HUB_NAME, identity_of, open_split
+from framework.data.reading.hub import HUB_NAME, identity_of, open_split, with_parts
+from framework.data.reading.slices import Slice, split_off_slice
 from framework.errors import HeadraceError, require, require_extra
 from framework.sizes import count_of
 
@@ -37,7 +39,7 @@ OTHER_SUFFIXES = (
     ".pt",
 )
 
-_DATA_SUFFIXES = (".txt", ".text", ".md", *JSON_SUFFIXES, *TABLE_SUFFIXES, *COLUMNAR_SUFFIXES)
+DATA_SUFFIXES = (".txt", ".text", ".md", *JSON_SUFFIXES, *TABLE_SUFFIXES, *COLUMNAR_SUFFIXES)
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|eval|dev)(?![a-z])", re.IGNORECASE)
 _HASHED_BYTES = 64 << 20
@@ -51,6 +53,12 @@ class Source:
     files: tuple[str, ...] = ()
     dataset: Any = None  # of the hub
     skips_files: bool = False  # its folder also holds files of other kinds
+    part: Slice = field(default_factory=Slice)  # the rows that are taken
+
+    @property
+    def label(self) -> str:
+        """Its name in messages, which tells if only a part is taken."""
+        return f"{self.name}{self.part}"
 
     def identity(self) -> list[object]:
         """Gives facts that change when the data does, for the token cache's key.
@@ -72,16 +80,27 @@ class Source:
         return [_status(file).st_size for file in self.files]
 
 
-def find_source(name: str, held_out: bool = False) -> Source:
-    """Resolves a file, a folder, a glob or a hub name. `held_out` chooses a hub data set's default split."""
-    source = _found(name, held_out)
+def find_source(given: str | SourceConfig, held_out: bool = False) -> Source:
+    """Resolves a file, a folder, a glob or a hub name, with any slice. `held_out` chooses a default split."""
+    config = SourceConfig(given) if isinstance(given, str) else given
+    name = config.path
+    # What looks like a slice may also be the end of a file's name or of a glob.
+    is_whole = not name.endswith("]") or os.path.lexists(name) or glob.glob(name, recursive=True)
+    name, of_path = (name, None) if is_whole else split_off_slice(name)
+    split, of_split = split_off_slice(config.split or "")
+    require(not (of_path and of_split), f"{config.path} has a slice both in its path and in its split. Give one.")
+    source = _found(name, held_out, config.subset, split)
+    require(
+        source.dataset is not None or (not config.subset and split in ("", "train")),
+        f"{name} is not on the hub, so it has no subset, and no split but train. Name the files to read in its path.",
+    )
     # Now, and not once the files before it have been tokenised.
     if columnar := next((file for file in source.files if suffix_of(file) in COLUMNAR_SUFFIXES), None):
         require_extra("parquet", f"Reading {columnar}")
-    return source
+    return replace(source, part=replace(of_path or of_split or Slice(), max_rows=config.max_rows))
 
 
-def _found(name: str, held_out: bool) -> Source:
+def _found(name: str, held_out: bool, subset: str | None, split: str) -> Source:
     """Tries `name` as a path, then as a glob, and then on the hub."""
     if name == PYDOC:
         return Source(name)
@@ -91,8 +110,9 @@ def _found(name: str, held_out: bool) -> Source:
         require("://" not in name, f"{name} is an address. Download it, or name a hub data set as owner/name.")
         if re.search(r"[*?[]", name):
             return _matching(name, name, any_suffix=True)
-        is_file_name = suffix_of(name) in _DATA_SUFFIXES + OTHER_SUFFIXES or os.path.isdir(name.partition("/")[0])
+        is_file_name = suffix_of(name) in DATA_SUFFIXES + OTHER_SUFFIXES or os.path.isdir(name.partition("/")[0])
         if HUB_NAME.fullmatch(name) and not is_file_name:
+            name = with_parts(name, subset, split)
             return Source(name, dataset=open_split(name, held_out))
     # A pipe could be read neither twice nor by several ranks.
     require(stat.S_ISREG(_status(name).st_mode), f"{name} is not a regular file")
@@ -114,8 +134,8 @@ def pydoc_text() -> str:
 def _matching(name: str, pattern: str, any_suffix: bool) -> Source:
     paths = {path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)}
     matches = [path for path in sorted(paths, key=_natural) if not _ABOUT_DATA.fullmatch(os.path.basename(path))]
-    files = tuple(path for path in matches if any_suffix or suffix_of(path) in _DATA_SUFFIXES)
-    kinds = f"No file matches {name}" if any_suffix else f"{name} holds no file ending in {', '.join(_DATA_SUFFIXES)}"
+    files = tuple(path for path in matches if any_suffix or suffix_of(path) in DATA_SUFFIXES)
+    kinds = f"No file matches {name}" if any_suffix else f"{name} holds no file ending in {', '.join(DATA_SUFFIXES)}"
     require(files, kinds)
     for file in files:
         require(stat.S_ISREG(_status(file).st_mode), f"{file} is not a regular file")
