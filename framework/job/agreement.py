@@ -25,7 +25,7 @@ def require_same_job(world: World, job: Prepared, identity: Mapping[str, Any] | 
     plugins = {name: plugin_of(getattr(config, name)) for name in ("swap", "schedule", "objective")}
     facts = {
         **(identity_of(job) if identity is None else identity),
-        "data.eval": job.corpus.held_out.digest,
+        "data.eval": [job.corpus.held_out.digest, *map(len, job.held_out_by_source.values())],
         "lora.merge": config.lora.merge,
         "The release of transformers": version("transformers"),
         "swap": config.swap.name,

@@ -33,6 +33,7 @@ _UNUSED: dict[str, Any] = {
     "lora.adapter": None,
     "lora.dora": False,
     "lora.rslora": False,
+    "data.weights": None,
 }  # an identity has these keys only if its run gives them other values
 _OLD_RULES = (
     "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
@@ -50,6 +51,7 @@ def identity_of(job: Prepared) -> dict[str, Any]:
         "model.router_loss": router.coefficient if router else 0,
         **_flat(_MODEL, config_values(job.origin.base)),
         "data.train": job.corpus.train.digest,
+        **job.corpus.mix,
         _RULES: 2,
         "data.shuffle": config.data.shuffle,
         "data.pack": job.batching.documents is not None,

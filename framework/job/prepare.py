@@ -14,8 +14,9 @@ import torch
 
 from framework.checkpoint.model_files import Contents, try_model_files
 from framework.console import waiting_for
-from framework.data.batching.packing import pack
-from framework.data.batching.steps import Batching, Dealt, unpacked
+from framework.data.batching.dealing import deal
+from framework.data.batching.mixing import Mix
+from framework.data.batching.steps import Batching, Dealt
 from framework.data.corpus import Corpus, open_corpus, row_limit
 from framework.distributed.world import World
 from framework.engine.teacher import StreamedTeacher
@@ -79,8 +80,9 @@ class Prepared:
     origin: Origin
     contents: Contents  # of the export
     corpus: Corpus
-    rows: Dealt  # what train.batch_size counts: the corpus's rows, their groups, or packed rows
+    rows: Dealt | Mix  # what train.batch_size counts: the corpus's rows, their groups, or packed rows
     held_out: Dealt
+    held_out_by_source: dict[str, Dealt]  # the same rows, under names that suit the keys of metrics
     batching: Batching
     arrangement: Arrangement | None  # of the run that this one resumes
     other_model: FrozenModel | None = None  # that `objective.reference` or `objective.teacher` names
@@ -131,20 +133,13 @@ def prepare(
     if config.objective.rows == VERDICTS:  # KTO also joins one row's prompt to another's reply
         longest = min(2 * longest, seq_len, max(position_limit(model) or seq_len, longest))
     multiple = COMPILED_LENGTH_MULTIPLE if train.compile else 1
-    rows = [unpacked(corpus.train), unpacked(corpus.held_out)]
     shape = Batching(train.batch_size, 1, longest, multiple, group_size=corpus.train.group_size)
     if data.pack and not may_pack:
         log.warning("This run began without packing, so it goes on that way.")
-    if data.pack and may_pack and isolate_documents(chain, config.model.kernels):
-        length = seq_len * corpus.train.group_size  # so that any group fits in one row
-        packed_train = pack(corpus.train, length, train.seed if data.shuffle else None)
-        packed_held_out = pack(corpus.held_out, length)
-        rows = [packed_train, packed_held_out]
-        documents = max(corpus.train.group_size, packed_train.most_documents, packed_held_out.most_documents)
-        shape = replace(shape, length=length, documents=documents, longest=longest, group_size=1)
-        if len(corpus.train):  # a plan may have no data
-            log.info("%s", packed_train.description)
-    elif target.device.type == "cuda" and config.model.kernels:
+    packs = data.pack and may_pack and isolate_documents(chain, config.model.kernels)
+    dealt = deal(corpus, shape, seq_len if packs else None, train.seed if data.shuffle else None)
+    shape = dealt.shape
+    if not packs and target.device.type == "cuda" and config.model.kernels:
         avoid_masks(chain, longest)
     other = FrozenModel.open(config, chain, shape, exported_tokenizer)
     teacher = StreamedTeacher(other.chain) if other and config.objective.teacher else None
@@ -163,7 +158,7 @@ def prepare(
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
     try_model_files(contents)
     objective = objective_of(config.objective, chain.compiled, teacher)
-    data_parts = corpus, rows[0], rows[1], batching
+    data_parts = corpus, dealt.rows, dealt.held_out, dealt.held_out_by_source, batching
     return Prepared(config, chain, objective, origin, contents, *data_parts, arrangement, other, teacher)
 
 

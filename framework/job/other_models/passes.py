@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from framework.data.batching.groups import Member
+from framework.data.batching.mixing import Mix
 from framework.data.batching.packing import Packed
-from framework.data.batching.steps import Dealt
+from framework.data.batching.steps import Dealt, rows_to_see_all
 from framework.data.rows import Rows
 from framework.distributed.world import World
 from framework.engine.engine import Engine
@@ -89,22 +90,22 @@ def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[JobPasses
     if not job.objective.needs_reference or (job.origin.adapter and not job.other_model):
         return both
     model, batching = job.other_model or FrozenModel(job.chain, job.origin), job.batching
-    facts = facts_of(model) | {"batching": batching}
+    facts = facts_of(model) | {"batching": batching} | job.corpus.mix
 
     def with_table(passes: JobPasses) -> JobPasses:
         order = {"rows": passes.rows.digest, "seed": passes.seed}
         return replace(passes, table=ReferenceTable(world, 2 * len(passes.rows), facts | order))
 
-    def first_epoch(passes: JobPasses, rows: Dealt, steps: int) -> Iterator[list[MicroBatch]]:
-        for step in itertools.islice(batching.steps(rows, len(rows), passes.seed), steps):
+    def first_steps(passes: JobPasses, rows: Dealt | Mix, steps: int) -> Iterator[list[MicroBatch]]:
+        for step in itertools.islice(batching.steps(rows, rows_to_see_all(rows), passes.seed), steps):
             yield [*step.batches, *(passes.mismatched(step.batches) if job.objective.needs_mismatched else ())]
 
     training, evaluation = map(with_table, both)
     assert training.table and evaluation.table
-    counts = [math.ceil(count / batching.batch_size) for count in (min(rows_in_run, len(job.rows)), len(job.held_out))]
-    wanted = [
-        (training.table, first_epoch(training, job.rows, counts[0])),
-        (evaluation.table, first_epoch(evaluation, job.held_out, counts[1])),
-    ]
+    counts = [math.ceil(min(rows_in_run, rows_to_see_all(job.rows)) / batching.batch_size)]
+    wanted = [(training.table, first_steps(training, job.rows, counts[0]))]
+    for rows in job.held_out_by_source.values():
+        counts.append(math.ceil(len(rows) / batching.batch_size))
+        wanted.append((evaluation.table, first_steps(evaluation, rows, counts[-1])))
     fill(wanted, sum(counts), forward_only(model.chain, model.origin.weights(), _FINDER, world, job.settings))
     return training, evaluation

@@ -3,8 +3,8 @@
 They always come from the reference's own files, on an engine that is closed before the trained model loads. So they
 take no memory during training, and a resumed run cannot take them from trained weights.
 
-The pass takes the very micro-batches of the first epoch. It appends a line to a file for each step's, so that a
-launch that is killed loses at most one, and the next finds the same bits as an unbroken one.
+The pass takes the very micro-batches of the run, until it has seen each row. It appends a line to a file for each
+step's, so that a launch that is killed loses at most one, and the next finds the same bits as an unbroken one.
 """
 
 import contextlib
@@ -57,13 +57,16 @@ class ReferenceTable:
     def add(self, batches: Sequence[MicroBatch], found: list[Tensor]) -> None:
         numbers, values = torch.cat([sequences_of(batch).numbers for batch in batches]), torch.cat(found)
         require(values.isfinite().all(), "The reference model gives a log-probability that is not finite")
-        self.values[numbers] = values
+        # A mix may repeat a row. Its first value stays, so that no step depends on how far the pass has gone.
+        is_new = self.values[numbers].isnan()
+        new = dict(zip(numbers[is_new].tolist(), values[is_new].tolist(), strict=True))
+        self.values[list(new)] = torch.tensor(list(new.values()), dtype=torch.float64)
         if self._path is None:
             return
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a") as file:
-                file.write(f"\n{json.dumps([numbers.tolist(), values.tolist()])}\n")  # clear of a line that was torn
+                file.write(f"\n{json.dumps([list(new), list(new.values())])}\n")  # clear of a line that was torn
         except OSError as error:
             warn_once(
                 f"Cannot write {self._path} ({error.strerror}), so another launch will repeat the reference pass."
