@@ -13,10 +13,10 @@ from framework.model.chain import Chain
 from framework.model.hf.classifier import is_classifier
 from framework.model.hf.source import config_values
 from framework.model.router import Router, Routing
-from framework.model.tensors import substituted
+from framework.model.tensors import caches_restored, substituted
 from framework.model.tracing.masks import without_masks
 from framework.model.tracing.probe import Trial, blocks_in, blocks_path, device_markers
-from framework.model.tracing.standins import Side, StandIn, call_model
+from framework.model.tracing.standins import Side, StandIn, call_model, hidden_state
 from framework.model.transforms.attention import is_variable_length
 
 _MANY_TOKENS = 16384
@@ -31,6 +31,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
     def __init__(self, model: Any, device: torch.device, compiled: bool, router_loss: float = 0.0) -> None:
         super().__init__(model, device, compiled, Trial.on_tokens(model), blocks_in(model, blocks_path(model)))
         self.vocabulary = self.structure.result[-1]  # how many logits a token has: for a classifier, its labels
+        self.own_attention: str = model.config.get_text_config()._attn_implementation  # before any is put in its place
         self.router = Router.of(model, router_loss) if router_loss else None
         self._routed = [bool(self.router and self.router.modules & {*block.modules()}) for block in self.blocks]
         self._markers = device_markers(model, self.structure, device)
@@ -76,6 +77,15 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
 
         with substituted(self.model, tensors), without_masks(self._masking_configs), self._standing_in(skip):
             return call_model(self.model, input_ids).logits.flatten(0, -2)  # a classifier's have no length
+
+    def forward_eagerly(self, layer: int, feed: TokenFeed, hidden: Tensor) -> Tensor:
+        """Runs a block without its compiled graphs, which were made for other shapes and for no cache."""
+        side = self.sides(feed)[layer - 1]
+        with caches_restored(self._caches[layer]):
+            output = hidden_state(self.blocks[layer - 1](hidden.clone(), *side.args, **side.kwargs))
+        if self.router:
+            self.router.logits.clear()  # which its hooks have collected
+        return output
 
     def _call(self, feed: TokenFeed) -> Any:
         return call_model(self.model, feed.input_ids, **feed.inputs)

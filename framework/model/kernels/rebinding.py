@@ -4,16 +4,26 @@ A recurrent layer of transformers calls its kernels as globals of its file. So t
 and each such layer a subclass whose methods are the same code over that copy. Changing the copy swaps a kernel.
 """
 
+import contextlib
+import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 _numbers = itertools.count()
+_COPY, _PLAIN = "_own_globals", "_plain_functions"  # an attribute of each subclass, and a name in each copy
+# What a layer with a cache calls for a single token. With a copy of the globals, these are plain torch too.
+_FOR_ONE_TOKEN = (
+    "causal_conv1d_update",
+    "torch_recurrent_gated_delta_rule",
+    "mamba2_selective_state_update",
+    "mamba_selective_state_update",
+)
 
 
 def own_globals(model: nn.Module, names: Collection[str]) -> list[dict[str, Any]]:
@@ -29,12 +39,31 @@ def own_globals(model: nn.Module, names: Collection[str]) -> list[dict[str, Any]
         if not _calls(kind.forward, source, names):
             continue
         if kind.__module__ not in copies:
-            copies[kind.__module__] = _copy(source, names)
+            copies[kind.__module__] = _copy(source, [*names, *_FOR_ONE_TOKEN])
         if kind not in subclasses:
             forward = _over(kind.forward, source, copies[kind.__module__])
-            subclasses[kind] = type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
+            members = {"forward": forward, "__module__": kind.__module__, _COPY: copies[kind.__module__]}
+            subclasses[kind] = type(kind.__name__, (kind,), members)
         module.__class__ = subclasses[kind]
     return list(copies.values())
+
+
+@contextlib.contextmanager
+def plain_functions(model: nn.Module, wrappers: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Puts transformers' plain torch functions back into the model's globals, for the length of a `with` block.
+
+    A function that `wrappers` names is called through its wrapper, as that one's first argument.
+    """
+    copies = [getattr(kind, _COPY) for kind in set(map(type, model.modules())) if hasattr(kind, _COPY)]
+    kernels = [{name: copy[name] for name in copy[_PLAIN]} for copy in copies]
+    try:
+        for copy in copies:
+            for name, plain in copy[_PLAIN].items():
+                copy[name] = functools.partial(wrappers[name], plain) if name in wrappers else plain
+        yield
+    finally:
+        for copy, chosen in zip(copies, kernels, strict=True):
+            copy.update(chosen)
 
 
 def _copy(source: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -49,6 +78,7 @@ def _copy(source: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
             copy[name] = _over(_bare(value), source, copy)
         elif name == "__builtins__" or not name.startswith("__"):
             copy[name] = value
+    copy[_PLAIN] = {name: copy[name] for name in names if name in copy}
     return copy
 
 

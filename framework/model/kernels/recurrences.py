@@ -1,6 +1,7 @@
 """The gated delta rule and Mamba-2's scan, with the signatures of transformers' functions, as linear attention."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from framework.model.kernels.documents import document_numbers
 from framework.model.kernels.linear_attention import MOST_KEYS, linear_attention
 
 _EPSILON = 1e-6  # under the root of a norm
+_SHORT_CHUNK = 16  # tokens
 _STATELESS = "This kernel is for training, and keeps no state between calls"
 
 
@@ -67,3 +69,26 @@ def state_space_scan(
     for query, key in zip(C.split(MOST_KEYS, -1), B.split(MOST_KEYS, -1), strict=True):
         output = output + linear_attention([query.to(value.dtype), key.to(value.dtype), value, g], documents)
     return output
+
+
+def scan_in_short_chunks(
+    own: Callable[..., tuple[Tensor, Tensor]],
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor | None]:
+    """Calls transformers' `own` plain scan on a few tokens at a time. At its usual chunk it may take gigabytes."""
+    outputs, state = [], initial_states
+    for x, steps, keys, queries in zip(
+        *(each.split(_SHORT_CHUNK, 1) for each in (hidden_states, dt, B, C)), strict=True
+    ):
+        carried = {"initial_states": state, "return_final_states": True}
+        output, state = own(x, steps, A, keys, queries, chunk_size=_SHORT_CHUNK, **carried, **options)
+        outputs.append(output)
+    return (torch.cat(outputs, 1), state) if return_final_states else torch.cat(outputs, 1)

@@ -30,13 +30,18 @@ def attends_outside(model: nn.Module, blocks: Sequence[nn.Module]) -> bool:
     return any("Attention" in type(module).__name__ for module in model.modules() if module not in inside)
 
 
-@contextlib.contextmanager
-def without_masks(configs: Sequence[Any]) -> Iterator[None]:
+def without_masks(configs: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     """Keeps the models with these configs from building attention masks, for the length of a `with` block."""
+    return attending_with(configs, _NO_MASK)
+
+
+@contextlib.contextmanager
+def attending_with(configs: Sequence[Any], implementation: str) -> Iterator[None]:
+    """Names this attention implementation in the configs, for the length of a `with` block."""
     originals = [config._attn_implementation for config in configs]
     try:
         for config in configs:
-            config._attn_implementation = {"": _NO_MASK}  # this form leaves the configs of towers as they are
+            config._attn_implementation = {"": implementation}  # this form leaves the configs of towers as they are
         yield
     finally:
         for config, name in zip(configs, originals, strict=True):

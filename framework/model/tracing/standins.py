@@ -68,9 +68,9 @@ class Reached(Exception):
 
 
 def call_model(model: Any, input_ids: Tensor, **inputs: Any) -> Any:
-    """Calls a transformers language model with no cache, and with no router logits, which stand-ins cannot give."""
+    """Calls a language model with no router logits, which stand-ins cannot give, and by default no cache."""
     unasked = {"output_router_logits": False} if asks_for_router_logits(model) else {}
-    return model(input_ids=input_ids, use_cache=False, **unasked, **inputs)
+    return model(input_ids=input_ids, **{"use_cache": False, **unasked, **inputs})
 
 
 def asks_for_router_logits(model: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Runs a language model's layers on new tokens, with a key-value cache of the earlier ones."""
