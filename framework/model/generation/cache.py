@@ -80,5 +80,5 @@ class SequenceCache:
 
 
 def _move(layer: Any, device: torch.device) -> None:
-    """Moves a layer's tensors, except its counters. The copies are on the current stream, and the host waits for them."""
+    """Moves a layer's tensors, except its counters. It copies on the current stream, and the host waits for that."""
     vars(layer).update(tree_map_only(Tensor, lambda tensor: tensor.to(device) if tensor.ndim else tensor, vars(layer)))
