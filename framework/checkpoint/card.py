@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from framework.checkpoint.manifest import Manifest
 from framework.version import VERSION
 
 README = "README.md"
@@ -66,6 +67,18 @@ class ModelCard:
             sections["model"] |= {"shape": None, "shape_of": None}
         data = sections.pop("data")
         return ModelCard.of(config.model.path if config.model.pretrained else None, sections, data)
+
+    @staticmethod
+    def of_checkpoint(manifest: Manifest) -> "ModelCard":
+        """Returns the card that a checkpoint holds. For one of an earlier release, it tells what the manifest does."""
+        source = manifest.source
+        if "card" in source:
+            card = ModelCard(**source["card"])
+        else:
+            is_setting = re.compile(r"(lora|train|optimizer|lr_schedule|objective)\.").match
+            settings = {key: value for key, value in manifest.job.items() if manifest.layout and is_setting(key)}
+            card = ModelCard.of(source["path"] if source.get("weights") else None, settings)
+        return card.with_results(step=manifest.progress.step)
 
     def with_results(self, **results: Any) -> "ModelCard":
         """Returns the card with more results, such as `step=200, eval_loss=1.3`. None is left out."""
