@@ -10,8 +10,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from framework.distributed.links import Links
 from framework.engine.executor import Executor, LayerRunner, Run
 from framework.engine.interrupts import uninterrupted
+from framework.engine.memory import Memory
 from framework.engine.recorder import Recorder
 from framework.engine.stored import StoredModel
 from framework.engine.unfused import Unfused
@@ -188,6 +190,24 @@ class Engine(StoredModel):
         """Takes on the identity and the seed of the run that is being resumed."""
         self.lineage = lineage
         self.settings = replace(self.settings, seed=seed)
+
+    def suspend(self) -> None:
+        """Applies the pending update, and frees the slots and the links. The store stays, for `resume`."""
+        self.flush()
+        self._executor = None
+        self._open_links.close()
+
+    def resume(
+        self, planned: Planned, settings: Settings, memory: Memory, links: Links, open_links: contextlib.ExitStack
+    ) -> None:
+        """Goes on under a plan with the same owners, once the store is placed as it says (`replanning.py`)."""
+        world, shards = self.world, self._shards
+        self.planned, self.plan, self.settings = planned, planned.plans[world.rank], settings
+        self._budget, self._open_links = planned.rooms[world.rank].budget, open_links
+        shards.bind(self.plan.training.placement)
+        if self.given:
+            self.unfused = Unfused(self.given, self.chain, shards, world, planned.workspace.large)
+        self._executor = Executor(world, self.chain, self.objective, memory, links, self._optimizer, shards)
 
     def close(self) -> None:
         """Frees the memory and the process groups."""

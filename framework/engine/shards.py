@@ -114,12 +114,16 @@ class Shards:
                 self.states[bundle] = state
                 fill(bundle, state)
         # Only now, since initialisers count on the other parameters being on the meta device.
-        for bundle in bundles:
-            self._bind(bundle, placement)
+        self.bind(placement)
         for layer in {0, *self._owners.layers_of(rank)}:
             if buffers := chain.stored_buffers(layer):
                 for name, value in weights(list(buffers)):
                     buffers[name].copy_(value)
+
+    def bind(self, placement: Placement) -> None:
+        """Binds the parameters of all this rank's bundles to their shards."""
+        for bundle in sorted({*self.states, *self.spilled.layouts}):
+            self._bind(bundle, placement)
 
     def close(self) -> None:
         """Frees the shards, in memory and on disk."""

@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.checkpoint.card import ModelCard
 from framework.checkpoint.directory import Checkpoint
-from framework.checkpoint.export import export, export_adapter
+from framework.checkpoint.export import Stager, export, export_adapter
 from framework.checkpoint.model_files import Contents
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import pieces_of
+from framework.checkpoint.staging import Staging
 from framework.distributed import activity
 from framework.engine.executor import Executor
 from framework.errors import require
@@ -86,20 +88,22 @@ class StoredModel:
         self._optimizer.counts = Counter({name: count for name, count in manifest.counts.items() if name in names})
         self.steps = manifest.progress.step
 
-    def export(self, folder: Path, contents: Contents | None = None) -> None:
+    def export(self, folder: Path, contents: Contents | None = None, stager: Stager = Staging) -> None:
         """Writes a Hugging Face folder in the training precision."""
         self._open_executor()
         self.flush()
         chain = self.chain
         with_weights = {bundle.layers[0] for bundle in chain.bundles}
         layers = [layer for layer in range(chain.head + 1) if layer in with_weights or chain.stored_buffers(layer)]
-        export(self.world, contents or Contents(chain.model), layers, self._shards.layer_on_first_rank, folder)
+        export(self.world, contents or Contents(chain.model), layers, self._shards.layer_on_first_rank, folder, stager)
 
-    def export_adapter(self, folder: Path, adapter: Adapter, tokenizer: Any = None) -> None:
+    def export_adapter(
+        self, folder: Path, adapter: Adapter, tokenizer: Any = None, card: ModelCard | None = None
+    ) -> None:
         """Writes the LoRA adapter as a peft folder."""
         self._open_executor()
         self.flush()
-        export_adapter(self.world, adapter, tokenizer, self._shards.trained_on_first_rank(), folder)
+        export_adapter(self.world, adapter, tokenizer, self._shards.trained_on_first_rank(), folder, card)
 
     def whole_tensors(self, emptying: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Yields copies of the master weights and the buffers, on every rank's CPU.

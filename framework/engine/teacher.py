@@ -40,6 +40,12 @@ class StreamedTeacher:
             yield replace(settings, least_workspace=self._engine.planned.workspace.large)
         self._head = {}
 
+    @property
+    def engine(self) -> Engine:
+        """The engine that runs its blocks, once it is loaded."""
+        assert self._engine is not None
+        return self._engine
+
     def device_bytes(self, tokens: int) -> int:
         """Estimates what it holds of a GPU, for a step of so many tokens: its head, its slots and its hidden states."""
         chain, sizes = self._chain, [0] * (self._chain.head + 1)
@@ -51,8 +57,7 @@ class StreamedTeacher:
         return sizes[0] + _SLOTS * max(sizes[1:-1]) + sizes[-1] + 2 * states
 
     def states(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
-        assert self._engine is not None
-        return self._engine.find(batches, LastStates())
+        return self.engine.find(batches, LastStates())
 
     def logits(self, states: Tensor) -> Tensor:
         if not self._head:  # for a plan, which loads no weights

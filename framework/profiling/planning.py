@@ -178,7 +178,7 @@ def plan_here(
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
             device_budget = _enforce_device_budget(world, settings)
         planned = _choose_placements(planners, profiler, world, settings, device_budget, rates)
-    need = planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint)
+    need = max(planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint) - settings.host_in_use, 0)
     budget.check_host_budget(world, need, settings.swap.host_bytes, budget.savings(planned.planner.profile, settings))
     _warn_of_waste(planned.planner, settings)
     return planned, links
@@ -204,6 +204,7 @@ def _measure_and_assign_owners(
     on_device = device_budget if may_be_resident else 0
     frozen = spillable(profile, planner.owners.layers_of(world.rank)) if settings.swap.disk else []
     least = max(planner.least_state(world.rank) - bytes_spared(planner.profile, frozen) - (on_device or 0), 0)
+    least = max(least - settings.host_in_use, 0)
     budget.check_host_budget(world, least, settings.swap.host_bytes, budget.savings(profile, settings))
 
     log.info("Measuring the layers, and placing them")
@@ -243,7 +244,7 @@ def _choose_placements(
     """Has each rank choose its placement, and builds all ranks' plans from those."""
     device, profile = world.device, planners[0].profile
     layers = planners[0].owners.layers_of(world.rank)
-    host = budget.host_share(world, settings.swap.host_bytes)
+    host = budget.host_share(world, settings.swap.host_bytes) + settings.host_in_use
     if device.type == "cpu" and device_budget is None and settings.swap.searches:
         device_budget = host // 2  # the "device" is host memory too
 
@@ -263,10 +264,10 @@ def _choose_placements(
 
     def fits_host(planner: Planner, chosen: tuple[Room, Placement]) -> bool:
         room, placement = chosen
-        need = room.host_need(planner.footprint(world.rank, placement))
+        need = room.host_need(planner.footprint(world.rank, placement)) - settings.host_in_use
         return budget.fits_host_budget(world, need, settings.swap.host_bytes)
 
-    earlier = [settings.earlier.placements[world.position]] if settings.earlier else []
+    earlier = [settings.earlier.placements[world.position]] if settings.earlier and settings.earlier.placements else []
     planner, (room, placement) = first_that_fits(planners, lambda planner: choose(planner, *earlier), fits_host)
     blocks = profile.blocks_of(layers)
     while levels := unmeasured_levels(world, profiler, blocks, [placement, *earlier]):
@@ -283,7 +284,7 @@ def _choose_placements(
     plans = planner.plans(placements[:: world.replicas])
     workspace = profiler.workspace(layers, planner.micro_batches, settings.least_workspace)
     planned = Planned(planner, list(rooms), plans, workspace)
-    if settings.earlier and settings.earlier != planned.arrangement:
+    if earlier and settings.earlier != planned.arrangement:
         log.warning("The checkpoint's placement no longer fits, so results may differ by rounding.")
     return planned
 

@@ -21,10 +21,11 @@ class Settings:
     clip_norm: float | None = 1.0
     seed: int = 0
     early: bool = False  # whether updates run under the backward pass
-    earlier: Arrangement | None = None  # a checkpoint's, to be repeated where it fits
+    earlier: Arrangement | None = None  # a checkpoint's, to be repeated where it fits. It may have only positions
     trains: bool = True  # if not, only forward passes are measured and planned, as for a reference model
     least_workspace: int = 0  # for the temporaries of another engine, whose passes come between this one's steps
     host_to_leave: int = 0  # on each rank, for an engine that is made later. So much more goes to `swap.disk`
+    host_in_use: int = 0  # by this rank's store, if that is there already and is being planned for again
 
     def __post_init__(self) -> None:
         require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")

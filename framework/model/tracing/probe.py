@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from framework.errors import HeadraceError, first_line
 from framework.model.tensors import aliases, substituted
@@ -18,6 +18,10 @@ from framework.ops.torch_private import VERSION, own_buffers, own_children, tree
 
 _ROWS, _LENGTH = 2, 5
 _PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None), Unread)
+_NO_CACHE = (
+    "Training needs no cache of keys and values, so call the model with use_cache=False, and pass it no cache. "
+    "Prefix tuning works through one, so use LoRA in its place"
+)
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,8 @@ class _Probe:
         """Refuses side arguments that a rank could not make from the inputs alone."""
         for name, value in [*enumerate(side.args, start=1), *side.kwargs.items()]:
             for leaf in tree_leaves(value):
+                if isinstance(leaf, Cache):
+                    raise NotAChain(f"block {index} takes a {type(leaf).__name__}, which carries state. {_NO_CACHE}")
                 if not isinstance(leaf, _PLAIN):
                     raise NotAChain(f"block {index} takes a {type(leaf).__name__} ({name}), which may carry state")
                 if isinstance(leaf, Tensor) and (leaf.requires_grad or any(leaf is extra for extra in self.extras)):
