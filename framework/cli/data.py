@@ -19,7 +19,7 @@ from framework.errors import require
 from framework.job.config import Config
 from framework.model.hf.source import open_model
 from framework.model.hf.tokenizer import Tokenizer
-from framework.objectives.config import CLASSES, PAIRS
+from framework.objectives.config import CLASSES, PAIRS, TEXT
 from framework.report.printable import printable
 from framework.report.samples import describe_lengths, describe_row
 from framework.sizes import count_of
@@ -45,21 +45,36 @@ def _lines(config: Config, samples: int) -> Iterator[Text]:
     model, tokenizer = open_model(config.model, torch.float32), Tokenizer(config.model)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     seq_len = row_limit(config.data, model)
-    logging.getLogger("framework.data.tally").disabled = True  # the summary says all that it would log
+    # The summary says all that these would log, but for a mix's warnings.
+    tally_log, sections_log = logging.getLogger("framework.data.tally"), logging.getLogger("framework.data.sections")
+    tally_log.disabled = True
+    sections_log.setLevel(logging.WARNING)
     try:
         corpus = open_corpus(config.data, tokenizer, vocabulary, seq_len, config.objective.rows)
     finally:
-        logging.getLogger("framework.data.tally").disabled = False
-    decoder = tokenizer.for_export()
-    for title, rows in (("Training", corpus.train), ("Held-out", corpus.held_out)):
-        size = rows.group_size
-        for group in _spread(len(rows) // size, samples if rows is corpus.train else min(samples, 1)):
-            for at in range(group * size, (group + 1) * size):
-                row, name = rows[at], _name(rows, at, corpus.classes or VERDICT_NAMES)
-                yield Text(printable(f"{title} {name}: {len(row.input_ids):,} tokens"), "bold")
-                yield from describe_row(row, decoder)
-            yield Text()
+        tally_log.disabled = False
+        sections_log.setLevel(logging.NOTSET)
+    decoder, labels = tokenizer.for_export(), corpus.classes or VERDICT_NAMES
+    sides = (
+        ("Training", corpus.train, corpus.train_sections, samples),
+        ("Held-out", corpus.held_out, corpus.held_out_sections, min(samples, 1)),
+    )
+    for title, rows, sections, count in sides:
+        for section in sections:
+            source = f"{section.name}: " if len(sections) > 1 else ""
+            yield from _samples(f"{source}{title}", section.of(rows), count, labels, decoder)
     yield from (Text(printable(line)) for line in _summary(corpus, seq_len, decoder))
+
+
+def _samples(title: str, rows: Rows, count: int, labels: tuple[str, ...], decoder: Any) -> Iterator[Text]:
+    """Yields the lines that show `count` of one source's rows or pairs."""
+    size = rows.group_size
+    for group in _spread(len(rows) // size, count):
+        for at in range(group * size, (group + 1) * size):
+            row = rows[at]
+            yield Text(printable(f"{title} {_name(rows, at, labels)}: {len(row.input_ids):,} tokens"), "bold")
+            yield from describe_row(row, decoder)
+        yield Text()
 
 
 def _name(rows: Rows, at: int, labels: tuple[str, ...]) -> str:
@@ -94,11 +109,26 @@ def _summary(corpus: Corpus, seq_len: int, decoder: Any) -> Iterator[str]:
     for title, rows in (("Training", corpus.train), ("Held out", corpus.held_out)):
         if rows:
             yield _size(title, rows)
+            yield from _by_source(corpus, rows)
             yield from _label_counts(rows, corpus.classes or VERDICT_NAMES)
             yield from describe_lengths(rows.lengths)
     if corpus.stop_tokens:
         names = [f"{decoder.decode([token])} ({token})" for token in corpus.stop_tokens]
         yield f"Replies end with {', '.join(names)}"
+
+
+def _by_source(corpus: Corpus, rows: Rows) -> Iterator[str]:
+    """Yields each source's size, if there are several, and for training what an epoch takes of it."""
+    is_trained = rows is corpus.train
+    sections = corpus.train_sections if is_trained else corpus.held_out_sections
+    # The loss of fine-tuning is a mean over targets, so their shares tell how much each source counts.
+    targets = [int(section.of(rows).targets.sum()) * section.passes(rows) for section in sections]
+    for section, own in zip(sections, targets, strict=True) if len(sections) > 1 else ():
+        yield f"  {_size(section.name, section.of(rows))}"
+        if is_trained:
+            yield f"    {section.describe(rows)}"
+        if is_trained and rows.kind == TEXT:
+            yield f"    {float(own / sum(targets)):.1%} of an epoch's targets"
 
 
 def _size(title: str, rows: Rows) -> str:

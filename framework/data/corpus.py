@@ -84,13 +84,12 @@ def open_corpus(
     classes = _classes(tallies or [tally for _, tally in evaluated]) if kind == CLASSES else ()
     train, held_out = ([_numbered(*each, classes or VERDICT_NAMES) for each in side] for side in (trained, evaluated))
     names, held_out_names = map(short_names, configs, sources)
-    unit = Tally("", kind).unit
     if config.eval_fraction and train:
-        train, held_out = hold_out(train, [tally.name for tally in tallies], config.eval_fraction, unit)
+        train, held_out = hold_out(train, [tally.name for tally in tallies], config.eval_fraction)
         held_out_names = names
     rows, sections = join(train, names, kind, [each.weight for each in configs[0] if each.weight])
     held_out_rows, held_out_sections = join(held_out, held_out_names, kind)
-    announce(rows, sections, unit)
+    announce(rows, sections)
     stop_tokens = {token for tally in tallies for token in tally.stop_tokens}
     stop_tokens -= {token for tally in tallies for token in tally.mid_turn_tokens}
     all_tallies = tuple(tally for _, tally in trained + evaluated)

@@ -44,6 +44,7 @@ class Rows(Sequence[Row]):
     def __init__(self, index: np.ndarray, tokens: "np.ndarray | _JoinedTokens", kind: str = TEXT) -> None:
         self._index, self._tokens, self.kind = index, tokens, kind
         self.group_size = 2 if kind == PAIRS else 1  # how many neighbouring rows belong together
+        self.unit = "pairs" if kind == PAIRS else "rows"  # what messages call the groups
         self.lengths = index["length"].astype(np.int64)
         self.targets = index["targets"]  # how many each row has
         self.labels = index["label"] if kind in (VERDICTS, CLASSES) else None  # each row's verdict or class

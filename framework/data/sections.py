@@ -11,6 +11,7 @@ from framework.data.config import SourceConfig
 from framework.data.reading.sources import DATA_SUFFIXES, Source
 from framework.data.rows import Rows
 from framework.errors import require
+from framework.sizes import count_of
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +36,16 @@ class Section:
         """Returns how often an epoch goes through this source. An epoch is as long as the joined rows are."""
         return Fraction(1) if self.share is None else self.share * len(rows) / (self.stop - self.start)
 
-    def describe(self, rows: Rows, unit: str) -> str:
+    def describe(self, rows: Rows) -> str:
         """Tells the source's share of an epoch, and how much of the source that takes."""
         count, passes = (self.stop - self.start) // rows.group_size, self.passes(rows)
-        taken = f"{round(count * passes):,} {unit}"
+        taken = count_of(round(count * passes), rows.unit[:-1], rows.unit)
         share = f"{float(passes * (self.stop - self.start) / len(rows)):.1%} of an epoch"
         if passes == 1:
-            return f"{share}: all its {taken}"
+            return f"{share}: its {taken}, once"
         if passes > 1:
-            return f"{share}: {taken}, which repeats its {count:,} about {round(float(passes), 2):,} times"
-        return f"{share}: {taken} of its {count:,}, and others in the next epoch"
+            return f"{share}: {taken} from its {count:,}, so they repeat ({float(passes):,.2f} passes)"
+        return f"{share}: {taken} of its {count:,}, and the next epoch goes on with the rest"
 
 
 def join(
@@ -59,16 +60,16 @@ def join(
     return Rows.joined(parts, kind), tuple(sections)
 
 
-def announce(rows: Rows, sections: Sequence[Section], unit: str) -> None:
+def announce(rows: Rows, sections: Sequence[Section]) -> None:
     """Logs each source's share of a mix. Many repeats get a warning, since a model may learn such rows by heart."""
     for section in sections if len(sections) > 1 else ():
         level = logging.WARNING if section.passes(rows) > _MANY_PASSES else logging.INFO
-        log.log(level, "%s is %s", section.name, section.describe(rows, unit))
+        log.log(level, "%s is %s", section.name, section.describe(rows))
 
 
-def hold_out(parts: Sequence[Rows], names: Sequence[str], fraction: float, unit: str) -> tuple[list[Rows], list[Rows]]:
+def hold_out(parts: Sequence[Rows], names: Sequence[str], fraction: float) -> tuple[list[Rows], list[Rows]]:
     """Holds out a fraction of each source. Returns what is left of each, and what is held out of each."""
-    left, held = [], []
+    left, held, unit = [], [], parts[0].unit
     for rows, name in zip(parts, names, strict=True):
         total = int(rows.learned.sum()) // rows.group_size
         require(total > 1, f"data.eval_fraction needs two {unit} with targets, but {name} has one")

@@ -57,6 +57,26 @@ def test_rows_of_ids_are_shown_as_ids_with_the_held_out_ones(tmp_path, model, ca
     assert "Training: 3 rows" in shown and "Held out: 1 rows" in shown and "nothing was cut or dropped" in shown
 
 
+def test_each_source_of_a_mix_is_shown_with_its_share(tmp_path, model, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, [{"input_ids": [5, at]} for at in range(4)]).rename("few.jsonl")
+    write(tmp_path, [{"input_ids": [7, 7, 7, at]} for at in range(12)]).rename("many.jsonl")
+    words = ["data.train=[few.jsonl,many.jsonl]", "data.weights=[3,1]", "data.eval_fraction=0.25"]
+    show_data(compose([f"model.path={model}", *words]), 1)
+    shown = capsys.readouterr().out
+    assert "few: Training row 1: 2 tokens\n        | 5\n" in shown
+    assert "many: Held-out row 1: 4 tokens\n        | 7\n" in shown
+    assert (
+        "Training: 12 rows, 42 tokens, 30 of them targets (71%)\n"
+        "  few: 3 rows, 6 tokens, 3 of them targets (50%)\n"
+        "    75.0% of an epoch: 9 rows from its 3, so they repeat (3.00 passes)\n"
+        "    50.0% of an epoch's targets\n"
+        "  many: 9 rows, 36 tokens, 27 of them targets (75%)\n"
+        "    25.0% of an epoch: 3 rows of its 9, and the next epoch goes on with the rest\n"
+    ) in shown
+    assert "  many: 3 rows, 12 tokens" in shown.partition("Held out:")[2]
+
+
 def test_the_summary_names_unused_fields_and_claims_nothing_whole_that_is_not(tmp_path, model, capsys):
     tokenizer_with(CHATML).save_pretrained(model)
 

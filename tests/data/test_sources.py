@@ -87,6 +87,24 @@ def test_a_hub_data_set_gives_the_split_that_fits_or_is_named(hub):
     assert texts(corpus_of("me/set", TOKENIZER).train) == ["new"]
 
 
+def test_a_slice_of_a_hub_data_set_or_a_file_takes_the_rows_that_datasets_does(hub):
+    import datasets
+
+    fill(hub / "me/set", {"train.jsonl": "\n".join(json.dumps({"text": f"{at}"}) for at in range(25))})
+
+    def taken(source):
+        return texts(open_corpus(DataConfig(source), lambda: TOKENIZER, 300, 10).train)
+
+    for bounds in ("[:7]", "[-3:]", "[10%:50%]", "[-30%:-10%]"):
+        wanted = list(datasets.load_dataset("me/set", None, split=f"train{bounds}")["text"])
+        assert taken(f"me/set::train{bounds}") == taken(f"{hub}/me/set/train.jsonl{bounds}") == wanted
+    assert taken({"path": "me/set", "subset": "default", "split": "train[20:]", "max_rows": 2}) == ["20", "21"]
+    with pytest.raises(HeadraceError, match="names a split already"):
+        taken({"path": "me/set::train", "split": "test"})
+    with pytest.raises(HeadraceError, match="list each as a source"):
+        taken({"path": "me/set", "split": "train+test"})
+
+
 def test_chats_are_the_same_from_the_hub_and_as_datasets_saves_them(hub):
     import datasets
 
