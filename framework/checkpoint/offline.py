@@ -5,11 +5,13 @@ import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from framework.checkpoint.card import ModelCard
 from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, in_order_of_loading, is_checkpoint, listed
 from framework.checkpoint.export import export, export_adapter
 from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
@@ -97,7 +99,7 @@ def _export_of_trainer(checkpoint: Checkpoint, folder: Path, trusted: bool) -> N
         return values
 
     log.info("Exporting %s", checkpoint.folder)
-    export(World(_CPU), Contents(model), range(len(groups)), read_group, folder)
+    export(World(_CPU), Contents(model, card=ModelCard.of_checkpoint(manifest)), range(len(groups)), read_group, folder)
     log.info("The model is in %s", folder)
 
 
@@ -146,11 +148,12 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
         base, tokenizer, origin.adapter, lambda: digests.of_untrained(origin.untrained(in_layers)), files
     )
     log.info("Exporting %s", checkpoint.folder)
+    contents = replace(contents, card=ModelCard.of_checkpoint(checkpoint.manifest))
     export(World(_CPU), contents, sorted(layers), read_layer, folder)
     log.info("The model is in %s", folder)
     if origin.adapter:
         trained = read([name for name in tensors if name in stored and tensors[name].requires_grad])
-        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, adapter_folder)
+        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, adapter_folder, contents.card)
         log.info("The adapter is in %s", adapter_folder)
 
 

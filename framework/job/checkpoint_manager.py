@@ -249,6 +249,7 @@ class CheckpointManager:
     def _source(self) -> dict[str, Any]:
         config = self._job.config
         return {
+            "card": asdict(self._job.contents.card),
             "run": self.run,
             "path": lasting_name(config.model.path),
             "weights": self._identity["model.path"],

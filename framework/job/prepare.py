@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from framework.checkpoint.card import ModelCard
 from framework.checkpoint.model_files import Contents, try_model_files
 from framework.console import waiting_for
 from framework.data.batching.dealing import deal
@@ -156,6 +157,7 @@ def prepare(
 
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
+    contents = replace(contents, card=ModelCard.of_job(config))
     try_model_files(contents)
     objective = objective_of(config.objective, chain.compiled, teacher)
     data_parts = corpus, dealt.rows, dealt.held_out, dealt.held_out_by_source, batching

@@ -217,12 +217,14 @@ def _export_names(job: Prepared) -> list[str]:
 
 @waiting_for("Exporting")
 def _export(job: Prepared, contents: Contents, engine: Engine, output: OutputFolder, step: int) -> None:
+    contents = contents.with_results(step=step)
+
     def write_model(folder: Path) -> None:
         engine.export(folder, contents)
 
     def write_adapter(folder: Path) -> None:
         assert job.origin.adapter is not None
-        engine.export_adapter(folder, job.origin.adapter, job.contents.tokenizer)
+        engine.export_adapter(folder, job.origin.adapter, job.contents.tokenizer, contents.card)
 
     try:
         for name in _export_names(job):
