@@ -133,7 +133,7 @@ def _by_source(corpus: Corpus, rows: Rows) -> Iterator[str]:
 
 def _size(title: str, rows: Rows) -> str:
     tokens, targets = int(rows.lengths.sum()), int(rows.targets.sum())
-    count = f"{len(rows) // 2:,} pairs" if rows.kind == PAIRS else f"{len(rows):,} rows"
+    count = count_of(len(rows) // rows.group_size, rows.unit[:-1], rows.unit)
     size = f"{title}: {count}, {tokens:,} tokens"
     return size if rows.kind == CLASSES else f"{size}, {targets:,} of them targets ({targets / tokens:.0%})"
 

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -100,7 +101,7 @@ class DataConfig:
     def train_sources(self) -> tuple[SourceConfig, ...]:
         """The sources of `data.train`, with what `data.weights` and `data.max_rows` say of each."""
         sources = self._sources("train")
-        weights = self.weights or [source.weight for source in sources]
+        weights: Sequence[float | None] = self.weights or [source.weight for source in sources]
         return tuple(
             replace(source, weight=weight, max_rows=source.max_rows or self.max_rows)
             for source, weight in zip(sources, weights, strict=False)

@@ -81,7 +81,8 @@ def hold_out(parts: Sequence[Rows], names: Sequence[str], fraction: float) -> tu
         rows = left[at].without(held[:at] + held[at + 1 :])
         require(rows.learned.any(), f"{name} has nothing left to train on, since other sources hold out its {unit}")
         if copies := (len(left[at]) - len(rows)) // rows.group_size:
-            log.warning("%s: %s %s are left out, since another source holds out the same", name, f"{copies:,}", unit)
+            some = count_of(copies, f"{unit[:-1]} is", f"{unit} are")
+            log.warning("%s: %s left out, since another source holds out the same", name, some)
         left[at] = rows
     held_count, left_count = (sum(len(rows) // rows.group_size for rows in side) for side in (held, left))
     log.info("%s %s are held out, which leaves %s", f"{held_count:,}", unit, f"{left_count:,}")

@@ -46,7 +46,8 @@ def sources_in(key: str, value: str) -> Any:
 def take_texts(recipe: Path, keys: Collection[str]) -> tuple[bytes, dict[str, list[str]]]:
     """Returns a recipe's YAML without the lists of text that `keys` name, and those lists."""
     with recipe.open("rb") as file:
-        root = yaml.compose(file, yaml.CSafeLoader)  # PyYAML's own scanner ends an entry of [a, b] at a question mark
+        # With libyaml, since PyYAML's own scanner ends an entry of [a, b] at a question mark.
+        root: Any = yaml.compose(file, yaml.CSafeLoader)
     texts = {}
     for key, section, at in list(_places(root, keys)):
         name, node = section.value[at]
@@ -61,7 +62,7 @@ def take_texts(recipe: Path, keys: Collection[str]) -> tuple[bytes, dict[str, li
 
 def put_texts(recipe: str, texts: Mapping[str, list[str]]) -> str:
     """Returns a recipe's YAML with these lists in place of those that it has, as `take_texts` reads them."""
-    root = yaml.compose(recipe, yaml.SafeLoader)
+    root: Any = yaml.compose(recipe, yaml.SafeLoader)
     for key, section, at in _places(root, texts):
         entries = [yaml.ScalarNode(_STR, text, style='"') for text in texts[key]]
         section.value[at] = section.value[at][0], yaml.SequenceNode(_SEQ, entries)

@@ -54,7 +54,7 @@ def test_rows_of_ids_are_shown_as_ids_with_the_held_out_ones(tmp_path, model, ca
     show_data(compose([f"model.path={model}", f"data.train={path}", "data.eval_fraction=0.25"]))
     shown = capsys.readouterr().out
     assert shown.count("        | 5 6\n  learn > 8\n") == 4
-    assert "Training: 3 rows" in shown and "Held out: 1 rows" in shown and "nothing was cut or dropped" in shown
+    assert "Training: 3 rows" in shown and "Held out: 1 row," in shown and "nothing was cut or dropped" in shown
 
 
 def test_each_source_of_a_mix_is_shown_with_its_share(tmp_path, model, capsys, monkeypatch):

@@ -236,6 +236,14 @@ def test_without_brackets_commas_part_tokens_but_not_a_prompt():
     assert (config.model.add_tokens, config.report.prompts) == (["<tool>", "</tool>"], ["Hello, who are you?"])
 
 
+def test_callbacks_and_the_models_config_take_any_keys(tmp_path):
+    words = [r"report.callbacks=[{_target_:a.B,note:'\${a}'}]", "model.config.rope_parameters.factor=4.0"]
+    config = compose([*BASE, *words, "model.path=me/model", "model.revision=1e10", "report.to=wandb,mlflow"])
+    assert (config.report.callbacks, config.plugin_dir) == ([{"_target_": "a.B", "note": "${a}"}], ".")
+    assert (config.model.config, config.model.revision) == ({"rope_parameters": {"factor": 4.0}}, "1e10")
+    assert saved_and_read(config, tmp_path) == config
+
+
 def test_a_target_is_built_with_its_arguments_as_text(tmp_path):
     made = instantiated({"_target_": "types.SimpleNamespace", "note": "${a}"}, str(tmp_path))
     assert made.note == "${a}"

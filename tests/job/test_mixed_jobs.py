@@ -51,7 +51,7 @@ def test_a_packed_mix_resumes_exactly_and_on_another_layout_but_not_with_other_s
     assert losses(run) == pytest.approx(losses(whole), rel=1e-4)
 
 
-@pytest.mark.parametrize(("name", "packs"), [("dpo", False), ("kto", True)])
+@pytest.mark.parametrize(("name", "packs"), [pytest.param("dpo", False, marks=pytest.mark.slow), ("kto", True)])
 def test_the_reference_covers_rows_that_come_only_in_later_epochs(tmp_path, name, packs):
     words = job_words(tmp_path, name, {}, "data.shuffle=true", f"data.pack={packs}", "data.seq_len=24")
     path = next(word for word in words if word.startswith("data.train=")).partition("=")[2]

@@ -39,10 +39,8 @@ def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) 
     """
     columns = Columns(config.columns, config.ignore, tally.kind)
     unseen = dict(config.columns)
-    items = _items(source, config, columns, seen)
-    if not source.part.takes_all and not has_plain_text(source, config, tally.kind):
-        items = _between(items, *source.part.bounds(lambda: _count_records(source, config, columns)))
-    for item in items:
+    is_whole = source.part.takes_all or has_plain_text(source, config, tally.kind)
+    for item in (_items if is_whole else _sliced_items)(source, config, columns, seen):
         if isinstance(item, Aside):
             tally.asides.setdefault(item.text, item.where)
             tally.has_losses |= item.is_loss
@@ -78,10 +76,15 @@ def _count_records(source: Source, config: DataConfig, columns: Columns) -> int:
     return sum(isinstance(item, Record) for item in _items(source, config, columns, lambda share: None))
 
 
-def _between(items: Iterable[Item], start: int, stop: int | None) -> Iterator[Item]:
-    """Leaves out the records before number `start`, and reads no further than the one before `stop`."""
+def _sliced_items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> Iterator[Item]:
+    """Leaves out the records before the source's slice, and reads no further than its end."""
+    start, stop = source.part.bounds(lambda: _count_records(source, config, columns))
     count = 0
-    for item in items:
+
+    def seen_of_slice(share: float) -> None:
+        seen(max(share, count / stop) if stop else share)
+
+    for item in _items(source, config, columns, seen_of_slice):
         is_record = isinstance(item, Record)
         if not is_record or (start <= count and (stop is None or count < stop)):
             yield item
