@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.model.config import LoraConfig, ModelConfig
 from framework.model.encodings.encoding import Encoding
+from framework.model.hf.added_tokens import AddedTokens
 from framework.model.hf.conversion import stored_together
 from framework.model.hf.fingerprint import WeightDigests
 from framework.model.hf.origin import Origin
@@ -30,6 +32,9 @@ from framework.model.hf.source import DTYPES, open_as, open_model, saved_labels
 from framework.model.hf.tokenizer import pretrained_tokenizer
 from framework.model.tensors import named_tensors
 from framework.model.tracing.probe import blocks_in, blocks_path, layer_holding
+from framework.model.transforms.adapters.parts import AdaptedParts
+from framework.model.transforms.adapters.saved import SavedAdapter
+from framework.model.transforms.adapters.token_rows import ROWS
 from framework.model.transforms.freezing import freeze
 from framework.model.transforms.lora import Adapter
 
@@ -108,10 +113,10 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     source, small = checkpoint.manifest.source, (checkpoint.folder / MODEL_FILES).absolute()
     own = ModelConfig(str(small), "random", trust_remote_code=trusted, quantize=source.get("quantize"))
     base = open_model(own, DTYPES[source["precision"]], saved_labels(small))
-    lora = LoraConfig(**source["lora"])
-    adapter = Adapter(base, lora, source["path"], source["seed"]) if lora.rank else None
-    origin = Origin(own, base, adapter, source["seed"], _CPU)
-    freeze(origin.model, checkpoint.manifest.job["train.freeze"])  # which decides what was packed
+    frozen_parts = checkpoint.manifest.job["train.freeze"]
+    tokens = AddedTokens(**source.get("tokens", {}))
+    origin = Origin(own, base, _adapter_of(base, source, frozen_parts), source["seed"], _CPU, tokens)
+    freeze(origin.model, frozen_parts)  # which decides what was packed
     adapter_folder = Path(f"{folder}-adapter")
     for target in (folder, adapter_folder) if origin.adapter else (folder,):
         require_free(target)
@@ -127,7 +132,7 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     layers: dict[int, list[str]] = defaultdict(list)
     for name in tensors:
         layer = layer_holding(blocks, name)
-        if layer or name in stored or name in digests.known:
+        if layer or name in stored or name in digests.known or name.endswith(ROWS):
             layers[layer].append(name)
 
     def read(names: Sequence[str]) -> dict[str, Tensor]:
@@ -157,6 +162,19 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
         log.info("The adapter is in %s", adapter_folder)
 
 
+def _adapter_of(base: Any, source: Mapping[str, Any], frozen_parts: Sequence[str]) -> Adapter | None:
+    """Builds the run's adapter. One that it went on from is read only if a part of that may not have trained."""
+    lora = LoraConfig(**source["lora"])
+    if not lora.rank:
+        return None
+    parts = AdaptedParts(**source["adapted"]) if "adapted" in source else None
+    saved = None
+    if frozen_parts and (first := source.get("first_adapter")):
+        saved = SavedAdapter.open(first["path"])
+        require(saved.digest == first["digest"], f"The adapter in {saved.path} has changed. Put the first one back.")
+    return Adapter(base, lora, source["path"], source["seed"], parts, saved, source.get("revision"))
+
+
 def _with_first_weights(origin: Origin, checkpoint: Checkpoint, needed: bool) -> Origin:
     """Points the origin at the pretrained model that the run began with, if that is unchanged.
 
@@ -166,7 +184,7 @@ def _with_first_weights(origin: Origin, checkpoint: Checkpoint, needed: bool) ->
     if source["weights"] is None:
         return origin
     try:
-        pretrained = origin.reading(source["path"], source.get("is_quantized", False))
+        pretrained = origin.reading(source["path"], source.get("is_quantized", False), source.get("revision"))
         require(pretrained.fingerprint() == source["weights"], f"{source['path']} no longer has the same weights")
         pretrained.weights()
     except HeadraceError as error:

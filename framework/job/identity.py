@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import require
+from framework.job.base_model import ADD_TOKENS
 from framework.job.prepare import Prepared
 from framework.model.hf.source import DTYPES, config_values
 
@@ -20,6 +21,7 @@ _OF_OPTIMIZER = ("lr", "betas", "eps", "weight_decay", "muon_lr", "momentum", "n
 _TUNING = (*(f"optimizer.{key}" for key in _OF_OPTIMIZER), "lr_schedule.", "train.clip_norm")
 _OTHER_MODELS = ("objective.reference", "objective.teacher")
 _DIGESTS = ("data.train", "model.path", *_OTHER_MODELS)
+_ADAPTER = "lora.adapter"
 _SHOWN = 4
 _RULES = "data.rules"  # the edition of the rules that turn rows into targets. Runs of the first have no such key
 _ASKED_TO_PACK = "asked to pack"  # which the model may not have allowed. It is no part of what must be the same
@@ -29,8 +31,10 @@ _ADDED = {
     "objective.name": "sft",
 }  # what runs had before there were these keys
 _UNUSED: dict[str, Any] = {
+    ADD_TOKENS: [],
+    "model.config": {},
     "lora.train": [],
-    "lora.adapter": None,
+    _ADAPTER: None,
     "lora.dora": False,
     "lora.rslora": False,
     "data.weights": None,
@@ -48,6 +52,8 @@ def identity_of(job: Prepared) -> dict[str, Any]:
     facts = {
         "model.path": job.origin.fingerprint(),
         "model.quantize": config.model.quantize,
+        ADD_TOKENS: config.model.add_tokens,
+        "model.config": config.model.config,
         "model.router_loss": router.coefficient if router else 0,
         **_flat(_MODEL, config_values(job.origin.base)),
         "data.train": job.corpus.train.digest,
@@ -64,6 +70,8 @@ def identity_of(job: Prepared) -> dict[str, Any]:
         **{f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},
     }
     del facts["lora.merge"], facts["objective.plugin"]
+    saved = job.origin.adapter and job.origin.adapter.saved
+    facts |= {"lora.targets": config.lora.patterns, _ADAPTER: saved.digest if saved else None}
     for key in _OTHER_MODELS:
         facts[key] = facts[key] and job.other_model and job.other_model.origin.fingerprint()
     used = {key: value for key, value in facts.items() if key not in _UNUSED or value != _UNUSED[key]}
@@ -108,7 +116,9 @@ def _may_be_retuned(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -
 
 
 def _difference(key: str, then: Any, now: Any) -> str:
-    if key in _OTHER_MODELS:
+    if key == _ADAPTER and not (then and now):
+        return f"it began {'with' if then else 'without'} {key}"
+    if key in (*_OTHER_MODELS, _ADAPTER):
         return f"{key} has other weights"
     if key in _DIGESTS:
         return "data.train gives other tokens" if key == "data.train" else "the model starts from other weights"

@@ -1,6 +1,6 @@
 """Turns a config into a job that is ready to plan: its model as a chain, its data, and its micro-batch size.
 
-It loads no weights, so `headrace plan` can use it to describe a job that this machine could not hold.
+It holds no weights, so `headrace plan` can use it to describe a job that this machine could not hold.
 """
 
 import functools
@@ -22,6 +22,7 @@ from framework.data.corpus import Corpus, open_corpus, row_limit
 from framework.distributed.world import World
 from framework.engine.teacher import StreamedTeacher
 from framework.errors import require, warn_once
+from framework.job.base_model import BaseModel, open_base
 from framework.job.config import Config
 from framework.job.other_models.frozen import FrozenModel
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, usual_micro_batch_size
@@ -29,16 +30,14 @@ from framework.model.hf.classifier import REWARD_LABELS, head_names, labels_of
 from framework.model.hf.heads import refuse_other_head
 from framework.model.hf.origin import Origin
 from framework.model.hf.padding import set_pad_token
-from framework.model.hf.source import DTYPES, lasting_name, open_model, position_limit, refuse_adapter
+from framework.model.hf.source import DTYPES, position_limit, refuse_adapter
 from framework.model.hf.stopping import add_stop_tokens, token_ids
-from framework.model.hf.tokenizer import Tokenizer
 from framework.model.hf.untrained_tokens import warn_of_untrained_tokens
 from framework.model.tokens import TokenChain
 from framework.model.transforms.fp8 import require_fp8, use_fp8
 from framework.model.transforms.freezing import freeze
 from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
 from framework.model.transforms.kernels import chain_with_kernels
-from framework.model.transforms.lora import Adapter
 from framework.model.transforms.tiling import tile_mlps, tiles_for
 from framework.objectives.choice import objective_of
 from framework.objectives.config import CLASSES, VERDICTS
@@ -94,14 +93,24 @@ class Prepared:
         """What the engine needs to know of the job to plan it."""
         return replace(_settings(self.config, self.batching), earlier=self.arrangement)
 
+    @property
+    def reference_is_base(self) -> bool:
+        """Whether a reference is this model with its adapters off. Any other runs once, before training."""
+        return bool(self.origin.adapter and self.origin.adapter.can_switch_off and not self.other_model)
+
 
 def prepare(
-    config: Config, target: Target, earlier: Mapping[str, Any] | None = None, may_pack: bool = True
+    config: Config,
+    target: Target,
+    earlier: Mapping[str, Any] | None = None,
+    may_pack: bool = True,
+    began: Mapping[str, Any] | None = None,
 ) -> Prepared:
     """Opens the model and the data, and fills in the settings that the config leaves open.
 
     `earlier` is the layout in the checkpoint of a run that is resumed. Its micro-batch size and arrangement are kept if
-    they can be, so that the results are the same. A run that began unpacked does not have `may_pack`.
+    they can be, so that the results are the same. A run that began unpacked does not have `may_pack`. `began` is
+    the identity of the run in the output folder, as for `open_base`.
     """
     train, data = config.train, config.data
     precision = train.precision or ("bf16" if target.on_gpu else "fp32")
@@ -111,10 +120,10 @@ def prepare(
     require(precision != "fp32" or not stochastic, "optimizer.weights=stochastic needs train.precision=bf16 or fp8")
     if precision == "fp8":
         require_fp8(target.device)
-    config = replace(config, train=train)
-    model, tokenizer = _open_base(config, resumed=earlier is not None), Tokenizer(config.model)
+    base = _open_base(replace(config, train=train), began, resumed=earlier is not None)
+    config, model, tokenizer = base.config, base.model, base.tokenizer
     # A language model is tried before the data is read, which may take long. A score head depends on the data.
-    opened = None if config.objective.has_score_head else _open_chain(config, model, target.device)
+    opened = None if config.objective.has_score_head else _open_chain(base, target.device)
 
     seq_len = row_limit(data, model)
     data = replace(data, seq_len=seq_len)
@@ -125,9 +134,10 @@ def prepare(
         (origin, chain), exported_tokenizer = opened, tokenizer.for_export()
         _add_stop_tokens(origin, exported_tokenizer, corpus.stop_tokens)
     else:
-        model, corpus = _classifier_for(config, corpus)
+        base, corpus = _classifier_for(base, corpus)
+        model = base.model
         exported_tokenizer = set_pad_token(model, tokenizer.for_export(), _last_tokens(corpus))
-        origin, chain = _open_chain(config, model, target.device)
+        origin, chain = _open_chain(base, target.device)
     # With no data, rows are taken to be as long as they may be.
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
@@ -165,27 +175,25 @@ def prepare(
 
 
 @waiting_for("Opening the model")
-def _open_base(config: Config, resumed: bool) -> Any:
+def _open_base(config: Config, began: Mapping[str, Any] | None, resumed: bool) -> BaseModel:
     """Builds the model without its weights. A classifier has the labels of its own config for now."""
-    base = open_model(
-        config.model, DTYPES[config.train.precision or ""], [] if config.objective.has_score_head else None
-    )
+    labels: list[str] | None = [] if config.objective.has_score_head else None
+    base = open_base(config, DTYPES[config.train.precision or ""], labels, began)
     if config.model.path and config.model.pretrained and not resumed:  # a run goes on from what it began with
-        refuse_adapter(config.model.path)
-        refuse_other_head(base)
+        refuse_adapter(config.model.path, config.model.revision)
+        refuse_other_head(base.model)
     return base
 
 
-def _classifier_for(config: Config, corpus: Corpus) -> tuple[Any, Corpus]:
+def _classifier_for(base: BaseModel, corpus: Corpus) -> tuple[BaseModel, Corpus]:
     """Builds the classifier for the data's classes. Returns it, and the corpus with its classes in the head's order."""
-    labels = corpus.classes if config.objective.rows == CLASSES else REWARD_LABELS
-    model = open_model(config.model, DTYPES[config.train.precision or ""], labels)
-    names = labels_of(model.config)
+    base = base.with_labels(corpus.classes if base.config.objective.rows == CLASSES else REWARD_LABELS)
+    names = labels_of(base.model.config)
     if set(corpus.classes) == set(names):
         numbers = [names.index(name) for name in corpus.classes]
         train, held_out = (rows.relabelled(numbers) for rows in (corpus.train, corpus.held_out))
         corpus = replace(corpus, train=train, held_out=held_out, classes=tuple(names))
-    return model, replace(corpus, stop_tokens=())  # it gives no tokens
+    return base, replace(corpus, stop_tokens=())  # it gives no tokens
 
 
 def _last_tokens(corpus: Corpus) -> set[int]:
@@ -193,11 +201,9 @@ def _last_tokens(corpus: Corpus) -> set[int]:
 
 
 @waiting_for("Trying the model's layers")
-def _open_chain(config: Config, base: Any, device: torch.device) -> tuple[Origin, TokenChain]:
+def _open_chain(opened: BaseModel, device: torch.device) -> tuple[Origin, TokenChain]:
     """Adds adapters to the model, freezes what is asked, and divides it into layers."""
-    train = config.train
-    adapter = Adapter(base, config.lora, lasting_name(config.model.path), train.seed) if config.lora.rank else None
-    origin = Origin(config.model, base, adapter, train.seed, device)
+    config, train, base, origin = opened.config, opened.config.train, opened.model, opened.origin(device)
     freeze(origin.model, train.freeze)
     for name in head_names(base):
         require(
@@ -208,6 +214,8 @@ def _open_chain(config: Config, base: Any, device: torch.device) -> tuple[Origin
     make_chain = chain_with_kernels if config.model.kernels else TokenChain
     chain = make_chain(origin.model, device, bool(train.compile), origin.router_loss())
     require_causal(chain)
+    if origin.adapter:
+        origin.adapter.keep_to(chain.structure.users, chain.head)
     chain.pack(origin.encodings)
     if config.optimizer.is_muon:
         chain.use_muon()

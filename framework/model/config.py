@@ -85,6 +85,9 @@ class LoraConfig:
             "lora.experts needs lora.dropout=0, since peft could not load the adapter otherwise",
         )
         require(
+            not (self.experts and self.dora), "peft has no DoRA for fused experts. Leave out lora.dora or lora.experts."
+        )
+        require(
             ALL_LINEAR not in self.targets or len(self.targets) == 1,
             f"lora.targets has {ALL_LINEAR}, which means every linear layer of the blocks, so give it alone",
         )
@@ -93,6 +96,11 @@ class LoraConfig:
     def enabled(self) -> bool:
         """Whether the model gets adapters."""
         return bool(self.rank or self.adapter)
+
+    @property
+    def patterns(self) -> list[str]:
+        """Those of `targets`. There are none if every linear layer is meant."""
+        return [] if self.targets == [ALL_LINEAR] else self.targets
 
     @property
     def scaled_alpha(self) -> float:

@@ -1,5 +1,7 @@
 """A target token whose frozen row was never trained is named before training."""
 
+import shlex
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from framework.job.prepare import Target, check_targets, prepare
 from framework.model.hf.untrained_tokens import untrained_rows
 from tests.data.support import CHATML, EOS, STOP, chat, tokenizer_with, write
 from tests.support.jobs import tiny_model
-from tests.support.launching import ROOT, run_here
+from tests.support.launching import ROOT, run_here, stored
 
 
 def trained_table(rows=5000, width=128):
@@ -55,13 +57,15 @@ def check(words):
     check_targets(prepare(compose(words), Target(False, 1, None)))
 
 
-def test_a_run_warns_of_its_end_token_and_the_way_out_works(tmp_path, warnings_logged):
+def test_a_run_warns_of_its_end_token_and_the_ways_out_work(tmp_path, warnings_logged):
     words = [*words_for(tmp_path, [STOP]), "lora.rank=2", "swap=prefetch"]
     run_here(words)
     [warning] = warnings_logged()
-    assert all(part in warning for part in ("'<|stop|>' (259)", "will not stop", "lora.rank", "chat_template=plain"))
+    assert all(part in warning for part in ("'<|stop|>' (259)", "will not stop", "chat_template=plain"))
     check([*words, "data.chat_template=plain"])
-    assert warnings_logged() == [warning]
+    [key] = shlex.split(warning.partition("Train their rows with ")[2].partition(", or ")[0])
+    head = stored(run_here([*words, key, f"output_dir={tmp_path}/again"]) / "model")["lm_head.weight"]
+    assert warnings_logged() == [warning] and not head[STOP].equal(head[263])
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[JobPasses
     both = JobPasses(job, job.corpus.train, seed), JobPasses(job, job.corpus.held_out)
     if job.objective.needs_reference and job.config.train.precision == "fp8":
         warn_once("The reference runs in bf16, so FP8's rounding shows in the rewards, even before the first update.")
-    if not job.objective.needs_reference or (job.origin.adapter and not job.other_model):
+    if not job.objective.needs_reference or job.reference_is_base:
         return both
     model, batching = job.other_model or FrozenModel(job.chain, job.origin), job.batching
     facts = facts_of(model) | {"batching": batching} | job.corpus.mix

@@ -76,7 +76,11 @@ class ReferenceTable:
 def facts_of(model: FrozenModel) -> dict[str, Any]:
     """Returns what tells this reference from another."""
     origin, chain = model.origin, model.chain
-    files = weight_files(origin.config.path) if origin.config.pretrained and origin.config.path else []
+    files = (
+        weight_files(origin.config.path, origin.config.revision)
+        if origin.config.pretrained and origin.config.path
+        else []
+    )
     return {
         "release": VERSION,
         # The fingerprint only samples the files.
@@ -84,6 +88,7 @@ def facts_of(model: FrozenModel) -> dict[str, Any]:
         "config": config_values(origin.base),
         "bundles": [(bundle.layout.names, bundle.layout.dtype, list(bundle.encodings)) for bundle in chain.bundles],
         "arithmetic": [origin.config.quantize, origin.config.kernels, chain.compiled, chain.device.type],
+        **origin.additions(),
     }
 
 

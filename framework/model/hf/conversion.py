@@ -6,7 +6,7 @@ Stored names differ from parameter names in several families: experts are stored
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,11 +43,14 @@ class StoredWeights:
     match the model. A quantized weight goes by the key that a plain checkpoint would give it.
     """
 
-    def __init__(self, model: Any, files: Sequence[Path]) -> None:
+    def __init__(self, model: Any, files: Sequence[Path], stored_rows: Mapping[str, int] | None = None) -> None:
+        """`stored_rows` names the tensors that have fewer rows in the files than in the model, and their number."""
         self._model = model
         self._aliases = aliases(model)
         drawn = new_head_names(model)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if name not in drawn}
+        for name, rows in (stored_rows or {}).items():
+            self._shapes |= {alias: (rows, *self._shapes[alias][1:]) for alias in self._aliases[name]}
         self._headers = read_headers(files)
         self._method = getattr(model, "_stored_quantization", None)  # noted by `skeleton`
         self._quantized = find_packed(self._method, self._headers)
@@ -230,7 +233,7 @@ class StoredWeights:
             require(
                 torch.equal(value, self._read(other)),
                 f"The config ties {other} to {name}, but their stored values differ. "
-                "Set tie_word_embeddings to false in config.json.",
+                "Set model.config.tie_word_embeddings=false.",
             )
         return value
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from framework.errors import warn_once
 from framework.model.config import ModelConfig
 from framework.model.encodings.encoding import Encoding
 from framework.model.encodings.quantize import encode
+from framework.model.hf.added_tokens import AddedTokens
 from framework.model.hf.classifier import is_classifier, new_head_names
 from framework.model.hf.conversion import StoredWeights, as_stored, stored_together
 from framework.model.hf.fingerprint import fingerprint_of
 from framework.model.hf.initialize import random_weights
-from framework.model.hf.source import find_file, open_model, weight_files
+from framework.model.hf.source import find_file, lasting_name, open_model, weight_files
 from framework.model.router import configured_coefficient
 from framework.model.tracing.standins import asks_for_router_logits
 from framework.model.transforms.lora import Adapter, base_name
@@ -42,6 +43,11 @@ class Origin:
     adapter: Adapter | None
     seed: int
     device: torch.device
+    tokens: AddedTokens = field(default_factory=AddedTokens)
+
+    def __post_init__(self) -> None:
+        if self.adapter:
+            self.adapter.read_base = self._as_trained_with
 
     @property
     def model(self) -> Any:
@@ -53,9 +59,9 @@ class Origin:
         """Whether the model's config says that its checkpoint is quantized."""
         return getattr(self.base, "_stored_quantization", None) is not None
 
-    def reading(self, path: str, is_quantized: bool) -> "Origin":
+    def reading(self, path: str, is_quantized: bool, revision: str | None = None) -> "Origin":
         """Returns the same model with its first weights from the checkpoint at `path`."""
-        config = replace(self.config, path=path, init="pretrained")
+        config = replace(self.config, path=path, init="pretrained", revision=revision)
         if is_quantized or is_classifier(self.base):
             # Only that checkpoint's own config says how it is quantized, and whether it has a score head.
             first = open_model(config, self.base.dtype, [] if is_classifier(self.base) else None)
@@ -68,7 +74,9 @@ class Origin:
 
         Those that have `encodings` come as their packed bytes.
         """
-        base = self._packed_weights if self.encodings else self._base_weights
+        if self.config.pretrained:
+            _ = self._stored  # opening it refuses files that do not match the model
+        base: Weights = self._packed_weights if self.encodings else self._base_weights
         if self.config.pretrained and new_head_names(self.base):
             base = functools.partial(self._with_new_head, base)
         return functools.partial(self.adapter.weights, base) if self.adapter else base
@@ -86,8 +94,18 @@ class Origin:
 
     def first_columns(self, name: str, count: int) -> Tensor:
         """Reads the start of each row of a pretrained matrix, in fp32."""
-        assert isinstance(self._base_weights, StoredWeights)
-        return self._base_weights.first_columns(name, count)
+        return self._with_new_rows(name, self._stored.first_columns(name, count))
+
+    def additions(self) -> dict[str, Any]:
+        """Returns what `headrace export` needs beside the config's keys to build this model again, as JSON values."""
+        found: dict[str, Any] = {"revision": self.config.revision} if self.config.revision else {}
+        if self.tokens != AddedTokens():
+            found["tokens"] = asdict(self.tokens)
+        if self.adapter and not self.adapter.can_switch_off:
+            found["adapted"] = asdict(self.adapter.parts)
+        if self.adapter and (saved := self.adapter.saved):
+            found["first_adapter"] = {"path": lasting_name(saved.path), "digest": saved.digest}
+        return found
 
     def fingerprint(self) -> str | None:
         """Returns a digest of the pretrained weights, or None for random ones.
@@ -96,7 +114,7 @@ class Origin:
         """
         if not self.config.pretrained or self.config.path is None:
             return None
-        return fingerprint_of(weight_files(self.config.path))
+        return fingerprint_of(weight_files(self.config.path, self.config.revision))
 
     def router_loss(self) -> float:
         """Returns the router loss's coefficient: the job's if it gives one, or else that of the model's config."""
@@ -127,8 +145,8 @@ class Origin:
             values = self._base_weights(group)
             typed = {name: value.to("cpu", self.base.get_parameter(name).dtype) for name, value in values}
             yield from as_stored(self.base, typed).items()
-        if isinstance(self._base_weights, StoredWeights):
-            yield from self._base_weights.unused()
+        if self.config.pretrained:
+            yield from self._stored.unused()
 
     @cached_property
     def files(self) -> list[Path]:
@@ -137,7 +155,7 @@ class Origin:
             return []
         if self.base.config.get_text_config() is self.base.config:  # a model of text alone
             return []
-        found = [find_file(self.config.path, f"{name}_config.json") for name in _PROCESSORS]
+        found = [find_file(self.config.path, f"{name}_config.json", self.config.revision) for name in _PROCESSORS]
         return [file for file in found if file]
 
     @cached_property
@@ -151,8 +169,7 @@ class Origin:
             return {}
         if not Path(str(self.config.path)).is_dir():
             log.info("%s is quantized, so even a plan needs its weights from the hub or its cache", self.config.path)
-        assert isinstance(self._base_weights, StoredWeights)
-        return self._base_weights.encodings
+        return self._stored.encodings
 
     def _with_new_head(self, stored: Weights, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         """Yields a checkpoint's tensors, and draws the score head. The CPU does that, so it is the same everywhere."""
@@ -170,19 +187,36 @@ class Origin:
             yield name, self._packed(name, encodings[name])
 
     def _packed(self, name: str, encoding: Encoding) -> Tensor:
-        if not isinstance(self._base_weights, StoredWeights):
+        if not self.config.pretrained:
             # In fp32, one layer's experts could fill the GPU.
             dtype = self.base.get_parameter(name).dtype
             [(_, value)] = random_weights(self.base, self.seed, self.device, [name], dtype)
         elif encoding is self._published.get(name):
-            return self._base_weights.packed(name)
+            return self._stored.packed(name)
         else:
             [(_, value)] = self._base_weights([name])
         return encode(encoding, value, self.device)
 
-    @cached_property
-    def _base_weights(self) -> Weights:
+    def _as_trained_with(self, name: str) -> Tensor:
+        """Returns one of the base model's weights in its dtype, and rounded as packing does if it is packed."""
+        dtype = self.base.get_parameter(name).dtype
+        if encoding := next((each for own, each in self.encodings.items() if base_name(own) == name), None):
+            return encoding.decoded(self._packed(name, encoding).cpu(), dtype)
+        [(_, value)] = self._base_weights([name])
+        return value.to(dtype)
+
+    def _base_weights(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         if not self.config.pretrained:
-            return functools.partial(random_weights, self.base, self.seed, self.device)
+            yield from random_weights(self.base, self.seed, self.device, names)
+            return
+        for name, value in self._stored(names):
+            yield name, self._with_new_rows(name, value)
+            del value  # before the next one is read
+
+    def _with_new_rows(self, name: str, stored: Tensor) -> Tensor:
+        return self.tokens.first_value(name, stored, self.base.get_parameter_or_buffer(name).shape)
+
+    @cached_property
+    def _stored(self) -> StoredWeights:
         assert self.config.path is not None
-        return StoredWeights(self.base, weight_files(self.config.path))
+        return StoredWeights(self.base, weight_files(self.config.path, self.config.revision), self.tokens.stored_rows)

@@ -1,7 +1,6 @@
 """Finds a model's files, and builds the model without its weights."""
 
 import difflib
-import inspect
 import json
 import re
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.model.config import ModelConfig
 from framework.model.hf.classifier import classifier_class, labels_of, names_classifier, require_score_head, set_labels
 from framework.model.hf.initialize import initialize_buffers
+from framework.model.hf.overrides import is_read_by_model, overridden
 from framework.model.hf.quantized.method import without_quantization
 from framework.model.tensors import install, named_tensors
 
@@ -24,7 +24,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp8": torch.bfloat16} 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def find_file(path: str, name: str) -> Path | None:
+def find_file(path: str, name: str, revision: str | None = None) -> Path | None:
     """Returns a file of a model folder or hub repository, downloaded if need be, or None if there is none."""
     if Path(path).is_dir():
         file = Path(path) / name
@@ -32,9 +32,10 @@ def find_file(path: str, name: str) -> Path | None:
     require(not Path(path).exists(), f"{path} is a file, but a model is a folder with a config.json")
     require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path), f"There is no model folder {path}")
     try:
-        found = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+        found = cached_file(path, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
-        raise HeadraceError(f"{path} is not a folder, and the hub did not give it: {first_line(error)}") from error
+        what = f"its revision {revision}" if revision else "it"
+        raise HeadraceError(f"{path} is not a folder, and the hub did not give {what}: {first_line(error)}") from error
     return Path(found) if found else None
 
 
@@ -43,11 +44,11 @@ def lasting_name(path: str | None) -> str | None:
     return str(Path(path).absolute()) if path and Path(path).is_dir() else path
 
 
-def weight_files(path: str) -> list[Path]:
+def weight_files(path: str, revision: str | None = None) -> list[Path]:
     """Returns a model's safetensors files: the single one, or all that its index lists."""
-    if single := find_file(path, WEIGHTS):
+    if single := find_file(path, WEIGHTS, revision):
         return [single]
-    index = find_file(path, INDEX)
+    index = find_file(path, INDEX, revision)
     if index is None:
         raise HeadraceError(
             f"{path} has no {WEIGHTS}. Pickled weights are never opened: convert them to safetensors, "
@@ -57,7 +58,7 @@ def weight_files(path: str) -> list[Path]:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise HeadraceError(f"{index} is not a safetensors index: {first_line(error)}") from error
-    files = {name: find_file(path, name) for name in names}
+    files = {name: find_file(path, name, revision) for name in names}
     missing = [name for name, file in files.items() if file is None]
     require(not missing, f"{path} lacks {', '.join(missing)}, which its index lists")
     return [file for file in files.values() if file]
@@ -68,19 +69,21 @@ def open_model(config: ModelConfig, dtype: torch.dtype, labels: Sequence[str] | 
 
     With `labels` it builds that model's sequence classifier. With an empty list, that keeps the labels of its config.
     """
+    path, revision = str(config.path), config.revision
     trusted, as_classifier = config.trust_remote_code, labels is not None
     try:
-        values = _config_of(config.shape) if config.uses_shape else _read_config(str(config.path), trusted)
+        values = _config_of(config.shape) if config.uses_shape else _read_config(path, trusted, revision)
+        values = overridden(values, config.config)
         keeps_head = config.pretrained and names_classifier(values.architectures)
         if labels:
             set_labels(values, labels, keeps_head)
-        model = skeleton(values, dtype, trusted, as_classifier)
+        model = skeleton(values, dtype, trusted, as_classifier, revision)
         model._has_new_head = as_classifier and not keeps_head
         if config.pretrained:
             for weight in model.parameters():
                 weight.requires_grad_(weight.is_floating_point())  # as from_pretrained does, even to a fixed table
         has_generation = not (config.uses_shape or as_classifier)
-        if has_generation and (generation := find_file(str(config.path), "generation_config.json")):
+        if has_generation and (generation := find_file(path, "generation_config.json", revision)):
             model.generation_config = transformers.GenerationConfig.from_pretrained(generation.parent)
         return model
     except HeadraceError:
@@ -91,14 +94,15 @@ def open_model(config: ModelConfig, dtype: torch.dtype, labels: Sequence[str] | 
         raise HeadraceError(f"Cannot build a {kind} from {source}: {first_line(error)}") from error
 
 
-def _read_config(path: str, trusted: bool) -> Any:
-    file = find_file(path, "config.json")
+def _read_config(path: str, trusted: bool, revision: str | None) -> Any:
+    file = find_file(path, "config.json", revision)
     if file is None:
-        refuse_adapter(path)
+        refuse_adapter(path, revision)
         raise HeadraceError(f"{path} has no config.json")
     _require_own_code(path, file, trusted)
     # Code on the hub is fetched by the repository's name.
-    return transformers.AutoConfig.from_pretrained(path if trusted else file.parent, trust_remote_code=trusted)
+    source = path if trusted else file.parent
+    return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trusted, revision=revision)
 
 
 def saved_labels(folder: Path) -> list[str] | None:
@@ -131,18 +135,21 @@ def open_as(class_name: str, folder: Path) -> Any:
     return model
 
 
-def refuse_adapter(path: str) -> None:
+def refuse_adapter(path: str, revision: str | None = None) -> None:
     """Refuses a folder with a peft adapter, which `from_pretrained` would apply and Headrace does not."""
-    if not find_file(path, "adapter_config.json"):
+    if not find_file(path, "adapter_config.json", revision):
         return
     merge = "Merge it with peft's merge_and_unload(), save the result to a new folder, and give that as model.path"
-    if find_file(path, "config.json") and (find_file(path, WEIGHTS) or find_file(path, INDEX)):
+    if find_file(path, "config.json", revision) and (
+        find_file(path, WEIGHTS, revision) or find_file(path, INDEX, revision)
+    ):
         raise HeadraceError(
             f"{path} has an adapter beside its weights, and training would leave that out. {merge}. "
             "To train the weights alone, move adapter_config.json out of the folder."
         )
     raise HeadraceError(
-        f"{path} holds an adapter, and not a whole model. {merge}. "
+        f"{path} holds an adapter, and not a whole model. To go on training it, give it as lora.adapter, with its base "
+        f"as model.path. To start anew from its result: {merge}. "
         "If Headrace trained it, the run's model/ is that result, and `headrace export` writes one."
     )
 
@@ -175,17 +182,11 @@ def _config_of(shape: dict[str, Any]) -> Any:
     require("model_type" in shape, "model.shape needs a model_type, such as llama")
     defaults = transformers.AutoConfig.for_model(shape["model_type"])
     for key in shape:
-        if not hasattr(defaults, key) and not _is_read_by_model(defaults, key):
+        if not hasattr(defaults, key) and not is_read_by_model(defaults, key):
             if near := difflib.get_close_matches(key, defaults.to_dict(), 1, cutoff=0.85):
                 raise HeadraceError(f"There is no key model.shape.{key}. Did you mean model.shape.{near[0]}?")
             warn_once(f"{type(defaults).__name__} does not declare {key}, so model.shape.{key} may have no effect.")
     return transformers.AutoConfig.for_model(**shape)
-
-
-def _is_read_by_model(config: Any, key: str) -> bool:
-    """Whether the model's code looks for a key that its config does not declare, as many do for `head_dim`."""
-    files = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
-    return any(f'config, "{key}"' in file.read_text(encoding="utf-8") for file in files)
 
 
 def _require_causal(model: Any) -> None:
@@ -194,7 +195,7 @@ def _require_causal(model: Any) -> None:
     problem = f"In this {type(model).__name__}, tokens attend to later ones"
     require(getattr(config, "is_causal", None) is not False, f"{problem}, since its config sets is_causal to false")
     causal = any(getattr(module, "is_causal", False) for module in model.modules())
-    require(causal or getattr(config, "is_decoder", True), f"{problem}. Set is_decoder to true in its config.")
+    require(causal or getattr(config, "is_decoder", True), f"{problem}. Set model.config.is_decoder=true.")
 
 
 def _auto_class(config: Any) -> Any:
@@ -215,15 +216,24 @@ def _keep_soft_cap(model: Any) -> None:
         text._attn_implementation = "eager"
 
 
-def skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False, as_classifier: bool = False) -> Any:
+def skeleton(
+    config: Any,
+    dtype: torch.dtype,
+    trust_remote_code: bool = False,
+    as_classifier: bool = False,
+    revision: str | None = None,
+) -> Any:
     """Builds a model with its parameters on the meta device, and the dtypes and buffers of `from_pretrained`.
 
     For a quantized checkpoint it builds the plain model, and notes the method for `StoredWeights`.
     """
     config, quantization = without_quantization(config)
     auto_class = classifier_class(config) if as_classifier else _auto_class(config)
+    code = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
+    in_same_repository = trust_remote_code and code and "--" not in code
+    pinned = {"code_revision": revision} if revision and in_same_repository else {}
     with torch.device("meta"):
-        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code, **pinned)
     if as_classifier:
         require_score_head(model)
         # With a pad token, GPT-2 would look for it in every call, which reads from the device.

@@ -36,7 +36,7 @@ class Tokenizer:
         self._loaded: Any = None
 
     def __call__(self) -> Any:
-        tokenizer = self._load()
+        tokenizer = self.if_any()
         require(tokenizer is not None, f"The data is text, but {self._name} has no tokenizer. Give model.tokenizer.")
         return tokenizer
 
@@ -44,25 +44,33 @@ class Tokenizer:
         """Returns the tokenizer to export: None if the model has none, or if it is a preset's that was not needed."""
         if self._config.tokenizer:
             return self()
-        return self._loaded if self._config.uses_shape else self._load()
+        return self._loaded if self._config.uses_shape else self.if_any()
 
-    def _load(self) -> Any:
+    def if_any(self) -> Any:
+        """Returns the tokenizer, or None if the model has none."""
         if self._loaded is None:
-            trusted = self._config.trust_remote_code
-            self._loaded = byte_tokenizer() if self._name == BYTES else pretrained_tokenizer(self._name, trusted)
+            name, trusted = self._name, self._config.trust_remote_code
+            revision = self._config.revision if name == self._config.path else None
+            self._loaded = byte_tokenizer() if name == BYTES else pretrained_tokenizer(name, trusted, revision)
         return self._loaded
 
 
-def pretrained_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def has_tokenizer(name: str, revision: str | None = None) -> bool:
+    """Whether a folder or hub repository has a tokenizer's files."""
+    return any(find_file(name, sign, revision) for sign in _SIGNS)
+
+
+def pretrained_tokenizer(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     """Loads the tokenizer of a folder or hub repository. Returns None if it has none."""
-    # For a folder with no tokenizer, transformers would make up an empty one.
-    if not any(find_file(name, sign) for sign in _SIGNS):
+    if not has_tokenizer(name, revision):  # transformers would make up an empty one
         return None
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, revision=revision
+        )
         # Held in memory, so that an export does not depend on a folder that may be gone by then.
         names = {*_OTHER_FILES, *tokenizer.vocab_files_names.values()} - {"tokenizer.json", "tokenizer_config.json"}
-        files = {file_name: find_file(name, file_name) for file_name in sorted(names)}
+        files = {file_name: find_file(name, file_name, revision) for file_name in sorted(names)}
         tokenizer.source_files = {file_name: file.read_bytes() for file_name, file in files.items() if file}
         _restore_eos(tokenizer)
         return tokenizer

@@ -6,6 +6,7 @@ make one of them likelier than the others. Rows that were added afterwards are z
 
 import logging
 import math
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from framework.model.hf.added_tokens import as_key, token_id
 from framework.model.hf.origin import Origin
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ _ALIKE = 0.07
 _FAINT = 0.2  # as a share of a typical row's norm
 _HASHES, _BITS = 8, 32
 _SHOWN = 5
+_LISTED = 16  # at most, in a remedy
 
 
 def warn_of_untrained_tokens(
@@ -38,8 +41,9 @@ def warn_of_untrained_tokens(
     if not origin.config.pretrained or weight is None or weight.requires_grad:
         return
     name = next(name for name, parameter in origin.model.named_parameters() if parameter is weight)
-    deviation = getattr(origin.base.config.get_text_config(), "initializer_range", None) or 0.02
-    untrained = untrained_rows(origin.first_columns(name, _COLUMNS), deviation).numpy()
+    untrained = untrained_in(origin, name)
+    if hasattr(head, "lora_token_rows") and head.lora_token_rows.requires_grad:
+        untrained[head.lora_token_ids.tolist()] = False
     if not untrained.any():
         return
     is_target = np.zeros(len(untrained), bool)
@@ -50,7 +54,7 @@ def warn_of_untrained_tokens(
     tokens += [token for token in np.flatnonzero(untrained & is_target).tolist() if token not in stop_tokens]
     if not tokens:
         return
-    remedies = ["Train without lora.rank" if origin.adapter else f"Take {name} out of train.freeze"]
+    remedies = [_training_them(origin, name, tokens, tokenizer)]
     remedies.append("start from a model that knows these tokens, such as an instruct model")
     eos = getattr(tokenizer, "eos_token_id", None)
     if stops and eos is not None and eos < len(untrained) and not untrained[eos]:
@@ -62,6 +66,12 @@ def warn_of_untrained_tokens(
         " So its replies will not stop." if stops else "",
         ", or ".join(remedies),
     )
+
+
+def untrained_in(origin: Origin, table: str) -> np.ndarray:
+    """Marks the rows of a pretrained embedding or output layer that look untrained. It reads a part of each."""
+    deviation = getattr(origin.base.config.get_text_config(), "initializer_range", None) or 0.02
+    return untrained_rows(origin.first_columns(table, _COLUMNS), deviation).numpy()
 
 
 def untrained_rows(table: Tensor, deviation: float) -> Tensor:
@@ -105,6 +115,27 @@ def _has_neighbour(table: Tensor, radius: float) -> Tensor:
             distances = (table[chunk[:, 0]] - table[chunk[:, 1]]).norm(dim=1)
             found[chunk[distances <= radius]] = True
     return found
+
+
+def _training_them(origin: Origin, table: str, tokens: Sequence[int], tokenizer: Any) -> str:
+    """Says which key makes these tokens' rows train, in a form that can be pasted into a shell."""
+    rows = getattr(origin.model.get_output_embeddings(), "lora_token_rows", None)
+    if not origin.adapter or (rows is not None and not rows.requires_grad):
+        return f"Take {table} out of train.freeze"
+    known = [token for token in tokens[:_LISTED] if tokenizer is not None and token < len(tokenizer)]
+    texts = [
+        text for token in known if _is_plain(text := tokenizer.decode([token])) and token_id(tokenizer, text) == token
+    ]
+    if len(texts) < len(tokens):
+        key = shlex.quote(f"lora.train=[{','.join([*origin.adapter.config.train, table.split('.')[-2]])}]")
+    else:
+        key = as_key([*origin.config.add_tokens, *texts])
+    return f"Train their rows with {key}"
+
+
+def _is_plain(text: str) -> bool:
+    """Whether the text means itself between double quotes on the command line."""
+    return text.isprintable() and "\\" not in text and "${" not in text
 
 
 def _named(tokens: Sequence[int], tokenizer: Any) -> str:

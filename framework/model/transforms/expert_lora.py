@@ -4,7 +4,7 @@ peft would form every expert's whole sum at each call. So the factors are parame
 out as peft's `target_parameters` only when they are saved.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def add_expert_adapters(model: Any, blocks: str, config: LoraConfig) -> list[str
             experts.register_parameter(name + LORA_A, nn.Parameter(weight.new_empty(count, config.rank, inputs)))
             experts.register_parameter(name + LORA_B, nn.Parameter(weight.new_empty(count, outputs, config.rank)))
             adapted.append(f"{path}.{name}")
-        experts.lora_scaling = config.scaled_alpha / config.rank
+        experts.lora_scaling = config.scaled_alpha / (config.rank**0.5 if config.rslora else config.rank)
         kernel.switch_over(experts)
     return adapted
 
@@ -51,16 +51,30 @@ def merged_experts(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[
         yield name, merged
 
 
-def as_peft_stores(model: nn.Module, factors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Yields the experts' factors among the tensors, with peft's names and in its layout."""
-    adapted = _adapted(factors)
+def peft_keys(model: nn.Module) -> dict[str, str]:
+    """Returns the key that each of the experts' factors has in peft's file."""
+    adapted, keys = _adapted(dict(model.named_parameters())), {}
     for name in adapted:
         path, _, own = name.rpartition(".")
         # peft wraps the module once for each weight, with the first weight innermost.
         order = [key for key, _ in model.get_submodule(path).named_parameters() if f"{path}.{key}" in adapted]
         wrapper = path + ".base_layer" * (len(order) - 1 - order.index(own))
-        yield f"{wrapper}.lora_A.weight", factors[name + LORA_A].flatten(0, 1)
-        yield f"{wrapper}.lora_B.weight", factors[name + LORA_B].permute(1, 2, 0).flatten(1)
+        keys |= {name + LORA_A: f"{wrapper}.lora_A.weight", name + LORA_B: f"{wrapper}.lora_B.weight"}
+    return keys
+
+
+def as_peft_stores(name: str, value: Tensor) -> Tensor:
+    """Puts the experts' factor of this name in peft's layout. Any other tensor stays as it is."""
+    if name.endswith(LORA_B):
+        return value.permute(1, 2, 0).flatten(1)
+    return value.flatten(0, 1) if name.endswith(LORA_A) else value
+
+
+def from_peft(name: str, stored: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undoes `as_peft_stores`, for a parameter of this shape."""
+    if name.endswith(LORA_B):
+        return stored.view(*shape[1:], shape[0]).permute(2, 0, 1).contiguous()
+    return stored.view(shape)
 
 
 def _adapted(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -1,0 +1,189 @@
+"""Opens a job's model and tokenizer, with the tokens that its keys, its chat template and its first adapter add."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from framework.data.chat.template_choice import lender_of
+from framework.errors import require, warn_once
+from framework.job.config import Config
+from framework.model.config import ModelConfig
+from framework.model.hf.added_tokens import AddedTokens, add_tokens, as_key, marks_in_template, token_id
+from framework.model.hf.origin import Origin
+from framework.model.hf.source import lasting_name, open_model
+from framework.model.hf.tokenizer import Tokenizer, has_tokenizer
+from framework.model.hf.untrained_tokens import untrained_in
+from framework.model.tensors import named_tensors
+from framework.model.transforms.adapters.parts import choose_parts
+from framework.model.transforms.adapters.saved import SavedAdapter
+from framework.model.transforms.adapters.token_rows import token_tables, untied_tables
+from framework.model.transforms.freezing import matches
+from framework.model.transforms.lora import Adapter
+
+log = logging.getLogger(__name__)
+
+ADD_TOKENS = "model.add_tokens"  # in the identity of a run that has any
+_MOST_PADDING = 1024  # rows that a table may have past its tokenizer's last token
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """A job's model without weights or adapters, and its tokenizer."""
+
+    config: Config  # with what the template and the first adapter decide filled in
+    model: Any
+    dtype: torch.dtype
+    tokenizer: Tokenizer
+    tokens: AddedTokens
+    saved: SavedAdapter | None
+
+    def with_labels(self, labels: Sequence[str]) -> "BaseModel":
+        """Returns the same model as a classifier with these labels."""
+        config = _grown(self.config.model, self.model.config) if self.tokens.stored_rows else self.config.model
+        return replace(self, model=open_model(config, self.dtype, labels))
+
+    def origin(self, device: torch.device) -> Origin:
+        """Adds the job's adapters, if it has any."""
+        model, lora, seed = self.config.model, self.config.lora, self.config.train.seed
+        adapter = None
+        if lora.rank:
+            parts = choose_parts(self.model, lora, self.tokens.trained, self.saved)
+            adapter = Adapter(self.model, lora, lasting_name(model.path), seed, parts, self.saved, model.revision)
+            if model.config:
+                log.info("peft knows nothing of model.config, so load adapter/ on a base that has the same changes.")
+        return Origin(model, self.model, adapter, seed, device, self.tokens)
+
+
+def open_base(
+    config: Config, dtype: torch.dtype, labels: Sequence[str] | None = None, began: Mapping[str, Any] | None = None
+) -> BaseModel:
+    """Opens the model on the meta device, with a row for each token. `labels` are as for `open_model`.
+
+    `began` is the identity of the run in the output folder, which is empty if there is none. A run that began without
+    its template's tokens goes on so. Without `began` no weights are read, so untrained tokens are not looked for.
+    """
+    if config.model.revision and os.path.isdir(str(config.model.path)):
+        warn_once(f"model.revision has no effect, since {config.model.path} is a folder.")
+    saved = SavedAdapter.open(config.lora.adapter) if config.lora.adapter else None
+    config = _going_on_from(saved, config) if saved else config
+    reopen = functools.partial(open_model, dtype=dtype, labels=labels)
+    model, tokenizer = reopen(config.model), Tokenizer(config.model)
+    lender = lender_of(config.data.chat_template) if config.data.chat_template else None
+    marks = marks_in_template(lender) if lender is not None else []
+    if marks and (not began or ADD_TOKENS in began):
+        needed = _needed(config, model, tokenizer(), marks, may_read=began is not None)
+        config = replace(config, model=replace(config.model, add_tokens=[*config.model.add_tokens, *needed]))
+    named, new, rows = [], [], _rows_for(saved, model, tokenizer) if saved else 0
+    if config.model.add_tokens:
+        loaded = tokenizer.if_any()
+        require(loaded is not None, f"model.add_tokens needs a tokenizer, but {config.model.path} has none")
+        known = set(loaded.get_vocab().values())
+        named = add_tokens(loaded, config.model.add_tokens, marks)
+        new = sorted(set(named) - known)
+        if max(named) >= _rows(model):
+            rows = max(rows, len(loaded), max(named) + 1)  # as peft grows a base for an adapter's tokenizer
+    model, tokens = _with_rows(config.model, model, reopen, named, new, rows)
+    return BaseModel(config, model, dtype, tokenizer, tokens, saved)
+
+
+def _going_on_from(saved: SavedAdapter, config: Config) -> Config:
+    """Fills in the adapter's settings, and its tokenizer, which has its tokens and its chat template."""
+    model, lora = config.model, saved.filled(config.lora)
+    require(model.pretrained, "lora.adapter needs the pretrained model that it was trained on, as model.path")
+    its_base = saved.settings.get("base_model_name_or_path")
+    if its_base and os.path.basename(str(its_base).rstrip("/")) != os.path.basename(os.path.abspath(str(model.path))):
+        warn_once(f"The adapter in {saved.path} was trained on {its_base}, but model.path is {model.path}.")
+    if (dropout := saved.settings.get("lora_dropout") or 0) != lora.dropout:
+        log.info(
+            "The adapter was trained with a dropout of %s, and goes on with lora.dropout=%g.", dropout, lora.dropout
+        )
+    takes_tokenizer = not model.tokenizer and has_tokenizer(saved.path)
+    log.info("Going on from the adapter %sin %s", "and the tokenizer " * takes_tokenizer, saved.path)
+    return replace(config, lora=lora, model=replace(model, tokenizer=saved.path) if takes_tokenizer else model)
+
+
+def _needed(config: Config, model: Any, tokenizer: Any, marks: Sequence[str], may_read: bool) -> list[str]:
+    """Returns the borrowed template's tokens that the tokenizer lacks, or whose rows LoRA would leave untrained."""
+    weights = [f"{path}.weight" for path in token_tables(model)]
+    if any(matches(pattern, name) for pattern in config.train.freeze for name in weights):
+        return []  # their rows could not train
+    ids = {mark: token_id(tokenizer, mark) for mark in marks if mark not in config.model.add_tokens}
+    lacking = [mark for mark, token in ids.items() if token is None or token >= _rows(model)]
+    present = {mark: token for mark, token in ids.items() if token is not None and mark not in lacking}
+    if config.objective.reference or config.objective.teacher:
+        lacking = []  # the other model would have no rows for them
+    untrained = []
+    if present and may_read and config.lora.rank and config.model.pretrained:
+        origin = Origin(config.model, model, None, 0, _CPU)
+        tables = [untrained_in(origin, name) for name in _table_weights(model)]
+        untrained = [mark for mark, token in present.items() if any(table[token] for table in tables)]
+    needed = [mark for mark in marks if mark in lacking or mark in untrained]
+    if needed:
+        causes = ["the tokenizer lacks"] * bool(lacking) + ["the model has never trained"] * bool(untrained)
+        log.info(
+            "data.chat_template uses tokens that %s, so their rows train, as with %s",
+            " or ".join(causes),
+            as_key([*config.model.add_tokens, *needed]),
+        )
+    return needed
+
+
+def _with_rows(
+    config: ModelConfig, model: Any, reopen: Callable[[ModelConfig], Any], named: list[int], new: list[int], rows: int
+) -> tuple[Any, AddedTokens]:
+    """Builds the model again if its tables have fewer than `rows`. Tokens that are `new` may take spare rows too."""
+    had, stored_rows = _rows(model), {}
+    spare = [token for token in new if token < had]
+    if spare:
+        log.info("New tokens take %d of the embedding's spare rows.", len(spare))
+    if rows > had:
+        before = named_tensors(model)
+        model = reopen(_grown(config, model.config, rows - had))
+        grown = {name: like.shape for name, like in named_tensors(model).items() if like.shape != before[name].shape}
+        require(
+            _rows(model) == rows and all(shape[1:] == before[name].shape[1:] for name, shape in grown.items()),
+            f"Tokens cannot be added to a {type(model).__name__}, since its vocab_size sets more than its tables' rows",
+        )
+        stored_rows = {name: len(before[name]) for name in grown if name in model.state_dict()}
+        slower = " That is no multiple of 8, so a GPU may run the output layer more slowly." * bool(rows % 8)
+        log.info("The embedding grows from %s to %s rows.%s", f"{had:,}", f"{rows:,}", slower)
+    trained = sorted({*named, *range(had, rows)}) if named else []
+    return model, AddedTokens(trained, dict.fromkeys(_table_weights(model), spare) if spare else {}, stored_rows)
+
+
+def _grown(config: ModelConfig, values: Any, more: int = 0) -> ModelConfig:
+    """Returns the config of a model with `more` tokens than a transformers config has."""
+    return replace(config, config=config.config | {"vocab_size": values.get_text_config().vocab_size + more})
+
+
+def _rows(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def _rows_for(saved: SavedAdapter, model: Any, tokenizer: Tokenizer) -> int:
+    """Returns how many rows the tables need for an adapter's tokens, or for its own copies of them."""
+    tables = token_tables(model)
+    copies = [
+        size
+        for key, header in saved.headers.items()
+        if key.removesuffix(".weight") in tables
+        for size in header.shape[:1]
+    ]
+    rows = max([0, *copies, *(token + 1 for path in tables for token in saved.tokens_of(path))])
+    require(
+        rows <= _rows(model) or _rows(model) < len(tokenizer.if_any() or ()) > rows - _MOST_PADDING,
+        f"The adapter in {saved.path} is for {rows:,} tokens, which neither the model nor its tokenizer has. Give the "
+        "model.path and the model.tokenizer that it was trained with.",
+    )
+    return rows
+
+
+def _table_weights(model: Any) -> list[str]:
+    weights = {id(table.weight) for table in untied_tables(model).values()}
+    return [name for name, weight in model.named_parameters() if id(weight) in weights]
