@@ -16,9 +16,8 @@ from framework.data.labels import VERDICT_NAMES
 from framework.data.reading.shapes import SIDES
 from framework.data.rows import Rows
 from framework.errors import require
+from framework.job.base_model import open_base
 from framework.job.config import Config
-from framework.model.hf.source import open_model
-from framework.model.hf.tokenizer import Tokenizer
 from framework.objectives.config import CLASSES, PAIRS, TEXT
 from framework.report.printable import printable
 from framework.report.samples import describe_lengths, describe_row
@@ -42,7 +41,8 @@ def show_data(config: Config, samples: int | None = None) -> None:
 def _lines(config: Config, samples: int) -> Iterator[Text]:
     require(config.data.train, "Give data.train: a file, a folder, a glob or a hub data set")
     require(samples >= 0, f"--samples is {samples}, but must be 0 or more")
-    model, tokenizer = open_model(config.model, torch.float32), Tokenizer(config.model)
+    base = open_base(config, torch.float32)
+    model, tokenizer = base.model, base.tokenizer
     vocabulary = model.get_input_embeddings().weight.shape[0]
     seq_len = row_limit(config.data, model)
     # The summary says all that these would log, but for a mix's warnings.

@@ -81,7 +81,7 @@ def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
         lines.append(
             "That leaves out the teacher: its forward pass, its weights in host memory, and its head on the GPU."
         )
-    elif job.objective.needs_mismatched or (job.objective.needs_reference and config.lora.rank and not job.other_model):
+    elif job.objective.needs_mismatched or (job.objective.needs_reference and job.reference_is_base):
         lines.append("That leaves out the forward passes without gradients that this objective makes in each step.")
     return lines
 

@@ -259,6 +259,7 @@ class CheckpointManager:
             "lora": asdict(config.lora),
             "quantize": config.model.quantize,
             "is_quantized": self._job.origin.is_quantized,
+            **self._job.origin.additions(),
         }
 
     def _layout(self, engine: Engine) -> dict[str, Any]:

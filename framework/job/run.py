@@ -82,7 +82,7 @@ def run(config: Config, world: World) -> Path:
             earlier = past.newest.layout if past.newest else None
             require(earlier != {}, f"{past.folder} holds checkpoints of a Python script. Give another output_dir.")
             may_pack = not could_not_pack(past.identity)
-            job = prepare(replace(config, output_dir=str(past.folder)), target, earlier, may_pack)
+            job = prepare(replace(config, output_dir=str(past.folder)), target, earlier, may_pack, past.identity)
             job.origin.weights()  # which refuses files that do not match the model
             if job.other_model:
                 job.other_model.origin.weights()
