@@ -6,7 +6,8 @@ import logging
 import re
 import threading
 
-EXTRAS = {"hub": "datasets", "lora": "peft", "parquet": "pyarrow"}  # each extra, and the package that it installs
+# Each extra, and the package that it installs.
+EXTRAS = {"hub": "datasets", "lora": "peft", "parquet": "pyarrow", "mlflow": "mlflow", "wandb": "wandb"}
 _warning = threading.Lock()
 
 

@@ -6,6 +6,8 @@ bytes. The former also reads "24Gi" as 24 GB and refuses "3h45min", and the latt
 
 import math
 import re
+from dataclasses import dataclass
+from fractions import Fraction
 
 from framework.errors import HeadraceError, require
 
@@ -32,16 +34,28 @@ def parse_duration(key: str, text: str | None) -> float:
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(part, text.lower()))
 
 
-def parse_every(key: str, every: float | str, steps_in_epoch: float = 1) -> float:
-    """Reads a number of steps, or a number of epochs such as `epoch` or `0.25epoch`, as steps."""
+@dataclass(frozen=True)
+class Period:
+    """How often something is done in a run: every so many steps, or epochs."""
+
+    length: Fraction
+    in_epochs: bool
+
+    def ends_with(self, step: int, epoch: Fraction, epochs_in_step: Fraction) -> bool:
+        """Whether a period ends within this step, after which the run has come as far as `epoch`."""
+        now, stride = (epoch, epochs_in_step) if self.in_epochs else (Fraction(step), Fraction(1))
+        return now % self.length < stride
+
+
+def parse_period(key: str, every: float | str) -> Period:
+    """Reads a number of steps, or of epochs such as `epoch` or `0.25epoch`."""
     text = str(every).strip().lower()
-    if re.fullmatch(r"-?\d+", text):
-        require(int(text) > 0, f"{key} is {every}, but must be above 0")
-        return int(text)
-    match = re.fullmatch(r"(\d*\.?\d+)?\s*epochs?", text)
-    if not match or float(match[1] or 1) == 0:
+    match = re.fullmatch(r"(-?\d+)|(\d*\.?\d+)?\s*epochs?", text)
+    if not match:
         raise HeadraceError(f"{key} is {every!r}, but must be a number of steps, `epoch`, or epochs such as 0.25epoch")
-    return float(match[1] or 1) * steps_in_epoch
+    length = Fraction(match[1] or match[2] or 1)
+    require(length > 0, f"{key} is {every}, but must be above 0")
+    return Period(length, in_epochs=not match[1])
 
 
 def format_size(count: float) -> str:

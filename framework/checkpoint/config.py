@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from framework.errors import require
-from framework.sizes import parse_duration, parse_every
+from framework.sizes import parse_duration, parse_period
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class CheckpointConfig:
 
     def __post_init__(self) -> None:
         if self.every is not None:
-            parse_every("checkpoint.every", self.every)
+            parse_period("checkpoint.every", self.every)
         require(self.keep >= 0, f"checkpoint.keep is {self.keep}, but must be 0 or more")
         require(self.keep or not self.every, "checkpoint.every has no effect with checkpoint.keep=0")
+        require(self.keep or not self.best, "checkpoint.best needs a checkpoint.keep of 1 or more")
         parse_duration("checkpoint.interval", self.interval)

@@ -148,10 +148,10 @@ class CheckpointDirectory:
                 if is_own(manifest):
                     self._own[path] = _digest(path)
 
-    def newest_step(self) -> int:
-        """Returns the highest step of its own checkpoints that rank 0 still has, or 0."""
-        names = [_NAME.fullmatch(path.name) for path in self._own if self._owns(path)]
-        return self._world.gather(max((int(name[1]) for name in names if name), default=0))[0]
+    def own_by_step(self) -> dict[int, Path]:
+        """Returns its own checkpoints that rank 0 still has."""
+        names = {path: _NAME.fullmatch(path.name) for path in self._own if self._owns(path)}
+        return dict(self._world.gather([(int(name[1]), path) for path, name in names.items() if name])[0])
 
     def room(self) -> int:
         """Returns the bytes that checkpoints may take on this disk: the free space, plus what its own take now."""
@@ -206,13 +206,14 @@ class CheckpointDirectory:
             raise
         return Checkpoint(whole, manifest)
 
-    def keep_only(self, count: int, newest: Path) -> None:
-        """Keeps `newest`, which has just been written, and the `count - 1` before it. Deletes its own older ones."""
+    def keep_only(self, count: int, newest: Path, best: Path | None = None) -> None:
+        """Keeps `newest`, the `count - 1` before it, and `best`. Deletes its own older ones."""
         with self._writing():
             own = [path for path in listed(self.folder) if self._owns(path)]
             older = own[own.index(newest) + 1 :] if newest in own else []
             for path in older[count - 1 :]:
-                self._delete(path)
+                if path != best:
+                    self._delete(path)
 
     def set_aside(self, damaged: Path) -> None:
         """Renames a damaged checkpoint, so that it is neither tried again nor counted among those to keep."""

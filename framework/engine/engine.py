@@ -104,7 +104,7 @@ class Engine(StoredModel):
 
         router_loss = run.router_load.loss() if run.router_load else None
         squares = [run.squares[bundle] for bundle in sorted(run.squares)]
-        local_sums = [_total(squares), len(run.updated_early), *self._totals(run.scores)]
+        local_sums = [_total(squares), len(run.updated_early), *self._totals(run.scores, self.objective.figures)]
         square, updated_early, loss, more_terms, *figures = self.world.sum(local_sums)
         # The loss may turn out to have other terms than the labels foretold.
         targets = expected_targets
@@ -112,7 +112,7 @@ class Engine(StoredModel):
             targets += more_terms
         if targets <= _ROUNDING * expected_targets:
             return StepResult(math.nan, 0.0, 0, skipped=True)
-        self._note_figures(figures, targets)
+        self._note_figures(self.objective.figures, figures, targets)
         rescale = expected_targets / targets  # the gradient was divided by the number that the labels foretold
         norm = math.sqrt(square) * rescale
         finite = math.isfinite(norm) and math.isfinite(loss)
@@ -135,7 +135,7 @@ class Engine(StoredModel):
         """Returns the mean loss over some results of `evaluation_sums`, and notes their `figures`."""
         loss, targets, *figures = map(sum, zip(*sums, strict=True)) if sums else (0.0, 0.0)
         require(targets > 0, "There are no targets to evaluate on")
-        self._note_figures(figures, targets)
+        self._note_figures(self._evaluation_figures, figures, targets)
         return loss / targets
 
     def summed_loss(self, batches: Sequence[Any]) -> tuple[float, float]:
@@ -159,11 +159,15 @@ class Engine(StoredModel):
         self.require_planned(batches)
         with in_mode(self.chain.model, training=False):
             run = self._run(self.plan.evaluation, batches)
-        loss, more_terms, *figures = self.world.sum(self._totals(run.scores))
+        loss, more_terms, *figures = self.world.sum(self._totals(run.scores, self._evaluation_figures))
         return [loss, sum(map(self.objective.terms, batches)) + more_terms, *figures]
 
-    def _note_figures(self, sums: Sequence[float], terms: float) -> None:
-        means = {name: total / terms for name, total in zip(self.objective.figures, sums, strict=True)}
+    @property
+    def _evaluation_figures(self) -> tuple[str, ...]:
+        return *self.objective.figures, *self.objective.evaluation_figures
+
+    def _note_figures(self, names: Sequence[str], sums: Sequence[float], terms: float) -> None:
+        means = {name: total / terms for name, total in zip(names, sums, strict=True)}
         self.figures = self.objective.reported(means)
 
     def require_planned(self, batches: Sequence[Any]) -> None:
@@ -220,11 +224,11 @@ class Engine(StoredModel):
             self._shards.close()
             release_memory(self.chain)
 
-    def _totals(self, scores: Sequence[Score]) -> list[float]:
-        """This rank's sums of the loss, of the terms that were not foreseen, and of each of the objective's figures."""
+    def _totals(self, scores: Sequence[Score], names: Sequence[str]) -> list[float]:
+        """This rank's sums of the loss, of the terms that were not foreseen, and of the figures in `names`."""
         losses = [score.loss for score in scores]
         more_terms = [score.more_terms for score in scores if score.more_terms is not None]
-        figures = [[score.figures[name] for score in scores] for name in self.objective.figures]
+        figures = [[score.figures[name] for score in scores] for name in names]
         return [_total(parts) for parts in (losses, more_terms, *figures)]
 
     def _observed_update(self, names: set[str], lr: float, clip: float, observer: StepObserver | None) -> None:

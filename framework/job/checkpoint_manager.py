@@ -22,6 +22,7 @@ from framework.console import waiting_for
 from framework.distributed.world import World
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError, require, warn_once
+from framework.job.length import ends_period
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared, layout_of
 from framework.model.hf.fingerprint import WeightDigests
@@ -58,6 +59,7 @@ class CheckpointManager:
         self._config = job.config.checkpoint
         self._frozen = not job.config.model.pretrained  # random weights are nowhere else
         self._keep = self._config.keep
+        self.best: int | None = None  # a step whose checkpoint is kept beside the newest
         self._saved_at, self._saved_in = time.monotonic(), output.path
         self._stored = newest.names if newest else set()
         self.run: str | None = newest.source.get("run") if newest else world.gather(uuid.uuid4().hex)[0]
@@ -122,8 +124,8 @@ class CheckpointManager:
     def check_room(self, saves: bool) -> None:
         """Checks that the disks can hold the checkpoints and the export.
 
-        If they cannot, it keeps fewer checkpoints, or refuses a job that has set `checkpoint.every`. `saves` says
-        whether any step is left to save.
+        If they cannot, it keeps fewer checkpoints, or refuses a job that has set `checkpoint.every` or
+        `checkpoint.best`. `saves` says whether any step is left to save.
         """
         job, world, run, directory = self._job, self._world, self._output.path, self._output.directory
         exported = sum(weight.nbytes for weight in job.origin.base.parameters()) if job.config.lora.merge else 0
@@ -136,12 +138,14 @@ class CheckpointManager:
         disks = [(total * first_ranks.count(rank) // world.size + 1, rooms[rank]) for rank in first_ranks]
         size, room = min(disks, key=lambda disk: disk[1] / disk[0])  # of the disk that holds the fewest
         # The oldest checkpoint goes only once a new one is whole, so one more must fit than are kept.
-        if saves and self._keep and room < size * (self._keep + 1):
+        needed = self._keep + 1 + self._config.best
+        if saves and self._keep and room < size * needed:
             problem = (
                 f"The disk of {run} has {format_size(max(room, 0))} free beside the model, but must hold "
-                f"{self._keep + 1} checkpoints of {format_size(size)} while a new one is written"
+                f"{needed} checkpoints of {format_size(size)} while a new one is written"
             )
             remedy = "Make room, lower checkpoint.keep (0 needs checkpoint.every=null), or give another output_dir"
+            require(not self._config.best, f"{problem}. Make room, lower checkpoint.keep, or give up checkpoint.best.")
             require(not self._config.every, f"{problem}. {remedy}.")
             self._keep = max(room // size - 1, 0)
             outcome = f"Only {self._keep} will be kept" if self._keep else "None is saved, unless the run is stopped"
@@ -176,9 +180,8 @@ class CheckpointManager:
 
     def is_due(self, progress: Progress, last: bool) -> bool:
         """Whether to save after this step. It goes by this rank's clock, so ranks may disagree."""
-        every = self._config.every
         seconds = parse_duration("checkpoint.interval", self._config.interval)
-        due_by_steps = bool(every and progress.step % every == 0)
+        due_by_steps = ends_period(self._job, "checkpoint.every", self._config.every, progress)
         due_by_time = time.monotonic() - self._saved_at > seconds
         due = last or due_by_steps or due_by_time
         moved = self._saved_in != self._output.path  # a new folder has no checkpoint yet
@@ -207,7 +210,7 @@ class CheckpointManager:
             require(not diverged, f"{diverged} is not finite")
             folder = self._add_somewhere(add, must).folder
         except HeadraceError as error:
-            newest = self._output.directory.newest_step()
+            newest = max(self.saved_steps(), default=0)
             held = f"The last checkpoint is of step {newest}" if newest else "There is no checkpoint yet"
             require(not must, f"Step {progress.step} is not saved. {error}. {held}.")
             log.warning("Step %d is not saved, and the run goes on. %s. %s.", progress.step, error, held)
@@ -217,6 +220,34 @@ class CheckpointManager:
             self._prune(folder)
         self._note_save()
         return folder.parent.parent
+
+    def saved_steps(self) -> set[int]:
+        """Returns the steps that the run has a checkpoint of."""
+        return set(self._output.directory.own_by_step())
+
+    def keep_as_best(self, step: int) -> None:
+        """Keeps the newest checkpoint, which is of `step`, in place of the best so far."""
+        self.best = step
+        self._prune(self._output.directory.own_by_step()[step])
+
+    @waiting_for("Reading the best checkpoint")
+    def go_back(self, engine: Engine, step: int, now: int) -> bool:
+        """Loads the checkpoint of an earlier step. If that is damaged, it restores step `now` and returns False."""
+        saved = self._output.directory.own_by_step()
+
+        def load(folder: Path) -> None:
+            with self._world.together():
+                manifest = Manifest.read(folder) if self._world.rank == 0 else None
+            engine.load(Checkpoint(folder, self._world.gather(manifest)[0]), self._frozen)
+
+        try:
+            load(saved[step])
+        except Damaged as error:
+            require(now in saved, f"{saved[step]} is damaged: {error}. Repeat the command to go on from another.")
+            log.warning("%s is damaged, so step %d is exported: %s", saved[step], now, error)
+            load(saved[now])
+            return False
+        return True
 
     def _add_somewhere(self, add: Callable[[CheckpointDirectory], Checkpoint], must: bool) -> Checkpoint:
         """Saves in the run's folder. A run that is stopping has no later chance, so it tries other places too."""
@@ -233,8 +264,9 @@ class CheckpointManager:
             raise
 
     def _prune(self, newest: Path) -> None:
+        directory = self._output.directory
         try:
-            self._output.directory.keep_only(max(self._keep, 1), newest)
+            directory.keep_only(max(self._keep, 1), newest, directory.own_by_step().get(self.best or 0))
         except HeadraceError as error:
             log.warning("Older checkpoints are not deleted. %s.", error)
 

@@ -144,6 +144,11 @@ def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> d
                     composed.data.columns.pop(key.removeprefix("data.columns."), None)
             else:
                 OmegaConf.update(composed, key, _literal(text), merge=False, force_add=True)
+        require(
+            "${oc.env:" not in OmegaConf.to_yaml(composed.report.callbacks),
+            "report.callbacks reads an environment variable, whose value would be written to the run's config.yaml. "
+            "Have the callback read os.environ itself.",
+        )
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         raise HeadraceError(_explain(error)) from error

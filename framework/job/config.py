@@ -14,7 +14,7 @@ from framework.optim.lr_schedule import LrScheduleConfig
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
 from framework.report.config import ReportConfig
-from framework.sizes import parse_duration, parse_every
+from framework.sizes import parse_duration, parse_period
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class TrainConfig:
             require(value is None or 0 < value < math.inf, f"train.{key} is {value}, but must be above 0")
         require(self.seed >= 0, f"train.seed is {self.seed}, but must be 0 or more")
         if self.eval_every is not None:
-            parse_every("train.eval_every", self.eval_every)
+            parse_period("train.eval_every", self.eval_every)
         parse_duration("train.time_limit", self.time_limit)
         require_choice("train.update", self.update, ("late", "early"))
         require(

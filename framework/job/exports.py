@@ -27,7 +27,7 @@ def export_somewhere(world: World, output: OutputFolder, name: str, step: int, w
     If the run's folder cannot take it, other folders are tried. An export that the record has already is not repeated.
     """
     output.move_if_lost()
-    written = _own_export(output.path, output.record, name) if world.rank == 0 else None
+    written = own_export(output.path, output.record, name) if world.rank == 0 else None
     folder = world.gather(written)[0] or _write_somewhere(world, output, name, write)
     log.info("The %s is in %s", name, folder)
     output.move_if_lost()
@@ -39,7 +39,7 @@ def export_somewhere(world: World, output: OutputFolder, name: str, step: int, w
 def has_lost_exports(world: World, output: OutputFolder, names: Sequence[str]) -> bool:
     """Whether an export has been deleted or replaced since it was written. Every rank calls this."""
     output.move_if_lost()
-    lost = [name for name in names if world.rank == 0 and not _own_export(output.path, output.record, name)]
+    lost = [name for name in names if world.rank == 0 and not own_export(output.path, output.record, name)]
     for name in lost:
         log.warning("The %s is no longer where it was written, so it is written again.", name)
     return bool(world.gather(lost)[0])
@@ -56,12 +56,12 @@ def set_exports_aside(
     run, staying = output.path, {}
     with world.together(), writing_to(run):
         for name in (MODEL, ADAPTER) if world.rank == 0 else ():
-            own = _own_export(run, earlier, name) if earlier else None
+            own = own_export(run, earlier, name) if earlier else None
             if own and current and earlier and earlier.exports:
                 staying[name] = earlier.exports[name]
                 continue
             if own and earlier and own.parent == run:
-                moved = own.rename(free_name(run / f"{name}-step-{earlier.exported}"))
+                moved = own.rename(free_name(run / f"{name}-step-{earlier.best or earlier.exported}"))
                 log.info("The earlier export is now %s", moved)
             if os.path.lexists(run / name):
                 moved = (run / name).rename(free_name(run / f"{name}-earlier"))
@@ -72,7 +72,7 @@ def set_exports_aside(
 def report_exports(run: Path, record: RunRecord, names: Sequence[str]) -> None:
     """Says where a finished run's exports are, or that they are not there."""
     for name in names:
-        if folder := _own_export(run, record, name):
+        if folder := own_export(run, record, name):
             log.info("The %s is in %s", name, folder)
         else:
             what = "merged model" if name == MODEL and ADAPTER in names else name
@@ -123,7 +123,7 @@ def _delete(world: World, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _own_export(run: Path, record: RunRecord, name: str) -> Path | None:
+def own_export(run: Path, record: RunRecord, name: str) -> Path | None:
     """Returns the folder that the run exported to, if that still has the same weights."""
     if record.exports is None:  # such a record names only the step
         return run / name if record.exported and (run / name).exists() else None

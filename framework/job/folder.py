@@ -38,11 +38,13 @@ class RunRecord:
 
     job: dict[str, Any]
     launcher: str | None = None
-    exported: int | None = None  # the step of the model and the adapter, if they are there
+    exported: int | None = None  # the step after which the model and the adapter were written, if they are there
     finished: bool = False
     run: str | None = None  # a random name, which its checkpoints have too
     config: int | None = None  # the CRC-32 of config.yaml as it was written
     exports: dict[str, dict[str, str]] | None = None  # for the model and the adapter, a `folder` and its `weights`
+    evaluations: dict[str, Any] | None = None  # a `LossHistory`, if the run chooses by it
+    best: int | None = None  # the step whose weights were exported, if `checkpoint.best` chose it
 
     @staticmethod
     def read(folder: Path) -> "RunRecord | None":

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -18,7 +17,10 @@ from framework.distributed.machine import used_host_memory
 from framework.engine.engine import Engine
 from framework.errors import require
 from framework.job.checkpoint_manager import CheckpointManager
+from framework.job.evaluation.evaluator import Evaluator
+from framework.job.evaluation.selection import ModelSelection
 from framework.job.folder import STOP
+from framework.job.length import ends_period, last_of
 from framework.job.other_models.passes import JobPasses
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared
@@ -42,18 +44,7 @@ DIVERGED = (
 )
 
 
-def last_of(job: Prepared, start: Progress) -> Progress:
-    """Returns the step and the count of rows at which the run will end."""
-    train = job.config.train
-    # Count on from `start`, since a run that is extended may have had a short step.
-    if train.steps:
-        return Progress(train.steps, start.rows + (train.steps - start.step) * train.batch_size)
-    rows = max(round((train.epochs or 1) * len(job.rows)), 1)
-    steps = math.ceil((rows - start.rows) / train.batch_size)
-    return Progress(start.step + (steps if rows >= start.rows else min(steps, -1)), rows)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     """Trains a prepared job on its engine. Every rank makes the same calls."""
 
@@ -62,26 +53,30 @@ class Loop:
     manager: CheckpointManager
     reporters: Sequence[Reporter]
     output: OutputFolder
-    evaluated: int  # the last step that an earlier launch has evaluated
-    passes: tuple[JobPasses, JobPasses]  # over the training rows and the held-out ones
+    evaluated: int | None  # the last step that this launch or an earlier one has evaluated
+    passes: JobPasses  # over the training rows
+    evaluator: Evaluator
+    selection: ModelSelection
 
-    def run(self, progress: Progress) -> Progress:
-        """Trains from `progress` to the end, or until the job is told to stop. Returns how far it has come."""
+    def run(self, progress: Progress) -> tuple[Progress, bool]:
+        """Trains from `progress` on. Returns how far it has come, and whether the run is over and not just stopped."""
         job, config, world = self.job, self.job.config, self.engine.world
         last, flops = last_of(job, progress), Flops.of(job.chain)
         # A checkpoint comes before its step's evaluation, since a job that is told to stop may have little time.
-        if progress.step:
-            self._evaluate_if_due(progress.step, last.step)
+        self._evaluate_if_due(progress, last.step)
         seed = config.train.seed if config.data.shuffle else None
-        start = time.perf_counter()
+        start, stopped = time.perf_counter(), False
         for taken, step in enumerate(job.batching.steps(job.rows, last.rows, seed, progress.rows)):
+            if self.selection.has_stalled:
+                self._stop_early(progress, last.step)
+                break
+            rows = min(progress.rows + config.train.batch_size, last.rows)
             # After the first, the steps' own lines tell how long one takes.
             with contextlib.nullcontext() if taken else waiting_for(f"Taking step {progress.step + 1}"):
-                metrics = self._take(step, progress.step + 1, last.step, flops, start)
+                metrics = self._take(step, Progress(progress.step + 1, rows), last.step, flops, start)
             non_finite = progress.non_finite
             if metrics.targets:
                 non_finite = non_finite + 1 if metrics.skipped else 0
-            rows = min(progress.rows + config.train.batch_size, last.rows)
             progress = Progress(metrics.step, rows, non_finite)
             self._report(metrics, non_finite)
             ends = progress.step == last.step
@@ -90,41 +85,55 @@ class Loop:
             reasons, due = zip(*votes, strict=True)
             reason = None if ends else next(filter(None, reasons), None)
             if reason or any(due):
-                for reporter in self.reporters:
-                    reporter.before_checkpoint()
+                self._flush_reports()
                 folder = self.manager.save(self.engine, progress, must=bool(reason))
-                if reason:
-                    stopped = f"Stopped after step {progress.step} of {last.step}, {reason}"
-                    log.info("%s. To go on, repeat the command with output_dir=%s", stopped, folder)
+                if stopped := bool(reason):
+                    message = f"Stopped after step {progress.step} of {last.step}, {reason}"
+                    log.info("%s. To go on, repeat the command with output_dir=%s", message, folder)
                     break
-            self._evaluate_if_due(progress.step, last.step)
+            self._evaluate_if_due(progress, last.step)
             start = time.perf_counter()
         self.output.remove_stop_file()
-        return progress
+        return progress, not stopped
 
-    def evaluate(self, number: int) -> None:
-        """Reports the loss on the held-out rows after step `number`, unless an earlier launch has done so."""
-        if (rows := self.job.held_out) and number != self.evaluated:
-            with waiting_for("Evaluating, in batches", math.ceil(len(rows) / self.job.batching.batch_size)) as work:
-                steps = work.counting(self.job.batching.steps(rows, len(rows)))
-                loss = self.engine.evaluate(
-                    self.job.objective.before_step(step.batches, self.passes[1]) for step in steps
-                )
-            self.output.move_if_lost()
-            for reporter in self.reporters:
-                reporter.evaluation(number, loss, self.engine.figures)
+    def evaluate(self, progress: Progress) -> None:
+        """Evaluates the weights after this step and reports that, unless that is done already."""
+        if not self.evaluator.has_work or progress.step == self.evaluated:
+            return
+        evaluation = self.evaluator.evaluate(progress.step)
+        self.output.move_if_lost()
+        # Before the report, by which a later launch would take all this as done.
+        if evaluation.loss is not None:
+            self._flush_reports()
+            self.selection.note(progress, evaluation.loss)
+        for reporter in self.reporters:
+            reporter.evaluation(evaluation)
+        self.evaluated = progress.step
 
-    def _evaluate_if_due(self, step: int, last: int) -> None:
-        if step < last and step % (self.job.config.train.eval_every or last) == 0:
-            self.evaluate(step)
+    def _evaluate_if_due(self, progress: Progress, last: int) -> None:
+        train = self.job.config.train
+        periodic = ends_period(self.job, "train.eval_every", train.eval_every, progress)
+        if progress.step < last and (periodic if progress.step else train.eval_first):
+            self.evaluate(progress)
 
-    def _take(self, step: Step, number: int, steps: int, flops: Flops, start: float) -> StepMetrics:
-        """Takes one step, and gathers its metrics from all ranks."""
-        config, world = self.job.config, self.engine.world
+    def _stop_early(self, progress: Progress, last: int) -> None:
+        """Says why the run ends here, and saves it as any run is saved at its end."""
+        self.selection.explain_stop(progress.step, last)
+        if self.manager.is_due(progress, last=True) and progress.step not in self.manager.saved_steps():
+            self._flush_reports()
+            self.manager.save(self.engine, progress, must=False)
+
+    def _flush_reports(self) -> None:
+        for reporter in self.reporters:
+            reporter.before_checkpoint()
+
+    def _take(self, step: Step, after: Progress, steps: int, flops: Flops, start: float) -> StepMetrics:
+        """Takes the step that leads to `after`, and gathers its metrics from all ranks."""
+        config, world, number = self.job.config, self.engine.world, after.step
         lr = config.optimizer.lr * lr_factor(config.lr_schedule, number, steps)
         traced = number == config.train.trace_step
         self.engine.timed = traced or number % _TIMED_EVERY == 2
-        result = self.engine.step(self.job.objective.before_step(step.batches, self.passes[0]), lr)
+        result = self.engine.step(self.job.objective.before_step(step.batches, self.passes), lr)
         seconds = time.perf_counter() - start
         timeline = self.engine.timeline
         own = reserved_memory(world.device), used_host_memory(), timeline and timeline.spans, self.output.is_held()
@@ -151,6 +160,7 @@ class Loop:
             router_loss=result.router_loss,
             graphs=graphs_compiled(),
             figures=self.engine.figures,
+            epoch=after.rows / len(self.job.rows),
         )
 
     def _report(self, metrics: StepMetrics, non_finite: int) -> None:

@@ -23,18 +23,21 @@ from framework.job.agreement import require_same_job
 from framework.job.checkpoint_manager import CheckpointManager, require_one_whole
 from framework.job.compose import to_yaml
 from framework.job.config import Config
+from framework.job.evaluation.evaluator import Evaluator
+from framework.job.evaluation.history import LossHistory
+from framework.job.evaluation.selection import ModelSelection
 from framework.job.exports import export_somewhere, has_lost_exports, report_exports, set_exports_aside
 from framework.job.folder import ADAPTER, MODEL, RunRecord, launcher
 from framework.job.identity import changed_keys, could_not_pack, identity_of, require_same_run
-from framework.job.loop import DIVERGED, Loop, last_of
+from framework.job.length import check_warmup, last_of
+from framework.job.loop import DIVERGED, Loop
 from framework.job.other_models.passes import passes_for
 from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared, Target, check_targets, prepare
+from framework.job.reporting import callbacks_of, open_reporters
+from framework.job.samples import Sampler
 from framework.profiling.flops import Flops
-from framework.report.metrics import Reporter
 from framework.report.plans import describe_forecast, describe_rank
-from framework.report.progress import ProgressDisplay
-from framework.report.summary import Summary
 from framework.sizes import count_of
 
 log = logging.getLogger(__name__)
@@ -79,6 +82,7 @@ def run(config: Config, world: World) -> Path:
         past = world.gather(past)[0]
         target = Target.of(world, config)
         with waiting_for("Checking the model's files and the data"), world.together():
+            callbacks = callbacks_of(config) if world.rank == 0 else []
             earlier = past.newest.layout if past.newest else None
             require(earlier != {}, f"{past.folder} holds checkpoints of a Python script. Give another output_dir.")
             may_pack = not could_not_pack(past.identity)
@@ -86,17 +90,19 @@ def run(config: Config, world: World) -> Path:
             job.origin.weights()  # which refuses files that do not match the model
             if job.other_model:
                 job.other_model.origin.weights()
-            identity = identity_of(job)
+            sampler, identity = Sampler(job), identity_of(job)
             finished = _check_past(job, identity, past)
             if world.rank == 0 and not finished:
                 check_targets(job)
         require_same_job(world, job, identity)
         if finished:
-            log.info("%s is finished, and stays as it is. Raise train.steps or train.epochs to go on.", past.folder)
+            at_end = past.record and past.record.exported == last_of(job, past.progress).step
+            key = "train.steps or train.epochs" if at_end else "train.early_stopping"
+            log.info("%s is finished, and stays as it is. Raise %s to go on.", past.folder, key)
             if world.rank == 0 and past.record:
                 report_exports(past.folder, past.record, _export_names(job))
         else:
-            _train(job, identity, past, world, output, stack)
+            _train(job, identity, past, world, output, sampler, callbacks, stack)
     return output.path
 
 
@@ -120,6 +126,9 @@ def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
     require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
     done = (past.record.exported or 0) if past.record and past.record.finished else 0
     require(steps >= max(start.step, done), f"{past.folder} is at step {max(start.step, done)}, past this job's end")
+    if done and past.record and job.config.train.early_stopping:
+        history = LossHistory.resumed(past.record.evaluations, job.corpus.held_out.digest, done)
+        steps = done if history.has_stalled(job.config.train.early_stopping) else steps
     require(
         past.checkpoints or done in (0, steps),
         f"{past.folder} is finished, and has no checkpoint to go on from. Give another output_dir.",
@@ -133,6 +142,8 @@ def _train(
     past: _Past,
     world: World,
     output: OutputFolder,
+    sampler: Sampler,
+    callbacks: list[Any],
     stack: contextlib.ExitStack,
 ) -> None:
     """Builds the engine, resumes, runs the loop and exports."""
@@ -160,33 +171,51 @@ def _train(
     start = manager.resume(engine, past.checkpoints, past.faults)
     gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
     steps = last_of(job, start).step
+    check_warmup(job, steps)
+    history = LossHistory.resumed(past.record and past.record.evaluations, job.corpus.held_out.digest, start.step)
     record = RunRecord(identity, launcher(), run=manager.run, exports={})
+    record = replace(record, evaluations=history.as_json() if history.losses else None)
     if past.record or past.checkpoints:
         # An attempt may have exported the last step, and ended before its evaluation did.
         current = bool(past.record and past.record.exported == start.step == steps)
+        current = current and not job.config.checkpoint.best and not (past.record and past.record.best)
         exports = set_exports_aside(world, output, past.record, current)
         record = replace(record, exported=steps if exports else None, exports=exports)
     output.begin(record, lambda folder: to_yaml(replace(job.config, output_dir=str(folder))), start.step)
-    reporters: list[Reporter] = []
-    if output.metrics:
-        reporters += [Summary(), output.metrics, ProgressDisplay(steps, start.step)]
-        for reporter in reporters:
-            stack.callback(reporter.close)
-    evaluated = world.gather(output.metrics.evaluated if output.metrics else 0)[0]
-    passes = replace(training, engine=engine), replace(evaluation, engine=engine)
-    loop = Loop(job, engine, manager, reporters, output, evaluated, passes)
+    reporters = open_reporters(job.config, callbacks, output, start.step, steps, stack)
+    evaluated = world.gather(output.metrics.evaluated if output.metrics else None)[0]
+    evaluator = Evaluator(job, engine, replace(evaluation, engine=engine), sampler)
+    selection = ModelSelection(job.config, history, engine, manager, output)
+    loop = Loop(
+        job, engine, manager, reporters, output, evaluated, replace(training, engine=engine), evaluator, selection
+    )
     with signals.deferred():
-        end = loop.run(start)
-        if end.step == steps:
-            # Before the last evaluation, whose failure must not cost the weights.
-            _export(job, manager.contents, engine, output, steps)
-            loop.evaluate(steps)
-            if has_lost_exports(world, output, _export_names(job)):
-                _export(job, manager.contents, engine, output, steps)
-            output.update(finished=not end.non_finite)
+        end, is_over = loop.run(start)
+        if is_over:
+            _finish(loop, end)
         engine.close()
-    diverged = end.step == steps and end.non_finite
-    require(not diverged, f"The last step was not finite, so the model may have diverged. {DIVERGED}")
+    require(
+        not (is_over and end.non_finite), f"The last step was not finite, so the model may have diverged. {DIVERGED}"
+    )
+    for reporter in reporters:
+        reporter.ending(finished=is_over)
+
+
+def _finish(loop: Loop, end: Progress) -> None:
+    """Evaluates the last step, and exports it or the best one."""
+    job, output, results = loop.job, loop.output, {"step": end.step}
+    if job.config.checkpoint.best:
+        loop.evaluate(end)
+        best = loop.selection.load_best(end.step)
+        output.update(best=best)
+        results = {"step": best, "eval_loss": loop.selection.history.losses.get(best)}
+    contents = loop.manager.contents.with_results(**results)
+    # Otherwise before the last evaluation, whose failure must not cost the weights.
+    _export(job, contents, loop.engine, output, end.step)
+    loop.evaluate(end)
+    if has_lost_exports(loop.engine.world, output, _export_names(job)):
+        _export(job, contents, loop.engine, output, end.step)
+    output.update(finished=not end.non_finite)
 
 
 def _describe(job: Prepared, engine: Engine) -> None:

@@ -48,6 +48,7 @@ class Objective(ABC, Generic[AnyChain, AnyFeed]):
 
     group_size: int = 1  # how many neighbouring rows are scored together, and so must share a micro-batch
     figures: tuple[str, ...] = ()  # what is reported beside the loss, each as a mean over the same terms
+    evaluation_figures: tuple[str, ...] = ()  # further ones, which only `score` gives
     needs_reference = False  # whether it asks `OtherPasses` for these, so that they can be made ready
     needs_mismatched = False
 

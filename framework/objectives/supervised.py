@@ -14,13 +14,19 @@ from framework.objectives.objective import Accumulate, Objective, Score
 class Supervised(Objective[TokenChain, TokenFeed]):
     """Makes logits only for target tokens, a chunk at a time, and differentiates each chunk before the next."""
 
+    evaluation_figures = ("token_accuracy",)  # the share of the targets that the model finds likeliest
+
     def __init__(self, compiled: bool) -> None:
         self._cross_entropy = CrossEntropy(compiled)
 
     def score(self, chain: TokenChain, feed: TokenFeed, hidden: Tensor) -> Score:
-        chunks = chunks_of(chain, feed, self._is_compiled)
-        losses = [self._loss(feed, chunk, None, logits_of(chain, feed, hidden, chunk))[0] for chunk in chunks]
-        return Score(summed(losses, chain.device))
+        losses, hits = [], []
+        for chunk in chunks_of(chain, feed, self._is_compiled):
+            logits = logits_of(chain, feed, hidden, chunk)
+            losses.append(self._loss(feed, chunk, None, logits)[0])
+            hits.append((logits.argmax(1) == feed.targets[chunk]).sum())
+            del logits  # before the next chunk's are made
+        return Score(summed(losses, chain.device), {"token_accuracy": summed(hits, chain.device)})
 
     def score_and_differentiate(
         self,

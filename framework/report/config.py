@@ -6,6 +6,7 @@ from typing import Any
 from framework.errors import require, require_choice
 
 TRACKERS = ("wandb", "mlflow")
+DEFAULT_PROJECT = "headrace"
 _MOST_PROMPTS = 64
 
 

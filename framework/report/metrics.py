@@ -10,7 +10,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,9 @@ from framework.checkpoint.disk import sync, write_whole
 from framework.errors import warn_once
 from framework.plan.timeline import Delay
 
-METRICS, TENSORBOARD = "metrics.jsonl", "tensorboard"
+METRICS, TENSORBOARD, SAMPLES = "metrics.jsonl", "tensorboard", "samples"
 _TAGS = {
-    **{key: (f"train/{key}", 1) for key in ("loss", "grad_norm", "router_loss", "lr")},
+    **{key: (f"train/{key}", 1) for key in ("loss", "grad_norm", "router_loss", "lr", "epoch")},
     "tflops": ("speed/model_tflops", 1),
     "gpu_bytes": ("memory/gpu_gib", 2**30),
     "host_bytes": ("memory/host_gib", 2**30),
@@ -52,6 +52,28 @@ class StepMetrics:
     router_loss: float | None = None
     graphs: int = 0  # that the first rank has compiled so far
     figures: Mapping[str, float] = field(default_factory=dict)  # that the objective reports
+    epoch: float = 0.0  # how many passes over the data are done
+
+    def as_line(self) -> dict[str, Any]:
+        """Returns the figures under their keys in metrics.jsonl."""
+        own = {name: value for name, value in vars(self).items() if not isinstance(value, Mapping | None)}
+        return own | {f"lost_to_{delay}": share for delay, share in self.lost.items()} | dict(self.figures)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What the weights after a step give on the held-out rows, and what they answer to `report.prompts`."""
+
+    step: int
+    loss: float | None = None  # if there are held-out rows
+    figures: Mapping[str, float] = field(default_factory=dict)  # the objective's, and each source's `loss/NAME`
+    samples: Sequence[Mapping[str, Any]] = ()  # each a `prompt`, the `text` of its answer, and whether that `stopped`
+
+    def as_line(self) -> dict[str, Any]:
+        """Returns the figures under their keys in metrics.jsonl."""
+        figures = {} if self.loss is None else {"loss": self.loss, **self.figures}
+        samples = {SAMPLES: [dict(sample) for sample in self.samples]} if self.samples else {}
+        return {"step": self.step} | {f"eval_{name}": value for name, value in figures.items()} | samples
 
 
 _OWN_KEYS = {*_TAGS, *(each.name for each in fields(StepMetrics)), *(f"lost_to_{delay}" for delay in Delay)}
@@ -62,9 +84,12 @@ class Reporter:
 
     def step(self, metrics: StepMetrics) -> None: ...
 
-    def evaluation(self, step: int, loss: float, figures: Mapping[str, float] | None = None) -> None: ...
+    def evaluation(self, evaluation: Evaluation) -> None: ...
 
     def before_checkpoint(self) -> None: ...
+
+    def ending(self, finished: bool) -> None:
+        """Is called before `close` unless the run has failed. One that has not `finished` was told to stop."""
 
     def close(self) -> None: ...
 
@@ -79,10 +104,11 @@ class MetricsWriter(Reporter):
         """Writes to that folder from here on, and drops what it has of steps after `step`."""
         self._path = folder / METRICS
         self._events = folder / TENSORBOARD / f"events.out.tfevents.{time.time():.0f}.headrace"
-        self.evaluated = 0  # the last step that has an evaluation
+        self.evaluated: int | None = None  # the last step that has an evaluation
         with self._writing():
-            kept = [line for line in self._earlier() if line["step"] <= step]
-            self.evaluated = max((line["step"] for line in kept if "eval_loss" in line), default=0)
+            kept = [line for line in self._earlier() if step and line["step"] <= step]
+            evaluations = [line for line in kept if "eval_loss" in line or SAMPLES in line]
+            self.evaluated = max((line["step"] for line in evaluations), default=None)
             if self._path.exists():
                 write_whole(self._path, "".join(json.dumps(line) + "\n" for line in kept))
             # Made anew, since a killed run's events may end before its checkpoint or after it.
@@ -92,13 +118,10 @@ class MetricsWriter(Reporter):
             _append(self._events, _records(map(_event, kept)))
 
     def step(self, metrics: StepMetrics) -> None:
-        own = {name: value for name, value in vars(metrics).items() if not isinstance(value, Mapping | None)}
-        lost = {f"lost_to_{delay}": share for delay, share in metrics.lost.items()}
-        self._write(own | lost | dict(metrics.figures))
+        self._write(metrics.as_line())
 
-    def evaluation(self, step: int, loss: float, figures: Mapping[str, float] | None = None) -> None:
-        others = {f"eval_{name}": value for name, value in (figures or {}).items()}
-        self._write({"step": step, "eval_loss": loss} | others)
+    def evaluation(self, evaluation: Evaluation) -> None:
+        self._write(evaluation.as_line())
 
     def before_checkpoint(self) -> None:
         """Flushes metrics.jsonl to disk, so that no checkpoint is ahead of it."""
@@ -113,8 +136,8 @@ class MetricsWriter(Reporter):
                 if isinstance(line, dict) and isinstance(line.get("step"), int):
                     yield line
 
-    def _write(self, figures: dict[str, float]) -> None:
-        line = {key: value if math.isfinite(value) else None for key, value in figures.items()}  # JSON has no NaN
+    def _write(self, figures: dict[str, Any]) -> None:
+        line = without_nan(figures)
         with self._writing():
             _append(self._path, f"{json.dumps(line)}\n".encode())
             _append(self._events, _records([_event(line)]))
@@ -133,8 +156,15 @@ def remove_events(folder: Path) -> None:
         path.unlink()
 
 
-def _event(line: Mapping[str, Any]) -> Any:
-    """Turns a line of metrics.jsonl into a TensorBoard event."""
+def without_nan(line: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the line with None for each figure that is not finite, since JSON has no such numbers."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
+    }
+
+
+def scalars_of(line: Mapping[str, Any]) -> dict[str, float]:
+    """Returns the figures of a line of metrics.jsonl that make curves, under names such as `train/loss`."""
     values = {key: math.nan if value is None else value for key, value in line.items()}
     scalars = {tag: values[key] / unit for key, (tag, unit) in _TAGS.items() if key in values}
     scalars |= {f"lost/{delay}": values[key] for delay in Delay if (key := f"lost_to_{delay}") in values}
@@ -143,7 +173,12 @@ def _event(line: Mapping[str, Any]) -> Any:
             scalars[f"eval/{key.removeprefix('eval_')}" if "eval_loss" in values else f"train/{key}"] = values[key]
     if values.get("seconds") and "tokens" in values:
         scalars["speed/tokens_per_second"] = values["tokens"] / values["seconds"]
-    summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
+    return scalars
+
+
+def _event(line: Mapping[str, Any]) -> Any:
+    """Turns a line of metrics.jsonl into a TensorBoard event."""
+    summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars_of(line).items()])
     return Event(wall_time=time.time(), step=line["step"], summary=summary)
 
 

@@ -11,11 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from framework.errors import HeadraceError
 from framework.job.folder import RunRecord, begun, held_folder
 from framework.plan.timeline import Delay
-from framework.report.metrics import MetricsWriter, StepMetrics
+from framework.report.metrics import Evaluation, MetricsWriter, StepMetrics
 from framework.report.progress import ProgressDisplay
 from tests.support.launching import metrics
 
-STEP = StepMetrics(1, 2.5, 0.5, 1e-3, 3000, 2900, 1.5, False, 3 << 30, 5 << 30, 400.0)
+STEP = StepMetrics(1, 2.5, 0.5, 1e-3, 3000, 2900, 1.5, False, 3 << 30, 5 << 30, 400.0, epoch=0.25)
 
 
 def test_metrics_go_to_json_lines_and_tensorboard(tmp_path):
@@ -24,7 +24,7 @@ def test_metrics_go_to_json_lines_and_tensorboard(tmp_path):
     writer.step(
         dataclasses.replace(STEP, step=2, loss=1.5, grad_norm=math.inf, skipped=True, lost={Delay.UPDATES: 0.25})
     )
-    writer.evaluation(2, 1.25)
+    writer.evaluation(Evaluation(2, 1.25))
     writer.close()
     first, second, evaluation = metrics(tmp_path)
     assert first | {"lost": {}, "router_loss": None, "figures": {}} == dataclasses.asdict(STEP)
@@ -54,7 +54,7 @@ def shown(monkeypatch, terminal):
 
 
 def test_progress_is_plain_lines_off_a_terminal(monkeypatch):
-    figures = "loss 2.5000  2,000 tokens/s  GPU 3.0 GiB  host 5.0 GiB"
+    figures = "loss 2.5000  lr 1.00e-03  grad norm 0.5  epoch 0.25  2,000 tokens/s  GPU 3.0 GiB  host 5.0 GiB"
     assert shown(monkeypatch, terminal=False).splitlines() == [
         f"step 1/4  {figures}  0:00:04 left",
         f"step 3/4  {figures}  0:00:02 left",
@@ -65,7 +65,7 @@ def test_progress_is_plain_lines_off_a_terminal(monkeypatch):
 def test_progress_is_a_bar_on_a_terminal(monkeypatch):
     screen = shown(monkeypatch, terminal=True)
     assert "\x1b[" in screen
-    assert "step 4/4  loss 2.5000  2,000 tokens/s" in screen
+    assert "step 4/4  loss 2.5000  lr 1.00e-03  grad norm 0.5  epoch 0.25  2,000 tokens/s" in screen
 
 
 def test_a_closed_pipe_does_not_end_the_run(monkeypatch):

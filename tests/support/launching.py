@@ -51,7 +51,7 @@ def base_job(folder, job=None):
         "model.path=base data.train=rows.jsonl data.eval=rows.jsonl data.shuffle=false output_dir=run device=cpu "
         f"train.precision=fp32 train.batch_size={job.batch_size} train.micro_batch_size={job.micro_batch_size} "
         f"train.clip_norm={job.clip_norm} optimizer.lr={job.lr} optimizer.betas=[0.9,0.95] optimizer.eps=1e-4 "
-        "optimizer.weight_decay=0.1"
+        "optimizer.weight_decay=0.1 train.eval_first=false"
     )
 
     def check(run):

@@ -1,0 +1,78 @@
+"""Evaluates a model without training it. This is `headrace eval`."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from framework.console import waiting_for
+from framework.distributed.world import World
+from framework.engine.forward_only import forward_only
+from framework.errors import require
+from framework.job.agreement import require_same_job
+from framework.job.config import Config
+from framework.job.evaluation.evaluator import Evaluator
+from framework.job.exports import own_export
+from framework.job.folder import ADAPTER, MODEL, RunRecord
+from framework.job.identity import identity_of
+from framework.job.other_models.passes import passes_for
+from framework.job.prepare import Target, prepare
+from framework.job.samples import Sampler
+from framework.model.config import LoraConfig, ModelConfig
+from framework.report.metrics import Evaluation
+
+
+def evaluate(config: Config, world: World, step: int = 0) -> Evaluation:
+    """Evaluates the config's model as it would be before step 1. It writes no run folder, and has no optimizer state.
+
+    Every rank calls this. `step` only labels the result.
+    """
+    target = Target.of(world, config)
+    with waiting_for("Checking the model's files and the data"), world.together():
+        job = prepare(config, target)
+        weights, sampler = job.origin.weights(), Sampler(job)
+    require_same_job(world, job, identity_of(job))
+    _, passes = passes_for(job, world, rows_in_run=0)
+    with contextlib.ExitStack() as stack:
+        settings = job.settings
+        if job.teacher and job.other_model:
+            teacher = job.teacher.loaded(job.other_model.origin.weights(), job.chain, world, settings)
+            settings = stack.enter_context(teacher)
+        engine = stack.enter_context(forward_only(job.chain, weights, job.objective, world, settings))
+        return Evaluator(job, engine, replace(passes, engine=engine), sampler).evaluate(step)
+
+
+def with_export_of(run: Path, config: Config) -> tuple[Config, int]:
+    """Returns a run's config with its export in place of the model that it began with, and the export's step."""
+    record = RunRecord.read(run)
+    model, adapter = (record and own_export(run, record, name) for name in (MODEL, ADAPTER))
+    require(
+        model or adapter,
+        f"{run} has no export yet. `headrace export {run}` writes one from its newest checkpoint. Then give that "
+        f"folder as the model: headrace eval FOLDER {run / 'config.yaml'}",
+    )
+    assert record is not None
+    # Merging rounds the weights, so the adapter gives the very loss that the run has found.
+    if adapter and config.model.pretrained:
+        exported = replace(_with_first_reference(config), lora=LoraConfig(adapter=str(adapter)))
+    else:
+        exported = with_model(str(model), config)
+    return exported, record.best or record.exported or 0
+
+
+def with_model(path: str, config: Config) -> Config:
+    """Returns a job's config for a whole model that it has exported, which has its adapters, tokens and changes."""
+    model = config.model
+    kept = {"trust_remote_code": model.trust_remote_code, "kernels": model.kernels}
+    train = replace(config.train, freeze=[])
+    return replace(_with_first_reference(config), model=ModelConfig(path, **kept), lora=LoraConfig(), train=train)
+
+
+def _with_first_reference(config: Config) -> Config:
+    """Names the reference model of DPO or KTO, which by default is the model that the run began with."""
+    if config.objective.name not in ("dpo", "kto") or config.objective.reference:
+        return config
+    require(
+        config.model.pretrained and not config.lora.adapter,
+        "The run's reference model was the one that it began with, which no folder holds. Give objective.reference.",
+    )
+    return replace(config, objective=replace(config.objective, reference=config.model.path))

@@ -1,0 +1,1 @@
+"""Sends a run's figures beyond its folder: to Weights & Biases, to MLflow, and to the user's callbacks."""
