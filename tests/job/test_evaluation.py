@@ -63,7 +63,7 @@ def test_the_first_and_last_evaluations_are_those_of_plain_pytorch_for_each_sour
         assert (line["eval_loss"], line["eval_token_accuracy"]) == pytest.approx(plain_figures(folder, "both.jsonl"))
         for source in ("rows", "held"):
             assert line[f"eval_loss/{source}"] == pytest.approx(plain_figures(folder, f"{source}.jsonl")[0], rel=1e-5)
-    assert (first["step"], last["step"]) == (0, 6) and last["eval_token_accuracy"] > 0.1
+    assert (first["step"], last["step"]) == (0, 6) and last["eval_token_accuracy"] > first["eval_token_accuracy"]
     assert [step["epoch"] for step in steps] == [0.5, 1, 1.5, 2, 2.5, 3]
 
 
