@@ -211,7 +211,8 @@ def test_plain_text_is_sliced_in_rows_of_the_sequence_length():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("a.jsonl[5:]", r"a\.jsonl\[5:\] is empty"),
+        ({"path": "a.jsonl[5:]", "columns": {"input_ids": "input_ids"}}, r"a\.jsonl\[5:\] is empty"),
+        ("a.jsonl[:1%]", "the slice takes no row"),
         ("a.jsonl[1:50%]", "on both bounds or on neither"),
         ("a.jsonl[:101%]", "past 100%"),
         ("a.jsonl[::2]", "a slice is written as"),

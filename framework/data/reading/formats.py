@@ -90,7 +90,8 @@ def _sliced_items(source: Source, config: DataConfig, columns: Columns, seen: Se
             yield item
         count += is_record
         if stop is not None and count >= stop:
-            return
+            break
+    require(count > start and (stop is None or stop > start), f"{source.label} is empty: the slice takes no row")
 
 
 def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> Iterator[Item]:
