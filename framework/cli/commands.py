@@ -64,7 +64,6 @@ _HARDWARE = ("gpus", "tflops", "link", "peer_link", "disk_rate", "cores", "measu
 _SECONDS_BEHIND_FIRST_RANK = 5
 # Loggers that only the first rank need show.
 SAME_ON_EVERY_RANK = ("framework.data", "framework.job", "framework.model", "framework.profiling", "framework.report")
-_recipe = recipe_at
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -47,10 +47,9 @@ class Parser(argparse.ArgumentParser):
 def config_from(words: Sequence[str], recipe: Path | None = None) -> "Config":
     """Composes a job's config from `key=value` overrides and a recipe, which may also be one of the words."""
     overrides = [word for word in words if not is_recipe(word)]
-    recipes = [recipe, *(recipe_at(None, word) for word in words if is_recipe(word))]
-    recipe, *others = [each for each in recipes if each] or [None]
-    require(not others, f"Give one recipe, and not {' and '.join(map(str, [recipe, *others]))}")
-    if recipe:
+    recipes = list(filter(None, [recipe, *(recipe_at(None, word) for word in words if is_recipe(word))]))
+    require(len(recipes) < 2, f"Give one recipe, and not {' and '.join(map(str, recipes))}")
+    if recipe := next(iter(recipes), None):
         require_own_recipe(recipe)
     with importing():
         from framework.job.compose import compose

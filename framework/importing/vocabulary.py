@@ -27,9 +27,17 @@ _COUNTERPARTS = (
     ("tokenizer_config tokenizer_name tokenizer_name_or_path", "model.tokenizer", ""),
     ("trust_remote_code", "model.trust_remote_code", ""),
     ("train_from_scratch reinit_weights", "model.init", "Give model.init=random."),
-    ("overrides_of_model_config rope_scaling rope_theta", "model.config", "It overrides values of config.json."),
+    (
+        "overrides_of_model_config model_config rope_scaling rope_theta",
+        "model.config",
+        "It overrides values of config.json.",
+    ),
     ("tokens add_tokens add_special_tokens special_tokens", "model.add_tokens", ""),
-    ("load_in_4bit quantization_bit qlora", "model.quantize", "For QLoRA, give model.quantize=nf4 and lora.rank."),
+    (
+        "load_in_4bit load_in_8bit quantization_bit qlora",
+        "model.quantize",
+        "For QLoRA, give model.quantize=nf4 and lora.rank.",
+    ),
     ("moe_aux_loss_coef router_aux_loss_coef", "model.router_loss", ""),
     ("adapter use_peft peft use_lora finetuning_type", "lora.rank", "A rank, such as 16, turns LoRA on."),
     ("lora_r lora_rank", "lora.rank", ""),
@@ -111,7 +119,7 @@ _NEEDLESS = (
         "Headrace plans what to recompute and offload, within swap.gpu_memory.",
     ),
     (
-        "deepspeed deepcompile fsdp* ddp ddp_* dp_shard_size dp_replicate_size accelerate_config device_map "
+        "deepcompile fsdp* ddp ddp_* dp_shard_size dp_replicate_size accelerate_config device_map "
         "local_rank ray_* use_ray resources_per_worker max_memory gpu_memory_limit low_cpu_mem_usage lora_on_cpu "
         "qlora_sharded_model_loading bnb_4bit_quant_storage quantization_device_map",
         "Headrace streams layers from host memory, and spreads them over the ranks that torchrun starts.",
@@ -160,6 +168,8 @@ _NEEDLESS = (
         "use_fast_tokenizer tokenizer_use_fast",
         "It is read from the model's files.",
     ),
+    ("double_quantization use_bnb_nested_quant", "model.quantize decides how the scales are stored."),
+    ("bnb_4bit_quant_type quantization_type quantization_method", "model.quantize names the format, if any."),
     ("precompute_ref_*", "Headrace decides when the reference model runs."),
     ("loss_watchdog_*", "A run ends after five steps in a row that are not finite."),
     (
@@ -181,6 +191,11 @@ _UNSUPPORTED = (
     ("default_system default_system_message", "Give the rows a `system` field, or put it in the chat template."),
     ("chat_template_kwargs", "Give the rows a `chat_template_kwargs` field."),
     ("resume_from_checkpoint", "Headrace resumes only its own runs: name the run's folder in output_dir."),
+    (
+        "deepspeed",
+        "Headrace streams layers from host memory in its place. If its file has an optimizer, a scheduler, clipping "
+        'or a batch size that is not "auto", set those here too.',
+    ),
     ("neftune_noise_alpha noisy_embedding_alpha", "There is no NEFTune."),
     ("label_smoothing_factor", "The cross-entropy has no label smoothing."),
     ("loraplus_* embedding_lr embedding_lr_scale lr_groups", "All parameters have one learning rate."),
@@ -207,7 +222,7 @@ _UNSUPPORTED = (
     ("streaming dataset_streaming", "The data is read whole before training. data.max_rows limits it."),
     ("max_prompt_length max_prompt_len max_completion_length", "Only the whole row is cut, at data.seq_len."),
     ("metric_for_best_model greater_is_better", "The best checkpoint is the one with the lowest evaluation loss."),
-    ("image_* video_* audio_* media_dir", "Only text is trained on."),
+    ("image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_projector", "Only text is trained on."),
 )
 
 
