@@ -1,9 +1,13 @@
 """Tells a language model's checkpoint from that of a classifier, a reward model or another head on the same blocks."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from framework.errors import require
+import transformers
+
+from framework.errors import HeadraceError, require
 from framework.model.hf.classifier import is_classifier, names_classifier
 
 # Parts of class names, in transformers and in models that bring their own code.
@@ -27,6 +31,26 @@ def refuse_other_head(model: Any) -> None:
         return
     others = [name for name in model.config.architectures or () if _OTHER_HEAD.search(name)]
     require(not others or names_language_model(model), other_head(model, f"was saved from a {', '.join(others)}"))
+
+
+@contextlib.contextmanager
+def explaining_encoders(config: Any, as_classifier: bool) -> Iterator[None]:
+    """Says what works for an encoder such as BERT, if the model that is built inside the `with` is refused."""
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_encoder = is_masked and not any(getattr(config, key, False) for key in ("is_decoder", "is_encoder_decoder"))
+    try:
+        yield
+    except (HeadraceError, ValueError) as error:
+        if not is_encoder:
+            raise
+        has_decoder = not as_classifier and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        raise HeadraceError(
+            f"A {config.model_type} model is an encoder: its tokens attend to later ones, and the command line trains "
+            "only decoders. To classify with it, give its AutoModelForSequenceClassification to the Python Trainer "
+            "(docs/models.md, Encoders). Or use objective=classify with a decoder, such as HuggingFaceTB/SmolLM2-135M."
+            + " To make a decoder of it, set model.config.is_decoder=true."
+            * has_decoder
+        ) from error
 
 
 def other_head(model: Any, sign: str) -> str:

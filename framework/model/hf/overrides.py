@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers.modeling_rope_utils import RopeParameters
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-from framework.errors import HeadraceError, first_line, require
+from framework.errors import HeadraceError, require, require_choice
 
 _ROPE, _TEXT = "rope_parameters", "text_config"
 _SET_ELSEWHERE = {
@@ -31,17 +31,11 @@ def overridden(config: Any, changes: Mapping[str, Any]) -> Any:
         return config
     values = copy.deepcopy(config.to_dict())
     wanted = {place: value for path, value in _leaves(changes) for place in _places(config, path)}
-    for place, value in wanted.items():
-        table = values
-        for key in place[:-1]:
-            table = table[key]
-        table[place[-1]] = value
-        if place[-1] == "rope_type":
-            table.pop("type", None)  # its older name
+    wanted = {place: _put(values, place, value) for place, value in wanted.items()}
     try:
         changed = type(config).from_dict(values)
     except Exception as error:  # configs refuse with errors of many types
-        cause = " ".join(str(error).split())[:300] or first_line(error)
+        cause = " ".join(str(error).split())[:300]
         raise HeadraceError(f"transformers refuses model.config: {cause}") from error
     read = changed.to_dict()
     for place, value in wanted.items():
@@ -53,6 +47,24 @@ def is_read_by_model(config: Any, key: str) -> bool:
     """Whether the model's code looks for a key that its config does not declare, as many do for `head_dim`."""
     files = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
     return any(f'config, "{key}"' in file.read_text(encoding="utf-8") for file in files)
+
+
+def _put(values: dict[str, Any], place: _Path, value: Any) -> Any:
+    """Sets one value in a config's nested values, and returns what it has set."""
+    name, (*above, key) = ".".join(("model.config", *place)), place
+    for inner in above:
+        values = values[inner]
+    before = values.get(key)
+    if key == _ROPE and value is None and "rope_theta" in (before or ()):  # as `rope_scaling: null`
+        value = {own: values[key][own] for own in _UNSCALED_ROPE & values[key].keys()} | {"rope_type": "default"}
+        value.pop("type", None)
+    elif isinstance(before, dict):
+        raise HeadraceError(f"{name} has keys of its own: {', '.join(map(str, before))}")
+    elif key == "rope_type":
+        require_choice(name, value, ("default", *ROPE_INIT_FUNCTIONS))
+        values.pop("type", None)  # its older name
+    values[key] = value
+    return value
 
 
 def _leaves(changes: Mapping[str, Any], above: _Path = ()) -> Iterator[tuple[_Path, Any]]:

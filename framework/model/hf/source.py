@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.model.config import ModelConfig
 from framework.model.hf.classifier import classifier_class, labels_of, names_classifier, require_score_head, set_labels
+from framework.model.hf.heads import explaining_encoders
 from framework.model.hf.initialize import initialize_buffers
 from framework.model.hf.overrides import is_read_by_model, overridden
 from framework.model.hf.quantized.method import without_quantization
@@ -77,7 +78,8 @@ def open_model(config: ModelConfig, dtype: torch.dtype, labels: Sequence[str] | 
         keeps_head = config.pretrained and names_classifier(values.architectures)
         if labels:
             set_labels(values, labels, keeps_head)
-        model = skeleton(values, dtype, trusted, as_classifier, revision)
+        with explaining_encoders(values, as_classifier):
+            model = skeleton(values, dtype, trusted, as_classifier, revision)
         model._has_new_head = as_classifier and not keeps_head
         if config.pretrained:
             for weight in model.parameters():
@@ -98,7 +100,7 @@ def _read_config(path: str, trusted: bool, revision: str | None) -> Any:
     file = find_file(path, "config.json", revision)
     if file is None:
         refuse_adapter(path, revision)
-        raise HeadraceError(f"{path} has no config.json")
+        raise HeadraceError(f"{path} has no config.json" + f" at the revision {revision}" * bool(revision))
     _require_own_code(path, file, trusted)
     # Code on the hub is fetched by the repository's name.
     source = path if trusted else file.parent
@@ -139,17 +141,17 @@ def refuse_adapter(path: str, revision: str | None = None) -> None:
     """Refuses a folder with a peft adapter, which `from_pretrained` would apply and Headrace does not."""
     if not find_file(path, "adapter_config.json", revision):
         return
-    merge = "Merge it with peft's merge_and_unload(), save the result to a new folder, and give that as model.path"
+    merge = "merge it with peft's merge_and_unload(), save the result to a new folder, and give that as model.path"
     if find_file(path, "config.json", revision) and (
         find_file(path, WEIGHTS, revision) or find_file(path, INDEX, revision)
     ):
         raise HeadraceError(
-            f"{path} has an adapter beside its weights, and training would leave that out. {merge}. "
+            f"{path} has an adapter beside its weights, and training would leave that out. To keep it, {merge}. "
             "To train the weights alone, move adapter_config.json out of the folder."
         )
     raise HeadraceError(
         f"{path} holds an adapter, and not a whole model. To go on training it, give it as lora.adapter, with its base "
-        f"as model.path. To start anew from its result: {merge}. "
+        f"as model.path. Or {merge}. "
         "If Headrace trained it, the run's model/ is that result, and `headrace export` writes one."
     )
 

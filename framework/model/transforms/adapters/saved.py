@@ -118,6 +118,8 @@ def _read_settings(file: Path) -> dict[str, Any]:
     require(kind == "LORA", f"{file} has the peft_type {kind!r}, but only LORA can go on training. {MERGE_IT}")
     has_sizes = type(settings.get("r")) is int and type(settings.get("lora_alpha")) in (int, float)
     require(has_sizes, f"{file} must give r and lora_alpha as numbers")
+    for key in ("modules_to_save", "modules_to_tie"):
+        require(isinstance(settings.get(key) or [], list), f"{file} must give {key} as a list of names")
     others = [key for key, value in settings.items() if key not in _UNDERSTOOD and value and value != "none"]
     if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
         others.append("init_lora_weights")
