@@ -237,8 +237,8 @@ class CheckpointManager:
 
         def load(folder: Path) -> None:
             with self._world.together():
-                manifest = Manifest.read(folder) if self._world.rank == 0 else None
-            engine.load(Checkpoint(folder, self._world.gather(manifest)[0]), self._frozen)
+                manifest = Manifest.read(folder)
+            engine.load(Checkpoint(folder, manifest), self._frozen)
 
         try:
             load(saved[step])

@@ -21,7 +21,7 @@ from framework.checkpoint.directory import CHECKPOINTS, listed
 from framework.checkpoint.disk import free_name, new_folder, write_whole
 from framework.errors import HeadraceError, first_line, require
 from framework.job.lock import locked
-from framework.report.metrics import METRICS, TENSORBOARD, remove_events
+from framework.report.metrics import METRICS, TENSORBOARD, has_steps, remove_events
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,8 @@ def begun(folder: Path, record: RunRecord, config: str) -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError, HeadraceError):
             untouched = (folder / RECORD).read_bytes() == record.text.encode()
-            if untouched and not any((folder / name).exists() for name in (METRICS, CHECKPOINTS)):
+            if untouched and not (folder / CHECKPOINTS).exists() and not has_steps(folder):
+                (folder / METRICS).unlink(missing_ok=True)
                 remove_events(folder)
                 remove_if_empty(folder / TENSORBOARD)
                 (folder / RECORD).unlink()

@@ -102,9 +102,10 @@ class Loop:
             return
         evaluation = self.evaluator.evaluate(progress.step)
         self.output.move_if_lost()
+        if progress.step and self.job.config.checkpoint.best:
+            self._flush_reports()
         # Before the report, by which a later launch would take all this as done.
         if evaluation.loss is not None:
-            self._flush_reports()
             self.selection.note(progress, evaluation.loss)
         for reporter in self.reporters:
             reporter.evaluation(evaluation)

@@ -66,6 +66,10 @@ class _Past:
             return self.newest.job
         return self.record.job if self.record else {}
 
+    @property
+    def evaluations(self) -> dict[str, Any] | None:
+        return self.record.evaluations if self.record else None
+
 
 def run(config: Config, world: World) -> Path:
     """Trains the job, or resumes it if its folder has a checkpoint, and exports the result.
@@ -126,8 +130,8 @@ def _check_past(job: Prepared, identity: dict[str, Any], past: _Past) -> bool:
     require(traced <= steps, f"train.trace_step is {traced}, but the run has {steps} steps")
     done = (past.record.exported or 0) if past.record and past.record.finished else 0
     require(steps >= max(start.step, done), f"{past.folder} is at step {max(start.step, done)}, past this job's end")
-    if done and past.record and job.config.train.early_stopping:
-        history = LossHistory.resumed(past.record.evaluations, job.corpus.held_out.digest, done)
+    if done and job.config.train.early_stopping:
+        history = LossHistory.resumed(past.evaluations, job.corpus.held_out.digest, done)
         steps = done if history.has_stalled(job.config.train.early_stopping) else steps
     require(
         past.checkpoints or done in (0, steps),
@@ -172,7 +176,7 @@ def _train(
     gc.freeze()  # scanning what the compiler left behind would stop all lanes for a tenth of a second
     steps = last_of(job, start).step
     check_warmup(job, steps)
-    history = LossHistory.resumed(past.record and past.record.evaluations, job.corpus.held_out.digest, start.step)
+    history = LossHistory.resumed(past.evaluations, job.corpus.held_out.digest, start.step)
     record = RunRecord(identity, launcher(), run=manager.run, exports={})
     record = replace(record, evaluations=history.as_json() if history.losses else None)
     if past.record or past.checkpoints:
@@ -203,7 +207,8 @@ def _train(
 
 def _finish(loop: Loop, end: Progress) -> None:
     """Evaluates the last step, and exports it or the best one."""
-    job, output, results = loop.job, loop.output, {"step": end.step}
+    job, output = loop.job, loop.output
+    results: dict[str, Any] = {"step": end.step}
     if job.config.checkpoint.best:
         loop.evaluate(end)
         best = loop.selection.load_best(end.step)

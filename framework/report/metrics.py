@@ -106,7 +106,7 @@ class MetricsWriter(Reporter):
         self._events = folder / TENSORBOARD / f"events.out.tfevents.{time.time():.0f}.headrace"
         self.evaluated: int | None = None  # the last step that has an evaluation
         with self._writing():
-            kept = [line for line in self._earlier() if step and line["step"] <= step]
+            kept = [line for line in _lines_in(self._path) if step and line["step"] <= step]
             evaluations = [line for line in kept if "eval_loss" in line or SAMPLES in line]
             self.evaluated = max((line["step"] for line in evaluations), default=None)
             if self._path.exists():
@@ -128,14 +128,6 @@ class MetricsWriter(Reporter):
         with self._writing():
             sync(self._path)
 
-    def _earlier(self) -> Iterator[dict[str, Any]]:
-        """Yields the lines that metrics.jsonl already has, except any that a kill has torn."""
-        for text in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            with contextlib.suppress(ValueError):
-                line = json.loads(text)
-                if isinstance(line, dict) and isinstance(line.get("step"), int):
-                    yield line
-
     def _write(self, figures: dict[str, Any]) -> None:
         line = without_nan(figures)
         with self._writing():
@@ -148,6 +140,21 @@ class MetricsWriter(Reporter):
             yield
         except OSError as error:
             warn_once(f"Cannot write to {self._path.parent} ({error.strerror}), so its metrics will have gaps.")
+
+
+def has_steps(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but an evaluation before step 1."""
+    path = folder / METRICS
+    return path.exists() and [line["step"] for line in _lines_in(path)] != [0]
+
+
+def _lines_in(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the lines of a metrics.jsonl, except any that a kill has torn."""
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            line = json.loads(text)
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line
 
 
 def remove_events(folder: Path) -> None:

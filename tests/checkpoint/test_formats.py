@@ -64,6 +64,14 @@ def test_a_run_folder_resumes(enter, name, words, tolerance):
     assert_ends_unbroken(stored(RUN / "model"), tolerance)
 
 
+def test_a_run_remembers_its_best_evaluation(enter):
+    enter("format_1_best")
+    run_here([], RECIPE)
+    assert figures(RUN) == pytest.approx(unbroken_figures(), rel=1e-4)
+    assert json.loads((RUN / "run.json").read_text())["best"] == 1
+    assert_ends_unbroken(stored(RUN / "model"), 0)
+
+
 @pytest.mark.parametrize("weights", ["nf4-double", "mxfp4", "fp8", "int4", "random"])
 def test_a_run_over_packed_weights_resumes(enter, weights):
     """Its digests hold the packed bytes to their order. The random weights were on disk, so have parts of their own."""

@@ -14,6 +14,7 @@ import transformers
 
 from framework.cli import evaluate
 from framework.distributed.world import World
+from framework.engine.engine import Engine
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.evaluation.history import LossHistory
@@ -54,7 +55,7 @@ def plain_figures(folder, file):
     return torch.nn.functional.cross_entropy(logits, labels).item(), accuracy.item()
 
 
-def test_the_first_and_last_evaluations_are_those_of_plain_pytorch_for_each_source(words, device):
+def test_the_first_and_last_evaluations_are_those_of_plain_pytorch_for_each_source(words, device, warnings_logged):
     more = ["data.eval=[rows.jsonl,held.jsonl]", "train.epochs=3", "optimizer.lr=0.02", "train.compile=false"]
     run_on(World(device), [*words, *more])
     first, *steps, last = metrics(RUN)
@@ -65,6 +66,7 @@ def test_the_first_and_last_evaluations_are_those_of_plain_pytorch_for_each_sour
             assert line[f"eval_loss/{source}"] == pytest.approx(plain_figures(folder, f"{source}.jsonl")[0], rel=1e-5)
     assert (first["step"], last["step"]) == (0, 6) and last["eval_token_accuracy"] > first["eval_token_accuracy"]
     assert [step["epoch"] for step in steps] == [0.5, 1, 1.5, 2, 2.5, 3]
+    assert not [text for text in warnings_logged() if "metrics" in text]
 
 
 def test_evaluations_and_checkpoints_come_by_epoch_and_the_warm_up_by_ratio(words):
@@ -154,6 +156,12 @@ def test_a_killed_run_chooses_as_the_unbroken_one_does(words, monkeypatch, caplo
     run_here([*words, "train.early_stopping=3"])
     assert max(losses()) == max(losses(whole)) + 1
     assert_same_tensors(RUN / "model", RUN / f"model-step-{steps_saved()[0]}")
+
+
+def test_a_job_that_fails_after_its_first_evaluation_leaves_nothing(words):
+    with mock.patch.object(Engine, "step", side_effect=Killed), pytest.raises(Killed):
+        run_here([*words, *OVERFITTING, "checkpoint.best=true"])
+    assert not list(RUN.glob("*"))
 
 
 @pytest.mark.parametrize("fault", ["damaged", "deleted"])

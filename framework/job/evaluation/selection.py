@@ -39,6 +39,8 @@ class ModelSelection:
             return
         manager = self._manager
         self.history = self.history.adding(progress.step, loss)
+        if not progress.step:  # the record stays as it is, so that a job that fails in step 1 leaves nothing
+            return
         is_best = self._keeps_best and self.history.best({*manager.saved_steps(), progress.step}) == progress.step
         if is_best and progress.step not in manager.saved_steps():
             manager.save(self._engine, progress, must=False)

@@ -61,10 +61,9 @@ def with_export_of(run: Path, config: Config) -> tuple[Config, int]:
 
 def with_model(path: str, config: Config) -> Config:
     """Returns a job's config for a whole model that it has exported, which has its adapters, tokens and changes."""
-    model = config.model
-    kept = {"trust_remote_code": model.trust_remote_code, "kernels": model.kernels}
+    model = ModelConfig(path, trust_remote_code=config.model.trust_remote_code, kernels=config.model.kernels)
     train = replace(config.train, freeze=[])
-    return replace(_with_first_reference(config), model=ModelConfig(path, **kept), lora=LoraConfig(), train=train)
+    return replace(_with_first_reference(config), model=model, lora=LoraConfig(), train=train)
 
 
 def _with_first_reference(config: Config) -> Config:
