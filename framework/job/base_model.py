@@ -79,7 +79,7 @@ def open_base(
     if marks and (not began or ADD_TOKENS in began):
         needed = _needed(config, model, tokenizer(), marks, may_read=began is not None)
         config = replace(config, model=replace(config.model, add_tokens=[*config.model.add_tokens, *needed]))
-    named, new, rows = [], [], _rows_for(saved, model, tokenizer) if saved else 0
+    named, new, rows = [], [], 0
     if config.model.add_tokens:
         loaded = tokenizer.if_any()
         require(loaded is not None, f"model.add_tokens needs a tokenizer, but {config.model.path} has none")
@@ -87,7 +87,9 @@ def open_base(
         named = add_tokens(loaded, config.model.add_tokens, marks)
         new = sorted(set(named) - known)
         if max(named) >= _rows(model):
-            rows = max(rows, len(loaded), max(named) + 1)  # as peft grows a base for an adapter's tokenizer
+            rows = max(len(loaded), max(named) + 1)  # as peft grows a base for an adapter's tokenizer
+    if saved:
+        rows = max(rows, _rows_for(saved, model, tokenizer))
     model, tokens = _with_rows(config.model, model, reopen, named, new, rows)
     return BaseModel(config, model, dtype, tokenizer, tokens, saved)
 
@@ -177,9 +179,9 @@ def _rows_for(saved: SavedAdapter, model: Any, tokenizer: Tokenizer) -> int:
     ]
     rows = max([0, *copies, *(token + 1 for path in tables for token in saved.tokens_of(path))])
     require(
-        rows <= _rows(model) or _rows(model) < len(tokenizer.if_any() or ()) > rows - _MOST_PADDING,
+        rows <= _rows(model) or len(tokenizer.if_any() or ()) > max(_rows(model), rows - _MOST_PADDING),
         f"The adapter in {saved.path} is for {rows:,} tokens, which neither the model nor its tokenizer has. Give the "
-        "model.path and the model.tokenizer that it was trained with.",
+        "model.path, and the model.tokenizer or model.add_tokens, that it was trained with.",
     )
     return rows
 

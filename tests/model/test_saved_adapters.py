@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import peft
 import pytest
@@ -16,7 +17,7 @@ from framework.job.prepare import Target, prepare
 from tests.model.test_lora_variants import ALL_AT_ONCE, CASES, IDS, assert_exports_agree, load_adapter
 from tests.support import preferences, scoring
 from tests.support.adapters import Variant
-from tests.support.launching import assert_same_tensors, metrics, run_here, run_on
+from tests.support.launching import ROOT, assert_same_tensors, figures, metrics, run_here, run_on, stored
 from tests.support.lora import LOAD, assert_run_matches
 
 RICH = {"use_dora": True, "use_rslora": True, "modules_to_save": ["norm"], "trainable_token_indices": [90, 7]}
@@ -159,3 +160,13 @@ def test_an_adapter_of_another_kind_is_refused(plain, tmp_path, change, message)
 def test_an_adapter_that_has_untied_the_tables_is_refused(tmp_path):
     with pytest.raises(HeadraceError, match=r"has untied model\.embed_tokens\.weight and lm_head\.weight"):
         opened(saved_by_peft(tmp_path, Variant(tied=True), modules_to_save=["lm_head"]))
+
+
+def test_a_stored_run_with_tokens_and_a_first_adapter_is_exported_and_resumes(tmp_path, monkeypatch):
+    """The folder holds step 2 of 4, and what the run ends with. Never change it."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/checkpoint/format_1_tokens", tmp_path / "copy"))
+    exported = export_checkpoint(Path("run"), None)
+    assert_same_tensors(exported, run_here(["train.steps=2"], Path("recipe.yaml")) / "model")
+    run = run_here([], Path("recipe.yaml"))
+    assert figures(run) == pytest.approx(json.loads(Path("unbroken.json").read_text()), rel=1e-4)
+    torch.testing.assert_close(stored(run / "model"), load_file("unbroken.safetensors"), rtol=0, atol=1e-4)
