@@ -1,4 +1,4 @@
-"""An engine for a model that only runs forward, such as a reference or a teacher."""
+"""An engine for a model that only runs forward, such as a reference, a teacher, or the model of a chat."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,13 +16,20 @@ from framework.profiling.settings import Settings
 
 @contextlib.contextmanager
 def forward_only(
-    chain: Chain, weights: Weights, finder: Objective, world: World, like: Settings, with_head: bool = True
+    chain: Chain,
+    weights: Weights,
+    finder: Objective,
+    world: World,
+    like: Settings,
+    with_head: bool = True,
+    swap: SwapConfig | None = None,
 ) -> Iterator[Engine]:
     """Loads the model, and yields an engine for `Engine.find`.
 
-    It has the shapes and budgets of the training that it is `like`, and keeps nothing on the GPU but its slots.
+    It has the shapes and budgets of the training that it is `like`. Unless `swap` gives another policy, it
+    keeps nothing on the GPU but its slots.
     """
-    swap = SwapConfig("prefetch", like.swap.gpu_memory, like.swap.host_memory, disk=like.swap.disk)
+    swap = swap or SwapConfig("prefetch", like.swap.gpu_memory, like.swap.host_memory, disk=like.swap.disk)
     settings = Settings(like.limits, swap=swap, seed=like.seed, trains=False, host_to_leave=like.host_to_leave)
     # The chain may be the one that is about to be trained, which needs its optimizer state only then.
     bundles = chain.bundles

@@ -171,7 +171,7 @@ def plan_here(
         profiling(chain, world.threads, device_budget),
         blaming_programs(swap=settings.swap, schedule=settings.schedule),
     ):
-        timed = timed or settings.swap.searches
+        timed = timed or (settings.swap.searches and settings.trains)
         planners, profiler, rates = _measure_and_assign_owners(chain, objective, world, settings, device_budget, timed)
         channels = planners[0].channels() if world.size > 1 else ()
         links = stack.enter_context(closing(Links(world, channels)))

@@ -17,6 +17,7 @@ class Prompter:
 
     def __init__(self, model: Any, tokenizer: Any, as_chat: bool, learned_stops: Sequence[int] = ()) -> None:
         self.as_chat = as_chat
+        self.generation_config = model.generation_config
         self.stop_tokens = {*token_ids(model.generation_config.eos_token_id), *learned_stops}
         self.stop_tokens = self.stop_tokens or set(token_ids(tokenizer.eos_token_id))
         self._tokenizer = tokenizer

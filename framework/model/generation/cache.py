@@ -43,6 +43,11 @@ class SequenceCache:
         self._layers = transformers.DynamicCache(config=model.config).layers
         self._sizes_on_device: dict[int, int] = {}
 
+    @property
+    def blocks(self) -> int:
+        """How many blocks it has a layer for."""
+        return len(self._layers)
+
     def inputs(self, count: int) -> dict[str, Any]:
         """Returns the arguments with which the model's `forward` takes the next `count` tokens."""
         inputs = {"use_cache": True, self._argument: self._outline}

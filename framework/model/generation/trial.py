@@ -56,6 +56,8 @@ def _difference(chain: TokenChain, counts: Sequence[int]) -> str:
     with own_random_state(_TOKENS.device), with_own_code(chain), on_noise(chain, _TOKENS.shape[1]) as hidden:
         wanted = additions(chain, MicroBatch(_TOKENS, _TOKENS), hidden)
         cache = SequenceCache(chain.model, hidden.device, math.inf)
+        if cache.blocks != len(chain.blocks):
+            return f"its cache has {cache.blocks} layers for {len(chain.blocks)} blocks"
         for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)]):
             added = _cached_additions(chain, wanted, cache, _TOKENS[:, start:stop], hidden[:, start:stop])
             for layer, values in added.items():
