@@ -158,3 +158,11 @@ def test_at_a_terminal_it_prompts_and_ends_cleanly_at_ctrl_c(run):
         errors = process.communicate(timeout=60)[1]
     os.close(ours), os.close(theirs)
     assert (found, process.returncode) == (wanted, 0) and b"Traceback" not in errors
+
+
+@pytest.mark.slow
+def test_an_adapter_with_new_tokens_on_a_quantized_base_replies_as_its_merged_model(talk, tmp_path):
+    words = job_words(tmp_path, hidden_size=64, intermediate_size=64, head_dim=16)
+    more = "lora.rank=2 lora.dora=true lora.train=[norm] model.quantize=nf4 optimizer.lr=2e-2 device=cpu"
+    run = run_here([*words, *more.split(), 'model.add_tokens=["<new>"]', f"output_dir={tmp_path}/run"])
+    assert talk("Hi <new>\nSo", run / "adapter") == expected(run / "model", ["Hi <new>", "So"])
