@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from framework.errors import HeadraceError, require
 from framework.model.batch import Feed, Limits
@@ -75,6 +76,7 @@ class Task:
     dtype: torch.dtype | None = None  # of floating inputs, if they are to be converted
     counts: bool = False  # whether the loss's own cross-entropy overrules a micro-batch's `targets`
     observer: Callable[[Any, ModuleBatch], None] | None = None  # is shown the output, and then there is no loss
+    configs: Sequence[PreTrainedConfig] = ()  # within the model, from `configs_in`
 
     def output(self, rows: ModuleBatch) -> Any:
         """Calls the model on copies of the inputs, since the stem runs several times and may write to them."""
@@ -84,7 +86,8 @@ class Task:
             return tensor.to(dtype, copy=True)
 
         args, kwargs = tree_map_only(Tensor, copy, (rows.args, rows.kwargs))
-        return self.model(*args, **kwargs)
+        with _without_caches(self.configs):
+            return self.model(*args, **kwargs)
 
     def mean(self, rows: ModuleBatch) -> Tensor:
         """Calls the model and returns its loss. With an observer, it shows that the output and returns zero."""
@@ -153,6 +156,10 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
         finally:
             self.task = original
 
+    @property
+    def planned_for(self) -> ModuleBatch:
+        return self._largest
+
     def plan_for(self, largest: ModuleBatch) -> None:
         """Sets the largest micro-batch, which memory is planned for."""
         self._largest = largest
@@ -194,8 +201,7 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
             shapes = [list(tensor.shape) for tensor in batch.tensors]
             require(
                 _fit_within(shapes, most),
-                f"A micro-batch has tensors of shapes {shapes}, but memory is planned for the example's {most}. "
-                "Give the largest batch as the example.",
+                f"A micro-batch has tensors of shapes {shapes}, but memory is planned for {most}",
             )
 
     def shape(self, feed: ModuleFeed, layer: int) -> tuple[int, ...]:
@@ -300,6 +306,28 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
     def _zeros(self, feed: ModuleFeed, layer: int) -> Tensor:
         zero = torch.zeros((), dtype=self.structure.inputs[layer].dtype, device=self.device)
         return zero.expand(feed.shapes[layer])
+
+
+def configs_in(model: nn.Module) -> list[PreTrainedConfig]:
+    """Returns the configs of the transformers models within a module."""
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+
+
+@contextlib.contextmanager
+def _without_caches(configs: Sequence[PreTrainedConfig]) -> Iterator[None]:
+    """Turns `use_cache` off for one call, also where the user's own `forward` calls the model.
+
+    A cache of keys and values passes from block to block, and training never reads it.
+    """
+    caching = [config for config in configs if getattr(config, "use_cache", None) is True]
+    for config in caching:
+        config.use_cache = False
+    try:
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
 
 
 def _fit_within(shapes: list[list[int]], limits: list[list[int]]) -> bool:

@@ -16,7 +16,7 @@ from framework.model.module import ModuleBatch
 from framework.ops.torch_private import tree_leaves, tree_map_only
 from framework.sizes import round_up
 
-LABELS = "labels"
+LABELS, USE_CACHE = "labels", "use_cache"
 TOKEN_KEYS = {"input_ids", "attention_mask", LABELS}
 
 Count = Callable[[Any], float]  # of the labels
@@ -42,6 +42,12 @@ def rows_of(batch: Any) -> ModuleBatch:
     return rows
 
 
+def uncut_parts(rows: ModuleBatch) -> list[str]:
+    """Names the type of each part of a batch that may have a value for each row, but is no tensor."""
+    parts = tree_leaves((rows.args, rows.kwargs, rows.labels), is_leaf=_is_list_of_values)
+    return [type(part).__name__ for part in parts if isinstance(part, list | np.ndarray)]
+
+
 def digest(tensors: Iterable[Tensor]) -> int:
     """Returns a CRC-32 of the tensors' bytes, by which ranks check that they have the same values."""
     value = 0
@@ -56,12 +62,11 @@ class ModuleDealer:
 
     size: int
     count: Count | None
-    extra: Mapping[str, Any]  # keyword inputs that every call gets
+    extra: Mapping[str, Any]  # keyword inputs that every call gets, whatever the batch says
     own_loss: bool  # whether the model takes the labels itself
 
     def __call__(self, rows: ModuleBatch) -> list[ModuleBatch]:
-        parts = tree_leaves((rows.args, rows.kwargs, rows.labels), is_leaf=_is_list_of_values)
-        uncut = [type(part).__name__ for part in parts if isinstance(part, list | np.ndarray)]
+        uncut = uncut_parts(rows)
         require(
             not uncut or rows.size <= self.size,
             f"A batch's {''.join(uncut[:1])} must be a tensor, to be cut by rows",
@@ -71,7 +76,7 @@ class ModuleDealer:
     def ready(self, rows: ModuleBatch) -> ModuleBatch:
         """Gives a micro-batch its keyword inputs, and the number of terms that its loss is the mean of."""
         labels = {LABELS: rows.labels} if self.own_loss and rows.labels is not None else {}
-        return replace(rows, kwargs={**self.extra, **rows.kwargs, **labels}, targets=self._targets(rows))
+        return replace(rows, kwargs={**rows.kwargs, **self.extra, **labels}, targets=self._targets(rows))
 
     def _targets(self, rows: ModuleBatch) -> float:
         labels = rows.labels
@@ -87,7 +92,7 @@ class TokenDealer:
     """Checks a batch of tokens for a causal language model, pads it, and cuts it into micro-batches of `size` rows."""
 
     size: int
-    length: int  # of the example
+    length: int  # that memory is planned for
     multiple: int  # lengths are padded to one, so that compiled kernels see few shapes
     vocabulary: int
 
@@ -96,14 +101,9 @@ class TokenDealer:
         ids, labels = rows.kwargs["input_ids"].cpu(), rows.labels.cpu()
         mask = rows.kwargs.get("attention_mask", torch.ones_like(ids)).cpu()
         require(ids.shape == labels.shape == mask.shape, "input_ids, labels and attention_mask must have one shape")
-        require(
-            ids.shape[1] <= self.length,
-            f"A batch has rows of {ids.shape[1]} tokens, but memory is planned for the example's {self.length}. "
-            "Give the largest batch as the example.",
-        )
         known = torch.cat([ids.flatten(), labels[labels != IGNORE]])
         require(0 <= known.min() <= known.max() < self.vocabulary, f"Token ids must be from 0 to {self.vocabulary - 1}")
-        length = min(round_up(ids.shape[1], self.multiple), self.length)
+        length = min(round_up(ids.shape[1], self.multiple), max(self.length, ids.shape[1]))
         padding = 0, length - ids.shape[1]
         padded = pad(ids, padding), pad(labels, padding, value=IGNORE), pad(mask, padding).bool()
         splits = [tensor.split(self.size) for tensor in padded]
@@ -113,7 +113,7 @@ class TokenDealer:
 def is_tokens(rows: ModuleBatch) -> bool:
     """Whether a batch has `input_ids` and labels, and nothing else but an attention mask."""
     ids = rows.kwargs.get("input_ids")
-    known = not rows.args and rows.kwargs.keys() <= TOKEN_KEYS
+    known = not rows.args and rows.kwargs.keys() - {USE_CACHE} <= TOKEN_KEYS
     return known and isinstance(ids, Tensor) and ids.ndim == 2 and isinstance(rows.labels, Tensor)
 
 

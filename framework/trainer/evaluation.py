@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from framework.errors import HeadraceError
+from framework.errors import require
 from framework.model.chain import Chain
 from framework.model.module import LossFunction, ModuleChain
 from framework.trainer.metric import Measure
@@ -16,14 +16,21 @@ def evaluate(setup: Setup, batches: Iterable[Any], function: LossFunction | None
     """Returns the mean of the loss, or of `function`, over all the terms of all batches."""
     engine = setup.engine
     measure = Measure(function, setup.opened.metric_count) if function else None
+    require(
+        measure is None or isinstance(engine.chain, ModuleChain),
+        "The model's own loss is taken in chunks. Give the Trainer a `loss` to evaluate any other.",
+    )
     sums: list[list[float]] = []
     # Between batches the model rests, since the user's own code makes them, and may fork workers.
-    with setup.access.resting(), _observed(engine.chain, measure):
+    with setup.access.resting():
         for batch in batches:
             dealt = setup.deal(batch)
+            if not measure and _must_run_whole(setup, batch, dealt):
+                dealt = setup.deal(batch, all_rows=True)
             if measure:
                 dealt = [replace(rows, targets=measure.terms_of(rows)) for rows in dealt]
-            sums += _summed_losses(setup, batch, dealt, with_loss=measure is None)
+            with _observed(engine.chain, measure):
+                sums += _summed_losses(setup, dealt)
     if measure:
         with engine.world.together():
             measure.require_no_fault()
@@ -33,21 +40,25 @@ def evaluate(setup: Setup, batches: Iterable[Any], function: LossFunction | None
 
 def _observed(chain: Chain, measure: Measure | None) -> AbstractContextManager[None]:
     """Has the chain show its output to the user's function, if there is one, in place of taking the loss."""
-    if measure is None:
-        return nullcontext()
-    if not isinstance(chain, ModuleChain):
-        raise HeadraceError("The model's own loss is taken in chunks. Give the Trainer a `loss` to evaluate any other.")
-    return chain.observed_by(measure.add)
+    return chain.observed_by(measure.add) if measure and isinstance(chain, ModuleChain) else nullcontext()
 
 
-def _summed_losses(setup: Setup, batch: Any, dealt: Sequence[Any], with_loss: bool) -> list[list[float]]:
+def _must_run_whole(setup: Setup, batch: Any, dealt: Sequence[Any]) -> bool:
+    """Whether a batch that has been cut has rows that depend on each other. Where steps are cut too, it has not."""
+    if len(dealt) == 1 or setup.opened.limits.micro_batches > 1:
+        return False
+    with setup.access.driving():
+        with setup.engine.world.together():
+            in_parts = setup.opened.splitting.may_evaluate_in_parts(setup.model_inputs(batch))
+        return not all(setup.engine.world.gather(in_parts))
+
+
+def _summed_losses(setup: Setup, dealt: Sequence[Any]) -> list[list[float]]:
     """Runs one batch's micro-batches. Returns `Engine.evaluation_sums` for each run."""
     engine, split = setup.engine, len(dealt) > 1
     with setup.access.driving():
         with engine.world.together():
             setup.supervisor.before_run()
-            if with_loss and split and engine.settings.limits.micro_batches == 1:
-                setup.opened.splitting.require_evaluable(setup.model_inputs(batch))
         with setup.supervisor.watching():
             dealt = engine.objective.before_step(dealt, setup.passes)
             sums = [engine.evaluation_sums(run) for run in _runs(setup, dealt)]

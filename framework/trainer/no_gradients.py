@@ -10,10 +10,12 @@ from torch import Tensor
 
 from framework.errors import require
 from framework.model.batch import IGNORE
+from framework.model.module import ModuleBatch
 from framework.model.tokens import TokenChain
 from framework.objectives.outputs import Outputs
 from framework.objectives.sequences import REFERENCE
 from framework.trainer.batches import LABELS, TokenDealer
+from framework.trainer.opening import Dealer
 from framework.trainer.sequences import numbered, reference_of, tokens_of
 from framework.trainer.setup import Setup
 
@@ -61,10 +63,12 @@ def with_reference(setup: Setup, batch: Any) -> dict[str, Any]:
 
 def _as_tokens(setup: Setup, batch: Any) -> Sequence[Any]:
     """Cuts a batch of any rows, whatever groups the objective wants."""
-    dealer = setup.opened.dealer
-    assert isinstance(dealer, TokenDealer)
-    plain = TokenDealer(dealer.size, dealer.length, dealer.multiple, dealer.vocabulary)
-    return setup.deal(batch, lambda rows: plain(tokens_of(rows)))
+
+    def cut(dealer: Dealer, rows: ModuleBatch) -> Sequence[Any]:
+        assert isinstance(dealer, TokenDealer)
+        return TokenDealer(dealer.size, dealer.length, dealer.multiple, dealer.vocabulary)(tokens_of(rows))
+
+    return setup.deal(batch, cut=cut)
 
 
 @contextlib.contextmanager

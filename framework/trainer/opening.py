@@ -5,6 +5,7 @@ module becomes a `ModuleChain`. The trials in `checks/` refuse what would not ma
 """
 
 import contextlib
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from framework.errors import HeadraceError, require, require_choice, warn_once
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, Limits, usual_micro_batch_size
 from framework.model.chain import Chain
 from framework.model.hf.source import DTYPES
-from framework.model.module import LossFunction, ModuleBatch, ModuleChain, Task
+from framework.model.module import LossFunction, ModuleBatch, ModuleChain, Task, configs_in
 from framework.model.router import configured_coefficient
 from framework.model.tensors import in_mode
 from framework.model.tokens import TokenChain
@@ -36,7 +37,7 @@ from framework.objectives.user_loss import UserLoss
 from framework.ops.device import own_random_state
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
-from framework.trainer.batches import Count, ModuleDealer, TokenDealer, is_tokens
+from framework.trainer.batches import USE_CACHE, Count, ModuleDealer, TokenDealer, is_tokens
 from framework.trainer.borrowing.borrowed_model import listed_blocks
 from framework.trainer.checks.noisy import NoisyModel, differs, snapshots_of
 from framework.trainer.checks.own_loss import why_not_usual
@@ -106,14 +107,13 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
 
     The model's parameters must be on the meta device.
     """
-    whole_example, group = example, getattr(options.objective, "group_size", 1)
+    whole_example = example
     example = tokens_of(example) if isinstance(options.objective, SequenceObjective) else example
     rows = example.size
     plain = options.loss is None and options.count is None and options.blocks is None
     tokens = plain and _is_causal(model) and is_tokens(example)
     length = example.kwargs["input_ids"].shape[1] if tokens else 1
-    usual = usual_micro_batch_size(math.ceil(rows / group), length * group, world.depth, world.replicas)
-    size = min((options.micro_batch_size or usual) * group, rows)
+    size = micro_batch_size(rows, length, options, world)
     limits = Limits(math.ceil(rows / size), size, length)
     modes = {module: module.training for module in model.modules()}
     # It is tried in training mode, where it draws the most random numbers.
@@ -130,7 +130,7 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
         require_usable_hooks(model, opened.chain.structure.blocks)
         splitting.asked = options.micro_batch_size is not None
         splitting.study(example)
-        if size < rows and not _may_split(splitting, example, modes):
+        if size < rows and not may_split(splitting, example, modes):
             opened = _unsplit(opened, example)
         splitting.watch()
         if opened.limits.micro_batches > 1 or world.size > 1:
@@ -141,6 +141,13 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
         dealer(whole_example)  # which refuses one that does not suit the objective
         return replace(opened, objective=options.objective, dealer=dealer)
     return opened
+
+
+def micro_batch_size(rows: int, length: int, options: TrainerOptions, world: World) -> int:
+    """Returns how many of a batch's rows run at once, if it may be split."""
+    group = getattr(options.objective, "group_size", 1)
+    usual = usual_micro_batch_size(math.ceil(rows / group), length * group, world.depth, world.replicas)
+    return min((options.micro_batch_size or usual) * group, rows)
 
 
 def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World) -> Opened | None:
@@ -157,7 +164,7 @@ def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World
         warn_once(f"The model's loss is not the usual one over next tokens, so {consequence}.")
         return None
     require_causal(chain)
-    whole = ModuleDealer(limits.rows, LabelCount(first=1), {"use_cache": False, **_without_router(model)}, True)
+    whole = ModuleDealer(limits.rows, LabelCount(first=1), {USE_CACHE: False, **_without_router(model)}, True)
     noisy = NoisyModel(Task(model, _own_loss, options.dtype), whole, chain.structure.blocks, world.device)
     if noisy.scopes():
         require_self_contained(chain, Trial.on_tokens(model))
@@ -171,9 +178,11 @@ def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World
 def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits: Limits, world: World) -> Opened:
     """Opens any module as a `ModuleChain`, under the user's loss or the one that the model returns."""
     device = world.device
-    uncached = {"use_cache": False} if getattr(getattr(model, "config", None), "use_cache", False) else {}
-    dealer = ModuleDealer(limits.rows, options.count, uncached, own_loss=options.loss is None)
-    task = Task(model, options.loss or _own_loss, options.dtype, counts=options.count is None)
+    configs = configs_in(model)
+    dealer = ModuleDealer(
+        limits.rows, options.count, _uncached(model, example, bool(configs)), own_loss=options.loss is None
+    )
+    task = Task(model, options.loss or _own_loss, options.dtype, counts=options.count is None, configs=configs)
     pair = _pair(example)
     trial = task.trial(dealer.ready(pair), device)
     path = "" if options.blocks is None and isinstance(model, nn.Sequential) else options.blocks
@@ -189,7 +198,7 @@ def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits
     return Opened(chain, UserLoss(), dealer, limits, splitting, set(), unweighted)
 
 
-def _may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module, bool]) -> bool:
+def may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module, bool]) -> bool:
     """Whether to cut batches into micro-batches.
 
     A split that would change the result is refused if the user asked for it, and otherwise not made.
@@ -258,10 +267,22 @@ def _pair(example: ModuleBatch) -> ModuleBatch:
     return example.taken([0, example.size - 1])
 
 
+def _uncached(model: nn.Module, example: ModuleBatch, has_transformers: bool) -> dict[str, bool]:
+    """Returns the keyword input that turns the model's cache off, if it has one and takes that."""
+    by_default = _takes(model, USE_CACHE) and getattr(getattr(model, "config", None), USE_CACHE, False)
+    return {USE_CACHE: False} if by_default or (has_transformers and USE_CACHE in example.kwargs) else {}
+
+
+def _takes(model: nn.Module, keyword: str) -> bool:
+    parameters = inspect.signature(model.forward).parameters
+    return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
 def _trial_with_labels(model: Any) -> Trial:
     """Returns a trial that passes labels, which a user's own `forward` may need. It ends at the first block."""
     ids = torch.ones(2, 5, dtype=torch.int64)
-    return Trial(lambda: model(input_ids=ids, labels=ids, attention_mask=ids), ids.device)
+    mask = {"attention_mask": ids} if _takes(model, "attention_mask") else {}
+    return Trial(lambda: model(input_ids=ids, labels=ids, **mask), ids.device)
 
 
 def _without_router(model: Any) -> dict[str, bool]:

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from framework.checkpoint.card import ModelCard
 from framework.checkpoint.directory import (
     CHECKPOINTS,
     Checkpoint,
@@ -34,8 +36,8 @@ log = logging.getLogger(__name__)
 _Described = dict[str, dict[str, Any]]  # for each parameter and key of its state, a plain value or a tensor's form
 
 
-def save(engine: Engine, folder: Path, borrowed: BorrowedModel) -> Path:
-    """Adds a checkpoint to the folder."""
+def save(engine: Engine, folder: Path, borrowed: BorrowedModel, card: ModelCard) -> Path:
+    """Adds a checkpoint to the folder. The card is for `headrace export`."""
     world, model = engine.world, borrowed.model
     pieces, counts = engine.state_to_save(frozen=True)
     with world.together():
@@ -51,7 +53,7 @@ def save(engine: Engine, folder: Path, borrowed: BorrowedModel) -> Path:
     pieces |= _pieces(states)
     contents = None if borrowed.packings else _exportable(model)
     if contents:
-        source["model_class"] = library_class(model)
+        source |= {"model_class": library_class(model), "card": asdict(card)}
     if contents and world.rank == 0:
         unreached = borrowed.outside(engine.chain.parameters)
         pieces |= {key_of(name, WEIGHTS): Piece(0, weight.contiguous()) for name, weight in unreached.items()}

@@ -81,6 +81,7 @@ class BatchPasses:
     engine: Engine
     multiple: int  # that lengths are padded to
     began_as_base: bool  # whether the model without its adapters is the one that training began from
+    length: int  # of the example
 
     def log_probs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         return self.engine.find(batches, _FINDER)
@@ -100,7 +101,9 @@ class BatchPasses:
         rows = [row for batch in batches for row in _rows_of(batch)]
         limits: Limits = self.engine.settings.limits
         partners = [rows[partner_of(number, len(rows), len(rows))] for number in range(len(rows))]
-        mixed = [joined(row, partner, limits.length) for row, partner in zip(rows, partners, strict=True)]
+        # Not the planned length, which grows, so that a batch is always given the rows that its reference was taken on.
+        length = max(min(self.length, limits.length), *(len(ids) for ids, _ in rows))
+        mixed = [joined(row, partner, length) for row, partner in zip(rows, partners, strict=True)]
         result = in_micro_batches(mixed, limits, self.multiple)
         known = [sequences_of(batch).values.get("mismatched_reference") for batch in batches]
         if known[0] is None:

@@ -4,17 +4,16 @@ import copy
 import functools
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from framework.checkpoint.model_files import Contents
 from framework.distributed.causes import Refusal
 from framework.distributed.world import World
 from framework.engine.builder import build_engine
@@ -23,7 +22,6 @@ from framework.engine.interrupts import uninterrupted
 from framework.engine.teacher import StreamedTeacher
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
-from framework.model.hf.conversion import as_stored
 from framework.model.hf.source import skeleton
 from framework.model.module import ModuleBatch
 from framework.model.tokens import TokenChain
@@ -34,15 +32,18 @@ from framework.ops.device import own_random_state
 from framework.optim.given import Given
 from framework.profiling.settings import Settings
 from framework.sizes import count_of
-from framework.trainer.batches import digest, rows_of
+from framework.trainer.batches import TokenDealer, digest, rows_of
 from framework.trainer.borrowing.access import Access
 from framework.trainer.borrowing.borrowed_model import BorrowedModel, without_shortcuts
-from framework.trainer.opening import Opened, TrainerOptions, open_chain
+from framework.trainer.growing import Growth
+from framework.trainer.opening import Dealer, Opened, TrainerOptions, open_chain
 from framework.trainer.process import entered
-from framework.trainer.sequences import BatchPasses, SequenceDealer, is_its_base, tokens_of
+from framework.trainer.sequences import BatchPasses, is_its_base, tokens_of
 from framework.trainer.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
+
+Cut = Callable[[Dealer, ModuleBatch], Sequence[Any]]  # cuts a batch otherwise than the dealer itself would
 
 
 @dataclass(frozen=True)
@@ -51,34 +52,54 @@ class Setup:
 
     engine: Engine
     borrowed: BorrowedModel
-    opened: Opened
+    growth: Growth
     access: Access
     supervisor: Supervisor
-    contents: Contents | None  # of an export, if the model is one of transformers'
+    options: TrainerOptions
     closing: ExitStack
-    began_as_base: bool = False
+    began_as_base: bool
+    example_length: int
+
+    @property
+    def opened(self) -> Opened:
+        return self.growth.opened
 
     @property
     def passes(self) -> BatchPasses:
-        return BatchPasses(self.engine, getattr(self.opened.dealer, "multiple", 1), self.began_as_base)
+        multiple = getattr(self.opened.dealer, "multiple", 1)
+        return BatchPasses(self.engine, multiple, self.began_as_base, self.example_length)
 
     def model_inputs(self, batch: Any) -> ModuleBatch:
         """Returns the batch without what only the objective reads."""
         rows = rows_of(batch)
-        return tokens_of(rows) if isinstance(self.opened.dealer, SequenceDealer) else rows
+        return tokens_of(rows) if isinstance(self.opened.dealer, TokenDealer) else rows
 
-    def deal(self, batch: Any, dealer: Callable[[ModuleBatch], Sequence[Any]] | None = None) -> Sequence[Any]:
-        """Cuts a batch into micro-batches, and refuses it unless every rank has the same."""
-        world = self.engine.world
+    def deal(self, batch: Any, all_rows: bool = False, cut: Cut | None = None) -> Sequence[Any]:
+        """Cuts a batch into micro-batches, and refuses it unless every rank has the same.
+
+        If it outgrows the plan, it gets a new one. `all_rows` says that its micro-batches must fit in one step.
+        """
+        world, cut = self.engine.world, cut or (lambda dealer, rows: dealer(rows))
         with world.together():
-            rows = rows_of(batch)
-            micro_batches = (dealer or self.opened.dealer)(rows)
+            rows, dealer = rows_of(batch), self.opened.dealer
+            # A batch that is to be refused must not cost a plan. With more rows, it may yet run whole.
+            size = max(rows.size, dealer.size) if all_rows and self.opened.limits.micro_batches == 1 else dealer.size
+            micro_batches = cut(replace(dealer, size=size), rows)
         world.require_same(
-            digest(rows.tensors) if world.size > 1 else 0,
+            ([list(tensor.shape) for tensor in rows.tensors], digest(rows.tensors)) if world.size > 1 else 0,
             "The ranks were given different batches, but each needs the whole of the same one. Seed them alike, and "
             "use no DistributedSampler.",
         )
-        return micro_batches
+        inputs = self.model_inputs(batch)
+        if self.growth.is_outgrown_by(inputs, all_rows):
+            with uninterrupted(), self.access.driving():
+                with world.together():
+                    self.supervisor.before_run()
+                self.growth.grow(inputs, all_rows)
+        elif size == dealer.size:
+            return micro_batches
+        with world.together():
+            return cut(self.opened.dealer, rows)
 
 
 def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBatch, options: TrainerOptions) -> Setup:
@@ -103,9 +124,10 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
                     chain.casts = use_fp8(chain.blocks, world.device.type == "cuda", chain.compiled)
             settings = _settings(opened, options, world)
             with own_random_state(world.device):
-                objective = opened.objective
+                objective, teachers = opened.objective, []
                 if isinstance(options.objective, Distill):
-                    objective, settings = _with_teacher(options.objective, chain, world, settings, stack)
+                    objective, settings, teacher = _with_teacher(options.objective, chain, world, settings, stack)
+                    teachers.append(teacher)
                 engine = build_engine(chain, objective, borrowed.first_weights, world, settings, given)
                 stack.callback(engine.close)
         chain.replay.lasting = True
@@ -113,10 +135,10 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
         stack.push(functools.partial(_give_back, engine, borrowed, access, last))
         for optimizer in given.fused:
             stack.enter_context(optimizer.register_state_dict_pre_hook(_warn_of_moments))
-        exports = isinstance(model, transformers.PreTrainedModel) and not borrowed.packings
-        contents = Contents(model, untrained=functools.partial(_unreached, chain, borrowed)) if exports else None
         supervisor = Supervisor(engine, borrowed, access, opened)
-        return Setup(engine, borrowed, opened, access, supervisor, contents, stack.pop_all(), began_as_base)
+        growth = Growth([*teachers, engine], opened, example, options)
+        parts = engine, borrowed, growth, access, supervisor, options
+        return Setup(*parts, stack.pop_all(), began_as_base, opened.limits.length)
 
 
 def _settings(opened: Opened, options: TrainerOptions, world: World) -> Settings:
@@ -129,7 +151,7 @@ def _settings(opened: Opened, options: TrainerOptions, world: World) -> Settings
 
 def _with_teacher(
     distill: Distill, student: Chain, world: World, settings: Settings, stack: ExitStack
-) -> tuple[Objective, Settings]:
+) -> tuple[Objective, Settings, Engine]:
     """Loads a copy of the teacher's weights onto an engine of its own, which `stack` closes."""
     assert isinstance(student, TokenChain)
     with world.together():
@@ -146,7 +168,7 @@ def _with_teacher(
         teacher = StreamedTeacher(chain)
         objective = Distillation(teacher, student.compiled, distill.temperature, distill.sft_weight)
     loaded = teacher.loaded(lambda names: [(name, values[name]) for name in names], student, world, settings)
-    return objective, stack.enter_context(loaded)
+    return objective, stack.enter_context(loaded), teacher.engine
 
 
 def _warn_of_moments(optimizer: Optimizer) -> None:
@@ -194,9 +216,3 @@ def _give_back(
             # Of those that a checkpoint leaves out, only the user's own code changes any for good.
             if name in borrowed.tensors and name in engine.chain.replay.changed:
                 borrowed.give_back(name, buffer.to("cpu", copy=True))
-
-
-def _unreached(chain: Chain, borrowed: BorrowedModel) -> Iterator[tuple[str, Tensor]]:
-    """Yields the parameters outside the chain under their stored names, for an export."""
-    others = borrowed.outside(chain.parameters)
-    yield from as_stored(chain.model, others).items() if others else ()

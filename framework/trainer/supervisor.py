@@ -41,7 +41,6 @@ class Supervisor:
         self._chain = engine.chain
         self._splitting = opened.splitting
         self._hooks = StepHooks(engine.given.optimizers)
-        self._split = engine.settings.limits.micro_batches > 1
         self._known = set(opened.known)  # the graphs of the loss and the changed state that trials have covered
         self._trials = 0
         self._rows: ModuleBatch | None = None  # of the step that is running
@@ -83,9 +82,10 @@ class Supervisor:
 
     def review(self) -> None:
         """Checks a step after its backward pass. If the loss or the model did something new, the trials run again."""
-        effects = self.review_run(self._split)
+        split = self._engine.settings.limits.micro_batches > 1
+        effects = self.review_run(split)
         new = (effects.graphs | effects.written) - self._known
-        if new and (self._split or self._engine.world.size > 1) and self._trials < _MOST_TRIALS:
+        if new and (split or self._engine.world.size > 1) and self._trials < _MOST_TRIALS:
             assert self._rows is not None
             with self._engine.world.together():
                 self._splitting.require_still_possible(self._rows)

@@ -24,6 +24,7 @@ from framework.plan.schedules import Schedule, ScheduleConfig
 from framework.trainer import no_gradients, saving
 from framework.trainer.batches import Count, rows_of
 from framework.trainer.evaluation import evaluate
+from framework.trainer.exporting import card_of, export_model
 from framework.trainer.opening import TrainerOptions
 from framework.trainer.setup import set_up
 
@@ -33,8 +34,8 @@ Folder = str | os.PathLike[str]
 class Trainer:
     """Trains a module whose layers stream from host memory. It has the module's weights until `close`.
 
-    Under torchrun, every rank makes the same calls with the same batches. Memory is planned for `example`, so that is
-    the largest batch: a dict of keyword inputs and `labels`, or a tuple of inputs and then labels.
+    Under torchrun, every rank makes the same calls with the same batches. A batch is a dict of keyword inputs and
+    `labels`, or a tuple of inputs and then labels. Memory is planned for `example`, and again for any larger batch.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ class Trainer:
         if engine.given and lr is not None:
             engine.given.set_lr(lr)
         with uninterrupted():
-            batches = setup.deal(batch)
+            batches = setup.deal(batch, all_rows=True)
             with setup.access.driving():
                 setup.supervisor.before_step(setup.model_inputs(batch), batches)
                 with setup.supervisor.watching():
@@ -149,23 +150,21 @@ class Trainer:
     def save(self, folder: Folder) -> Path:
         """Adds a checkpoint of the weights and the optimizer's state, and returns its path."""
         with self._driving() as engine:
-            return saving.save(engine, Path(folder).expanduser(), self._setup.borrowed)
+            return saving.save(engine, Path(folder).expanduser(), self._setup.borrowed, card_of(self._setup))
 
     def load(self, folder: Folder) -> None:
         """Resumes from a checkpoint, or from the newest whole one in a folder. Any layout may have saved it."""
         with self._driving() as engine:
             saving.load(engine, Path(folder).expanduser(), self._setup.borrowed)
 
-    def export(self, folder: Folder) -> None:
-        """Writes a transformers model as a Hugging Face folder, a layer at a time."""
-        contents = self._setup.contents
-        with self._driving() as engine:
-            require(
-                not self._setup.borrowed.packings,
-                "A 4-bit model is not exported. Call its save_pretrained inside `with trainer.weights():`.",
-            )
-            require(contents, "Only a transformers model is exported. For any other, use `state_dict` or `close`.")
-            engine.export(Path(folder).expanduser(), contents)
+    def export(self, folder: Folder, *, merge: bool = False, overwrite: bool = False, tokenizer: Any = None) -> None:
+        """Writes a transformers model as a Hugging Face folder, a layer at a time, or a peft model's adapter.
+
+        With `merge`, a peft model is written whole, with its adapter merged in. With `overwrite`, an earlier export in
+        that folder is replaced, and nothing else is.
+        """
+        with self._driving():
+            export_model(self._setup, Path(folder).expanduser(), merge, overwrite, tokenizer)
 
     def close(self) -> None:
         """Gives the module its trained weights, and returns all memory and threads."""

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
 from framework import HeadraceError, Trainer
@@ -173,7 +174,10 @@ def test_the_model_is_an_ordinary_one_inside_weights_and_after_close(device, tmp
             model.train().save_pretrained(tmp_path)
         assert trainer.evaluate([batch]) == pytest.approx(edited, rel=2e-4)
         with pytest.raises(HeadraceError, match=r"4-bit model is not exported.*save_pretrained"):
-            trainer.export(tmp_path)
+            trainer.export(tmp_path / "merged", merge=True)
+        trainer.export(tmp_path / "adapter")
+        ours, theirs = (load_file(at / "adapter_model.safetensors") for at in (tmp_path / "adapter", tmp_path))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert layer.weight is weight and type(weight) is bnb.nn.Params4bit
     assert weight.quant_state is state is layer.quant_state and vars(layer) == attributes
     (loss := model(**batch).loss).backward()

@@ -199,17 +199,6 @@ def test_a_refusal_leaves_the_model_as_it_was(changes, message):
     assert same(model.state_dict(), case.model().state_dict())
 
 
-@pytest.mark.parametrize("name", ["convolutional", "language"])
-def test_a_batch_beyond_the_example_is_refused_and_training_goes_on(name):
-    case = CASES[name]
-    with open_trainer(CPU, case, model := case.model(), adamw(model)) as trainer:
-        for batch in (case.batch(8, -2), case.batch(20, 0)):
-            with pytest.raises(HeadraceError, match="largest batch as the example"):
-                trainer.step(batch)
-        assert not trainer.step(case.batch(8, 0)).skipped
-        assert trainer.steps == 1
-
-
 def step_on_own_batch(world):
     with open_trainer(world, SEQUENTIAL, model := SEQUENTIAL.model(), adamw(model)) as trainer:
         with pytest.raises(HeadraceError, match="different batches"):

@@ -171,10 +171,11 @@ def test_by_default_two_ranks_keep_coupled_rows_together(on_ranks, device, name,
 
 def test_coupled_rows_are_not_evaluated_in_parts():
     loop = COUPLED["halves"]
+    plain, (inputs, labels) = loop.start(), batch_of(0, rows=16)
+    wanted = loop.loss(plain, plain.model(inputs), labels).item()
     with loop.open(CPU, loop.start()) as trainer:
         assert trainer.evaluate([batch_of(0)]) > 0
-        with pytest.raises(HeadraceError, match="at most 8 rows"):
-            trainer.evaluate([batch_of(0, rows=16)])
+        assert trainer.evaluate([(inputs, labels)]) == pytest.approx(wanted, rel=1e-5)
 
 
 class Auxiliary(Block):

@@ -56,7 +56,8 @@ class Access:
         self._gradients: StepGradients | None = None
         self._driven = False
         self._open: Substitution | None = None  # of the user's own buffers
-        self._refusals = contextlib.ExitStack()
+        self._guards = contextlib.ExitStack()  # of a model that is not open
+        self._refusals = contextlib.ExitStack()  # among those
         self._own = Substitution(self._model, borrowed.by_alias([*borrowed.parameters, *self._distant]))
         self._own.swap()
         self._release()
@@ -131,6 +132,15 @@ class Access:
             for name, weight in self._weights.items():
                 guard(weight, self._handlers[name])
 
+    @contextlib.contextmanager
+    def unrefused(self) -> Iterator[None]:
+        """Lets a driven model be copied, and asked for its state dict, whose tensors then have no values."""
+        self._refusals.close()
+        try:
+            yield
+        finally:
+            self._refuse_whole_model()
+
     def close(self, outer: contextlib.ExitStack) -> Collection[str]:
         """Leaves the model driven and unguarded. Returns the parameters that have their values already.
 
@@ -139,7 +149,7 @@ class Access:
         outer.enter_context(self.tree.as_opened())
         if self._open is not None:
             self._shut()
-        self._refusals.close()
+        self._guards.close()
         for tensor in self._borrowed.tensors.values():
             unguard(tensor)
         self._unguard_views()
@@ -174,7 +184,7 @@ class Access:
         for name, buffer in self._buffers.items():
             unguard(buffer)
             self._borrowed.give_back(name, values[name])
-        self._refusals.close()
+        self._guards.close()
         self._open = Substitution(self._model, self._borrowed.by_alias(self._buffers))
         self._open.swap()
 
@@ -281,11 +291,15 @@ class Access:
         return self._buffers[name] if only_gradient else self._model.get_buffer(name)
 
     def _guard_model(self) -> None:
-        """Guards the buffers, and refuses what needs the whole model: calling, copying, saving or loading it."""
         for name, buffer in self._buffers.items():
             guard(buffer, functools.partial(self._use_buffer, name))
+        self._guards.enter_context(without_shortcuts(self._model))
+        self._guards.enter_context(self._refusals)
+        self._refuse_whole_model()
+
+    def _refuse_whole_model(self) -> None:
+        """Refuses what needs the whole model: calling, copying, saving or loading it."""
         stack = self._refusals
-        stack.enter_context(without_shortcuts(self._model))
         stack.enter_context(self._model.register_forward_pre_hook(lambda *_: None if self._driven else _refuse()))
         for module in self._model.modules():
             stack.enter_context(module.register_state_dict_pre_hook(_refuse))

@@ -54,7 +54,8 @@ class BorrowedModel:
         self.aliases = aliases(model)
         require(model not in _borrowed_models, "Another Trainer has this model's weights. Close that one first.")
         require_streamable(model)
-        self._stored = list(model.state_dict())
+        _require_no_adapted_parameters(model)
+        self.stored = list(model.state_dict())  # the keys of its state dict
         for name, tensor in self.tensors.items():
             empty = tensor.is_meta or nn.parameter.is_lazy(tensor)
             require(not empty, f"{name} has no values yet. Give a model that is in host memory.")
@@ -158,7 +159,7 @@ class BorrowedModel:
             parts = state.as_dict(packed=True)
             scales |= {f"{alias}.{key}": part for alias in self.aliases[name] for key, part in parts.items()}
         by_alias = scales | {alias: values[name] for name, group in self.aliases.items() for alias in group}
-        return {key: by_alias[key] for key in self._stored if key in by_alias}
+        return {key: by_alias[key] for key in self.stored if key in by_alias}
 
     def _give_back_packed(self, name: str, packed: Tensor) -> None:
         weight: Any = self.tensors[name]
@@ -189,6 +190,16 @@ def require_no_gradient_hooks(tensors: Mapping[str, Tensor]) -> None:
                 f"{name} has a gradient hook, which would never run. Remove it, and read or edit `.grad` in a hook "
                 "from the optimizer's register_step_pre_hook."
             )
+
+
+def _require_no_adapted_parameters(model: nn.Module) -> None:
+    """Refuses peft's adapters on bare parameters, for which it replaces the parameter during every call."""
+    for name, module in model.named_modules():
+        require(
+            not (type(module).__name__ == "ParamWrapper" and type(module).__module__.startswith("peft.")),
+            f"peft's target_parameters replace a weight of {name} in every call, so it cannot be streamed. Adapt "
+            "only linear layers, or train the experts' adapters on the command line, with lora.experts=true.",
+        )
 
 
 def _span(tensor: Tensor) -> range:
@@ -238,6 +249,9 @@ def without_shortcuts(model: nn.Module) -> Iterator[None]:
                 override(module, "use_nested_tensor", False)
             if vars(module).get("gradient_checkpointing") is True:  # the placement settles what is recomputed
                 override(module, "gradient_checkpointing", False)
+            # With the `kernels` package, `train` would choose kernels anew, for the device of a weight that is away.
+            if vars(module).get("_use_kernels") is True:
+                override(module, "_use_kernels", False)
         for layer in four_bit_layers(model).values():
             for key, value in streaming_attributes(layer).items():
                 override(layer, key, value)

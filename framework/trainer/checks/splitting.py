@@ -34,7 +34,7 @@ class Splitting:
     ranks: int
     asked: bool = False  # whether the user chose that size
     state: CarriedState = field(default_factory=CarriedState)
-    _evaluation_is_tried: bool = False
+    _evaluable_size: int = 0  # of the parts that an evaluation has been found to allow
 
     def study(self, rows: ModuleBatch) -> None:
         """Finds the state that the model carries, and refuses what no layout could train."""
@@ -119,19 +119,14 @@ class Splitting:
         self.watch()
         self.count_once_a_step()
 
-    def require_evaluable(self, rows: ModuleBatch) -> None:
-        """Refuses to evaluate a batch in parts if its rows depend on each other.
+    def may_evaluate_in_parts(self, rows: ModuleBatch) -> bool:
+        """Whether a batch's rows are independent in evaluation mode.
 
         It is for a Trainer whose steps split nothing, and so never tried this. One pass settles it.
         """
-        if not self._evaluation_is_tried:
-            evidence = self._coupling(rows, training=False)
-            require(
-                not evidence,
-                f"A batch of {rows.size} rows cannot be evaluated in parts, since its rows depend on each other: "
-                f"{evidence}. Give batches of at most {self.size} rows.",
-            )
-            self._evaluation_is_tried = True
+        if self._evaluable_size != self.size and not self._coupling(rows, training=False):
+            self._evaluable_size = self.size
+        return self._evaluable_size == self.size
 
     def _has_other_buffers(self) -> bool:
         """Whether the model has saved buffers other than batch norm's.
