@@ -1,7 +1,7 @@
 """Translates what is Axolotl's own, as of its release 0.21."""
 
 from framework.errors import require
-from framework.importing import training, tuning
+from framework.importing import sources, training, tuning
 from framework.importing.axolotl_data import carry_data
 from framework.importing.draft import Draft
 
@@ -57,11 +57,11 @@ def _model(draft: Draft) -> None:
     if theirs.take("reinit_weights", bool):
         draft.set("model.init", "random", "reinit_weights")
     special = theirs.within("special_tokens")
-    if tokens := [*theirs.names("tokens"), *special.names("additional_special_tokens")]:
-        draft.set("model.add_tokens", tokens, "tokens, additional_special_tokens")
+    sources.add_tokens(draft, theirs.names("tokens"), "tokens")
+    sources.add_tokens(draft, special.names("additional_special_tokens"), "additional_special_tokens")
     special.needless("pad_token", "Headrace sizes and pads micro-batches itself.")
     special.lost("bos_token unk_token", "The tokenizer keeps its own.")
-    special.lost("eos_token", "Replies end as the chat template ends them, and texts with the tokenizer's own EOS.")
+    special.lost("eos_token", sources.ON_ANOTHER_EOS)
     theirs.needless("eot_tokens", "The token that ends a turn is found from the chat template.")
 
 

@@ -58,8 +58,8 @@ def _model(draft: Draft) -> None:
     draft.carry("moe_aux_loss_coef", float)
     if theirs.take("train_from_scratch", bool):
         draft.set("model.init", "random", "train_from_scratch")
-    if tokens := [*theirs.names("add_tokens"), *theirs.names("add_special_tokens")]:
-        draft.set("model.add_tokens", tokens, "add_tokens, add_special_tokens")
+    for key in ("add_tokens", "add_special_tokens"):
+        sources.add_tokens(draft, theirs.names(key), key)
     theirs.needless("resize_vocab", "The embeddings grow when model.add_tokens needs it.")
     theirs.lost("rope_scaling", "Its factor depends on the model. Give it in model.config.rope_parameters.")
 

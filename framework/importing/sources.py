@@ -1,7 +1,7 @@
 """Builds the entries of `data.train` and `data.eval`, and chooses the chat template."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from framework.errors import require
@@ -18,8 +18,13 @@ ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
 }
 MESSAGE_FIELDS = {"role": ("role", "from"), "content": ("content", "value")}
+ON_ANOTHER_EOS = (
+    "Replies end as the chat template ends them, and texts with the tokenizer's own EOS. If the template writes this "
+    "token and the tokenizer lacks it, put it in model.add_tokens."
+)
 _LOADERS = ("json", "csv", "parquet", "arrow", "text")  # a path that only tells `datasets` the files' format
 _SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".gz")
+_CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _CHATML = (
     "{% for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\\n' ~ turn.content ~ '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
@@ -99,12 +104,20 @@ def carry_named_template(draft: Draft, owner: Keys, key: str) -> None:
     name = owner.take(key, str, "tokenizer_default")
     if name == "chatml":
         draft.template = _CHATML
+        add_tokens(draft, _CHATML_TOKENS, "ChatML's marks")
     elif name != "tokenizer_default":
         owner.differs(
             key,
             f"Chats take the tokenizer's own template, and not {draft.title}'s {name}. `headrace data` shows the "
             "result. For a base model with none, name its instruct model in data.chat_template.",
         )
+
+
+def add_tokens(draft: Draft, tokens: Sequence[str], origin: str) -> None:
+    """Adds those of the tokens to `model.add_tokens` that it lacks."""
+    earlier, key = draft.settings.get("model.add_tokens", []), "model.add_tokens"
+    if new := [token for token in dict.fromkeys(tokens) if token not in earlier]:
+        draft.set(key, [*earlier, *new], f"{draft.origins[key]}, {origin}" if earlier else origin)
 
 
 def check_names(owner: Keys, key: str, names: list[str], known: tuple[str, ...]) -> None:

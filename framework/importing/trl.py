@@ -75,7 +75,7 @@ def _model(draft: Draft) -> None:
     for key, bits in (("load_in_4bit", 4), ("load_in_8bit", 8)):
         if theirs.values.get(key) and theirs.take(key, bool):
             tuning.carry_quantization(draft, key, bits, theirs.take("bnb_4bit_quant_type", str, "nf4"))
-    theirs.lost("eos_token", "Replies end as the chat template ends them, and texts with the tokenizer's own EOS.")
+    theirs.lost("eos_token", sources.ON_ANOTHER_EOS)
 
 
 def _objective(draft: Draft, name: str) -> None:

@@ -120,3 +120,12 @@ def test_the_manuals_first_command_writes_the_recipe_that_it_shows():
     Path("examples").symlink_to(ROOT / "examples")
     run(command.splitlines()[0].removeprefix("headrace import "))
     assert shown in Path("recipe.yaml").read_text()
+
+
+def test_chatml_renders_as_chatml():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = convert(save(LLAMA_FACTORY, "template: chatml")).template
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Hi"}], tokenize=False, add_generation_prompt=True
+    )
+    assert text == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"

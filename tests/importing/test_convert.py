@@ -180,6 +180,7 @@ CASES = [
         "model.add_tokens: [<a>], model.config: {rope_theta: 5}",
         "special_tokens.eos_token",
     ),
+    ("axolotl", "chat_template: chatml, tokens: [<|im_end|>]", "model.add_tokens: [<|im_end|>, <|im_start|>]", ""),
     ("axolotl", "wandb_project: p, wandb_name: n", "report.to: [wandb], report.project: p, report.name: n", ""),
     ("axolotl", "wandb_project: null, wandb_name: n", "report.to: null, report.name: null", ""),
     ("axolotl", "rl: orpo, orpo_alpha: 0.3", "objective.name: orpo, objective.beta: 0.3", ""),
