@@ -41,7 +41,7 @@ _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 def main(words: Sequence[str]) -> None:
     """Runs the command. It ends at the end of the input, at Ctrl-C, or when the output's reader has gone."""
-    arguments = _parser().parse_job(words)
+    arguments = _parser().parse_intermixed_args(words)
     require(arguments.max_new_tokens > 0, f"--max-new-tokens is {arguments.max_new_tokens}, but must be above 0")
     require(0 <= arguments.temperature < math.inf, f"--temperature is {arguments.temperature}, but must be 0 or more")
     try:

@@ -134,6 +134,7 @@ def test_a_run_on_text_continues_its_prompts_and_stops_at_its_stop_tokens(tmp_pa
     assert {answer.stopped for answer in answers} == {True, False}
 
 
+@pytest.mark.slow
 def test_packed_weights_on_disk_and_a_cache_on_the_host_change_no_answer(device, tmp_path):
     words = [
         *job_words(tmp_path, hidden_size=64, intermediate_size=64, head_dim=16),
