@@ -38,5 +38,8 @@ def convert(
         require("model.path" in draft.settings, "The recipe names no model")
     except HeadraceError as error:
         raise HeadraceError(f"Cannot import {file}: {error}") from error
+    if draft.has_adapters and "model.add_tokens" in draft.settings:
+        reason = "Their rows train beside the adapters, even those of a token that the model has already."
+        draft.theirs.differs("model.add_tokens", reason)
     draft.theirs.finish()
     return draft

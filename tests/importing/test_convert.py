@@ -220,7 +220,7 @@ CASES = [
         "factory",
         "lora_target: 'q_proj, v_proj', additional_target: lm_head, quantization_bit: 4, add_tokens: '<a>,<b>'",
         "lora.targets: [q_proj, v_proj], lora.train: [lm_head], model.quantize: nf4, model.add_tokens: [<a>, <b>]",
-        "",
+        "model.add_tokens",
     ),
     ("factory", "adapter_name_or_path: a, create_new_adapter: true", "lora.adapter: null", "adapter_name_or_path"),
     ("factory", "stage: dpo, pref_loss: simpo", "objective.name: simpo, objective.beta: 0.1", ""),
