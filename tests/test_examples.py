@@ -57,6 +57,13 @@ def test_lora_changes_only_its_targets(run, base):
     assert json.loads((folder / "adapter/adapter_config.json").read_text())["r"] == 16
 
 
+def test_the_assistants_recipe_mixes_samples_and_keeps_its_best(run, base):
+    toy = f"model.path={base} data.chat_template=null report.to=[] report.max_new_tokens=2 train.batch_size=16"
+    folder = run("assistant.yaml", f"{toy} train.epochs=2")
+    assert {"eval_loss/crafts", "eval_loss/chats", "samples"} < metrics(folder)[-1].keys()
+    assert json.loads((folder / "run.json").read_text())["best"] == 5
+
+
 def test_dpo_comes_to_prefer_the_chosen_replies_of_held_out_pairs(run, base):
     folder = run("dpo.yaml", f"model.path={base} optimizer.lr=1e-3 train.steps=3 train.eval_every=null")
     assert metrics(folder)[-1]["eval_accuracy"] > 0.8 and metrics(folder)[-1]["eval_margin"] > 0.1
@@ -68,7 +75,7 @@ def test_pretraining_packs_and_evaluates(run, tmp_path):
     toy = " ".join(f"model.shape.{word}" for word in f"{shape} bos_token_id=null".split())
     short = "data.seq_len=32 train.steps=3 train.batch_size=4 lr_schedule.warmup_steps=1"
     folder = run("pretrain.yaml", f"{toy} {short} model.tokenizer=bytes data.train={tmp_path / 'a.jsonl'}")
-    first, *_, last = metrics(folder)
+    _, first, *_, last = metrics(folder)
     assert first["tokens"] > 4 * 16 and last["eval_loss"] < first["loss"]
 
 

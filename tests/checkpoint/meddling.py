@@ -5,6 +5,7 @@ from unittest import mock
 
 from framework.checkpoint import export
 from framework.engine.engine import Engine
+from framework.job.evaluation.evaluator import Evaluator
 
 
 @contextlib.contextmanager
@@ -32,7 +33,7 @@ def during_export(action):
 
 
 def during_evaluation(action):
-    return _once(Engine, "evaluate", action)
+    return _once(Evaluator, "evaluate", action)
 
 
 def write(path, text="mine"):

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from framework.checkpoint.offline import export_checkpoint
-from framework.engine.engine import Engine
 from framework.errors import HeadraceError
+from framework.job.evaluation.evaluator import Evaluator
 from tests.checkpoint.meddling import after_step, contents_of, during_evaluation, during_export, write
 from tests.checkpoint.test_resume import RUN, STOP_AT_ONCE, flip, steps_saved
 from tests.support.launching import assert_same_tensors, base_job, metrics, run_here, run_on, stored
@@ -103,7 +103,7 @@ def test_a_model_that_was_replaced_is_not_reported_as_the_runs(words, undisturbe
 
 def test_an_attempt_that_failed_after_its_export_keeps_only_its_own(words, assert_trained, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "evaluate", lambda *_: 1 / 0)
+        patch.setattr(Evaluator, "evaluate", lambda *_: 1 / 0)
         for _ in range(2):
             with pytest.raises(ZeroDivisionError):
                 run_here(words)

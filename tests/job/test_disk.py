@@ -31,11 +31,13 @@ from tests.support.quantized import save_quantized
 
 CPU = torch.device("cpu")
 DEEP = Job("llama", {"num_hidden_layers": 9, "intermediate_size": 64}, lr=1e-2)
+# Uncompiled, since a process's second run may take other graphs than its first, which round differently.
+WORDS = ("lora.rank=4", "swap=prefetch", "train.compile=false")
 
 
 @pytest.fixture
 def words(tmp_path):
-    return saved(tmp_path, DEEP, "lora.rank=4", "swap=prefetch")
+    return saved(tmp_path, DEEP, *WORDS)
 
 
 @contextlib.contextmanager
@@ -100,7 +102,7 @@ def test_a_run_from_the_disk_has_the_same_bits(on_ranks, device, tmp_path, words
 @pytest.mark.parametrize("format", ["nf4-double", "fp4", "fp8", "int4", "mxfp4"])
 def test_a_published_checkpoint_from_the_disk_has_the_same_bits(on_ranks, device, tmp_path, format, ranks):
     job = Job("gpt_oss" if format == "mxfp4" else "llama", DEEP.changes | {"num_hidden_layers": 6}, lr=1e-2)
-    words = saved(tmp_path, job, "lora.rank=4", "swap=prefetch")
+    words = saved(tmp_path, job, *WORDS)
     save_quantized(job.model(), format, tmp_path / "base")
     on_ranks(ranks, device, run_on, words)
     on_ranks(ranks, device, run_from_disk, words, tmp_path)

@@ -92,7 +92,8 @@ def test_packing_changes_no_step_that_has_all_the_rows(device, tmp_path, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("case", "lora"), [("dpo", False), ("kto", True), ("distill", False)])
-def test_with_a_gpus_defaults(tmp_path, case, lora, warnings_logged):
+def test_with_a_gpus_defaults(tmp_path, case, lora, warnings_logged, monkeypatch):
+    monkeypatch.setattr("tests.support.preferences.LR", 3e-3)  # at the usual rate, each step multiplies bf16's rounding
     name, keys = CASES[case]
     more = ["train.precision=null", "train.compile=null", "swap=auto", "train.micro_batch_size=2"]
     more += [*(LORA if lora else ()), *([with_other(tmp_path, "teacher")] if name == "distill" else ())]
@@ -100,7 +101,7 @@ def test_with_a_gpus_defaults(tmp_path, case, lora, warnings_logged):
     wanted = train_plainly(name, keys, lora, other_model() if name == "distill" else None)
     for ours, theirs in zip(metrics(tmp_path / "run"), wanted, strict=True):
         keys = theirs.keys() & {"loss", "grad_norm", "eval_loss"}
-        assert {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys}, rel=0.05)
+        assert {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys}, rel=0.03)
     assert not [warning for warning in warnings_logged() if "gave up" in warning]
 
 

@@ -112,12 +112,13 @@ def test_a_score_reads_nothing_from_the_device(tmp_path, objective):
 
 
 @pytest.mark.parametrize("on", [slow("cpu"), pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_compiled_bf16_stays_close_to_plain_pytorch(tmp_path, on):
+def test_compiled_bf16_stays_close_to_plain_pytorch(tmp_path, on, monkeypatch):
+    monkeypatch.setattr("tests.support.scoring._LR", 3e-3)  # at the usual rate, each step multiplies bf16's rounding
     job = ScoringJob("reward")
     words = [*job.saved(tmp_path), "train.precision=bf16", "train.compile=true", "swap=auto"]
     steps = metrics(run_on(World(torch.device(on)), words))[:-1]
     lines, _ = job.train_plainly(tmp_path / "base")
-    for key, tolerance in (("loss", 0.03), ("grad_norm", 0.1)):
+    for key, tolerance in (("loss", 0.02), ("grad_norm", 0.07)):
         assert [step[key] for step in steps] == pytest.approx([line[key] for line in lines], rel=tolerance)
 
 

@@ -133,4 +133,4 @@ def job_words(folder, name, keys, *more):
         f"train.micro_batch_size=1 train.clip_norm={CLIP} optimizer.lr={LR} optimizer.eps=1e-4 optimizer.weight_decay=0"
     )
     own = [f"objective.{key}={value}" for key, value in keys.items()]
-    return [*words.split(), *([f"objective={name}"] if name else []), *own, *more]
+    return [*words.split(), "train.eval_first=false", *([f"objective={name}"] if name else []), *own, *more]

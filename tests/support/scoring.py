@@ -69,6 +69,7 @@ class ScoringJob:
             f"train.batch_size={_BATCH} train.micro_batch_size=2 train.clip_norm={_CLIP} train.seed=0 swap=prefetch "
             f"optimizer.lr={_LR} optimizer.betas=[0.9,0.95] optimizer.eps=1e-4 optimizer.weight_decay=0.1"
         ).split()
+        words.append("train.eval_first=false")
         words += [f"objective.center={self.center}"] if self.objective == "reward" else []
         return words + (["lora.rank=4", "lora.alpha=6"] if self.lora else [])
 
