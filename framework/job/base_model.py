@@ -77,7 +77,7 @@ def open_base(
     lender = lender_of(config.data.chat_template) if config.data.chat_template else None
     marks = marks_in_template(lender) if lender is not None else []
     if marks and (not began or ADD_TOKENS in began):
-        needed = _needed(config, model, tokenizer(), marks, may_read=began is not None)
+        needed = _needed(config, model, tokenizer(), lender, may_read=began is not None)
         config = replace(config, model=replace(config.model, add_tokens=[*config.model.add_tokens, *needed]))
     named, new, rows = [], [], 0
     if config.model.add_tokens:
@@ -110,16 +110,19 @@ def _going_on_from(saved: SavedAdapter, config: Config) -> Config:
     return replace(config, lora=lora, model=replace(model, tokenizer=saved.path) if takes_tokenizer else model)
 
 
-def _needed(config: Config, model: Any, tokenizer: Any, marks: Sequence[str], may_read: bool) -> list[str]:
+def _needed(config: Config, model: Any, tokenizer: Any, lender: Any, may_read: bool) -> list[str]:
     """Returns the borrowed template's tokens that the tokenizer lacks, or whose rows LoRA would leave untrained."""
     weights = [f"{path}.weight" for path in token_tables(model)]
     if any(matches(pattern, name) for pattern in config.train.freeze for name in weights):
         return []  # their rows could not train
+    marks = marks_in_template(lender)
     ids = {mark: token_id(tokenizer, mark) for mark in marks if mark not in config.model.add_tokens}
     lacking = [mark for mark, token in ids.items() if token is None or token >= _rows(model)]
     present = {mark: token for mark, token in ids.items() if token is not None and mark not in lacking}
     if config.objective.reference or config.objective.teacher:
         lacking = []  # the other model would have no rows for them
+    if str(tokenizer.chat_template).endswith(str(lender.chat_template)):  # an export may put a line before it
+        lacking = []  # the model has learned this template with those tokens in pieces
     untrained = []
     if present and may_read and config.lora.rank and config.model.pretrained:
         origin = Origin(config.model, model, None, 0, _CPU)

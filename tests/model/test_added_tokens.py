@@ -70,6 +70,8 @@ def test_a_run_goes_on_with_the_tokens_that_it_began_with(tmp_path, monkeypatch)
     for name, size in (("old", 257), ("run", 259)):
         run = run_here([*words, f"output_dir={tmp_path}/{name}", "train.steps=2"])
         assert len(TOKENIZER(run / "model")) == len(stored(run / "model")["model.embed_tokens.weight"]) == size
+    for word in (f"model.path={tmp_path}/old/model", f"lora.adapter={tmp_path}/old/adapter"):
+        assert open_base(compose([*words, word]), torch.float32, began={}).config.model.add_tokens == []
     with pytest.raises(HeadraceError, match=r"model\.add_tokens was \[\]"):
         run_here([*words, f"output_dir={tmp_path}/old", 'model.add_tokens=["<tool>"]'])
 

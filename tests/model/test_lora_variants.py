@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import peft
 import pytest
 import torch
+import transformers
 
 from framework.checkpoint.offline import export_checkpoint
 from framework.distributed.world import World
@@ -46,7 +47,7 @@ CASES = {
     ),
     "a target in full": Variant(keys=("lora.train=[down_proj]",), options={"modules_to_save": ["down_proj"]}),
 }
-QUICK = [("all at once", 2), ("spare rows", 1), ("tied head", 1), ("tokens without lora", 1)]
+QUICK = [("all at once", 2), ("spare rows", 1), ("tied head", 1)]
 GRID = [(name, ranks) for name in CASES for ranks in (1, 2)] + [("all at once", 4), ("grown", 4)]
 
 
@@ -153,6 +154,21 @@ def test_dpos_reference_is_the_model_as_it_began(tmp_path, key):
     named = run_here([*words, f"objective.reference={tmp_path}/base", f"output_dir={tmp_path}/named"])
     losses = [[line.get("loss") or line["eval_loss"] for line in metrics(run)] for run in (implied, named)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_whole_modules_leave_out_a_vision_tower(tmp_path):
+    words, sizes = Variant().words(tmp_path), {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    text = sizes | {"vocab_size": 131, "head_dim": 4, "num_attention_heads": 4}
+    vision = sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    base = transformers.Gemma3ForConditionalGeneration(config)
+    base.save_pretrained(tmp_path / "base")
+    run = run_here([*words, "lora.train=[*norm]"])
+    assert_exports_agree(run, base(IDS).logits)
+    assert all("language_model" in key for key in stored(run / "adapter"))
+    with pytest.raises(HeadraceError, match="names no module that runs on text"):
+        prepare(compose([*words, "lora.train=[vision_tower]"]), Target(False, 1, None))
 
 
 @pytest.mark.slow

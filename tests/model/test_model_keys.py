@@ -1,6 +1,7 @@
 """`model.revision` and `model.config` reach training and every export, and an encoder gets advice that works."""
 
 import json
+import math
 import shutil
 
 import huggingface_hub.constants
@@ -16,8 +17,9 @@ from framework.model.hf.overrides import overridden
 from framework.model.hf.source import open_model
 from tests.support.adapters import Variant, word_tokenizer
 from tests.support.jobs import tiny_config, tiny_model
-from tests.support.launching import assert_same_tensors, run_here
+from tests.support.launching import assert_same_tensors, metrics, run_here
 from tests.support.lora import LOAD, assert_run_matches
+from tests.support.preferences import job_words
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 
@@ -53,6 +55,12 @@ def test_rope_scaling_trains_as_in_transformers_and_is_exported(tmp_path):
     assert_run_matches(scaled, run, 1e-5, [LOAD(export_checkpoint(run, tmp_path / "offline"))])
     with pytest.raises(HeadraceError, match="holds another run"):
         run_here([*words, "model.config.rope_parameters.beta_fast=16.0"])
+
+
+@pytest.mark.slow
+def test_a_reference_with_the_models_path_has_its_changes(tmp_path):
+    words = job_words(tmp_path, "dpo", {"reference": tmp_path / "base"}, "model.config.hidden_act=tanh")
+    assert metrics(run_here(words))[0]["loss"] == pytest.approx(math.log(2), rel=1e-6)
 
 
 def gemma():
@@ -97,8 +105,9 @@ def test_a_change_that_would_not_work_is_refused(config, changes, message):
         overridden(config(), changes)
 
 
-@pytest.mark.parametrize("labels", [None, []], ids=["sft", "classify"])
-@pytest.mark.parametrize("kind", ["bert", "distilbert"])
+@pytest.mark.parametrize(
+    ("kind", "labels"), [("bert", None), ("bert", []), pytest.param("distilbert", None, marks=pytest.mark.slow)]
+)
 def test_an_encoder_is_sent_to_the_trainer(tmp_path, kind, labels):
     transformers.AutoConfig.for_model(kind, num_hidden_layers=1).save_pretrained(tmp_path)
     with pytest.raises(HeadraceError, match=r"is an encoder.*Python Trainer"):

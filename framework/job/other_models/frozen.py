@@ -1,6 +1,6 @@
 """Opens the model that `objective.reference` or `objective.teacher` names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from framework.data.batching.steps import Batching
@@ -33,14 +33,18 @@ class FrozenModel:
         named = f"objective.{key}={path}"
         quantize = config.objective.teacher_quantize
         model = ModelConfig(path, trust_remote_code=own.trust_remote_code, kernels=own.kernels, quantize=quantize)
+        if path == own.path:
+            model = replace(model, revision=own.revision, config=own.config)
         base = open_model(model, DTYPES[config.train.precision or ""]).requires_grad_(False)
-        refuse_adapter(path)
+        refuse_adapter(path, model.revision)
         refuse_other_head(base)
         origin = Origin(model, base, None, config.train.seed, student.device)
         chain = (chain_with_kernels if own.kernels else TokenChain)(base, student.device, student.compiled)
         require_causal(chain)
         chain.pack(origin.encodings)
-        _require_same_vocabulary(named, chain, student, pretrained_tokenizer(path, own.trust_remote_code), tokenizer)
+        _require_same_vocabulary(
+            named, chain, student, pretrained_tokenizer(path, own.trust_remote_code, model.revision), tokenizer
+        )
         longest = batching.longest or batching.length
         has_rotary_positions = getattr(base.config.get_text_config(), "rope_parameters", None)
         require(

@@ -89,6 +89,7 @@ def facts_of(model: FrozenModel) -> dict[str, Any]:
         "bundles": [(bundle.layout.names, bundle.layout.dtype, list(bundle.encodings)) for bundle in chain.bundles],
         "arithmetic": [origin.config.quantize, origin.config.kernels, chain.compiled, chain.device.type],
         **origin.additions(),
+        **({"lora": origin.adapter.config} if origin.adapter else {}),  # a first adapter's scale is not in its tensors
     }
 
 

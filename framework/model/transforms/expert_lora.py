@@ -53,7 +53,7 @@ def merged_experts(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[
 
 def peft_keys(model: nn.Module) -> dict[str, str]:
     """Returns the key that each of the experts' factors has in peft's file."""
-    adapted, keys = _adapted(dict(model.named_parameters())), {}
+    adapted, keys = _adapted(dict(model.named_parameters())), dict[str, str]()
     for name in adapted:
         path, _, own = name.rpartition(".")
         # peft wraps the module once for each weight, with the first weight innermost.

@@ -138,7 +138,7 @@ class Adapter:
 
     def write(self, trained: Mapping[str, Tensor], folder: Path) -> None:
         """Writes the adapters and their config into a folder, as `PeftModel.save_pretrained` would."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, keys in self._keys().items():
             # What is frozen is written too, as it was stored. peft would draw a missing factor anew.
             dtype = self.model.get_parameter(name).dtype
