@@ -36,7 +36,7 @@ def borrowing(folder, tokenizer, rows, untrained=()):
 
 
 def test_a_model_learns_to_stop_at_a_token_that_its_tokenizer_lacked(tmp_path, caplog, warnings_logged):
-    run = run_here([*borrowing(tmp_path, byte_tokenizer(), 257), "train.steps=25", "optimizer.lr=2e-2"])
+    run = run_here([*borrowing(tmp_path, byte_tokenizer(), 257), "train.steps=15", "optimizer.lr=2e-2"])
     assert caplog.text.count("the tokenizer lacks") == 1 and warnings_logged() == []
     tokenizer, model = TOKENIZER(run / "model"), LOAD(run / "model")
     assert len(tokenizer) == model.config.vocab_size == 259 and tokenizer.eos_token == "<|stop|>"

@@ -47,7 +47,7 @@ CASES = {
     ),
     "a target in full": Variant(keys=("lora.train=[down_proj]",), options={"modules_to_save": ["down_proj"]}),
 }
-QUICK = [("all at once", 2), ("spare rows", 1), ("tied head", 1)]
+QUICK = [("all at once", 2), ("spare rows", 1)]
 GRID = [(name, ranks) for name in CASES for ranks in (1, 2)] + [("all at once", 4), ("grown", 4)]
 
 

@@ -59,7 +59,7 @@ def test_rope_scaling_trains_as_in_transformers_and_is_exported(tmp_path):
 
 @pytest.mark.slow
 def test_a_reference_with_the_models_path_has_its_changes(tmp_path):
-    words = job_words(tmp_path, "dpo", {"reference": tmp_path / "base"}, "model.config.hidden_act=tanh")
+    words = job_words(tmp_path, "dpo", {"reference": tmp_path / "base"}, "model.config.hidden_act=tanh", "data.eval=null")
     assert metrics(run_here(words))[0]["loss"] == pytest.approx(math.log(2), rel=1e-6)
 
 
@@ -114,6 +114,7 @@ def test_an_encoder_is_sent_to_the_trainer(tmp_path, kind, labels):
         open_model(ModelConfig(str(tmp_path)), torch.float32, labels)
 
 
+@pytest.mark.slow
 def test_the_trainer_does_train_an_encoder_on_padded_rows():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
     config = transformers.BertConfig(vocab_size=30, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)

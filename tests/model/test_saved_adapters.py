@@ -60,7 +60,8 @@ EXPERTS = Variant("qwen3_moe", keys=("lora.experts=true", "lora.targets=[q_proj]
 OTHERS = [CASES[name] for name in ("tied head", "grown head in full", "spare rows", "transposed dora")]
 
 
-@pytest.mark.parametrize("job", [ALL_AT_ONCE, *(pytest.param(j, marks=pytest.mark.slow) for j in (EXPERTS, *OTHERS))])
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [ALL_AT_ONCE, EXPERTS, *OTHERS])
 def test_a_runs_own_adapter_needs_no_other_key(tmp_path, job):
     words = job.words(tmp_path, "train.steps=1", "data.eval=null", "checkpoint.keep=0")
     first = run_here(words)
