@@ -59,7 +59,9 @@ def test_rope_scaling_trains_as_in_transformers_and_is_exported(tmp_path):
 
 @pytest.mark.slow
 def test_a_reference_with_the_models_path_has_its_changes(tmp_path):
-    words = job_words(tmp_path, "dpo", {"reference": tmp_path / "base"}, "model.config.hidden_act=tanh", "data.eval=null")
+    words = job_words(
+        tmp_path, "dpo", {"reference": tmp_path / "base"}, "model.config.hidden_act=tanh", "data.eval=null"
+    )
     assert metrics(run_here(words))[0]["loss"] == pytest.approx(math.log(2), rel=1e-6)
 
 
