@@ -137,8 +137,8 @@ class Chain(ABC, Generic[Batch, Fed]):
         """
         groups: dict[tuple[Any, ...], dict[str, Tensor]] = defaultdict(dict)
         for name, parameter in self.parameters.items():
-            supported = parameter.dtype in (torch.float32, torch.bfloat16) or not parameter.requires_grad
-            require(supported, f"{name} is {parameter.dtype}, but only fp32 and bf16 parameters can be trained")
+            supported = parameter.dtype in (torch.float32, torch.bfloat16, torch.float16) or not parameter.requires_grad
+            require(supported, f"{name} is {parameter.dtype}, but only fp32, bf16 and fp16 parameters can be trained")
             layers = self.structure.users[name]
             gathered = name in self.structure.gathered
             fused = name not in unfused

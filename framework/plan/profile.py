@@ -36,6 +36,7 @@ class BundleProfile:
     decoded_bytes: int = 0  # the size of its values, if it is packed. Its elements are then bytes
     matrices: tuple[Shape, ...] = ()  # those of its parameters, if Muon updates them
     ns_steps: int = 0  # Muon's Newton-Schulz steps
+    fp16: bool = False  # whether its weights are fp16, and so a copy of their master weights and no part of them
 
     @property
     def readable_in_place(self) -> bool:
@@ -79,10 +80,10 @@ class BundleProfile:
     def state_bytes_of(self, count: int) -> int:
         """Returns the size of the state of `count` parameters.
 
-        That is fp32 master weights, two fp32 moments and the gradient, less what is spared. A frozen bundle has only
-        weights.
+        That is fp32 master weights, two fp32 moments and the gradient, less what is spared. fp16 weights come on
+        top. A frozen bundle has only weights.
         """
-        return int(count * (self.itemsize + (12 - self.spared) * self.trainable))
+        return int(count * (self.itemsize + (12 + 2 * self.fp16 - self.spared) * self.trainable))
 
 
 class Passes(NamedTuple):

@@ -91,6 +91,8 @@ def savings(profile: Profile, settings: Settings) -> dict[str, float]:
         "optimizer.moments=8bit": now - size(replace(form, eight_bit=True), not settings.early),
         "optimizer.weights=stochastic": now - size(replace(form, stochastic=True), not settings.early),
     }
+    if any(bundle.fp16 for bundle in profile.bundles):  # which works with neither
+        del sizes["train.update=early train.clip_norm=null"], sizes["optimizer.weights=stochastic"]
     return {option: spared for option, spared in sizes.items() if spared}
 
 

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
 from framework.errors import require
 from framework.model.batch import Limits
 from framework.model.bundle import Bundle
@@ -69,6 +71,7 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, optimize
         spared = (FULL.bytes_of(count, dtype) - form.bytes_of(count, dtype)) / count
         trainable = bundle.layout.trainable
         sizes = BundleProfile(bundle.layers, count, dtype.itemsize, trainable, bundle.gathered, spared=spared)
+        sizes = replace(sizes, fp16=dtype == torch.float16)
         if not bundle.muon:
             return sizes
         matrices = tuple(entry.shape for entry in bundle.layout.entries)

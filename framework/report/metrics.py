@@ -25,7 +25,7 @@ from framework.plan.timeline import Delay
 
 METRICS, TENSORBOARD, SAMPLES = "metrics.jsonl", "tensorboard", "samples"
 _TAGS = {
-    **{key: (f"train/{key}", 1) for key in ("loss", "grad_norm", "router_loss", "lr", "epoch")},
+    **{key: (f"train/{key}", 1) for key in ("loss", "grad_norm", "router_loss", "lr", "epoch", "loss_scale")},
     "tflops": ("speed/model_tflops", 1),
     "gpu_bytes": ("memory/gpu_gib", 2**30),
     "host_bytes": ("memory/host_gib", 2**30),
@@ -53,6 +53,8 @@ class StepMetrics:
     graphs: int = 0  # that the first rank has compiled so far
     figures: Mapping[str, float] = field(default_factory=dict)  # that the objective reports
     epoch: float = 0.0  # how many passes over the data are done
+    loss_scale: float | None = None  # in fp16
+    overflowed: bool | None = None  # in fp16: whether it is skipped only because that scale was too large
 
     def as_line(self) -> dict[str, Any]:
         """Returns the figures under their keys in metrics.jsonl."""
