@@ -1,8 +1,9 @@
 """What the planner knows of a model and a machine: sizes, times and transfer rates."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -138,9 +139,20 @@ class LayerProfile:
         return replace(self, recomputing=recomputing, keeping=keeping, kept_bytes=kept_bytes, partial=partial)
 
 
+class Route(StrEnum):
+    """The way that messages take between ranks, which decides what they compete with."""
+
+    APART = auto()  # a connection of their own, such as NVLink
+    LINKS = auto()  # peer to peer over PCIe, so across the links that carry both GPUs' weights
+    HOST = auto()  # across those links, and through the host's memory between them
+
+
+UPDATE_TRAFFIC = 2  # the bytes that cross the host's memory for each byte of state, which is read and written
+
+
 @dataclass(frozen=True)
 class Rates:
-    """A machine's speeds in bytes a second, of weights or of optimizer state, each with nothing else running."""
+    """A rank's speeds in bytes a second, of weights or of optimizer state, each with nothing else running."""
 
     upload: float
     download: float
@@ -152,6 +164,16 @@ class Rates:
     latency: float = 0.0  # the seconds that two ranks take to agree on a message
     disk: float = math.inf  # from `swap.disk` to host memory, while all ranks read
     newton_schulz: float = math.inf  # in FLOPs a second, on the device
+    route: Route = Route.APART
+    host_bandwidth: float = math.inf  # its share of the memory's. What it leaves goes to the machine's other ranks
+    machine: int = 0  # ranks with the same number share a host
+
+    @staticmethod
+    def slowest(ranks: Sequence["Rates"]) -> "Rates":
+        """Returns the rates of ranks that wait for each other at every layer, as replicas do."""
+        speeds = "upload", "download", "host_update", "device_update", "peer", "disk", "newton_schulz", "host_bandwidth"
+        least = {name: min(getattr(rates, name) for rates in ranks) for name in speeds}
+        return replace(min(ranks, key=lambda rates: rates.upload), **least)
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,21 @@
 Copies in one direction form one queue, whatever their lanes. The CPU's updates and the two directions share the host's
 memory, so each slows down while the others run. A rank takes part in one message or collective at a time.
 Muon's updates fill the device, so they take turns, and the compute lane stands still meanwhile.
+
+With several ranks, a message shares the sender's and the receiver's links with their copies, unless it has a route of
+its own. The copies, updates and messages of all a machine's ranks share the bandwidth of its memory.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
+from framework.plan.contention import Capacity, Demands, slow_to_capacity
 from framework.plan.passes.slots import size_of
 from framework.plan.passes.spilling import needless_reads
-from framework.plan.profile import BundleProfile, Profile, Rates
+from framework.plan.profile import UPDATE_TRAFFIC, BundleProfile, Profile, Rates, Route
 from framework.plan.program import COMPUTE, RELAYS, Action, Channel, Kind, Lane, Program, Role
 from framework.plan.timeline import Span, Timeline
 
@@ -40,6 +45,10 @@ class _Rank:
 
     program: Program
     rates: Rates
+    up: Capacity
+    down: Capacity
+    memory: Capacity  # the host's
+    demands: dict[_Resource, Demands] = field(default_factory=dict)  # of a copy or an update, if it has competitors
     lanes: dict[Lane, "_Lane"] = field(default_factory=dict)
     idle: dict["_Lane", None] = field(default_factory=dict)  # those with an action left, the longest idle first
     spans: dict[int, Span] = field(default_factory=dict)  # of the actions that have ended
@@ -59,7 +68,10 @@ class _Lane:
         rank = self.rank
         if self not in rank.idle or (self.is_channel and rank.in_message):
             return False
-        return all(map(rank.spans.__contains__, rank.program.actions[self.queue[0]].waits))
+        for awaited in rank.program.actions[self.queue[0]].waits:  # noqa: SIM110, since all() takes twice as long
+            if awaited not in rank.spans:
+                return False
+        return True
 
 
 @dataclass(eq=False, slots=True)
@@ -71,35 +83,40 @@ class _Running:
     resource: _Resource
     left: float  # the seconds that this stage would still take alone
     later: _Work
+    demands: Demands = ()
     speed: float = 1.0  # its share of its full speed
 
 
 def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rates]) -> list[Timeline]:
     """Plays the programs against a clock, and returns a timeline for each.
 
-    Ranks whose programs are not given are taken to be always ready.
+    Ranks whose programs are not given are taken to be always ready, and to use their shares of the host's memory.
     """
     ranks = _ranks(programs, rates)
     running: list[_Running] = []
     now, woken = 0.0, list(ranks)
+    is_stale = True  # whether a task that bears on others' speeds has started or ended
     # Start all that is ready, and then move the clock to the next end of a stage.
     while True:
         for rank in woken:
             for lane in list(rank.idle):
-                if all(map(_Lane.is_ready, lane.party)):
-                    running.append(_start(lane.party, now, profile))
+                if lane.is_ready() and (len(lane.party) == 1 or all(map(_Lane.is_ready, lane.party))):
+                    running.append(task := _start(lane.party, now, profile))
+                    is_stale = is_stale or _competes(task)
         woken.clear()
         if not running:
             break
-        _share_resources(running)
+        if is_stale:
+            is_stale = _share_resources(running)
         elapsed = min([task.left / task.speed for task in running if task.speed])
         now += elapsed
         for task in running.copy():
             task.left -= elapsed * task.speed
             if task.left < 1e-12:
                 running.remove(task)
+                is_stale = is_stale or _competes(task)
                 if task.later:
-                    running.append(_Running(task.party, task.start, *task.later[0], task.later[1:]))
+                    running.append(_stage(task.party, task.start, task.later))
                 else:
                     woken += _end(task, now)
     return [Timeline(rank.program, tuple(rank.spans[at] for at in range(len(rank.program.actions)))) for rank in ranks]
@@ -107,8 +124,13 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
 
 def _ranks(programs: Sequence[Program], rates: Sequence[Rates]) -> list[_Rank]:
     """Queues every action on its lane, and joins the ends of the channels."""
-    ranks = {program.rank: _Rank(program, own) for program, own in zip(programs, rates, strict=True)}
+    memories = {own.machine: Capacity(0.0) for own in rates}
+    ranks = {}
+    for program, own in zip(programs, rates, strict=True):
+        memories[own.machine].rate += own.host_bandwidth
+        ranks[program.rank] = _Rank(program, own, Capacity(own.upload), Capacity(own.download), memories[own.machine])
     for rank in ranks.values():
+        rank.demands = _demands(rank)
         rank.lanes = {name: _Lane(rank, isinstance(name, Channel), name == COMPUTE) for name in rank.program.lanes}
         rank.idle = dict.fromkeys(rank.lanes.values())
         rank.needless = needless_reads(rank.program)
@@ -121,6 +143,18 @@ def _ranks(programs: Sequence[Program], rates: Sequence[Rates]) -> list[_Rank]:
     return list(ranks.values())
 
 
+def _demands(rank: _Rank) -> dict[_Resource, Demands]:
+    """Returns what the rank's copies and updates ask of the capacities that messages or other ranks use too."""
+    rates = rank.rates
+    if rates.route is Route.APART and rank.memory.rate == math.inf:
+        return {}
+    return {
+        _Resource.UP: [(rank.up, rates.upload), (rank.memory, rates.upload)],
+        _Resource.DOWN: [(rank.down, rates.download), (rank.memory, rates.download)],
+        _Resource.CPU: [(rank.memory, UPDATE_TRAFFIC * rates.host_update)],
+    }
+
+
 def _start(party: list[_Lane], now: float, profile: Profile) -> _Running:
     for lane in party:
         del lane.rank.idle[lane]
@@ -128,8 +162,43 @@ def _start(party: list[_Lane], now: float, profile: Profile) -> _Running:
     rank, index = party[0].rank, party[0].queue[0]
     if index in rank.needless:
         return _Running(party, now, _Resource.OWN, _ACTION_SECONDS, [])
-    first, *later = _work(rank.program, rank.program.actions[index], profile, rank.rates)
-    return _Running(party, now, *first, later)
+    action = rank.program.actions[index]
+    if party[0].is_channel:
+        return _message(party, now, action, profile)
+    return _stage(party, now, _work(rank.program, action, profile, rank.rates))
+
+
+def _stage(party: list[_Lane], start: float, work: _Work) -> _Running:
+    """Returns the task for the first stage of the work."""
+    resource, seconds = work[0]
+    return _Running(party, start, resource, seconds, work[1:], party[0].rank.demands.get(resource, ()))
+
+
+def _message(party: list[_Lane], now: float, action: Action, profile: Profile) -> _Running:
+    """Returns the task for a message or a collective, which goes at the pace of the slowest link on its way.
+
+    A collective is a ring, in which each rank sends and receives all shards but one.
+    """
+    assert isinstance(action.lane, Channel)
+    members = action.lane.ranks
+    is_collective = action.kind not in (Kind.SEND, Kind.RECEIVE)
+    size = size_of((action.reads + action.writes)[0], profile) * (1 - 1 / len(members) if is_collective else 1)
+    rate, latency, crossed = math.inf, 0.0, []
+    for lane in party:
+        rank, rates = lane.rank, lane.rank.rates
+        rate, latency = min(rate, rates.peer), max(latency, rates.latency)
+        if rates.route is not Route.APART:
+            is_sender = rank.program.rank == members[0]
+            for link in (rank.down, rank.up) if is_collective else (rank.down if is_sender else rank.up,):
+                rate = min(rate, link.rate)
+                crossed += [link, rank.memory] if rates.route is Route.HOST else [link]
+    seconds = _ACTION_SECONDS + (latency * len(members) / 2 + size / rate)
+    # Spreading the bytes over the latency too saves a stage. Beside a copy, both still end when they would have.
+    return _Running(party, now, _Resource.OWN, seconds, [], [(capacity, size / seconds) for capacity in crossed])
+
+
+def _competes(task: _Running) -> bool:
+    return task.resource is not _Resource.OWN or bool(task.demands)
 
 
 def _end(task: _Running, now: float) -> list[_Rank]:
@@ -143,8 +212,11 @@ def _end(task: _Running, now: float) -> list[_Rank]:
     return [lane.rank for lane in task.party]
 
 
-def _share_resources(running: list[_Running]) -> None:
-    """Sets each task's speed. A resource serves its first task, and the others wait at 0."""
+def _share_resources(running: list[_Running]) -> bool:
+    """Sets each task's speed. A resource serves its first task, and the others wait at 0.
+
+    Returns whether an update fills a device, in which case even a new pass needs its speed set.
+    """
     served: dict[_Rank, dict[_Resource, _Running]] = {}
     updating: dict[_Rank, _Running] = {}
     for task in running:
@@ -160,6 +232,10 @@ def _share_resources(running: list[_Running]) -> None:
     for task in running:
         if task.resource is _Resource.OWN and task.party[0].is_compute:
             task.speed = float(task.party[0].rank not in updating)
+        elif task.resource is _Resource.OWN:
+            task.speed = 1.0
+    slow_to_capacity([task for task in running if task.demands and task.speed])
+    return bool(updating)
 
 
 def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _Work:
@@ -214,10 +290,6 @@ def _device_seconds(program: Program, action: Action, profile: Profile, rates: R
     if kind in (Kind.SUM, Kind.FINISH):
         # An update both reads and writes each byte of state.
         return sum(size_of(buffer, profile) for buffer in action.reads + action.writes) / rates.device_update / 2
-    if isinstance(action.lane, Channel):
-        ranks = len(action.lane.ranks)
-        share = 1 if kind in (Kind.SEND, Kind.RECEIVE) else 1 - 1 / ranks
-        return rates.latency * ranks / 2 + share * size_of((action.reads + action.writes)[0], profile) / rates.peer
     if kind in (Kind.ACQUIRE, Kind.RELEASE):  # these only change where parameters point
         return 0.0
     raise NotImplementedError(f"The simulator has no price for the action {kind}")

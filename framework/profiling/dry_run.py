@@ -1,7 +1,7 @@
 """Plans for ranks that are not running: to size the micro-batch, for described hardware, and to compare layouts."""
 
 import contextlib
-import functools
+import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -12,23 +12,25 @@ from framework.model.tokens import TokenChain
 from framework.objectives.objective import Objective
 from framework.ops.device import held_memory
 from framework.plan.fixed import direct, most_frugal
+from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.plan.planner import Planner, Room
 from framework.plan.plugins.plugin import blaming_programs
-from framework.plan.profile import Profile
+from framework.plan.profile import Profile, Rates
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.saving import Saving
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
-from framework.profiling.planning import Planned, first_that_fits, planners_for
+from framework.profiling.planning import Planned, first_that_fits, planners_for, tightest
 from framework.profiling.search_workers import search_workers
 from framework.profiling.settings import Settings
 from framework.profiling.stopwatch import TimingCache
 
 _WORKSPACE_MARGIN = 1.15  # how far a measured workspace may exceed its estimate
 _PROCESS = 3 << 30  # a guess at the host memory of a rank with CUDA and the compiler, before its store
+_COMMUNICATOR = 512 << 20  # the most of a GPU's memory that one of NCCL's communicators takes
 _MANY_RANKS = 4  # fewer are planned before other processes would have started
 _FAST = Hardware(tflops=620, link="pcie5")  # where device memory is worth most
 
@@ -40,6 +42,8 @@ class Basis:
     profile: Profile
     room: Room
     workers: Executor | None = None  # that search for the positions' placements side by side
+    rates_by_rank: tuple[Rates, ...] = ()  # in place of the room's, since links may be uneven
+    counts_nccl: bool = False  # whether NCCL's memory is still to come out of the room's budget
 
     @staticmethod
     def estimated(chain: TokenChain, settings: Settings, hardware: Hardware, device_budget: int | None) -> "Basis":
@@ -48,7 +52,10 @@ class Basis:
         workspace = Workspace.around(estimated_temporaries(chain, settings.limits, profile))
         host = settings.swap.host_bytes and settings.swap.host_bytes // hardware.gpus
         spill_above = host - _PROCESS if host and settings.swap.disk else None
-        return Basis(profile, Room(device_budget, workspace.total, host, hardware.rates, spill_above=spill_above))
+        room = Room(device_budget, workspace.total, host, hardware.rates, spill_above=spill_above)
+        if hardware.gpus == 1:
+            return Basis(profile, room)
+        return Basis(profile, room, rates_by_rank=hardware.rates_by_rank, counts_nccl=True)
 
     def measured(self, chain: TokenChain, objective: Objective, settings: Settings, threads: int) -> "Basis":
         """Returns the basis with the layers' times and memory measured on the chain's device."""
@@ -74,12 +81,15 @@ class Basis:
 
     def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
         """Plans every rank of a layout, or raises `HeadraceError` if it does not fit."""
-        planners = planners_for(self.profile, settings, depth, replicas, self.room.rates)
-        host = self.room.host
+        slowest = Rates.slowest(self.rates_by_rank) if self.rates_by_rank else self.room.rates
+        planners = planners_for(self.profile, settings, depth, replicas, slowest)
+        owners, host = planners[0].owners, self.room.host
+        nccl = [_COMMUNICATOR * count * self.counts_nccl for count in communicators(self.profile, owners)]
+        by_position = [self._room_at(range(rank, rank + replicas), nccl[rank]) for rank in owners.first_replica]
 
         def place(planner: Planner) -> list[Placement]:
-            choose = functools.partial(planner.choose, policy=settings.swap.policy, room=self.room)
-            return list((self.workers.map if self.workers else map)(choose, planner.owners.first_replica))
+            each = self.workers.map if self.workers else map
+            return list(each(planner.choose, owners.first_replica, itertools.repeat(settings.swap.policy), by_position))
 
         def fits_host(planner: Planner, placements: list[Placement]) -> bool:
             footprints = map(planner.footprint, planner.owners.first_replica, placements)
@@ -93,7 +103,22 @@ class Basis:
             supply = self.room.host * len(plans)
             spared = budget.savings(planner.profile, settings)
             budget.require_host_memory(need, held=0, supply=supply, host="the machine", by_config=True, spared=spared)
-        return Planned(planner, [self.room] * len(plans), plans, Workspace())
+        rooms = [by_position[rank // replicas] for rank in owners.ranks]
+        return Planned(planner, rooms, plans, Workspace(), tuple(nccl))
+
+    def _room_at(self, ranks: range, nccl_bytes: int) -> Room:
+        """Returns the room that the replicas of one position share."""
+        room = replace(self.room, workspace=self.room.workspace + nccl_bytes)
+        if not self.rates_by_rank:
+            return room
+        return tightest([replace(room, rates=self.rates_by_rank[rank]) for rank in ranks])
+
+
+def communicators(profile: Profile, owners: Owners) -> list[int]:
+    """Returns how many of NCCL's communicators each rank is in: its pipeline's, and those that share its bundles."""
+    groups = {owners.holders(bundle.layers) for bundle in profile.bundles}
+    groups |= {tuple(owners.ranks[replica :: owners.replicas]) for replica in range(owners.replicas)}
+    return [sum(rank in group and len(group) > 1 for group in groups) for rank in owners.ranks]
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,21 @@ from framework.model.chain import Chain
 from framework.model.tokens import TokenChain
 from framework.model.transforms.tiling import Tiled
 from framework.optim.config import OptimizerConfig
-from framework.plan.profile import BundleProfile, Cost, LayerProfile, Passes, Profile, Rates
+from framework.plan.profile import BundleProfile, Cost, LayerProfile, Passes, Profile, Rates, Route
 from framework.plan.saving import Saving
 from framework.profiling.flops import Flops
 from framework.store.state import FULL
 
 MIB = 1 << 20
-LINKS = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 55e9}  # bytes a second, each way
+LINKS = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 55e9}  # bytes a second, each way, in an x16 slot
+LINK_WIDTHS = (1, 2, 4, 8, 16)
 
 _BACKWARD, _RECOMPUTATION = 2.1, 0.8  # in forward passes. A recomputation drops its last matmul
 # The share of a block's activations that each level saves, and the share of its forward pass that is done again.
 _PARTIAL = {Saving.NARROW: (0.27, 0.46), Saving.MATMULS: (0.58, 0.1)}
 _CORE_UPDATE, _MACHINE_UPDATE = 7e9, 63e9  # bytes of state a second, from one core, and where memory is the limit
+_HOST_BANDWIDTH = 150.0  # GB/s. An H200's host gave about so much to an update and two copies together
+_THROUGH_HOST = 0.5  # the share of a link's rate that a message is taken to reach without peer-to-peer access
 _BYTES_PER_FLOP = 1 / 180  # a GPU's memory bandwidth goes roughly with its arithmetic
 _EAGER_ACTIVATIONS = 1.6
 _SAVED_INPUTS = 8  # what a block of any module keeps, in sizes of its input
@@ -40,24 +43,55 @@ class Hardware:
     tflops: float = 150.0  # what a GPU sustains on a block, in the training precision
     link: str = "pcie4"
     cores: int = 16
-    peer_link: float | None = None  # GB/s between two GPUs; by default, that of `link`
+    peer_link: float | None = None  # GB/s between two GPUs; above the rate of `link`, it is a connection of its own
     disk_rate: float = 3.0  # GB/s from `swap.disk`, which the ranks share
+    p2p: bool = True  # whether GPUs reach each other's memory. GeForce cards do not, so messages pass through the host
+    link_widths: tuple[int, ...] = ()  # of each GPU's slot, such as 4 for x4; by default all are x16
+    host_bandwidth: float | None = None  # GB/s of the host's memory, which the ranks share
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            fine = isinstance(value, str | None) or 0 < value < math.inf
+            fine = isinstance(value, str | bool | tuple | None) or 0 < value < math.inf
             require(fine, f"--{name.replace('_', '-')} is {value}, but must be above 0")
+        widths = self.link_widths
+        require(
+            len(widths) in (0, self.gpus) and set(widths) <= set(LINK_WIDTHS),
+            f"--link-widths needs one of {', '.join(map(str, LINK_WIDTHS))} for each GPU, and --gpus is {self.gpus}",
+        )
+        require(
+            self.p2p or (self.peer_link or 0) * 1e9 <= LINKS[self.link],
+            f"With --no-p2p messages cross the link, so --peer-link cannot exceed its {LINKS[self.link] / 1e9:g} GB/s",
+        )
+
+    @property
+    def route(self) -> Route:
+        """The way that messages take between its GPUs."""
+        if self.gpus == 1 or (self.peer_link or 0) * 1e9 > LINKS[self.link]:
+            return Route.APART
+        return Route.LINKS if self.p2p else Route.HOST
 
     @property
     def rates(self) -> Rates:
-        """The transfer and update rates that each rank of this machine would see."""
-        update = min(self.cores * _CORE_UPDATE, _MACHINE_UPDATE) / self.gpus
-        link = LINKS[self.link]
+        """The transfer and update rates that a rank would see in an x16 slot."""
+        return self._rates_at(16)
+
+    @property
+    def rates_by_rank(self) -> tuple[Rates, ...]:
+        return tuple(map(self._rates_at, self.link_widths or [16] * self.gpus))
+
+    def _rates_at(self, width: int) -> Rates:
+        # Each further rank takes a core to feed its GPU. The first one's is allowed for in the rate of a core.
+        cores = max(self.cores - (self.gpus - 1), self.cores / 2) / self.gpus
+        update = cores * _CORE_UPDATE if self.host_bandwidth else min(cores * _CORE_UPDATE, _MACHINE_UPDATE)
+        # One rank's contention with itself is in `busy_link` and `busy_update`.
+        bandwidth = self.host_bandwidth or (_HOST_BANDWIDTH if self.gpus > 1 else math.inf)
+        link = LINKS[self.link] * width / 16
         on_device = self.tflops * 1e12 * _BYTES_PER_FLOP / 2
-        peer = self.peer_link * 1e9 if self.peer_link else link
+        peer = self.peer_link * 1e9 if self.peer_link else link * (1 if self.p2p else _THROUGH_HOST)
         disk = self.disk_rate * 1e9 / self.gpus
         rates = Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6)
-        return replace(rates, peer=peer, latency=_LATENCY, disk=disk, newton_schulz=self.tflops * 1e12)
+        rates = replace(rates, peer=peer, latency=_LATENCY, disk=disk, newton_schulz=self.tflops * 1e12)
+        return replace(rates, route=self.route, host_bandwidth=bandwidth * 1e9 / self.gpus)
 
 
 def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, optimizer: OptimizerConfig = _ADAMW) -> Profile:

@@ -58,6 +58,7 @@ class Planned:
     rooms: list[Room]  # by rank, like the plans
     plans: list[Plan]
     workspace: Workspace  # of this rank
+    nccl_bytes: tuple[int, ...] = ()  # by rank, the part of its room's workspace that stands for NCCL's memory
 
     def device_bytes(self, rank: int) -> int:
         """Returns the device memory that the rank will take, with its workspace."""
@@ -229,8 +230,8 @@ def _measure_and_assign_owners(
             if settings.swap.disk:
                 rates = replace(rates, disk=measure_disk(world, Path(settings.swap.disk)))
     profile = merged_profile(world, profile, layers)
-    first_rank_rates = world.gather(rates)[0]  # so that all ranks choose the same owners
-    return planners_for(profile, settings, world.depth, world.replicas, first_rank_rates), profiler, rates
+    slowest = rates and Rates.slowest(world.gather(rates))  # so that all ranks choose the same owners
+    return planners_for(profile, settings, world.depth, world.replicas, slowest), profiler, rates
 
 
 def _choose_placements(
@@ -290,13 +291,15 @@ def _choose_placements(
 
 
 def tightest(rooms: Sequence[Room]) -> Room:
-    """Returns a room such that what fits it fits all of these."""
+    """Returns a room such that what fits it fits all of these, and whose rates are their slowest."""
 
     def least(limits: Iterable[int | None]) -> int | None:
         return min((limit for limit in limits if limit is not None), default=None)
 
+    rates = [room.rates for room in rooms if room.rates]
     return replace(
         rooms[0],
+        rates=Rates.slowest(rates) if rates else None,
         budget=least(room.budget for room in rooms),
         host=least(room.host for room in rooms),
         spill_above=least(room.spill_above for room in rooms),

@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import itertools
+import os
 import socket
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from framework import ops
+from framework.distributed import transport
 from framework.distributed.links import Links
 from framework.distributed.world import World
 from framework.ops.arithmetic import Coefficients
@@ -20,7 +24,7 @@ from framework.ops.device import use_in_this_thread
 from framework.ops.newton_schulz import Products, orthogonalize_
 from framework.ops.streams import Stream
 from framework.plan.passes.matrices import newton_schulz_flops
-from framework.plan.profile import Rates
+from framework.plan.profile import UPDATE_TRAFFIC, Rates, Route
 from framework.plan.program import Channel
 from framework.profiling.stopwatch import TimingCache, seconds_of
 from framework.store.disk import measure_read_rate
@@ -30,6 +34,8 @@ from framework.store.state import FULL, Form, State
 _SECONDS = 0.12  # of each measurement
 _MESSAGES = 7  # of each size, of which the median counts
 _NO_PEER = 1e12  # any rate will do
+_ALIKE = 1.5  # links differ by a factor of two or more, so rates within this one are taken for the same
+_NVLINK = 2  # messages that are this many times as fast as uploads cannot have crossed the same link
 # An update that does all its work and leaves the weights as they are.
 _NO_CHANGE = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1, step=0, unbias=1, eps=1)
 
@@ -38,8 +44,39 @@ def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
     """Returns this rank's rates. Every rank calls this."""
     machines = world.gather(socket.gethostname())
     facts = dtype, form, machines, world.rank, world.threads, ops.instruction_sets()[0]
-    cache = TimingCache(world.device, 8, "rates", *facts)
-    return Rates(*_cached_on_all_ranks(world, cache, lambda: [*_measure(world, dtype, form), *_between_ranks(world)]))
+    # Like cards may sit in unlike slots, and these variables choose the way that messages take.
+    ways = [os.environ.get(name) for name in ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE")]
+    cache = TimingCache(world.device, 8, "rates", *facts, world.gather(slot_of(world.device)), ways)
+
+    def measure() -> list[float]:
+        own = _measure(world, dtype, form)
+        return [*own, *_between_ranks(world, machines, upload=own[0])]
+
+    values: list[Any] = _cached_on_all_ranks(world, cache, measure)
+    rates = Rates(*values)
+    return _beside_others(world, machines, rates) if world.size > 1 and world.device.type == "cuda" else rates
+
+
+def slot_of(device: torch.device) -> str:
+    """Returns a GPU's PCI address, which tells the slot that it sits in. The CPU has none."""
+    if device.type != "cuda":
+        return ""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
+
+
+def _beside_others(world: World, machines: list[str], rates: Rates) -> Rates:
+    """Adds the route of messages, and the rank's share of its host's memory. Every rank calls this."""
+    gpus, uploads = zip(*world.gather((world.device.index, rates.upload)), strict=True)
+    if len(set(machines)) > 1 or transport.uses_shared_memory(gpus):
+        route = Route.HOST
+    else:
+        route = Route.APART if rates.peer > _NVLINK * max(uploads) else Route.LINKS
+    # The most that the memory was seen to give this rank, while all the others loaded it too.
+    update = UPDATE_TRAFFIC * rates.host_update
+    together = rates.busy_link * (rates.upload + rates.download) + rates.busy_update * update
+    share = max(rates.upload, rates.download, update, together)
+    return replace(rates, route=route, host_bandwidth=share, machine=machines.index(machines[world.rank]))
 
 
 def measure_disk(world: World, folder: Path) -> float:
@@ -80,14 +117,28 @@ def _cached_on_all_ranks(world: World, cache: TimingCache, measure: Callable[[],
 
 def measure_alone(world: World, dtype: torch.dtype) -> Rates:
     """Measures the rates anew, without the cache and without messages between ranks."""
-    return Rates(*_measure(world, dtype, FULL))
+    values: list[Any] = _measure(world, dtype, FULL)
+    return Rates(*values)
 
 
-def _between_ranks(world: World) -> list[float]:
-    """Measures the rate and the latency from the first rank to the last, which is on another machine if any is."""
+def pair_to_time(machines: list[str], uploads: list[float]) -> tuple[int, int]:
+    """Returns two ranks with fast links, on different machines if there are several.
+
+    The simulator holds a message to the slower link of its two ends. So a slow link must not set the rate for all.
+    """
+    fastest = max(uploads)
+    source, *others = sorted(range(len(machines)), key=lambda rank: uploads[rank] < fastest / _ALIKE)
+    elsewhere = [rank for rank in others if machines[rank] != machines[source]]
+    # Of the ranks as fast as the next, the last is least likely to share a switch or an NVLink with the first.
+    candidates = elsewhere or others
+    return source, max(rank for rank in candidates if uploads[rank] >= uploads[candidates[0]] / _ALIKE)
+
+
+def _between_ranks(world: World, machines: list[str], upload: float) -> list[float]:
+    """Measures the rate and the latency of messages from one rank to another."""
     if world.size == 1:
         return [_NO_PEER, 0.0]
-    channel = Channel("probe", (0, world.size - 1))
+    channel = Channel("probe", pair_to_time(machines, world.gather(upload)))
     size = 1 << (25 if world.device.type == "cuda" else 22)
 
     def seconds(count: int) -> float:
@@ -100,7 +151,7 @@ def _between_ranks(world: World) -> list[float]:
 
     with contextlib.closing(Links(world, [channel])) as links:
         times = (seconds(1), seconds(size)) if world.rank in channel.ranks else (0.0, 0.0)
-        latency, whole = world.gather(times)[-1]  # as the receiver saw them
+        latency, whole = world.gather(times)[channel.ranks[1]]  # as the receiver saw them
     return [size / max(whole - latency, whole / 10), latency]
 
 

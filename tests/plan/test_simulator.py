@@ -1,11 +1,15 @@
 """The simulator against steps that can be worked out by hand."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from framework.plan.contention import Capacity, slow_to_capacity
 from framework.plan.fixed import on_demand, prefetch, resident
-from framework.plan.profile import Rates
+from framework.plan.placement import Placement
+from framework.plan.profile import Rates, Route
+from framework.plan.program import DOWNLOAD, OPTIMIZER, UPLOAD, Action, Buffer, Channel, Kind, Program, Role
 from framework.plan.simulator import simulate
 from framework.plan.timeline import Delay
 from tests.plan.models import planner_of, plans_of, profile_of
@@ -61,3 +65,63 @@ def test_an_action_of_an_unknown_kind_is_not_free():
     unknown = replace(program, actions=(replace(program.actions[0], kind="new"),))
     with pytest.raises(NotImplementedError, match="no price for the action new"):
         simulate([unknown], planner.profile, [INSTANT])
+
+
+HIDDEN, FORWARD = Buffer(Role.INPUT, 2, 0), Channel("forward", (0, 1))  # 512 bytes
+SEND, RECEIVE = Action(Kind.SEND, FORWARD, 2, 0, (HIDDEN,)), Action(Kind.RECEIVE, FORWARD, 2, 0, (), (HIDDEN,))
+UP = Action(Kind.RESTORE, UPLOAD, 2, 0, (HIDDEN,), (HIDDEN,))
+DOWN = Action(Kind.OFFLOAD, DOWNLOAD, 2, 0, (HIDDEN,), (HIDDEN,))
+UPDATE = Action(Kind.UPDATE, OPTIMIZER, 2)
+GATHER = Action(Kind.GATHER, Channel("gather", (0, 1)), 2, None, (HIDDEN,))
+SECOND = Rates(512, 512, 14 * 1024, 1e12, peer=512, route=Route.LINKS)  # for each action alone, but half for a gather
+
+
+def ends(first, second, rates, second_rates=None):
+    """Returns when two ranks' actions end, which all start at once."""
+    programs = [Program(rank, Placement(), tuple(own), (), {}, 1) for rank, own in enumerate((first, second))]
+    timelines = simulate(programs, profile_of(4), [rates, second_rates or rates])
+    return [[round(span.end, 2) for span in timeline.spans] for timeline in timelines]
+
+
+@pytest.mark.parametrize("route", [Route.LINKS, Route.HOST])
+def test_a_message_shares_the_senders_download_and_the_receivers_upload(route):
+    rates = replace(SECOND, route=route)
+    assert ends([SEND, UP], [RECEIVE, DOWN], rates) == [[1, 1], [1, 1]]
+    assert ends([SEND, DOWN], [RECEIVE, DOWN], rates) == [[2, 2], [2, 1]]
+    assert ends([SEND, UP], [RECEIVE, UP], rates) == [[2, 1], [2, 2]]
+
+
+def test_a_message_on_a_connection_of_its_own_shares_nothing():
+    assert ends([SEND, DOWN], [RECEIVE, UP], replace(SECOND, route=Route.APART, peer=1024)) == [[0.5, 1], [0.5, 1]]
+
+
+def test_a_collective_takes_both_directions_of_every_link():
+    assert ends([GATHER, UP], [GATHER, DOWN], SECOND) == [[1, 1.5], [1, 1.5]]
+
+
+def test_a_message_goes_at_the_pace_of_the_slower_link_and_leaves_the_rest_of_the_other():
+    narrow = replace(SECOND, upload=128, download=128)
+    assert ends([SEND], [RECEIVE], SECOND, narrow) == ends([SEND], [RECEIVE], narrow, SECOND) == [[4], [4]]
+    assert ends([SEND, DOWN], [RECEIVE], SECOND, narrow) == [[4.25, 1.25], [4.25]]
+
+
+def test_the_ranks_of_a_machine_share_its_memory():
+    rates = replace(SECOND, host_bandwidth=256)
+    assert ends([UP], [DOWN], rates) == [[2], [2]]
+    assert ends([UP], [], rates) == [[1], []]
+    assert ends([UP], [], rates, replace(rates, machine=1)) == [[2], []]
+    assert ends([UPDATE], [UPDATE], replace(SECOND, host_bandwidth=14 * 1024)) == [[2], [2]]
+
+
+def test_without_peer_to_peer_a_message_crosses_the_hosts_memory_twice():
+    rates = replace(SECOND, host_bandwidth=256)
+    assert ends([SEND], [RECEIVE], rates) == [[1], [1]]
+    assert ends([SEND], [RECEIVE], replace(rates, route=Route.HOST)) == [[2], [2]]
+
+
+def test_what_a_flow_cannot_use_goes_to_the_others():
+    narrow, wide = Capacity(1), Capacity(10)
+    both = SimpleNamespace(demands=[(narrow, 10), (wide, 10)], speed=1.0)
+    other = SimpleNamespace(demands=[(wide, 10)], speed=1.0)
+    slow_to_capacity([both, other])
+    assert (both.speed, other.speed) == pytest.approx((0.1, 0.9))
