@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -11,6 +12,7 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.job.config import Config
 from framework.job.prepare import Prepared, Target, prepare
+from framework.plan.profile import Route
 from framework.profiling.budget import device_budget
 from framework.profiling.dry_run import Basis, Option, layouts
 from framework.profiling.estimates import Hardware
@@ -19,6 +21,12 @@ from framework.profiling.planning import Planned, plan_here, tightest
 from framework.report.layouts import describe_layouts, recommendation
 from framework.report.plans import describe_forecast, describe_rank
 from framework.sizes import count_of
+
+_ROUTES = {
+    Route.APART: "on a connection of their own",
+    Route.LINKS: "peer to peer, on the same links",
+    Route.HOST: "through host memory, on the same links",
+}
 
 
 @waiting_for("Planning")
@@ -34,7 +42,8 @@ def preview_here(world: World, config: Config) -> Iterable[str]:
         planned, _ = plan_here(job.chain, job.objective, world, job.settings, timed=True, stack=stack)
     title = f"Measured on this machine, with {count_of(world.size, 'rank', 'ranks')} on {world.device.type}"
     lines = _lines(job, planned, on_gpu=world.device.type == "cuda")
-    basis = Basis(planned.planner.profile, tightest(planned.rooms))
+    rates = tuple(room.rates for room in planned.rooms if room.rates)
+    basis = Basis(planned.planner.profile, tightest(planned.rooms), rates_by_rank=rates)
     return itertools.chain([title], lines, _comparison(job, basis, planned))
 
 
@@ -54,8 +63,7 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     job = prepare(config, Target(True, hardware.gpus, budget, device))
     basis = Basis.estimated(job.chain, job.settings, hardware, budget)
     gpus = count_of(hardware.gpus, "GPU", "GPUs")
-    between = f"{hardware.rates.peer / 1e9:g} GB/s between GPUs and " if hardware.gpus > 1 else ""
-    rest = f"on {hardware.link}, with {between}{count_of(hardware.cores, 'CPU core', 'CPU cores')}"
+    rest = _connections(hardware)
     title = f"Estimated, not measured, for {gpus} of {hardware.tflops:g} TFLOP/s {rest}"
     if world:
         basis = basis.measured(job.chain, job.objective, job.settings, world.threads)
@@ -67,6 +75,19 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
             better = hardware.gpus > 1 and recommendation(layouts(searching, job.settings, hardware.gpus))
             raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
     return itertools.chain([title], _lines(job, planned, on_gpu=True), _comparison(job, basis, planned))
+
+
+def _connections(hardware: Hardware) -> str:
+    """Words all that a described machine has besides its GPUs, so that no assumption is hidden."""
+    rates, cores = hardware.rates, count_of(hardware.cores, "CPU core", "CPU cores")
+    widths = f" ({', '.join(f'x{width}' for width in hardware.link_widths)})" if hardware.link_widths else ""
+    parts = []
+    if hardware.gpus > 1:
+        parts.append(f"{rates.peer / 1e9:g} GB/s between GPUs ({_ROUTES[hardware.route]})")
+    if math.isfinite(rates.host_bandwidth):
+        parts.append(f"host memory of {rates.host_bandwidth * hardware.gpus / 1e9:g} GB/s")
+    others = f"{', '.join(parts)} and " if parts else ""
+    return f"on {hardware.link}{widths}, with {others}{cores}"
 
 
 def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:

@@ -64,11 +64,13 @@ def _memory(planned: Planned, rank: int, device: str) -> Iterator[str]:
     used = format_size(planned.device_bytes(rank))
     budget = "" if room.budget is None else f" of {format_size(room.budget)}"
     yield f"{who}: {used}{budget} on the {device}, {format_size(footprint.host)} offloaded to host memory"
+    nccl = planned.nccl_bytes[rank] if planned.nccl_bytes else 0
     parts = {
         "weights and optimizer state": footprint.resident,
         "streaming buffers": footprint.slots,
         "activations": footprint.kept,
-        "workspace": room.workspace,
+        "workspace": room.workspace - nccl,
+        "for NCCL": nccl,
     }
     yield _line(device, ", ".join(f"{format_size(size)} {name}" for name, size in parts.items() if size))
     if room.spill_above is not None:
