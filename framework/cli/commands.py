@@ -61,6 +61,7 @@ _EXAMPLES = """examples:
   headrace export runs/a/checkpoints/step-00000100 [FOLDER]
 """
 _HARDWARE = ("gpus", "tflops", "link", "peer_link", "disk_rate", "cores", "measure")
+_HARDWARE += ("no_p2p", "link_widths", "host_bandwidth")
 _SECONDS_BEHIND_FIRST_RANK = 5
 # Loggers that only the first rank need show.
 SAME_ON_EVERY_RANK = ("framework.data", "framework.job", "framework.model", "framework.profiling", "framework.report")
@@ -166,6 +167,7 @@ def _plan(config: "Config", described: dict[str, Any]) -> None:
     from framework.distributed.world import joined
 
     elsewhere, measure = bool(described), described.pop("measure", False)
+    p2p = not described.pop("no_p2p", False)
     device = "cpu" if elsewhere and not measure else config.device
     parallel = replace(config.parallel, data=1) if elsewhere else config.parallel
     with joined(device, parallel) as world:
@@ -174,7 +176,7 @@ def _plan(config: "Config", described: dict[str, Any]) -> None:
             from framework.profiling.estimates import Hardware
 
         if elsewhere:
-            lines = preview_for(config, Hardware(**described), world if measure else None)
+            lines = preview_for(config, Hardware(**described, p2p=p2p), world if measure else None)
         else:
             lines = preview_here(world, config)
         if world.rank == 0:
@@ -210,6 +212,11 @@ def _run_tool(arguments: argparse.Namespace) -> None:
         export_checkpoint(paths[0], paths[1] if paths[1:] else None, arguments.trust_remote_code)
 
 
+def widths(text: str) -> tuple[int, ...]:
+    """Reads a list such as 16,16,4 or x16,x16,x4. argparse puts this function's name in its error."""
+    return tuple(int(word.strip().removeprefix("x")) for word in text.split(","))
+
+
 def _parser() -> Parser:
     commands = "\n".join(f"  {name:8}{meaning}" for name, meaning in _COMMANDS.items())
     pointers = f"`headrace keys` lists the config keys, and the manual is in {MANUAL}"
@@ -232,7 +239,10 @@ def _parser() -> Parser:
     hardware.add_argument("--gpus", type=int, help="the number of GPUs; 1 by default")
     hardware.add_argument("--tflops", type=float, help="the TFLOP/s that one GPU sustains; 150 by default")
     hardware.add_argument("--link", choices=["pcie3", "pcie4", "pcie5"], help="host to GPU; pcie4 by default")
-    hardware.add_argument("--peer-link", type=float, help="GB/s between two GPUs; that of --link by default")
+    hardware.add_argument("--link-widths", type=widths, metavar="16,4,..", help="each GPU's slot; all x16 by default")
+    hardware.add_argument("--no-p2p", action="store_true", default=None, help="GPUs talk through the host's memory")
+    hardware.add_argument("--peer-link", type=float, help="GB/s between two GPUs; --link's, or half with --no-p2p")
+    hardware.add_argument("--host-bandwidth", type=float, help="GB/s of the host's memory; 150 by default")
     hardware.add_argument("--disk-rate", type=float, help="GB/s from the folder of swap.disk; 3 by default")
     hardware.add_argument("--cores", type=int, help="the machine's CPU cores; 16 by default")
     hardware.add_argument(
