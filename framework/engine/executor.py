@@ -240,9 +240,11 @@ class Executor:
         feed = self._seeded_feed(run, action)
         by_load = run.router_load.gradient() if run.router_load else None
         self.chain.casts.prepare(action.index, self.chain.is_called_in_backward(action.index, feed))
-        result, gradients = self.chain.backward(action.index, feed, hidden, gradient, by_load)
+        input_only = action.kind is Kind.BACKWARD_INPUT
+        result, gradients = self.chain.backward(action.index, feed, hidden, gradient, by_load, input_only)
         run.sums.take(gradients)
-        if result is not None:
+        # The second half of a split pass has no slot for the input's gradient, which the first half gave.
+        if result is not None and action.writes[0].role is Role.INPUT_GRADIENT:
             self._tensor(run, action.writes[0]).copy_(result)
 
     def _sum(self, run: Run, action: Action) -> None:
@@ -308,6 +310,7 @@ class Executor:
         Kind.FORWARD: _forward,
         Kind.LOSS: _loss,
         Kind.BACKWARD: _backward,
+        Kind.BACKWARD_INPUT: _backward,
         Kind.SUM: _sum,
         Kind.SCATTER: _scatter,
         Kind.FINISH: _finish,

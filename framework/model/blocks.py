@@ -71,12 +71,14 @@ class BlockRunner:
         side: Side,
         routing: Routing | None,
         gradients: list[Tensor],
+        input_only: bool = False,
     ) -> tuple[Tensor, Gradients]:
         """Recomputes a block from its input, and differentiates it.
 
         Returns the gradient of the input, and that of each parameter that has one, by its name within the block.
+        `input_only` spares the work of the latter.
         """
-        weights = trainable(block)
+        weights = {} if input_only else trainable(block)
         if not _fits_one_graph(block, traits):
             return self._with_autograd(block, weights, hidden, side, gradients, routing, traits.overwrites_input)
         with torch.no_grad():

@@ -267,15 +267,31 @@ class Chain(ABC, Generic[Batch, Fed]):
         return outputs[0].detach()
 
     def backward(
-        self, layer: int, feed: Fed, hidden: Tensor | None, gradient: Tensor, by_load: Tensor | None = None
+        self,
+        layer: int,
+        feed: Fed,
+        hidden: Tensor | None,
+        gradient: Tensor,
+        by_load: Tensor | None = None,
+        input_only: bool = False,
     ) -> tuple[Tensor | None, Gradients]:
         """Runs the backward pass of the stem or a block. Returns the gradients of its input and its parameters.
 
         `hidden` is the layer's input, and `gradient` is that of its output. The parameters' gradients outlast
         `gradient`'s memory. With a router loss, `by_load` is that loss's gradient for the experts' load.
+        With `input_only`, a block that was not kept leaves its parameters' gradients for a second call.
         """
+        if input_only:
+            gradient = gradient.clone()  # a backward function may overwrite it
+            if layer in self._with_autograd:
+                self.refuse(
+                    f"{self.structure.blocks[layer - 1]} has a backward hook, which schedule=zero_bubble would call "
+                    "twice for some micro-batches. Use schedule=looped."
+                )
         routed = by_load is not None and layer > 0 and self._routing(layer - 1, feed) is not None
-        result, gradients = self._backward(layer, feed, hidden, [gradient, by_load] if routed else [gradient])
+        result, gradients = self._backward(
+            layer, feed, hidden, [gradient, by_load] if routed else [gradient], input_only
+        )
         # A parameter that is added to the output as it is gets a view of the output's gradient.
         address = gradient.untyped_storage().data_ptr()
         return result, {
@@ -289,12 +305,15 @@ class Chain(ABC, Generic[Batch, Fed]):
         return layer not in feed.graphs or not self._runner.is_compiled
 
     def _backward(
-        self, layer: int, feed: Fed, hidden: Tensor | None, incoming: list[Any]
+        self, layer: int, feed: Fed, hidden: Tensor | None, incoming: list[Any], input_only: bool
     ) -> tuple[Tensor | None, Gradients]:
         """Differentiates a layer. One that was not kept is recomputed first, on copies of its buffers as they were."""
         recording = None if layer in feed.graphs else feed.recordings.get(layer)
+        buffers = feed.buffers.pop(layer)
+        if input_only:
+            feed.buffers[layer] = {name: buffer.clone() for name, buffer in buffers.items()}
         with (
-            substituted(self.model, feed.buffers.pop(layer)),
+            substituted(self.model, buffers),
             caches_restored(self._caches[layer]),
             self.replay.replaying(layer, recording),
         ):
@@ -313,7 +332,7 @@ class Chain(ABC, Generic[Batch, Fed]):
                 result, gradients = differentiate(outputs, incoming, leaf, trainable(block))
             else:
                 routing = self._routing(index, feed)
-                result, gradients = self._runner.backward(block, traits, hidden, side, routing, incoming)
+                result, gradients = self._runner.backward(block, traits, hidden, side, routing, incoming, input_only)
         prefix = f"{self.structure.blocks[index]}."
         return result, {self._first_name[prefix + name]: value for name, value in gradients.items()}
 

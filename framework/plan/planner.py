@@ -16,6 +16,7 @@ from framework.plan.passes.decoding import with_decoding
 from framework.plan.passes.expand import Expansion
 from framework.plan.passes.slots import assign_slots, size_of
 from framework.plan.passes.spilling import fewest_to_spill, spillable, with_reads
+from framework.plan.passes.splitting import with_weights_turns
 from framework.plan.passes.waits import add_waits
 from framework.plan.placement import Placement, Policy, Request
 from framework.plan.profile import Profile, Rates
@@ -225,6 +226,7 @@ class Planner:
         turns = self.schedule.turns(self.owners, rank, self.micro_batches)
         turns = in_waves(turns, placement.wave, placement.wave_start)
         turns = [turn for turn in turns if training or turn.forward]
+        turns = with_weights_turns(turns, self.profile, placement)
         expansion = Expansion(self.profile, self.owners, rank, turns, placement, training, self.rounds > 1)
         listed = with_decoding(expansion.by_turn(), self.profile, placement)
         actions, slots, slot_of = assign_slots(listed, self.profile)

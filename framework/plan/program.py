@@ -71,6 +71,7 @@ class Kind(StrEnum):
     FORWARD = auto()
     LOSS = auto()  # the head: its forward pass and, in training, its backward pass
     BACKWARD = auto()  # recomputes, unless the activations were kept, then differentiates
+    BACKWARD_INPUT = auto()  # recomputes, for the input's gradient alone. A later BACKWARD makes the weights'
     SUM = auto()  # adds parts to an accumulator, or starts it
     SCATTER = auto()  # sums an accumulator over the bundle's ranks, and leaves each with its shard
     FINISH = auto()  # adds the last parts, takes the gradient's norm, and rounds it

@@ -19,6 +19,18 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class SplitTurn(Turn):
+    """A block's backward turn, in which some micro-batches may leave their weights' gradients for the step's end."""
+
+    deferred: range
+
+
+@dataclass(frozen=True)
+class WeightsTurn(Turn):
+    """Makes the weights' gradients that a `SplitTurn` left. `passes/splitting.py` adds it."""
+
+
+@dataclass(frozen=True)
 class Schedule:
     """A function that gives each rank its turns, and how the planner must lay the layers out for it."""
 

@@ -21,7 +21,7 @@ _LEGEND = {
     "forward": ("#58a6e8", (Kind.FORWARD,)),
     "decode": ("#3cb8b2", (Kind.DECODE,)),
     "loss": ("#b07ad6", (Kind.LOSS,)),
-    "backward": ("#2b6cc4", (Kind.BACKWARD, Kind.SUM, Kind.FINISH)),
+    "backward": ("#2b6cc4", (Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.SUM, Kind.FINISH)),
     "read": ("#8fb33a", (Kind.READ,)),
     "upload": ("#3fa564", (Kind.FETCH, Kind.RESTORE)),
     "download": ("#dba528", (Kind.OFFLOAD,)),

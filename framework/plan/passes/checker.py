@@ -17,6 +17,7 @@ def check(programs: Sequence[Program], profile: Profile) -> None:
     for program in programs:
         _check_contents(program, profile)
         _check_graphs(program)
+        _check_halves(program)
         _check_parts(program)
         _check_shards(program, profile)
         _check_forms(program, profile)
@@ -62,6 +63,19 @@ def _check_graphs(program: Program) -> None:
             raise ProgramError(f"{_name(program, index)}: its graph has outlived a slot")
 
 
+def _check_halves(program: Program) -> None:
+    """Checks that a pass which makes only the input's gradient is followed by one for the weights, on the same data."""
+    owed: dict[tuple[int, int | None], set[Buffer]] = {}
+    for index, action in enumerate(program.actions):
+        graph = action.index, action.micro_batch
+        if action.kind is Kind.BACKWARD_INPUT:
+            owed[graph] = {buffer for buffer in action.reads if buffer.role in (Role.INPUT, Role.INPUT_GRADIENT)}
+        elif action.kind is Kind.BACKWARD and not owed.pop(graph, set()).issubset(action.reads):
+            raise ProgramError(f"{_name(program, index)}: does not read what its first half did")
+    if owed:
+        raise ProgramError(f"rank {program.rank} never makes the weights' gradients of layer {min(owed)[0]}")
+
+
 def _check_parts(program: Program) -> None:
     """Checks that each part of a gradient is summed once, and so is an accumulator that has been started."""
     open_terms: set[Buffer] = set()
@@ -98,7 +112,7 @@ def _check_forms(program: Program, profile: Profile) -> None:
         elif action.kind is Kind.FETCH and action.index in program.placement.on_disk:
             if staged.get(action.reads[0]) != action.index:
                 raise ProgramError(f"{_name(program, index)}: uploads weights that have not come from the disk")
-        elif action.kind in (Kind.FORWARD, Kind.BACKWARD, Kind.LOSS):
+        elif action.kind in (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.LOSS):
             for buffer in action.reads:
                 if buffer.role in (Role.WEIGHTS, Role.STORED_WEIGHTS) and profile.bundles[buffer.owner].decoded_bytes:
                     raise ProgramError(f"{_name(program, index)}: reads {buffer}, which is still packed")

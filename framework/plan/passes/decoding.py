@@ -17,7 +17,7 @@ from framework.plan.placement import Placement
 from framework.plan.profile import Profile
 from framework.plan.program import COMPUTE, Action, Buffer, Kind, Role
 
-_PASSES = (Kind.FORWARD, Kind.BACKWARD, Kind.LOSS)
+_PASSES = (Kind.FORWARD, Kind.BACKWARD, Kind.BACKWARD_INPUT, Kind.LOSS)
 _WEIGHTS = (Role.WEIGHTS, Role.STORED_WEIGHTS)
 
 

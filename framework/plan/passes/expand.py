@@ -9,6 +9,7 @@ from functools import cached_property
 from framework.plan.passes.slots import size_of
 from framework.plan.passes.usage import Usage
 from framework.plan.program import COMPUTE, DOWNLOAD, OPTIMIZER, RELAYS, UPLOAD, Action, Buffer, Channel, Kind, Role
+from framework.plan.turns import SplitTurn, WeightsTurn
 
 
 class Expansion(Usage):
@@ -87,7 +88,7 @@ class Expansion(Usage):
         turn = self.turns[turn_index]
         for micro in turn.micro_batches:
             for layer in turn.layers:
-                if not turn.forward and self._offloads(layer):
+                if not turn.forward and self._offloads(layer) and not isinstance(turn, WeightsTurn):
                     stored = Buffer(Role.STORED_INPUT, layer, micro)
                     saved = self._saved_input(layer, micro)
                     yield Action(Kind.RESTORE, self._upload_lane, layer, micro, (stored,), (saved,))
@@ -97,7 +98,7 @@ class Expansion(Usage):
         turn = self.turns[turn_index]
         layer = turn.layers[0]
         source = layer - 1 if turn.forward else layer + 1
-        if source < 0:
+        if source < 0 or isinstance(turn, WeightsTurn):
             return
         for micro in turn.micro_batches:
             sender = self.owners.peer(self.rank, source, micro)
@@ -157,7 +158,8 @@ class Expansion(Usage):
     ) -> Iterator[Action]:
         """Yields one micro-batch's pass over one layer, then the send of its output and the offload of its input."""
         layer_input = [Buffer(Role.INPUT, layer, micro)] if layer > 0 else []
-        forward = self.turns[turn_index].forward and layer != self.profile.head
+        turn = self.turns[turn_index]
+        forward = turn.forward and layer != self.profile.head
         trained = [bundle for bundle in bundles if bundle in self._gradient_turns]
         if forward:
             kind, reads, sums = Kind.FORWARD, layer_input, []
@@ -168,7 +170,10 @@ class Expansion(Usage):
             saved = [self._saved_input(layer, micro)] if layer > 0 else []
             kind, reads = Kind.BACKWARD, [*saved, Buffer(Role.INPUT_GRADIENT, layer + 1, micro)]
             sums = [Buffer(Role.PART, bundle, micro) for bundle in trained]
-        outputs = [_output(forward, layer, micro)] if forward or (self.training and layer > 0) else []
+            if isinstance(turn, SplitTurn) and micro in turn.deferred:
+                kind, sums = Kind.BACKWARD_INPUT, []
+        has_output = forward or (self.training and layer > 0 and not isinstance(turn, WeightsTurn))
+        outputs = [_output(forward, layer, micro)] if has_output else []
         yield Action(kind, COMPUTE, layer, micro, (*reads, *weights), (*outputs, *sums))
 
         target = layer + 1 if forward else layer - 1
