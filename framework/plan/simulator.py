@@ -17,6 +17,7 @@ from enum import IntEnum, auto
 from framework.plan.contention import Capacity, Demands, slow_to_capacity
 from framework.plan.passes.slots import size_of
 from framework.plan.passes.spilling import needless_reads
+from framework.plan.passes.splitting import input_half_seconds
 from framework.plan.profile import UPDATE_TRAFFIC, BundleProfile, Profile, Rates, Route
 from framework.plan.program import COMPUTE, RELAYS, Action, Channel, Kind, Lane, Program, Role
 from framework.plan.timeline import Span, Timeline
@@ -277,6 +278,8 @@ def _device_seconds(program: Program, action: Action, profile: Profile, rates: R
         ]
         in_place = len(tables) * profile.layers[action.index + 1].input_bytes / rates.upload if tables else 0
         return in_place + (passes.forward if kind is Kind.FORWARD else passes.backward)
+    if kind is Kind.BACKWARD_INPUT:
+        return input_half_seconds(profile, action.index)
     if kind is Kind.UPDATE:
         return profile.bundles[action.index].state_bytes / rates.device_update
     if kind is Kind.FETCH:
