@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import shutil
 import sys
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from framework.distributed import machine, transport
 from framework.distributed.world import World
 from framework.errors import HeadraceError
 from framework.ops.builder import BuildError, build, cache_folder
+from framework.ops.device import driver_fault, has_unified_memory
 from framework.profiling.rates import measure_alone
 from framework.profiling.stopwatch import seconds_of
 from framework.sizes import format_size
@@ -51,6 +51,9 @@ def examine(swap_disk: Path | None = None) -> Iterator[str]:
         yield _line("GPUs", f"torch {torch.__version__} {cause}", "Training runs on the CPU, which is slow.")
         yield _line("pinning", "not needed without a GPU")
         yield _line("link", "none to measure")
+        return
+    if fault := driver_fault():
+        yield _line("GPUs", f"torch finds {torch.cuda.device_count()}, but can use none", fault)
         return
     yield _pinning()
     if torch.cuda.device_count() > 1:
@@ -88,11 +91,9 @@ def _swap_disk(folder: Path | None) -> str:
 
 
 def _pinning() -> str:
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    ulimit = f"ulimit -l is {'unlimited' if limit == resource.RLIM_INFINITY else format_size(limit)}"
     if ops.can_pin():
-        return _line("pinning", f"works ({ulimit})")
-    return _line("pinning", f"is refused ({ulimit})", "Transfers are several times slower. Raise the limit.")
+        return _line("pinning", "works")
+    return _line("pinning", "is refused", "Transfers are several times slower. Free some memory, or leave WSL.")
 
 
 def _shared_memory(gpus: range) -> str:
@@ -116,7 +117,8 @@ def _gpu(device: torch.device) -> Iterator[str]:
     except torch.OutOfMemoryError:
         yield _line(topic, f"{name}, {format_size(free)} free", "It is too full to measure.")
         return
-    yield _line(topic, f"{name}, {format_size(free)} of {format_size(total)} free, {speed}", old)
+    memory = f"{format_size(free)} of {format_size(total)} free"
+    yield _line(topic, f"{name}, {'in the memory above' if has_unified_memory(device) else memory}, {speed}", old)
     slow = "That is slow. Look for a narrow slot or a riser." if min(rates.upload, rates.download) < _SLOW_LINK else ""
     yield _line("  link", f"{rates.upload / 1e9:.0f} GB/s to it, {rates.download / 1e9:.0f} GB/s back", slow)
     bound = ", those of its NUMA node" if binding.threads < binding.threads_if_unbound else ""

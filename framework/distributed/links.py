@@ -12,8 +12,9 @@ So the ranks first agree on the host, and each has at most one NCCL kernel in fl
     3. the highest tells the others
     4. all launch, wait for the end, and unlock
 
-That puts the transfers of any two ranks in one order, so their channels can share an NCCL communicator. Each of those
-takes up to half a gigabyte of the GPU.
+So transfers never overlap on a rank, and any two ranks see theirs in one order. Channels can therefore share an NCCL
+communicator, each of which takes up to half a gigabyte of the GPU, and a stream. Sharing adds no wait: a transfer
+reaches them only once nothing can hold it up, which is the rendezvous that the checker assumes.
 """
 
 import contextlib
@@ -66,9 +67,10 @@ class Links:
         self._in_flight = threading.Lock()
         self._groups: dict[Channel, dist.ProcessGroup] = {}
         self._words = {channel: _Words.of(channel, world) for channel in set(channels)}
+        self._communicators = transport.communicators(self._words)
         self._nccl: dict[tuple[int, ...], dist.ProcessGroup] = {}
         if world.device.type == "cuda" and self._words:
-            transport.prepare_nccl(world, set(map(_communicator, self._words)))
+            transport.prepare_nccl(world, set(self._communicators.values()))
         made: set[tuple[int, ...]] = set()
         faults = []
         # Connecting blocks until the peers connect too, so all ranks do it in one order.
@@ -76,12 +78,11 @@ class Links:
             with activity.doing("the start-up check of the links"), transport.explaining_failure(channel, world.device):
                 with self._meeting(channel):
                     group = dist.new_group(sorted(channel.ranks), NEVER, "gloo")
-                    if world.device.type == "cuda" and (key := _communicator(channel)) not in made:
-                        made.add(key)
-                        # With no device, torch 2.15 and later would guess one from LOCAL_RANK.
-                        nccl = dist.new_group(sorted(channel.ranks), NEVER, "nccl", device_id=world.device)
-                        if world.rank in channel.ranks:
-                            self._nccl[key] = nccl
+                    if (members := self._communicators[channel]) not in made:
+                        made.add(members)
+                        nccl = transport.connect(members, world.device)
+                        if nccl is not None and world.rank in members:
+                            self._nccl[members] = nccl
                 if world.rank in channel.ranks:
                     self._groups[channel] = group
                     faults.append(self._try(channel))
@@ -158,10 +159,5 @@ class Links:
                     group.send([token], place + 1, _TOKEN_TAG).wait()
                 dist.broadcast(token, ranks[-1], group)
             with activity.waiting(For.TRANSFER, self._words[channel].transfer):
-                yield self._nccl.get(_communicator(channel), group)
+                yield self._nccl.get(self._communicators[channel], group)
                 stream.drain()
-
-
-def _communicator(channel: Channel) -> tuple[int, ...]:
-    """Returns the key under which channels between the same ranks share an NCCL communicator."""
-    return tuple(sorted(channel.ranks))

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from framework.distributed import activity, machine, membership, signals, wire
+from framework.distributed import activity, gpus, machine, membership, signals, wire
 from framework.distributed.activity import For
 from framework.distributed.causes import Refusal
 from framework.distributed.membership import NEVER
@@ -164,25 +164,20 @@ def join(device_name: str, config: ParallelConfig) -> World:
     """
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     _require_whole_pipelines(size, config.data)
+    if device_name != "cpu":
+        gpus.widen_work_queues(size)
     membership.begin(rank, size, config.timeout)
     return settled(device_name, config, rank, size)
 
 
 def settled(device_name: str, config: ParallelConfig, rank: int, size: int) -> World:
     """Gives this rank its device and its cores, and returns its world."""
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = choose_device(device_name, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), config.share_gpu)
+    device = gpus.choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     sharers = 1
     if device.type == "cuda":
+        uuids = _gather(str(torch.cuda.get_device_properties(device).uuid), size)
+        sharers = gpus.count_sharers(uuids, rank, config.share_gpu)
         torch.cuda.set_device(device)
-        gpus = _gather(str(torch.cuda.get_device_properties(device).uuid), size)
-        sharers = gpus.count(gpus[rank])
-        if len(set(gpus)) < size:
-            require(config.share_gpu, "Two ranks were given the same GPU. For a test, set parallel.share_gpu=true.")
-            # NCCL refuses two ranks on one GPU, unless it takes them to be on different machines.
-            os.environ["NCCL_HOSTID"] = f"headrace-{rank}"
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            os.environ.setdefault("NCCL_IB_DISABLE", "1")
     cores_by_rank = _gather(machine.Cores.of(device), size)
     binding = machine.binding_of(cores_by_rank, rank, machine.cpu_quota(), config.numa_bind)
     if binding.threads < binding.threads_if_unbound and config.numa_bind is None:
@@ -212,22 +207,6 @@ def joined(device_name: str, config: ParallelConfig) -> Iterator[World]:
         signals.release()
     except BaseException as error:
         membership.fail(error)
-
-
-def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) -> torch.device:
-    """Returns a rank's device for the setting `name`, which is auto, cuda or cpu. Each local rank takes one GPU."""
-    gpus = 0 if name == "cpu" else torch.cuda.device_count()
-    if gpus == 0:
-        require(name != "cuda", f"device=cuda, but torch {torch.__version__} finds no GPU")
-        if name == "auto" and local_rank == 0:
-            warn_once("torch finds no GPU, so training runs on the CPU, which is slow for all but small models.")
-        return torch.device("cpu")
-    require(
-        local_size <= gpus or share_gpu,
-        f"There are {local_size} ranks on this machine but only {count_of(gpus, 'GPU', 'GPUs')}. Start fewer ranks, "
-        "or for a test set parallel.share_gpu=true.",
-    )
-    return torch.device("cuda", local_rank % gpus)
 
 
 def _meeting() -> contextlib.AbstractContextManager[None]:

@@ -2,13 +2,37 @@
 
 import contextlib
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from framework.errors import first_line
+
 _SMALL_BLOCK = 1 << 20  # up to this size, torch's allocator draws on a pool of its own
+
+
+def driver_fault() -> str | None:
+    """Starts CUDA, and says why if that fails. torch counts the GPUs without it, so it also counts unusable ones."""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        too_old = re.search(r"driver on your system is too old \(found version (\d+)\)", str(error))
+        if not too_old:
+            return f"CUDA cannot start: {first_line(error).rstrip('.')}. Check the driver with nvidia-smi."
+        major, minor = divmod(int(too_old[1]) // 10, 100)
+        return (
+            f"The NVIDIA driver is too old: it supports CUDA {major}.{minor}, and torch {torch.__version__} is built "
+            f"for CUDA {torch.version.cuda}. Update the driver, or install a torch that is built for CUDA {major}."
+        )
+    return None
+
+
+def has_unified_memory(device: torch.device) -> bool:
+    """Whether this is a GPU with no memory of its own, which takes the host's, as in a DGX Spark or a Jetson."""
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
 def use_in_this_thread(device: torch.device) -> None:

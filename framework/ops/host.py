@@ -45,7 +45,7 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype, pin: bool = True, inh
         memory[:: mmap.PAGESIZE] = 0  # the driver would fault the pages in on one core, under its lock
         if refusal := _register(memory.data_ptr(), size):
             warn_once(
-                f"Host memory could not be pinned ({refusal}; `ulimit -l` and WSL limit it). "
+                f"Host memory could not be pinned ({refusal}; the driver needs it free in RAM, and WSL limits it). "
                 "Training goes on unpinned: transfers are several times slower, and nothing is read in place."
             )
         else:

@@ -11,7 +11,7 @@ import torch
 from framework.distributed import machine
 from framework.distributed.world import World
 from framework.errors import HeadraceError, require, warn_once
-from framework.ops.device import free_memory, total_memory
+from framework.ops.device import free_memory, has_unified_memory, held_memory, total_memory
 from framework.plan.passes.spilling import bytes_spared, spillable
 from framework.plan.profile import Profile
 from framework.profiling.settings import Settings
@@ -26,6 +26,8 @@ _RESERVE = 0.1  # of the free host memory, which is left to the system when the 
 
 def device_budget(world: World, asked: int | None) -> int | None:
     """Returns the device memory that this rank may use: what was asked for, up to its share of what is free."""
+    if has_unified_memory(world.device):
+        return _unified_budget(world, asked)
     free = free_memory(world.device)
     if free is None:
         return asked
@@ -33,10 +35,29 @@ def device_budget(world: World, asked: int | None) -> int | None:
     if asked is not None and asked <= share:
         return asked
     if asked is not None:
-        warn_once(f"swap.gpu_memory is {format_size(asked)}, but only {format_size(share)} is free; using that.")
+        _warn_of_less(asked, share)
     if free < total_memory(world.device) // 2:
         warn_once("Other processes hold most of the GPU's memory, which lowers the budget. nvidia-smi lists them.")
     return share
+
+
+def _unified_budget(world: World, asked: int | None) -> int:
+    """Returns the budget of a GPU that takes the host's memory. By default that is half, and the store gets the rest.
+
+    CUDA's own figure is of no use there, since it counts the file cache as taken.
+    """
+    held = held_memory(world.device)
+    spare = max(machine.free_host_memory() // world.gpu_sharers - _HEADROOM, 0)
+    if asked is None:
+        warn_once("The GPU shares the host's memory, so its budget is half of what is free. swap.gpu_memory sets it.")
+        return held + spare // 2
+    if asked > held + spare:
+        _warn_of_less(asked, held + spare)
+    return min(asked, held + spare)
+
+
+def _warn_of_less(asked: int, share: int) -> None:
+    warn_once(f"swap.gpu_memory is {format_size(asked)}, but only {format_size(share)} is free; using that.")
 
 
 def host_share(world: World, asked: int | None) -> int:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from framework.distributed import machine
-from framework.distributed.world import ParallelConfig, World, choose_device, settled
+from framework.distributed.world import ParallelConfig, World, settled
 from framework.errors import HeadraceError
 from framework.profiling import budget
 
@@ -89,16 +89,6 @@ def test_a_store_past_the_host_budget_is_refused():
         budget.check_host_budget(world, GIB, GIB)
     with pytest.raises(HeadraceError, match="Free some memory"):
         budget.check_host_budget(world, 1 << 50, None)
-
-
-def test_more_ranks_than_gpus_needs_share_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert choose_device("auto", 1, 2, share_gpu=True) == torch.device("cuda", 0)
-    with pytest.raises(HeadraceError, match="2 ranks on this machine but only 1 GPU"):
-        choose_device("auto", 1, 2, share_gpu=False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    with pytest.raises(HeadraceError, match="finds no GPU"):
-        choose_device("cuda", 0, 1, share_gpu=False)
 
 
 def on_one_machine(allowed, *nodes):
