@@ -37,7 +37,7 @@ _COMMANDS = {
     "data": "show which tokens of the data a job would learn",
     "import": "turn an Axolotl, LLaMA-Factory or TRL recipe into one for Headrace",
     "export": "write a Hugging Face folder from a checkpoint",
-    "doctor": "check this machine",
+    "doctor": "check this machine. Under torchrun, test the ranks and their links",
     "keys": "list the config keys, or with a word those that mention it",
 }
 # Commands that parse their own words, and the module of `framework.cli` whose `main` runs each.
@@ -196,6 +196,12 @@ def _show_data(config: "Config", samples: int | None) -> None:
 def _run_tool(arguments: argparse.Namespace) -> None:
     """Runs `doctor` or `export`, the commands that take no config."""
     command, *words = arguments.overrides
+    if command == "doctor" and "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ and not arguments.disk:
+        with importing():
+            from framework.cli.selftest import run
+
+        run.main(words)
+        return
     if command == "doctor":
         require(not words, "`headrace doctor` takes no arguments but --disk FOLDER")
         from framework.cli.doctor import examine

@@ -59,15 +59,19 @@ def cores_near(device: torch.device) -> frozenset[int]:
     allowed = frozenset(os.sched_getaffinity(0))
     if device.type != "cuda":
         return allowed
+    return (allowed & cores_of_node(pci_address(device))) or allowed
+
+
+def pci_address(device: torch.device) -> str:
+    """Returns a GPU's address as Linux writes it."""
     gpu: Any = torch.cuda.get_device_properties(device)
-    near = cores_of_node(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
-    return (allowed & near) or allowed
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 
 def cores_of_node(pci_address: str, root: Path = ROOT) -> frozenset[int]:
     """Returns the cores on a PCI device's NUMA node, or none if Linux does not say which node that is."""
-    node = _read(root / "sys/bus/pci/devices" / pci_address / "numa_node")
-    spans = [span.split("-") for span in _read(root / f"sys/devices/system/node/node{node}/cpulist").split(",") if span]
+    node = read(root / "sys/bus/pci/devices" / pci_address / "numa_node")
+    spans = [span.split("-") for span in read(root / f"sys/devices/system/node/node{node}/cpulist").split(",") if span]
     return frozenset(core for span in spans for core in range(int(span[0]), int(span[-1]) + 1))
 
 
@@ -92,8 +96,8 @@ def cpu_quota(root: Path = ROOT) -> float:
     """Returns how many cores' worth of time the control groups allow, as in a container with a CPU limit."""
     quota = math.inf
     for group in _control_groups("cpu", root):
-        version_1 = [_read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
-        limit = _read(group / "cpu.max").split() or version_1
+        version_1 = [read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+        limit = read(group / "cpu.max").split() or version_1
         if limit[0].isdigit():
             quota = min(quota, int(limit[0]) / int(limit[1]))
     return quota
@@ -103,10 +107,10 @@ def free_host_memory(root: Path = ROOT) -> int:
     """Returns the bytes that can still be allocated, within the control groups' limits. File cache counts as free."""
     free = psutil.virtual_memory().available
     for group in _control_groups("memory", root):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = read(group / "memory.max") or read(group / "memory.limit_in_bytes")
         if limit.isdigit():
-            used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
-            stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            used = int(read(group / "memory.current") or read(group / "memory.usage_in_bytes") or 0)
+            stats = dict(line.split() for line in read(group / "memory.stat").splitlines())
             cache = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("inactive_file", "active_file"))
             free = min(free, int(limit) - used + cache)
     return free
@@ -124,14 +128,15 @@ def used_host_memory() -> int:
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
     """The folders of this process's group and its ancestors, in version 1 or 2."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
             yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
+    """Returns the text of one of the kernel's files, or none if it is missing."""
     with contextlib.suppress(OSError):
         return path.read_text().strip()
     return ""
