@@ -23,6 +23,7 @@ from typing import Any
 from framework.cli.selftest.findings import Failure
 from framework.cli.selftest.privacy import anonymous
 from framework.cli.startup import importing
+from framework.distributed import activity
 from framework.distributed.world import ParallelConfig, World, joined
 
 _LONGEST_PART = 600.0  # seconds. The watchdog ends a hang sooner, but not an endless loop or a stopped process
@@ -101,7 +102,8 @@ def _serve(connection: Connection, device: str, config: ParallelConfig, cause_fi
     with joined(device, config) as world:
         while True:
             try:
-                name, arguments = connection.recv()
+                with activity.waiting(activity.For.ALL, "the other ranks to end this part"):
+                    name, arguments = connection.recv()
             except EOFError:
                 return
             with importing():

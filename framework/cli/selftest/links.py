@@ -25,9 +25,10 @@ _MESSAGES = 9  # of each size, of which the median counts
 
 def host_link(world: World) -> HostLink:
     """Times this rank's copies while the other ranks wait, and then while they copy too. Every rank calls this."""
-    sent = ops.pinned_copy(_known_values(world.device, world.rank))
-    on_device = torch.zeros_like(sent, device=world.device)
-    returned = ops.pinned_empty(sent.shape, sent.dtype)
+    values = _known_values(world.device, world.rank)
+    sent, returned = ops.pinned_empty((2, len(values)), values.dtype, pin=world.device.type == "cuda")
+    sent.copy_(values)
+    on_device = torch.zeros_like(values, device=world.device)
     copies = [
         functools.partial(target.copy_, source, non_blocking=True)
         for source, target in ((sent, on_device), (on_device, returned))
