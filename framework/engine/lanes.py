@@ -1,13 +1,17 @@
-"""Runs each lane of a program on a thread and a stream of its own.
+"""Runs each lane of a program on a thread of its own, with a stream.
 
 The event protocol, in full: after an action that another waits for, its lane records an event on its stream and
 publishes it. The waiter's thread sleeps until then, and makes its own stream wait for the event; a lane that works on
 the host waits for the event itself. Only `acquire` differs: its stream waits through `sync_device_`, inside the action.
 
+The channels' lanes share one stream, since their transfers take turns anyway (`distributed/links.py`) and CUDA has few
+work queues. They wait for events on the host, so that one channel's wait never holds up another's transfer.
+
 No wait here has a time-out, since the awaited lane may be behind a rank that compiles. The watchdog ends a stall.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, InvalidStateError, wait
@@ -23,13 +27,17 @@ from framework.plan.program import COMPUTE, DISK, OPTIMIZER, Action, Channel, Ki
 
 
 class Lanes:
-    """Owns one stream for each lane, and starts the lanes' threads anew for each run of a program."""
+    """Owns the lanes' streams, and starts the lanes' threads anew for each run of a program."""
 
     def __init__(self, device: torch.device, timeout: float) -> None:
         """After a failure, `timeout` is how long a lane gets to finish the action that it is in."""
         self._device = device
         self._timeout = timeout
         self._streams: dict[Lane, Stream] = {OPTIMIZER: Stream(), DISK: Stream()}
+
+    @functools.cached_property
+    def _messages(self) -> Stream:
+        return Stream.on(self._device)
 
     def run(
         self,
@@ -46,7 +54,7 @@ class Lanes:
         self._streams[COMPUTE] = Stream.in_use(self._device)
         for lane in program.lanes:
             if lane not in self._streams:
-                self._streams[lane] = Stream.on(self._device)
+                self._streams[lane] = self._messages if isinstance(lane, Channel) else Stream.on(self._device)
         # Whatever the caller queued, such as the step's inputs, comes before all lanes.
         activity.drain(self._streams[COMPUTE])
         if recorder:
@@ -118,5 +126,7 @@ def _await(published: Future[Event], awaited: Action, waiter: Action, stream: St
     event = published.result()
     if event is None or waiter.kind is Kind.ACQUIRE:
         return
+    if isinstance(waiter.lane, Channel):
+        stream = Stream()
     with activity.waiting(For.DEVICE, awaited) if stream.queue is None else contextlib.nullcontext():
         stream.wait(event)

@@ -1,5 +1,7 @@
-"""Channels share few communicators, and a job that goes through those gives the same result."""
+"""Channels share few communicators and one stream, and a job that goes through those gives the same result."""
 
+import contextlib
+from dataclasses import dataclass, field
 from unittest import mock
 
 import pytest
@@ -8,9 +10,12 @@ import torch.distributed as dist
 
 from framework.distributed import transport
 from framework.distributed.membership import NEVER
-from framework.plan.program import Kind
+from framework.engine.lanes import Lanes
+from framework.ops.streams import Stream
+from framework.plan.policies import POLICIES
+from framework.plan.program import Channel, Kind
 from framework.plan.schedules import SCHEDULES
-from tests.plan.models import planner_of, profile_of
+from tests.plan.models import planner_of, plans_of, profile_of
 from tests.support.faults import Delays
 from tests.support.jobs import Job, assert_matches, finish, merged, train_plainly
 
@@ -24,6 +29,41 @@ def test_a_pipeline_has_one_communicator_for_all_its_messages(schedule, depth, r
     for channel, ranks in chosen.items():
         pipeline = tuple(range(channel.ranks[0] % replicas, depth * replicas, replicas))
         assert ranks == (channel.ranks if channel.purpose in (Kind.GATHER, Kind.SCATTER) else pipeline)
+
+
+@dataclass(frozen=True, eq=False)
+class NotingStream(Stream):
+    """Stands in for a CUDA stream, and notes its events and those that it is made to wait for."""
+
+    queue: object = "on the device"
+    recorded: list = field(default_factory=list)
+    awaited: list = field(default_factory=list)
+
+    def current(self):
+        return contextlib.nullcontext()
+
+    def record(self):
+        self.recorded.append(mock.Mock())
+        return self.recorded[-1]
+
+    def wait(self, event):
+        self.awaited.append(event)
+
+
+def test_channels_share_a_stream_that_never_waits_for_another():
+    """A wait there would hold up every channel, which the checker's proof does not allow for."""
+    program = plans_of(planner_of(profile_of(6, True), 4, 2, replicas=2), POLICIES["prefetch"])[0].training
+    lanes = Lanes(torch.device("cpu"), 10)
+    with mock.patch.multiple(Stream, on=lambda device: NotingStream(), in_use=lambda device: NotingStream()):
+        lanes.run(program, lambda action: None, lambda action, error: None)
+    shared = [stream for lane, stream in lanes._streams.items() if isinstance(lane, Channel)]
+    assert len(shared) > 4 and all(stream is shared[0] for stream in shared)
+    assert shared[0].awaited == []
+    awaited = {wait for action in program.actions if isinstance(action.lane, Channel) for wait in action.waits}
+    published = sorted({wait for action in program.actions for wait in action.waits})
+    of_compute = [index for index in published if program.actions[index].lane == "compute"]
+    events = dict(zip(of_compute, lanes._streams["compute"].recorded[1:-1], strict=True))  # less its two drains
+    assert {index for index, event in events.items() if event.synchronize.called} == awaited & events.keys() != set()
 
 
 def train_on_shared_groups(world, job):

@@ -15,14 +15,14 @@ from framework.distributed.links import Links
 from framework.errors import HeadraceError
 from framework.ops.streams import Stream
 from framework.plan.program import Channel
-from tests.support.faults import Delays
+from tests.support.faults import Delays, delay
 from tests.support.jobs import Job, assert_matches, finish, merged, train_plainly
 
 GPU = torch.device("cuda", 0)
 
 
 def train_watching_messages(world, job, lane=None):
-    """Also gives the size of each message, after checking that it was alone and that its buffer was ready."""
+    """Also gives the size of each message, after checking that it was alone."""
     sizes, in_flight = [], threading.Lock()
 
     def watched(function):
@@ -30,19 +30,13 @@ def train_watching_messages(world, job, lane=None):
             assert in_flight.acquire(blocking=False)
             if tensor.is_cuda:
                 assert "nccl" in dist.get_backend(group)
-                assert torch.cuda.current_stream().query()
             sizes.append(tensor.nbytes)
             function(tensor, peer, group)
             in_flight.release()
 
         return call
 
-    def carry(channel, tensor):
-        unwatched(channel, tensor)
-        assert not tensor.is_cuda or torch.cuda.current_stream().query()
-
     with job.engine(world) as engine, contextlib.ExitStack() as stack:
-        unwatched, engine._executor.links.carry = engine._executor.links.carry, carry
         stack.enter_context(mock.patch.multiple(dist, send=watched(dist.send), recv=watched(dist.recv)))
         stack.enter_context(Delays(lane).installed())
         return finish(engine, job), sizes
@@ -53,6 +47,28 @@ def test_a_rank_has_one_message_in_flight(on_ranks, device):
     outcomes, sizes = zip(*on_ranks(2, device, train_watching_messages, job, "messages"), strict=True)
     assert len(sizes[0]) == 9 * (6 + 3)
     assert_matches(job, merged(outcomes), train_plainly(job))
+
+
+def carry_behind_slow_work(world):
+    """Gives whether the stream was idle when the message was launched, and when `carry` returned."""
+    channel, idle, name = Channel("forward", (0, 1)), [], "recv" if world.rank else "send"
+    function = getattr(dist, name)
+
+    def watched(*args):
+        idle.append(torch.cuda.current_stream().query())
+        function(*args)
+        delay(world.device, 0.1)
+
+    with contextlib.closing(Links(world, [channel])) as links, mock.patch.object(dist, name, watched):
+        tensor = torch.zeros(8, device=world.device)
+        delay(world.device, 0.1)
+        links.carry(channel, tensor)
+        return [*idle, torch.cuda.current_stream().query()]
+
+
+@pytest.mark.gpu
+def test_a_message_starts_once_its_buffer_is_ready_and_is_awaited(on_ranks):
+    assert on_ranks(2, GPU, carry_behind_slow_work) == [[True, True]] * 2
 
 
 def use_collectives(world, ranks):
