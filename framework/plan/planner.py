@@ -42,8 +42,8 @@ class Room:
     spill_above: int | None = None  # the host memory past which frozen weights go to the disk, if there is one
 
     def host_need(self, footprint: "Footprint") -> int:
-        """Returns the host memory that a footprint takes. On the CPU that includes the "device" part."""
-        return footprint.host + footprint.device * self.device_is_host
+        """Returns the host memory that a footprint takes. On the CPU or with unified memory, that is all of it."""
+        return footprint.host + (footprint.device + self.workspace) * self.device_is_host
 
 
 class Footprint(NamedTuple):

@@ -17,7 +17,7 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError, require, warn_once
 from framework.model.chain import Chain
 from framework.objectives.objective import Objective
-from framework.ops.device import held_memory, limit_memory
+from framework.ops.device import has_unified_memory, held_memory, limit_memory
 from framework.ops.newton_schulz import claim_workspace
 from framework.plan.arrangement import Arrangement
 from framework.plan.ownership import Owners
@@ -202,7 +202,7 @@ def _measure_and_assign_owners(
     planner = planners_for(profile, settings, world.depth, world.replicas, None)[0]
     # A hopeless job is refused before the minute that measuring may take.
     may_be_resident = device.type == "cuda" and (settings.swap.searches or settings.swap.name == "resident")
-    on_device = device_budget if may_be_resident else 0
+    on_device = device_budget if may_be_resident and not has_unified_memory(device) else 0
     frozen = spillable(profile, planner.owners.layers_of(world.rank)) if settings.swap.disk else []
     least = max(planner.least_state(world.rank) - bytes_spared(planner.profile, frozen) - (on_device or 0), 0)
     least = max(least - settings.host_in_use, 0)
@@ -246,6 +246,7 @@ def _choose_placements(
     device, profile = world.device, planners[0].profile
     layers = planners[0].owners.layers_of(world.rank)
     host = budget.host_share(world, settings.swap.host_bytes) + settings.host_in_use
+    device_is_host = device.type == "cpu" or has_unified_memory(device)
     if device.type == "cpu" and device_budget is None and settings.swap.searches:
         device_budget = host // 2  # the "device" is host memory too
 
@@ -257,7 +258,7 @@ def _choose_placements(
         spill_above = None
         if settings.swap.disk:
             spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile) - settings.host_to_leave
-        local_room = Room(device_budget, workspace, host, rates, device.type == "cpu", spill_above)
+        local_room = Room(device_budget, workspace, host, rates, device_is_host, spill_above)
         room = tightest(world.gather_replicas(local_room))
         policy = settings.swap.policy
         with world.together():

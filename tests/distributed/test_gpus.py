@@ -14,8 +14,9 @@ from framework.cli import doctor
 from framework.distributed import gpus, machine, transport
 from framework.distributed.world import ParallelConfig, World, settled
 from framework.errors import HeadraceError
+from framework.plan.planner import Footprint, Room
 from framework.plan.program import Channel
-from framework.profiling import budget
+from framework.profiling import budget, planning
 from tests.support.jobs import Job
 from tests.support.launching import base_job, run_launch
 
@@ -111,6 +112,20 @@ def test_unified_memory_is_budgeted_from_the_hosts(monkeypatch, warnings_logged,
     monkeypatch.setattr(machine, "free_host_memory", lambda: 101 * GIB)
     assert budget.device_budget(World(GPU), asked and asked * GIB) == given * GIB
     assert [warning in text for text in warnings_logged()] == [True] * bool(warning)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("unified", [False, True])
+def test_a_plan_in_unified_memory_asks_the_host_for_the_devices_part_too(monkeypatch, unified):
+    monkeypatch.setattr(planning, "has_unified_memory", lambda device: unified)
+    with Job().engine(World(GPU)) as engine:
+        need, planned = engine.plan.footprint.host, engine.planned
+        assert planned.rooms[0].host_need(engine.plan.footprint) == need + unified * planned.device_bytes(0)
+
+
+def test_unified_memory_holds_the_store_the_slots_and_the_workspace():
+    footprint = Footprint(slots=1, resident=2, kept=4, host=8)
+    assert [Room(workspace=16, device_is_host=unified).host_need(footprint) for unified in (False, True)] == [8, 31]
 
 
 @pytest.mark.parametrize(
