@@ -27,14 +27,22 @@ Value = TypeVar("Value")
 class ParallelConfig:
     """The `parallel` config group. `data` is the number of replicas of the pipeline, and `timeout` is in seconds."""
 
-    data: int = 1
+    data: int | str = 1  # or `auto`
     share_gpu: bool = False
     timeout: float = 120.0
     numa_bind: bool | None = None
 
     def __post_init__(self) -> None:
-        require(self.data >= 1, f"parallel.data is {self.data}, but must be at least 1")
+        if isinstance(self.data, str) and self.data.isdecimal():  # as from an environment variable
+            object.__setattr__(self, "data", int(self.data))
+        is_valid = self.data == "auto" if isinstance(self.data, str) else self.data >= 1
+        require(is_valid, f"parallel.data is {self.data}, but must be at least 1, or auto")
         require(0 < self.timeout <= 1e6, f"parallel.timeout is {self.timeout}, but must be above 0 and at most 1e6")
+
+    @property
+    def replicas(self) -> int:
+        """The number of replicas, which is 1 until `auto` is settled."""
+        return 1 if isinstance(self.data, str) else self.data
 
 
 @dataclass(frozen=True)
@@ -163,7 +171,7 @@ def join(device_name: str, config: ParallelConfig) -> World:
     From here until `leave`, a failure on any rank ends this process.
     """
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    _require_whole_pipelines(size, config.data)
+    _require_whole_pipelines(size, config.replicas)
     if device_name != "cpu":
         gpus.widen_work_queues(size)
     membership.begin(rank, size, config.timeout)
@@ -186,7 +194,7 @@ def settled(device_name: str, config: ParallelConfig, rank: int, size: int) -> W
             f"{binding.threads_if_unbound}. parallel.numa_bind=false uses them all, with slower memory."
         )
     machine.run_on(binding.cores, binding.threads)
-    return World(device, rank, size, binding.threads, sharers, config.timeout).on_mesh(config.data)
+    return World(device, rank, size, binding.threads, sharers, config.timeout).on_mesh(config.replicas)
 
 
 def leave() -> None:

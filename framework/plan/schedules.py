@@ -107,6 +107,7 @@ def _within(turn: Turn, start: int, stop: int) -> Turn:
     return Turn(turn.forward, turn.layers, turn.micro_batches[first:end])
 
 
+AUTO = "auto"  # stands for `looped`, until the job has chosen one of these
 SCHEDULES = {
     "looped": Schedule(looped, one_stage=False),
     "gpipe": Schedule(gpipe, one_stage=True),
@@ -127,6 +128,7 @@ class ScheduleConfig:
     def of(name_or_schedule: str | Schedule) -> "ScheduleConfig":
         """Makes the config from a built-in schedule's name, or from a user's own schedule."""
         if isinstance(name_or_schedule, str):
+            require_choice("schedule", name_or_schedule, tuple(SCHEDULES))  # only the command line settles `auto`
             return ScheduleConfig(name_or_schedule)
         name = name_of(getattr(name_or_schedule, "turns", name_or_schedule))
         return ScheduleConfig(name, plugin=Plugin(checked_schedule(name, name_or_schedule)))
@@ -134,12 +136,12 @@ class ScheduleConfig:
     @property
     def schedule(self) -> Schedule:
         plugin = plugin_of(self)
-        return plugin.value if plugin else SCHEDULES[self.name]
+        return plugin.value if plugin else SCHEDULES["looped" if self.name == AUTO else self.name]
 
     def __post_init__(self, plugin: Plugin | None) -> None:
         object.__setattr__(self, "plugin", plugin)
         if plugin is None:
-            require_choice("schedule", self.name, tuple(SCHEDULES))
+            require_choice("schedule", self.name, (*SCHEDULES, AUTO))
         require(self.owners != [], "schedule.owners is empty")
         require(self.owners or not self.head_owners, "schedule.head_owners needs schedule.owners")
         if self.schedule.one_stage:

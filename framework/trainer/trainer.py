@@ -61,6 +61,7 @@ class Trainer:
         numa_bind: bool | None = None,
         objective: SequenceObjective | Distill | None = None,
     ) -> None:
+        require(replicas != "auto", "replicas must be a number. `headrace plan` compares the layouts.")
         options = TrainerOptions(
             loss=loss,
             count=count,
