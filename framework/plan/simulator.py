@@ -203,14 +203,17 @@ def _competes(task: _Running) -> bool:
 
 
 def _end(task: _Running, now: float) -> list[_Rank]:
-    """Records the task's span, frees its lanes, and returns their ranks."""
+    """Records the task's span, frees its lanes, and returns their ranks.
+
+    A receiver comes first. Its other messages have queued for its lock meanwhile, so they go before the sender's next.
+    """
     for lane in task.party:
         lane.rank.spans[lane.queue.popleft()] = Span(task.start, now)
         if lane.is_channel:
             lane.rank.in_message = False
         if lane.queue:
             lane.rank.idle[lane] = None
-    return [lane.rank for lane in task.party]
+    return [lane.rank for lane in reversed(task.party)]
 
 
 def _share_resources(running: list[_Running]) -> bool:
