@@ -1,8 +1,10 @@
 """`headrace doctor` under torchrun. The quick tests run its parts on the shared ranks, with no children."""
 
+import contextlib
 import getpass
 import re
 import socket
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,12 +14,14 @@ from framework.cli.selftest import facts, links, run, toy
 from framework.cli.selftest.findings import Failure, HostLink, PeerLink, Rank, ToyRun, ToySize
 from framework.cli.selftest.privacy import anonymous
 from framework.cli.selftest.report import Report
+from framework.distributed import machine
 from framework.distributed.links import Links
 from framework.engine.executor import Executor
 from framework.errors import HeadraceError
 from framework.plan.program import Kind
 from framework.plan.schedules import SCHEDULES
-from tests.support.launching import ROOT, run_launch
+from tests.support.launching import LAUNCH, ROOT, run_launch
+from tests.support.machines import HOSTS, Machines
 
 CPU = torch.device("cpu")
 SMALL = ToySize(width=32, blocks=2, length=8, micro_batches=4, steps=2)
@@ -52,6 +56,28 @@ def test_every_link_is_timed_and_one_that_spoils_data_is_marked(on_ranks, device
     report.peer_links(peers)
     assert verdicts(report.text(0)) == ["ok"] * 3 + ["!!", "ok", "ok"]
     assert "the data reached rank 2 changed" in report.text(0)
+
+
+@pytest.mark.parametrize(("visible", "access"), [("abc", "rank 2"), ("a", "unknown")])
+def test_a_gpu_is_described_by_its_slot_and_peers_and_no_other_variable_is_shown(monkeypatch, visible, access):
+    card = {"name": "RTX 4090", "major": 8, "minor": 9, "total_memory": 24 << 30, "is_integrated": 0}
+    card |= {"pci_domain_id": 0, "pci_bus_id": 0x1B, "pci_device_id": 0}
+    cards = [SimpleNamespace(uuid=uuid, **card) for uuid in visible]
+    files = {"max_link_speed": "16.0 GT/s PCIe", "current_link_width": "4", "max_link_width": "16", "numa_node": "-1"}
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: cards[getattr(device, "index", device)])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda one, other: other == 2)
+    monkeypatch.setattr(machine, "read", lambda path: files[path.name])
+    world = SimpleNamespace(device=torch.device("cuda", 0), threads=4)
+    world.gather = lambda own: [own, (own[0], "b"), (own[0], "c"), ("elsewhere", "d")]
+    variables = {"NCCL_P2P_DISABLE": "1", "NCCL_P2P_LEVEL": "ada", "NCCL_SOCKET_IFNAME": "eth0"}
+    with mock.patch.dict("os.environ", variables, clear=True):
+        (report := Report()).ranks([facts.rank(world)])
+    slot = "PCI 0000:1b:00.0 x4 of x16 at up to 16.0 GT/s, NUMA node ?"
+    assert [line.strip() for line in report.lines[2:]] == [
+        f"0: RTX 4090, sm_89, 24.0 GiB, {slot}, threads: 4, peer-to-peer access: {access}",
+        "NCCL_P2P_DISABLE=1 NCCL_P2P_LEVEL=?",
+    ]
 
 
 def train_toy(world):
@@ -138,6 +164,17 @@ def test_it_reports_under_torchrun(tmp_path, device):
     assert verdicts(report) == ["ok"] * (2 + 2 + 1 + len(SCHEDULES) + 1)
     assert not {socket.gethostname(), getpass.getuser(), "hf_abc123"} & set(re.findall(r"[\w.-]+", report))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_it_reports_on_two_machines_without_their_names(tmp_path):
+    with contextlib.ExitStack() as stack:
+        agents = Machines(stack, tmp_path).torchrun([LAUNCH, "doctor", "device=cpu"], 2)
+        assert [agent.popen.wait(280) for agent in agents] == [0, 0], agents[0].output
+        report = agents[0].output.split("```")[1]
+    print(report)
+    assert "Machine 1, with ranks 2, 3" in report and not any(host in report for host in HOSTS)
+    assert verdicts(report) == ["ok"] * (4 + 4 + 1 + 2 * len(SCHEDULES) + 1)
 
 
 # multiprocessing runs the script in each child too.

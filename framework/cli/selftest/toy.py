@@ -98,7 +98,7 @@ def in_layout(world: World, size: ToySize, schedule: str, replicas: int) -> ToyR
         figures.append(engine.evaluate([batches]))
         planned = engine.planned
     communicators = set(transport.communicators(planned.planner.channels()).values())
-    count = sum(world.rank in ranks for ranks in communicators)
+    count = sum(world.rank in ranks for ranks in communicators) if world.device.type == "cuda" else 0
     return ToyRun(figures, statistics.median(times[1:]), planned.step_seconds, count)
 
 
