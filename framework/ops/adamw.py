@@ -28,7 +28,8 @@ def adamw_(
 ) -> None:
     """Updates a flat weight and its two moments in place, on the CPU or the GPU.
 
-    `weight` and `gradient` are both fp32 or both bf16. `remainder` extends a bf16 weight to an exact fp32 one.
+    `weight` and `gradient` have the same dtype. `remainder` extends a bf16 weight to an exact fp32 one. No 16 bits do
+    that for an fp16 weight, so its `remainder` is the whole fp32 master weight, of which it is a rounded copy.
 
     There are two smaller forms of state (`compact.py`): bf16 with no remainder is rounded stochastically, and with
     `scales` the moments have 8 bits. Both take whole blocks, and draw their random bits from `noise` plus each
@@ -39,10 +40,17 @@ def adamw_(
     if weight.is_cpu:
         ops = library.load()
         instruction_set = instruction_set or instruction_sets()[0]
-        if compact:
+        if weight.dtype == torch.float16:
+            ops.half_adamw_(*operands, scales, list(coefficients), noise, threads, instruction_set)
+        elif compact:
             ops.compact_adamw_(*operands, scales, list(coefficients), noise, threads, instruction_set)
         else:
             ops.adamw_(*operands, list(coefficients), threads, instruction_set)
+    elif weight.dtype == torch.float16:
+        assert remainder is not None, "an fp16 weight needs its master weight"
+        # The GPU's kernels take a gradient of any dtype.
+        adamw_(remainder, None, mean, square, gradient, coefficients, scales=scales, noise=noise)
+        weight.copy_(remainder)
     elif compact:
         compact_adamw_on_device_(*operands, scales, coefficients, noise)
     else:

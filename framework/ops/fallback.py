@@ -151,6 +151,15 @@ def _compact_adamw(*arguments: Any) -> None:
     compact_adamw_in_torch(weight, remainder, mean, square, gradient, scales, Coefficients(*coefficients), noise)
 
 
+def _half_adamw(*arguments: Any) -> None:
+    weight, master, mean, square, gradient, scales, coefficients, noise, _, _ = arguments
+    if scales is None:
+        adamw_in_torch(master, None, mean, square, gradient, Coefficients(*coefficients))
+    else:
+        compact_adamw_in_torch(master, None, mean, square, gradient, scales, Coefficients(*coefficients), noise)
+    weight.copy_(master)
+
+
 def register(namespace: str) -> None:
     """Defines the ops under `torch.ops.<namespace>`, with the same schemas as the compiled ones."""
     waiting = "float timeout=600., str name='a tensor') -> Tensor(a!)"
@@ -168,6 +177,8 @@ def register(namespace: str) -> None:
         "float[] coefficients, int threads, str instruction_set) -> ()": _adamw,
         "compact_adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
         "Tensor(e!)? scales, float[] coefficients, int noise, int threads, str instruction_set) -> ()": _compact_adamw,
+        "half_adamw_(Tensor(a!) weight, Tensor(b!) master, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
+        "Tensor(e!)? scales, float[] coefficients, int noise, int threads, str instruction_set) -> ()": _half_adamw,
         "instruction_sets() -> str[]": lambda: ["python"],
     }
     library = torch.library.Library(namespace, "FRAGMENT")

@@ -77,8 +77,17 @@ def accumulate_(total: Tensor, parts: Sequence[Tensor], started: bool) -> None:
 def finish_(total: Tensor | None, parts: Sequence[Tensor], rounded: Tensor) -> Tensor:
     """Adds the last `parts` to `total`, if there is one, and writes the sum to `rounded` in that tensor's dtype.
 
-    Returns the squared norms of the sum's pieces, and not their total, since one long fp32 sum would drift.
+    Returns the squared norms of the sum's pieces, and not their total, since one long fp32 sum would drift. One of
+    them is not finite if the sum is too large for fp16, and `rounded` has that dtype.
     """
+    squares = _finish(total, parts, rounded)
+    if rounded.dtype == torch.float16 and len(rounded):
+        # Zero times an infinity is a NaN. Unlike a test of each element, this needs no memory and no wait.
+        squares[:1] += (torch.stack(torch.aminmax(rounded)) * 0).sum()
+    return squares
+
+
+def _finish(total: Tensor | None, parts: Sequence[Tensor], rounded: Tensor) -> Tensor:
     if _has_kernels(rounded.device):
         squares = rounded.new_empty(_blocks(len(rounded)), dtype=torch.float32)
         _add_up(squares if total is None else total, rounded, squares, parts, total is not None, final=True)

@@ -119,7 +119,11 @@ class _Scratch:
 def _move_weights(state: State, span: slice, keep: float, step: float, direction: Tensor, scratch: _Scratch) -> None:
     """Decays a span of the master weights, and moves it against `direction`."""
     weights = scratch.fetch(state.weights[span])
-    if state.remainder is None:
+    if state.master is not None:
+        master = scratch.fetch(state.master[span])
+        weights.copy_(master.mul_(keep).add_(direction, alpha=-step))
+        scratch.put_back(master, state.master[span])
+    elif state.remainder is None:
         weights.mul_(keep).add_(direction, alpha=-step)
     else:
         # This joins and splits as `ops/arithmetic.py` does, but with no temporaries.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from framework import ops
+from framework.errors import require
 from framework.ops.arithmetic import join, pieces, split_
 from framework.ops.compact import BLOCK
 from framework.store.layout import Layout
@@ -33,6 +34,8 @@ class Form:
             fields["gradient"] = (dtype, BLOCK)
         if dtype == torch.bfloat16 and not self.stochastic:
             fields["remainder"] = (torch.int16, BLOCK)
+        if dtype == torch.float16:
+            fields["master"] = (torch.float32, BLOCK)
         if self.eight_bit:
             fields["scales"] = (torch.int16, 2)
         return fields
@@ -61,6 +64,7 @@ class State:
     square: Tensor | None = None
     remainder: Tensor | None = None  # what bf16 weights lack of the fp32 master weights
     scales: Tensor | None = None  # of 8-bit moments
+    master: Tensor | None = None  # the fp32 master weights, of which fp16 weights are a rounded copy
 
     @staticmethod
     def on_host(layout: Layout, pin: bool, with_gradient: bool = True, form: Form = FULL) -> "State":
@@ -86,18 +90,23 @@ class State:
     def operands(self, span: slice) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]:
         """Returns a span of each buffer, in the order that `adamw_` takes them."""
         assert self.mean is not None and self.square is not None and self.gradient is not None
-        remainder = None if self.remainder is None else self.remainder[span]
-        return self.weights[span], remainder, self.mean[span], self.square[span], self.gradient[span]
+        beside = self.remainder if self.master is None else self.master
+        return self.weights[span], None if beside is None else beside[span], self.mean[span], self.square[span], self.gradient[span]
 
     def write(self, name: str, value: Tensor) -> None:
         """Sets this shard's part of a master weight, from a whole tensor of any device, dtype and strides."""
         for entry in self.layout.entries:
             if entry.name == name:
-                self.set_masters(entry.span, value.detach().reshape(-1)[entry.in_whole])
+                flat = value.detach().reshape(-1)[entry.in_whole]
+                if self.weights.dtype == torch.float16:
+                    require_within_fp16(name, flat)
+                self.set_masters(entry.span, flat)
 
     def set_masters(self, span: slice, flat: Tensor) -> None:
-        """Sets a span of the master weights, as weights and remainders where the state has those."""
+        """Sets a span of the master weights, in whichever buffers the state has for them."""
         for piece in pieces(flat.numel(), flat.device):
+            if self.master is not None:
+                self.master[span][piece].copy_(flat[piece].float())
             if self.remainder is None:
                 # Rounded where it is, since a copy from a GPU would do that on the CPU, through unpinned memory.
                 self.weights[span][piece].copy_(flat[piece].to(self.weights.dtype))
@@ -120,8 +129,22 @@ class State:
 
     def masters(self, span: slice = slice(None), device: torch.device | None = None) -> Tensor:
         """Returns a copy of the fp32 master weights."""
+        if self.master is not None:
+            return self.master[span].to(device, copy=True)
         remainder = None if self.remainder is None else self.remainder[span].to(device)
         return join(self.weights[span].to(device), remainder).to(torch.float32, copy=remainder is None)
+
+
+def require_within_fp16(name: str, values: Tensor) -> None:
+    """Refuses finite values that fp16 would turn into infinities."""
+    flat = values.reshape(-1)
+    for piece in pieces(len(flat) if flat.dtype != torch.float16 else 0, flat.device):
+        largest = flat[piece].abs().nan_to_num_(nan=0, posinf=0).max()
+        require(
+            bool(largest.half().isfinite()),
+            f"{name} has a value of size {float(largest):.3g}, and fp16 ends at 65,504. "
+            "Use the precision bf16 or fp32.",
+        )
 
 
 def _carve(layout: Layout, form: Form, memory: Tensor, gradient: bool = True) -> State:

@@ -1,6 +1,9 @@
 // Threaded AdamW that reads and writes each byte of state once.
 // A weight is an fp32, or is split into a bf16 and a signed 16-bit remainder that add up to one.
+// An fp16 weight is a rounded copy of an fp32.
 #include "adamw.h"
+
+#include <c10/util/Half.h>
 
 #include <algorithm>
 #include <atomic>
@@ -134,6 +137,36 @@ Kernel kernel_named(std::string_view name) {
   throw std::invalid_argument("this CPU has no AdamW kernel named " + std::string(name));
 }
 
+// Both conversions are exact or round to even, so F16C gives the bits of the portable code.
+#if defined(__x86_64__)
+__attribute__((target("avx2,f16c"))) int64_t from_half_f16c(const uint16_t* from, float* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+  }
+  return i;
+}
+
+__attribute__((target("avx2,f16c"))) int64_t to_half_f16c(const float* from, uint16_t* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+  }
+  return i;
+}
+#else
+int64_t from_half_f16c(const uint16_t*, float*, int64_t) { return 0; }
+int64_t to_half_f16c(const float*, uint16_t*, int64_t) { return 0; }
+#endif
+
+void from_half(const uint16_t* from, float* to, int64_t count, bool f16c) {
+  for (int64_t i = f16c ? from_half_f16c(from, to, count) : 0; i < count; ++i) to[i] = c10::Half(from[i], c10::Half::from_bits());
+}
+
+void to_half(const float* from, uint16_t* to, int64_t count, bool f16c) {
+  for (int64_t i = f16c ? to_half_f16c(from, to, count) : 0; i < count; ++i) to[i] = c10::Half(from[i]).x;
+}
+
 // Threads claim chunks as they go, so a core that is busy with other work holds up only one.
 constexpr int64_t kChunk = 1 << 17;
 
@@ -177,6 +210,31 @@ void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std:
 void compact_adamw(CompactBuffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set) {
   const CompactPass pass = kernel_named(instruction_set).compact(buffers.weights, buffers.scales != nullptr);
   in_chunks(count, threads, [&](int64_t begin, int64_t end) { pass(buffers, k, begin, end); });
+}
+
+void half_adamw(HalfBuffers b, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set) {
+  const Kernel kernel = kernel_named(instruction_set);
+  const bool f16c = kernel.width > 1;  // F16C is older than AVX2
+  in_chunks(count, threads, [&](int64_t begin, int64_t end) {
+    // The fp32 passes do the work, on pieces that stay in the first cache between the two conversions.
+    constexpr int64_t kPiece = 512;
+    alignas(64) float gradient[kPiece];
+    for (int64_t at = begin; at < end; at += kPiece) {
+      const int64_t size = std::min(kPiece, end - at), vectors = size - size % kernel.width;
+      from_half(b.gradient + at, gradient, size, f16c);
+      if (b.scales) {
+        const CompactBuffers piece{Weights::kWhole, b.master + at, nullptr, static_cast<int8_t*>(b.mean) + at,
+                                   static_cast<uint8_t*>(b.square) + at, gradient, b.scales + at / kBlock * 2,
+                                   b.noise + static_cast<uint32_t>(at)};
+        kernel.compact(Weights::kWhole, true)(piece, k, 0, size);
+      } else {
+        const Buffers piece{b.master + at, nullptr, static_cast<float*>(b.mean) + at, static_cast<float*>(b.square) + at, gradient};
+        kernel.whole(piece, k, 0, vectors);
+        portable::kernel.whole(piece, k, vectors, size);
+      }
+      to_half(b.master + at, b.weight + at, size, f16c);
+    }
+  });
 }
 
 }  // namespace headrace

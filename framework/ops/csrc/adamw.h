@@ -45,4 +45,18 @@ void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std:
 // The count is a multiple of kBlock.
 void compact_adamw(CompactBuffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set);
 
+// An fp16 weight and its gradient, beside an fp32 master weight. With scales, as in CompactBuffers.
+struct HalfBuffers {
+  uint16_t* weight;
+  float* master;
+  void* mean;
+  void* square;
+  const uint16_t* gradient;
+  int16_t* scales;
+  uint32_t noise;
+};
+
+// Updates the master as an fp32 weight, and rounds it into the fp16 one.
+void half_adamw(HalfBuffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set);
+
 }  // namespace headrace

@@ -56,6 +56,23 @@ void compact_adamw_(const Tensor& weight, const std::optional<Tensor>& remainder
   headrace::compact_adamw(buffers, unpacked(coefficients), count, threads, {instruction_set.data(), instruction_set.size()});
 }
 
+void half_adamw_(const Tensor& weight, const Tensor& master, const Tensor& mean, const Tensor& square, const Tensor& gradient,
+                 const std::optional<Tensor>& scales, c10::ArrayRef<double> coefficients, int64_t noise, int64_t threads,
+                 std::string_view instruction_set) {
+  const int64_t count = weight.numel();
+  TORCH_CHECK(!scales || count % headrace::kBlock == 0, "half_adamw_: the length must be a multiple of ", headrace::kBlock);
+  const headrace::HalfBuffers buffers{
+      static_cast<uint16_t*>(flat(weight, "weight", c10::kHalf, count)),
+      static_cast<float*>(flat(master, "master", c10::kFloat, count)),
+      flat(mean, "mean", scales ? c10::kChar : c10::kFloat, count),
+      flat(square, "square", scales ? c10::kByte : c10::kFloat, count),
+      static_cast<const uint16_t*>(flat(gradient, "gradient", c10::kHalf, count)),
+      scales ? static_cast<int16_t*>(flat(*scales, "scales", c10::kShort, count / headrace::kBlock * 2)) : nullptr,
+      static_cast<uint32_t>(noise),
+  };
+  headrace::half_adamw(buffers, unpacked(coefficients), count, threads, {instruction_set.data(), instruction_set.size()});
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(headrace, m) {
@@ -63,5 +80,7 @@ TORCH_LIBRARY_FRAGMENT(headrace, m) {
         "float[] coefficients, int threads, str instruction_set) -> ()", adamw_);
   m.def("compact_adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
         "Tensor(e!)? scales, float[] coefficients, int noise, int threads, str instruction_set) -> ()", compact_adamw_);
+  m.def("half_adamw_(Tensor(a!) weight, Tensor(b!) master, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
+        "Tensor(e!)? scales, float[] coefficients, int noise, int threads, str instruction_set) -> ()", half_adamw_);
   m.def("instruction_sets() -> str[]", headrace::instruction_sets);
 }
