@@ -1,6 +1,7 @@
 """Trains a small Qwen3 on the bytes of a text file, with launch.py in bf16 and with plain PyTorch, and compares losses.
 
 All runs start from the same weights and take the same batches. Plain fp32 shows what rounding alone does to a curve.
+With --fp16 it compares fp16 with bf16 instead, and forces an overflow half-way through one more run.
 """
 
 import argparse
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from launching import hardware, launch, write_rows
+from launching import follow, hardware, launch, write_rows
 
 BATCH, LENGTH, LR, WARM_UP = 16, 512, 3e-4, 20
 SHAPE = {
@@ -46,10 +47,29 @@ def train_plainly(base: Path, rows: torch.Tensor, autocast: bool) -> torch.Tenso
     return torch.tensor(losses)
 
 
+def compare_fp16(scratch: Path, job: list[str], steps: int) -> None:
+    """Prints how far fp16's losses are from bf16's. A step that overflows is skipped, so its batch is not learned."""
+    half, forced = [*job, "train.precision=fp16"], scratch / "forced"
+    overflowing = [Path(__file__).with_name("overflowing.py"), str(steps // 2), f"output_dir={forced}", *half]
+    runs = {
+        "bf16": launch(scratch / "bf16", job, steps).steps,
+        "fp16": launch(scratch / "fp16", half, steps).steps,
+        f"fp16, overflowed at step {steps // 2}": follow(overflowing, forced / "metrics.jsonl", steps).steps,
+    }
+    columns = "Run | Last loss | Off bf16, mean | At the worst step | At the last | Steps skipped | Last scale"
+    print(hardware(), "", f"| {columns} |", "|---" * 7 + "|", sep="\n")
+    curves = {name: torch.tensor([line["loss"] for line in lines]) for name, lines in runs.items()}
+    for name, lines in runs.items():
+        off, skipped = (curves[name] / curves["bf16"] - 1).abs(), sum(line["skipped"] for line in lines)
+        distances = f"{off.mean():.2%} | {off.max():.2%} | {off[-1]:.2%}"
+        print(f"| {name} | {curves[name][-1]:.4f} | {distances} | {skipped} | {lines[-1].get('loss_scale', 1):,.0f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--fp16", action="store_true")
     arguments, overrides = parser.parse_known_args()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
@@ -64,6 +84,9 @@ def main() -> None:
             *(f"train.batch_size={BATCH}", "train.micro_batch_size=4", f"lr_schedule.warmup_steps={WARM_UP}"),
             *(f"optimizer.lr={LR}", "optimizer.betas=[0.9,0.95]"),
         ]
+        if arguments.fp16:
+            compare_fp16(Path(scratch), job + overrides, arguments.steps)
+            return
         ours = torch.tensor([step["loss"] for step in launch(Path(scratch), job + overrides, arguments.steps).steps])
         autocast, exact = train_plainly(base, rows, autocast=True), train_plainly(base, rows, autocast=False)
     print(hardware(), "", "| Run | First loss | Last loss | Off autocast, mean | At the worst step |", sep="\n")

@@ -9,7 +9,7 @@ from framework.ops.compact import BLOCK
 from framework.store.state import State
 
 WEIGHTS, BUFFER = "weights", "buffer"
-_FIELDS = (WEIGHTS, "remainder", "mean", "square")
+_FIELDS = (WEIGHTS, "remainder", "master", "mean", "square")
 
 
 def key_of(name: str, field: str) -> str:

@@ -2,6 +2,8 @@
 
 import contextlib
 
+import torch
+
 from framework import ops
 from framework.console import waiting_for
 from framework.distributed.world import World
@@ -16,6 +18,7 @@ from framework.objectives.objective import Objective
 from framework.ops.device import held_memory, set_aside
 from framework.optim.adamw import AdamW
 from framework.optim.given import Given
+from framework.optim.loss_scale import LossScale
 from framework.optim.muon import Muon
 from framework.profiling.budget import explaining_out_of_memory
 from framework.profiling.planning import Planned, plan_here
@@ -54,6 +57,8 @@ def build_engine(
         unfused = Unfused(given, chain, shards, world, planned.workspace.large) if given else None
         executor = Executor(world, chain, objective, memory, links, optimizer, shards)
         engine = Engine(executor, planned, settings, given, unfused, open_links.pop_all())
+        if any(weight.dtype == torch.float16 for weight in chain.parameters.values()):
+            engine.loss_scale = LossScale()
         on_failure.pop_all()
     return engine
 

@@ -17,7 +17,7 @@ from framework.engine.memory import Memory
 from framework.engine.recorder import Recorder
 from framework.engine.stored import StoredModel
 from framework.engine.unfused import Unfused
-from framework.errors import HeadraceError, require
+from framework.errors import HeadraceError, require, warn_once
 from framework.model.chain import Chain
 from framework.model.hf.initialize import seed_from
 from framework.model.tensors import in_mode
@@ -33,6 +33,10 @@ from framework.profiling.planning import Planned
 from framework.profiling.settings import Settings
 
 _ROUNDING = 1e-6  # the relative error to allow in a sum of class weights
+_BEYOND_FP16 = (
+    "The model's output is not finite. Some models have activations that are too large for fp16, and need a new run "
+    "with train.precision=bf16 or fp32."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class StepResult:
     targets: float
     skipped: bool  # no update follows, because there were no targets or the gradient is not finite
     router_loss: float | None = None  # without its coefficient
+    loss_scale: float | None = None  # that the step ran with, in fp16
+    overflowed: bool = False  # it is skipped only because that scale was too large, and the next has half of it
 
 
 class StepObserver(Protocol):
@@ -94,11 +100,14 @@ class Engine(StoredModel):
         expected_targets = sum(map(self.objective.terms, batches))
         self.steps += 1
         self.timeline, self.figures = None, {}
+        scaling = self.loss_scale
+        no_targets = StepResult(math.nan, 0.0, 0, skipped=True, loss_scale=scaling.scale if scaling else None)
         if expected_targets == 0:
-            return StepResult(math.nan, 0.0, 0, skipped=True)
+            return no_targets
+        scale = self._open_executor().loss_scale = scaling.scale if scaling else 1.0
         recorder = Recorder(self.plan.training) if self.timed else None
         with self._uncounted_on_failure(), self._shards.watching_buffers():
-            run = self._run(self.plan.training, batches, 1 / expected_targets, lr, recorder)
+            run = self._run(self.plan.training, batches, scale / expected_targets, lr, recorder)
             if observer:
                 observer.review()
 
@@ -111,21 +120,29 @@ class Engine(StoredModel):
         if abs(more_terms) > _ROUNDING * expected_targets:
             targets += more_terms
         if targets <= _ROUNDING * expected_targets:
-            return StepResult(math.nan, 0.0, 0, skipped=True)
+            return no_targets
         self._note_figures(self.objective.figures, figures, targets)
-        rescale = expected_targets / targets  # the gradient was divided by the number that the labels foretold
+        # The gradient was divided by the number that the labels foretold, and multiplied by the loss scale.
+        rescale = expected_targets / targets / scale
         norm = math.sqrt(square) * rescale
         finite = math.isfinite(norm) and math.isfinite(loss)
         if finite:
             clip = rescale * clip_factor(norm, self.settings.clip_norm)
-            self._observed_update(run.sums.names, lr, clip, observer)
+            if not self._observed_update(run.sums.names, lr, clip, observer):
+                finite, norm = False, math.inf
         elif self.settings.early and (updated_early or math.isfinite(loss)):
             raise HeadraceError(
                 f"Step {self.steps} has a gradient that is not finite, and train.update=early cannot undo its other "
                 "updates. Lower optimizer.lr, or use train.update=late."
             )
         self.timeline = recorder.timeline() if recorder else None
-        return StepResult(loss / targets, norm, targets, not finite, router_loss)
+        result = StepResult(loss / targets, norm, targets, not finite, router_loss)
+        if scaling is None:
+            return result
+        self.loss_scale = scaling.after(overflowed=not math.isfinite(norm))
+        if not math.isfinite(loss):  # which no smaller scale mends
+            warn_once(_BEYOND_FP16)
+        return replace(result, loss_scale=scale, overflowed=not finite and math.isfinite(loss) and scaling.can_shrink)
 
     def evaluate(self, steps: Iterable[Sequence[Any]]) -> float:
         """Returns the mean loss over all the targets of all the steps."""
@@ -136,6 +153,8 @@ class Engine(StoredModel):
         loss, targets, *figures = map(sum, zip(*sums, strict=True)) if sums else (0.0, 0.0)
         require(targets > 0, "There are no targets to evaluate on")
         self._note_figures(self._evaluation_figures, figures, targets)
+        if self.loss_scale and not math.isfinite(loss):
+            warn_once(_BEYOND_FP16)
         return loss / targets
 
     def summed_loss(self, batches: Sequence[Any]) -> tuple[float, float]:
@@ -152,7 +171,10 @@ class Engine(StoredModel):
         with in_mode(self.chain.model, training=False):
             run = self._run(self.plan.evaluation, batches, objective=finder, runner=runner)
         found = {index: score.found for index, score in zip(run.scored, run.scores, strict=True)}
-        return self.world.pooled({index: tensor.cpu() for index, tensor in found.items() if tensor is not None})
+        pooled = self.world.pooled({index: tensor.cpu() for index, tensor in found.items() if tensor is not None})
+        if self.loss_scale and any(tensor.isnan().any() for tensor in pooled):
+            warn_once(_BEYOND_FP16)
+        return pooled
 
     def evaluation_sums(self, batches: Sequence[Any]) -> list[float]:
         """Returns the summed loss, the number of its terms, and the sum of each figure."""
@@ -231,14 +253,19 @@ class Engine(StoredModel):
         figures = [[score.figures[name] for score in scores] for name in names]
         return [_total(parts) for parts in (losses, more_terms, *figures)]
 
-    def _observed_update(self, names: set[str], lr: float, clip: float, observer: StepObserver | None) -> None:
+    def _observed_update(self, names: set[str], lr: float, clip: float, observer: StepObserver | None) -> bool:
+        """Updates, unless the observer makes a gradient overflow. Returns whether it did update."""
         if observer is None:
             self._update(names, lr, clip)
-            return
+            return True
+        self._edit_overflowed = False
         with self._uncounted_on_failure():
             observer.before_update(names, clip)
+        if self._edit_overflowed:
+            return False
         with observer.updating():
             self._update(names, lr, clip)
+        return True
 
     @contextlib.contextmanager
     def _uncounted_on_failure(self) -> Iterator[None]:

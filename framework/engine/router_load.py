@@ -18,8 +18,10 @@ from framework.plan.program import Kind, Program
 class RouterLoad:
     """One step's load on the experts. The sum over ranks starts after this rank's last forward pass."""
 
-    def __init__(self, world: World, router: Router, program: Program, feeds: Sequence[Feed]) -> None:
-        self._world, self._router = world, router
+    def __init__(
+        self, world: World, router: Router, program: Program, feeds: Sequence[Feed], loss_scale: float = 1.0
+    ) -> None:
+        self._world, self._router, self._loss_scale = world, router, loss_scale
         self._loads = [feed.loads for feed in feeds]
         passes = (action for action in program.actions if action.kind is Kind.FORWARD)
         self._passes_left = sum((action.micro_batch or 0) < len(feeds) for action in passes)
@@ -35,7 +37,7 @@ class RouterLoad:
     def gradient(self) -> Tensor:
         """Returns the router loss's gradient with respect to a block's load. The first call waits for the sum."""
         if self._gradient is None:
-            self._gradient = self._router.gradient(self._load()).to(self._world.device)
+            self._gradient = (self._router.gradient(self._load()) * self._loss_scale).to(self._world.device)
         return self._gradient
 
     def loss(self) -> float:

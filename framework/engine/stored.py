@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,11 @@ from framework.engine.executor import Executor
 from framework.errors import require
 from framework.model.transforms.lora import Adapter
 from framework.ops.streams import Stream
+from framework.optim.loss_scale import LossScale
 from framework.profiling.planning import Planned
 from framework.store.state import State
+
+_LOSS_SCALE = "loss_scale"  # in a manifest's source
 
 
 class StoredModel:
@@ -32,6 +36,8 @@ class StoredModel:
         self.states = executor.shards.states
         self.planned = planned
         self.steps = 0
+        self.loss_scale: LossScale | None = None  # only fp16 has one
+        self._edit_overflowed = False  # whether `set_gradient` was given more than fp16 holds, in this step
         self._executor: Executor | None = executor
         self._shards = executor.shards
         self._optimizer = executor.optimizer
@@ -54,6 +60,10 @@ class StoredModel:
         for rank_counts in self.world.gather(self._optimizer.counts):
             counts |= rank_counts
         return pieces_of(self.chain, self.states, layers, frozen), counts
+
+    def source_to_save(self) -> dict[str, Any]:
+        """Returns what `load` needs in the manifest's `source`, which is the loss scale if there is one."""
+        return {_LOSS_SCALE: asdict(self.loss_scale)} if self.loss_scale else {}
 
     def pieces_on_disk(self) -> Iterator[dict[str, Piece]]:
         """Yields the frozen weights that `state_to_save` lacks, since they are on disk. It reads a bundle at a time."""
@@ -87,6 +97,8 @@ class StoredModel:
         names = {name for bundle in self.states for name in self.chain.bundles[bundle].layout.names}
         self._optimizer.counts = Counter({name: count for name, count in manifest.counts.items() if name in names})
         self.steps = manifest.progress.step
+        if self.loss_scale:
+            self.loss_scale = LossScale(**manifest.source.get(_LOSS_SCALE, {}))
 
     def export(self, folder: Path, contents: Contents | None = None, stager: Stager = Staging) -> None:
         """Writes a Hugging Face folder in the training precision."""
@@ -131,11 +143,16 @@ class StoredModel:
             state.edit(span, part)
 
     def whole_gradient(self, name: str) -> Tensor:
-        """Returns a copy of one parameter's gradient from the last step, before clipping, on every rank's CPU."""
+        """Returns a copy of one parameter's gradient from the last step, on every rank's CPU.
+
+        It is as the store has it: not clipped, and in fp16 still multiplied by that step's loss scale.
+        """
         return self._shards.whole_gradient(name)
 
     def set_gradient(self, name: str, whole: Tensor) -> None:
-        """Overwrites this rank's part of a stored gradient, from the whole tensor."""
+        """Overwrites this rank's part of a stored gradient, from the whole tensor. Every rank calls this."""
+        if self.loss_scale and not whole.to(self.chain.parameters[name].dtype).isfinite().all():
+            self._edit_overflowed = True
         for state, span, part in self._shards.own_part(name, whole):
             state.gradient_of(span).copy_(part)
 

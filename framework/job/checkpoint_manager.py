@@ -195,7 +195,8 @@ class CheckpointManager:
         Unless it `must` succeed, a failure only warns, and costs only this checkpoint.
         """
         pieces, counts = engine.state_to_save(self._frozen)
-        describe = functools.partial(Manifest, progress, self._identity, self._source(), self._layout(engine), counts)
+        source = self._source() | engine.source_to_save()
+        describe = functools.partial(Manifest, progress, self._identity, source, self._layout(engine), counts)
         files = functools.partial(write_model_files, self._job.contents)
 
         def add(directory: CheckpointDirectory) -> Checkpoint:

@@ -52,7 +52,7 @@ class TrainConfig:
             "train.update=early needs train.clip_norm=null, since it updates weights before the norm is known",
         )
         if self.precision is not None:
-            require_choice("train.precision", self.precision, ("bf16", "fp32", "fp8"))
+            require_choice("train.precision", self.precision, ("bf16", "fp32", "fp8", "fp16"))
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,18 @@ class Config:
             self.train.update == "late" or not self.optimizer.is_muon,
             "train.update=early updates on the CPU, where optimizer=muon would be too slow. Leave one of them out.",
         )
+        if self.train.precision == "fp16":
+            require(not self.obstacle_to_fp16, f"train.precision=fp16 does not work with {self.obstacle_to_fp16}.")
         self._check_evaluations()
+
+    @property
+    def obstacle_to_fp16(self) -> str | None:
+        """Names a setting that rules fp16 out, and the reason."""
+        if self.train.update == "early":
+            return "train.update=early, which could not take back the updates of a step that then overflows"
+        if self.optimizer.form.stochastic:
+            return "optimizer.weights=stochastic, which keeps only bf16 weights"
+        return None
 
     def _check_evaluations(self) -> None:
         has_loss, periodic = self.data.eval or self.data.eval_fraction, self.train.eval_every is not None

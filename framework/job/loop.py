@@ -75,7 +75,7 @@ class Loop:
             with contextlib.nullcontext() if taken else waiting_for(f"Taking step {progress.step + 1}"):
                 metrics = self._take(step, Progress(progress.step + 1, rows), last.step, flops, start)
             non_finite = progress.non_finite
-            if metrics.targets:
+            if metrics.targets and not metrics.overflowed:  # by which the loss scale finds its level
                 non_finite = non_finite + 1 if metrics.skipped else 0
             progress = Progress(metrics.step, rows, non_finite)
             self._report(metrics, non_finite)
@@ -159,6 +159,8 @@ class Loop:
             tflops=flops.step(step.tokens, step.pairs) / seconds / world.size / 1e12,
             lost=lost_shares(timelines) if timelines else {},
             router_loss=result.router_loss,
+            loss_scale=result.loss_scale,
+            overflowed=result.overflowed if result.loss_scale else None,
             graphs=graphs_compiled(),
             figures=self.engine.figures,
             epoch=after.rows / len(self.job.rows),
@@ -167,7 +169,10 @@ class Loop:
     def _report(self, metrics: StepMetrics, non_finite: int) -> None:
         for reporter in self.reporters:
             reporter.step(metrics)
-        if metrics.skipped:
+        if metrics.overflowed:
+            message = "Step %d changes no weights: its gradient overflowed fp16 at a loss scale of %d, which is halved"
+            log.info(message, metrics.step, metrics.loss_scale)
+        elif metrics.skipped:
             cause = "its loss or gradient is not finite" if metrics.targets else "it has no token to learn from"
             log.warning("Step %d changes no weights, because %s", metrics.step, cause)
         require(non_finite < _NON_FINITE_STEPS, f"{non_finite} steps in a row were not finite. {DIVERGED}")

@@ -92,7 +92,7 @@ class Task:
     def mean(self, rows: ModuleBatch) -> Tensor:
         """Calls the model and returns its loss. With an observer, it shows that the output and returns zero."""
         output = self.output(rows)
-        if self.dtype == torch.bfloat16:
+        if self.dtype in (torch.bfloat16, torch.float16):
             output = tree_map_only(Tensor, lambda t: t.float() if t.dtype == self.dtype else t, output)
         if self.observer:
             self.observer(output, rows)

@@ -91,7 +91,13 @@ class State:
         """Returns a span of each buffer, in the order that `adamw_` takes them."""
         assert self.mean is not None and self.square is not None and self.gradient is not None
         beside = self.remainder if self.master is None else self.master
-        return self.weights[span], None if beside is None else beside[span], self.mean[span], self.square[span], self.gradient[span]
+        return (
+            self.weights[span],
+            None if beside is None else beside[span],
+            self.mean[span],
+            self.square[span],
+            self.gradient[span],
+        )
 
     def write(self, name: str, value: Tensor) -> None:
         """Sets this shard's part of a master weight, from a whole tensor of any device, dtype and strides."""

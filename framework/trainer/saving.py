@@ -49,6 +49,7 @@ def save(engine: Engine, folder: Path, borrowed: BorrowedModel, card: ModelCard)
     described = {name: state for theirs in world.gather(own) for name, state in theirs.items()}
     number = world.gather(number_of(earlier[0]) + 1 if earlier else 1)[0]
     source = {"run": engine.lineage, "save": number, "seed": engine.settings.seed, "optimizer": described}
+    source |= engine.source_to_save()
     diverged = diverged_parameter(world, engine.chain, pieces)
     pieces |= _pieces(states)
     contents = None if borrowed.packings else _exportable(model)

@@ -130,6 +130,8 @@ def set_up(model: nn.Module, optimizers: Sequence[Optimizer], example: ModuleBat
                     teachers.append(teacher)
                 engine = build_engine(chain, objective, borrowed.first_weights, world, settings, given)
                 stack.callback(engine.close)
+        if options.precision != "fp16" and not _trains_fp16(chain):
+            engine.loss_scale = None  # fp32 adapters on a base that came in fp16 train as plain PyTorch has them
         chain.replay.lasting = True
         access = Access(engine, borrowed, opened.splitting.changing_buffers())
         stack.push(functools.partial(_give_back, engine, borrowed, access, last))
@@ -169,6 +171,10 @@ def _with_teacher(
         objective = Distillation(teacher, student.compiled, distill.temperature, distill.sft_weight)
     loaded = teacher.loaded(lambda names: [(name, values[name]) for name in names], student, world, settings)
     return objective, stack.enter_context(loaded), teacher.engine
+
+
+def _trains_fp16(chain: Chain) -> bool:
+    return any(bundle.layout.trainable and bundle.layout.dtype == torch.float16 for bundle in chain.bundles)
 
 
 def _warn_of_moments(optimizer: Optimizer) -> None:

@@ -98,7 +98,7 @@ def test_paths_stay_text_also_in_the_saved_config(path, tmp_path):
         ("train.steps=many", r"Cannot set train\.steps"),
         ("train.steps=1,2", "Cannot read the configuration"),
         ("train.batch_size=0", "must be above 0"),
-        ("train.precision=fp16", "must be one of: bf16, fp32"),
+        ("train.precision=fp64", "must be one of: bf16, fp32"),
         ("swap.gpu_memory=24", "a size with a unit"),
         ("data.encoding=base64", "not a text encoding"),
         ("data.eval_fraction=1", "must be above 0 and below 1"),

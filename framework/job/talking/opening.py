@@ -20,6 +20,7 @@ from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.job.base_model import open_base
 from framework.job.config import Config
 from framework.job.folder import ADAPTER, MODEL, RunRecord
+from framework.job.precision import choose_precision, lacks_bf16
 from framework.job.talking.prompts import Prompter
 from framework.model.batch import Limits
 from framework.model.hf.classifier import names_classifier
@@ -64,7 +65,7 @@ class ChatModel:
         else:
             require(not base_path, f"model.path names an adapter's base, but {export} is a whole model")
             config = replace(config, model=replace(config.model, path=export))
-        precision = config.train.precision or ("bf16" if world.device.type == "cuda" else "fp32")
+        precision = choose_precision(config, world.device.type == "cuda", lacks_bf16(world.device))
         require(
             precision != "fp8", "train.precision=fp8 is for training. To take less memory, give model.quantize=fp8."
         )

@@ -25,6 +25,7 @@ from framework.model.router import configured_coefficient
 from framework.model.tracing.standins import asks_for_router_logits
 from framework.model.transforms.lora import Adapter, base_name
 from framework.model.transforms.quantizing import choose_encodings
+from framework.store.state import require_within_fp16
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +144,7 @@ class Origin:
         others = [name for name, weight in self.model.named_parameters() if id(weight) not in in_chain]
         for group in stored_together(others):
             values = self._base_weights(group)
-            typed = {name: value.to("cpu", self.base.get_parameter(name).dtype) for name, value in values}
+            typed = {name: value.to("cpu", self._dtype_for(name, value)) for name, value in values}
             yield from as_stored(self.base, typed).items()
         if self.config.pretrained:
             yield from self._stored.unused()
@@ -195,7 +196,15 @@ class Origin:
             return self._stored.packed(name)
         else:
             [(_, value)] = self._base_weights([name])
+            self._dtype_for(name, value)  # which it will be decoded to
         return encode(encoding, value, self.device)
+
+    def _dtype_for(self, name: str, value: Tensor) -> torch.dtype:
+        """Returns a parameter's dtype, and refuses a value that is too large for that."""
+        dtype = self.base.get_parameter(name).dtype
+        if dtype == torch.float16:
+            require_within_fp16(name, value)
+        return dtype
 
     def _as_trained_with(self, name: str) -> Tensor:
         """Returns one of the base model's weights in its dtype, and rounded as packing does if it is packed."""

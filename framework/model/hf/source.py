@@ -21,7 +21,8 @@ from framework.model.hf.overrides import is_read_by_model, overridden
 from framework.model.hf.quantized.method import without_quantization
 from framework.model.tensors import install, named_tensors
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp8": torch.bfloat16}  # of the weights, by precision
+# Of the weights, by precision.
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp8": torch.bfloat16, "fp16": torch.float16}
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 

@@ -11,7 +11,7 @@ from framework.ops.device import without_tf32
 
 TRIAL_LENGTH = 160  # spans several of every kernel's tiles, and ends within one
 # Relative errors. Rounding stays several times below these, and a lost term or tile far above.
-_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 4e-2}
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 4e-2, torch.float16: 1e-2}
 
 Function = Callable[..., Any]
 

@@ -175,7 +175,7 @@ class BorrowedModel:
         tensor, owner = self.tensors[name], self.model.get_submodule(name.rpartition(".")[0])
         # transformers chooses its buffers' dtypes itself, and keeps rotary tables in fp32.
         keeps = isinstance(owner, _NORMS) or (name not in self.parameters and hasattr(self.model, "config"))
-        converted = dtype if tensor.is_floating_point() and not (keeps and dtype == torch.bfloat16) else None
+        converted = dtype if tensor.is_floating_point() and (dtype == torch.float32 or not keeps) else None
         if name not in self.parameters:
             return tensor.detach().to("cpu", converted, copy=True)
         blank = torch.empty(tensor.shape, dtype=converted or tensor.dtype, device="meta")

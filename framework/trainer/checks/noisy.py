@@ -73,7 +73,7 @@ class NoisyModel:
         return float(mean), float(terms)
 
     def _dtype(self, tensor: Tensor) -> torch.dtype:
-        return torch.float32 if self.exact and tensor.dtype == torch.bfloat16 else tensor.dtype
+        return torch.float32 if self.exact and tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
 
     def _weight(self, name: str, weight: Tensor, source: torch.Generator) -> Tensor:
         """Draws a random weight whose rows overlap in memory.
