@@ -88,6 +88,7 @@ class Executor:
     links: Links
     optimizer: AdamW
     shards: Shards
+    loss_scale: float = 1.0  # of the step that is running. Its `scale` has that in it, but a router loss has no `scale`
 
     def __post_init__(self) -> None:
         self._lanes = Lanes(self.world.device, self.world.timeout)
@@ -118,7 +119,7 @@ class Executor:
             run.start, run.is_last_round = start, start == starts[-1]
             run.feeds = self._feeds(run, replica_batches[start : start + program.micro_batches])
             if self.chain.router and scale is not None:
-                run.router_load = RouterLoad(self.world, self.chain.router, program, run.feeds)
+                run.router_load = RouterLoad(self.world, self.chain.router, program, run.feeds, self.loss_scale)
             with own_random_state(device):
                 self._lanes.run(program, lambda action: self.perform(run, action), self._abandon, recorder)
             self.chain.casts.drop()

@@ -143,13 +143,14 @@ def _warmup(draft: Draft) -> None:
 
 def _precision(draft: Draft) -> None:
     theirs = draft.theirs
-    is_fp16 = any(theirs.values.get(name) for name in ("fp16", "float16"))
+    fp16 = [name for name in ("fp16", "float16") if theirs.take(name, object)]
     is_bf16 = any(draft.take(name, object) for name in ("bf16", "bfloat16", "pure_bf16"))
     if theirs.take("fp8", bool):
         draft.set("train.precision", "fp8", "fp8")
-    elif theirs.take("float32", bool) or not (is_bf16 or is_fp16):
+    elif theirs.take("float32", bool) or not (is_bf16 or fp16):
         draft.set("train.precision", "fp32", "neither bf16 nor fp16 is on")
-    theirs.lost("fp16 float16", "There is no fp16, so a GPU computes in bf16.")
+    elif fp16 and not any(theirs.values.get(name) for name in ("bf16", "bfloat16")):
+        draft.set("train.precision", "fp16", fp16[0])
     theirs.lost("pure_bf16", "Headrace keeps fp32 master weights. optimizer.weights=stochastic keeps only bf16 ones.")
     theirs.needless("dtype torch_dtype", "Headrace computes in train.precision, over fp32 master weights.")
 

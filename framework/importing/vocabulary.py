@@ -79,7 +79,11 @@ _COUNTERPARTS = (
     ("micro_batch_size", "train.micro_batch_size", f"It is chosen for you by default. {_BATCH}"),
     ("max_grad_norm gradient_clipping", "train.clip_norm", ""),
     ("seed", "train.seed", ""),
-    ("bf16 fp16 fp8 dtype torch_dtype mixed_precision", "train.precision", "It is bf16 on a GPU, or fp32 or fp8."),
+    (
+        "bf16 fp16 fp8 dtype torch_dtype mixed_precision",
+        "train.precision",
+        "It is bf16, fp16, fp32 or fp8.",
+    ),
     ("torch_compile", "train.compile", ""),
     ("freeze_trainable_layers unfrozen_parameters", "train.freeze", "It lists what is not trained."),
     (

@@ -25,6 +25,7 @@ from framework.errors import require, warn_once
 from framework.job.base_model import BaseModel, open_base
 from framework.job.config import Config
 from framework.job.other_models.frozen import FrozenModel
+from framework.job.precision import choose_precision, lacks_bf16
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, usual_micro_batch_size
 from framework.model.hf.classifier import REWARD_LABELS, head_names, labels_of
 from framework.model.hf.heads import refuse_other_head
@@ -62,12 +63,14 @@ class Target:
     ranks: int
     budget: int | None  # each rank's device memory
     device: torch.device = _CPU  # of this process, which may only be describing GPUs
+    without_bf16: bool = False  # whether any rank's GPU lacks it
 
     @staticmethod
     def of(world: World, config: Config) -> "Target":
         """Describes the running ranks, by the smallest of their budgets. Every rank calls this."""
         budgets = world.gather(device_budget(world, config.swap.gpu_bytes))
-        return Target(world.device.type == "cuda", world.size, min(filter(None, budgets), default=None), world.device)
+        budget, without_bf16 = min(filter(None, budgets), default=None), any(world.gather(lacks_bf16(world.device)))
+        return Target(world.device.type == "cuda", world.size, budget, world.device, without_bf16)
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ def prepare(
     the identity of the run in the output folder, as for `open_base`.
     """
     train, data = config.train, config.data
-    precision = train.precision or ("bf16" if target.on_gpu else "fp32")
+    precision = choose_precision(config, target.on_gpu, target.without_bf16, (began or {}).get("train.precision"))
     compiled = target.on_gpu if train.compile is None else train.compile
     train = replace(train, precision=precision, compile=compiled)
     stochastic = config.optimizer.form.stochastic

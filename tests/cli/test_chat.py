@@ -12,13 +12,14 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from framework.cli import chat
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError
 from framework.report.printable import printable
 from tests.job.test_samples import greedy, job_words, save_base
-from tests.support.launching import LAUNCH, run_here
+from tests.support.launching import LAUNCH, run_here, stored
 
 END = "<|end of text|>"
 
@@ -64,6 +65,16 @@ def test_a_run_and_its_adapter_alone_reply_as_transformers_does(run, talk, tmp_p
     shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
     for folder in (run, tmp_path / "run"):
         assert talk("Hi\n\nAnd you?", folder, "--system", "Be brief", f"device={device.type}") == wanted
+
+
+def test_fp16_replies_as_fp32_does_and_says_when_it_overflows(run, talk, tmp_path, warnings_logged):
+    assert talk("Hi\n", run, "train.precision=fp16") == expected(run / "model", ["Hi"])
+    assert not any("too large for fp16" in warning for warning in warnings_logged())
+    base = save_base(tmp_path)
+    weights = {name: 300 * weight / weight.abs().max() for name, weight in stored(base).items()}
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    talk("Hi\n", base, "train.precision=fp16")
+    assert any("too large for fp16" in warning for warning in warnings_logged())
 
 
 def test_weights_beyond_the_budget_are_streamed(talk, tmp_path, caplog):

@@ -107,7 +107,9 @@ CASES = [
         "lr_scheduler_kwargs.num_cycles",
     ),
     ("trl", "bf16: false", "train.precision: fp32", ""),
-    ("trl", "bf16: false, fp16: true", "train.precision: null", "fp16"),
+    ("trl", "bf16: false, fp16: true", "train.precision: fp16", ""),
+    ("trl", "fp16: true", "train.precision: fp16", ""),
+    ("axolotl", "bf16: auto, fp16: true", "train.precision: null", ""),
     ("trl", "eval_strategy: no, eval_steps: 5", "data.eval: null, train.eval_every: null", ""),
     ("trl", "eval_strategy: steps", "data.eval: [{path: mill/weirs, split: test}], train.eval_every: 10", ""),
     (
