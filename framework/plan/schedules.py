@@ -30,7 +30,7 @@ from framework.errors import require, require_choice
 from framework.plan.ownership import Owners
 from framework.plan.plugins.own_schedule import checked_schedule
 from framework.plan.plugins.plugin import Plugin, name_of, plugin_of
-from framework.plan.turns import Schedule, Turn
+from framework.plan.turns import Schedule, SplitTurn, Turn
 
 
 def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
@@ -39,6 +39,23 @@ def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
     forwards = [Turn(True, (layer,), owners.micro_batches_of(rank, layer, micro_batches)) for layer in layers]
     backwards = [replace(turn, forward=False) for turn in reversed(forwards) if turn.layers != (owners.head,)]
     return forwards + backwards
+
+
+def zero_bubble(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
+    """As `looped`, but a rank's first backward turn leaves weights' gradients for the bubble at the step's end.
+
+    That bubble has room for as many passes as there are blocks below the rank's lowest, which the last micro-batch
+    has still to cross. `passes/splitting.py` has a timeline. The stem's backward pass is all for its weights, so the
+    rank that has it needs nothing more to fill its bubble.
+    """
+    turns = looped(owners, rank, micro_batches)
+    lowest = owners.layers_of(rank)[0]
+    first = next((index for index, turn in enumerate(turns) if not turn.forward), None)
+    if first is not None and lowest > 1:
+        turn = turns[first]
+        deferred = turn.micro_batches[: min(lowest, owners.depth) - 1]
+        turns[first] = SplitTurn(False, turn.layers, turn.micro_batches, deferred)
+    return turns
 
 
 def gpipe(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
@@ -112,6 +129,7 @@ SCHEDULES = {
     "looped": Schedule(looped, one_stage=False),
     "gpipe": Schedule(gpipe, one_stage=True),
     "1f1b": Schedule(one_f_one_b, one_stage=True),
+    "zero_bubble": Schedule(zero_bubble, one_stage=False),
 }
 
 

@@ -1,0 +1,61 @@
+"""Backward passes that are split in two give the result of plain PyTorch."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from framework.distributed.world import World
+from framework.plan.program import Kind
+from tests.engine.test_placements import SIX, train_mixed
+from tests.support.jobs import Job, assert_matches, finish, merged, train, train_plainly
+
+# Position 1 splits one micro-batch's pass over the last block. The last step is short.
+JOB = Job(changes={"num_hidden_layers": 4}, schedule="zero_bubble", owners=[0, 0, 1, 0, 1, 0], rows=13)
+
+
+def train_counting_halves(world, job):
+    with job.engine(world) as engine:
+        return finish(engine, job), sum(action.kind is Kind.BACKWARD_INPUT for action in engine.plan.training.actions)
+
+
+def split_outcome(on_ranks, ranks, device, job):
+    outcomes, halves = zip(*on_ranks(ranks, device, train_counting_halves, job), strict=True)
+    assert any(halves)
+    return merged(outcomes)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [
+        (2, {}),
+        (3, {"owners": [0, 0, 1, 2, 1, 2], "head_owners": [0], "tied": True, "policy": "resident"}),
+        (4, {"replicas": 2, "tied": True, "micro_batch_size": 1}),
+        (2, {"early": True, "clip_norm": None, "frozen": "self_attn"}),
+        (2, {"architecture": "mixtral", "router_loss": 0.1}),
+        pytest.param(2, {"compiled": True, "rows": 12, "length_multiple": 24}, marks=pytest.mark.slow),
+    ],
+    ids=["plain", "spread head", "replicas", "early", "router loss", "compiled"],
+)
+def test_split_passes_match_plain_pytorch(on_ranks, device, ranks, changes):
+    job = dataclasses.replace(JOB, **changes)
+    assert_matches(job, split_outcome(on_ranks, ranks, device, job), train_plainly(job))
+
+
+@pytest.mark.gpu
+def test_split_passes_in_bf16_and_compiled(on_ranks):
+    job = dataclasses.replace(JOB, dtype=torch.bfloat16, compiled=True, rows=12, length_multiple=24)
+    outcome = split_outcome(on_ranks, 2, torch.device("cuda"), job)
+    assert_matches(job, outcome, train_plainly(job), figures=5e-3, update=0.1)
+
+
+def test_both_halves_draw_the_same_dropout(on_ranks, device):
+    job = dataclasses.replace(JOB, architecture="gpt2", changes={"n_layer": 4, "resid_pdrop": 0.2})
+    alone = train(World(device), dataclasses.replace(job, owners=None))
+    assert_matches(job, split_outcome(on_ranks, 2, device, job), alone)
+
+
+def test_kept_blocks_and_offloaded_inputs_with_the_stem_where_the_planner_puts_it(on_ranks, device):
+    job = dataclasses.replace(SIX, schedule="zero_bubble", rows=13)
+    outcomes = [outcome for outcome, _ in on_ranks(3, device, train_mixed, job)]
+    assert_matches(job, merged(outcomes), train_plainly(job))
