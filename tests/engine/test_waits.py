@@ -29,6 +29,8 @@ def job_for(ranks, kind):
         return dataclasses.replace(JOB, replicas=ranks, policy="prefetch" if kind == "replicas" else "resident")
     elif kind == "1f1b":
         return dataclasses.replace(JOB, schedule=kind, owners=[0, 0, 0, 1, 1, 1], micro_batch_size=1)
+    elif kind == "zero_bubble":
+        return dataclasses.replace(JOB, schedule=kind, owners=[0, 0, 1, 0, 1, 0])
     else:
         job = dataclasses.replace(JOB, policy=kind)
     return dataclasses.replace(job, owners=[layer % ranks for layer in range(job.changes["num_hidden_layers"] + 2)])
@@ -68,13 +70,14 @@ def train_with_delays(world, job):
 
 ALONE = [(1, "prefetch"), (1, "on_demand"), (1, "mixed"), (1, "early")]
 TOGETHER = [(2, "prefetch"), (2, "resident"), (3, "prefetch"), (2, "1f1b"), (2, "replicas"), (2, "resident replicas")]
+SPLIT = (2, "zero_bubble")
 
 
 def slowly(*cases):
     return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
-@pytest.mark.parametrize(("ranks", "kind"), [*ALONE, *TOGETHER[::4], *slowly(*TOGETHER[1:4], TOGETHER[5])])
+@pytest.mark.parametrize(("ranks", "kind"), [*ALONE, *TOGETHER[::4], *slowly(*TOGETHER[1:4], TOGETHER[5], SPLIT)])
 def test_delays_and_nan_in_free_slots_change_nothing(on_ranks, device, ranks, kind):
     outcomes = on_ranks(ranks, device, train_with_delays, job_for(ranks, kind))
     calm = merged([outcome[None] for outcome in outcomes])
@@ -118,7 +121,7 @@ def unnoticed_removals(world, job):
     )
 
 
-@pytest.mark.parametrize(("ranks", "kind"), [*ALONE[:3], *slowly(ALONE[3], (2, "prefetch"))])
+@pytest.mark.parametrize(("ranks", "kind"), [*ALONE[:3], *slowly(ALONE[3], (2, "prefetch"), SPLIT)])
 def test_taking_out_any_wait_of_a_program_spoils_the_result(on_ranks, device, ranks, kind):
     tried, total, missed = on_ranks(ranks, device, unnoticed_removals, job_for(ranks, kind))[0]
     print(f"{tried} waits taken out, of {total}")

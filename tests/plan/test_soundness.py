@@ -30,7 +30,7 @@ def planners(draw, most_ranks=64):
     schedule, owners, head = random.choice(list(SCHEDULES)), None, None
     if random.random() < 0.5:
         owners = sorted([*range(depth), *random.choices(range(depth), k=blocks + 2 - depth)])
-        if schedule == "looped":
+        if not SCHEDULES[schedule].one_stage:
             random.shuffle(owners)
             head = random.sample(range(depth), random.randint(0, min(depth, micro_batches - 1)))
     planner = planner_of(profile, depth, micro_batches, schedule, ranks // depth, owners, head)

@@ -1,0 +1,79 @@
+"""The split of backward passes: where it happens, what it gains, and that the checker guards it."""
+
+from dataclasses import replace
+
+import pytest
+
+from framework.plan.fixed import prefetch
+from framework.plan.passes.checker import ProgramError, check
+from framework.plan.placement import Placement
+from framework.plan.program import Kind
+from tests.plan.models import planner_of, plans_of, profile_of, with_frozen_bases
+from tests.plan.test_layouts import step_of
+
+IN_TURN = [0, 0, 1, 2, 3, 0, 1, 2, 3, 0]  # the stem, eight blocks, and the head
+
+
+def planner_in_turn(schedule="zero_bubble", profile=None):
+    return planner_of(profile or profile_of(8, head_seconds=0), 4, 8, schedule, owners=IN_TURN)
+
+
+def halves(plans):
+    return [
+        [(a.index, a.micro_batch) for a in plan.training.actions if a.kind is Kind.BACKWARD_INPUT] for plan in plans
+    ]
+
+
+def test_each_position_puts_off_one_more_pass_than_the_one_before():
+    assert halves(plans_of(planner_in_turn(), prefetch)) == [[], [(6, 0)], [(7, 0), (7, 1)], [(8, 0), (8, 1), (8, 2)]]
+
+
+def test_the_split_takes_the_weights_gradients_out_of_the_first_wait():
+    """The first gradient crosses three other positions, and a block's weights take a second."""
+    whole, split = (max(t.seconds for t in step_of(planner_in_turn(name))) for name in ("looped", "zero_bubble"))
+    assert whole - split == pytest.approx(3, abs=0.01)
+
+
+def test_what_waits_for_the_second_half_is_planned():
+    whole, split = (plans_of(planner_in_turn(name), prefetch)[3] for name in ("looped", "zero_bubble"))
+    assert split.footprint.slots > whole.footprint.slots
+
+
+def test_nothing_is_split_where_that_would_not_pay_or_memory_is_short():
+    def keeping(request):
+        yield Placement(held=frozenset(request.bundles), kept=frozenset(request.blocks), lookahead=2)
+
+    lora = planner_in_turn(profile=with_frozen_bases(profile_of(8)))
+    assert not any(halves(plans_of(lora, prefetch)))
+    assert not any(halves(plans_of(planner_in_turn(), keeping)))
+    assert not any(halves(plans_of(planner_in_turn(), lambda request: iter([Placement(lookahead=1)]))))
+
+
+def test_a_lost_second_half_is_caught():
+    planner = planner_in_turn()
+    programs = [plan.training for plan in plans_of(planner, prefetch)]
+    actions = list(programs[1].actions)
+    last = max(at for at, action in enumerate(actions) if action.kind is Kind.BACKWARD)
+    actions[last] = replace(actions[last], kind=Kind.RELEASE)
+    programs[1] = replace(programs[1], actions=tuple(actions))
+    with pytest.raises(ProgramError, match="never makes the weights' gradients of layer 6"):
+        check(programs, planner.profile)
+
+
+def test_the_checker_misses_no_lost_wait():
+    planner = planner_of(profile_of(4), 2, 2, "zero_bubble", owners=[0, 0, 1, 0, 1, 0])
+    plans = plans_of(planner, lambda request: iter([Placement(offloaded=frozenset(request.blocks), lookahead=2)]))
+    first, second = (plan.training for plan in plans)
+    assert any(halves(plans))
+    for at, action in enumerate(second.actions):
+        for lost in action.waits:
+            without = replace(action, waits=tuple(wait for wait in action.waits if wait != lost))
+            broken = replace(second, actions=(*second.actions[:at], without, *second.actions[at + 1 :]))
+            with pytest.raises(ProgramError, match="races"):
+                check([first, broken], planner.profile)
+
+
+@pytest.mark.parametrize(("depth", "replicas"), [(64, 1), (16, 4)])
+def test_64_ranks_are_sound(depth, replicas):
+    planner = planner_of(profile_of(80, tied=True), depth, 4, "zero_bubble", replicas)
+    assert any(halves(plans_of(planner, prefetch)))  # which checks them
