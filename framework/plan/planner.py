@@ -227,7 +227,8 @@ class Planner:
         turns = in_waves(turns, placement.wave, placement.wave_start)
         turns = [turn for turn in turns if training or turn.forward]
         turns = with_weights_turns(turns, self.profile, placement)
-        expansion = Expansion(self.profile, self.owners, rank, turns, placement, training, self.rounds > 1)
+        in_rounds, fills_bubbles = self.rounds > 1, self.schedule.fills_bubbles
+        expansion = Expansion(self.profile, self.owners, rank, turns, placement, training, in_rounds, fills_bubbles)
         listed = with_decoding(expansion.by_turn(), self.profile, placement)
         actions, slots, slot_of = assign_slots(listed, self.profile)
         program = Program(rank, placement, tuple(actions), tuple(slots), slot_of, self.micro_batches)

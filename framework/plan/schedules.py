@@ -30,7 +30,7 @@ from framework.errors import require, require_choice
 from framework.plan.ownership import Owners
 from framework.plan.plugins.own_schedule import checked_schedule
 from framework.plan.plugins.plugin import Plugin, name_of, plugin_of
-from framework.plan.turns import Schedule, SplitTurn, Turn
+from framework.plan.turns import FillingSchedule, Schedule, SplitTurn, Turn
 
 
 def looped(owners: Owners, rank: int, micro_batches: int) -> list[Turn]:
@@ -129,7 +129,7 @@ SCHEDULES = {
     "looped": Schedule(looped, one_stage=False),
     "gpipe": Schedule(gpipe, one_stage=True),
     "1f1b": Schedule(one_f_one_b, one_stage=True),
-    "zero_bubble": Schedule(zero_bubble, one_stage=False),
+    "zero_bubble": FillingSchedule(zero_bubble, one_stage=False),
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from framework.plan.ownership import Owners
 
@@ -36,6 +37,7 @@ class Schedule:
 
     turns: Callable[[Owners, int, int], list[Turn]]  # from the owners, a rank and the number of micro-batches
     one_stage: bool  # whether a rank's layers are one run, whose weights stay on the device throughout a step
+    fills_bubbles: ClassVar[bool] = False
 
     def forwards_first(self, owners: Owners, micro_batches: int) -> bool:
         """Whether each rank takes all micro-batches through its blocks before it takes any back."""
@@ -45,3 +47,9 @@ class Schedule:
             if directions != sorted(directions, reverse=True):
                 return False
         return True
+
+
+class FillingSchedule(Schedule):
+    """A looped schedule for which the planner also moves the stem's work, and the head's sum, into the bubbles."""
+
+    fills_bubbles = True

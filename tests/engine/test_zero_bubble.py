@@ -50,7 +50,7 @@ def test_split_passes_in_bf16_and_compiled(on_ranks):
 
 
 def test_both_halves_draw_the_same_dropout(on_ranks, device):
-    job = dataclasses.replace(JOB, architecture="gpt2", changes={"n_layer": 4, "resid_pdrop": 0.2})
+    job = dataclasses.replace(JOB, architecture="gpt2", changes={"num_hidden_layers": 4, "resid_pdrop": 0.2})
     alone = train(World(device), dataclasses.replace(job, owners=None))
     assert_matches(job, split_outcome(on_ranks, 2, device, job), alone)
 

@@ -39,9 +39,25 @@ class Expansion(Usage):
         for turn_index in range(len(self.turns)):
             listed[turn_index] += self._compute(turn_index, summed)
         # These need backward passes at other positions, so nothing else may queue behind them.
-        for bundle in sorted(self._spanning & self._gradient_turns.keys()):
-            listed[-1] += self._scatter(bundle)
+        spanning = sorted(self._spanning & self._gradient_turns.keys())
+        if len(self.owners.positions[0]) > 1:  # the head's then shares a channel with the stem's, and is ready sooner
+            spanning.reverse()
+        for bundle in spanning:
+            listed[-1] += self._scatter(bundle, after=self._last_sent(bundle, listed))
         return listed
+
+    def _last_sent(self, bundle: int, listed: list[list[Action]]) -> tuple[Buffer, ...]:
+        """The gradient that the rank sends last, if the bundle's scatter should wait until that has gone.
+
+        A rank is in one message at a time, so a spread head's scatter would hold up the pipeline. Ranks that are done
+        before the first block's have time for it afterwards.
+        """
+        layers = self.profile.bundles[bundle].layers
+        done_early = set(self.owners.positions[1]).isdisjoint(self.owners.positions[-1])
+        if not (self.fills_bubbles and done_early and layers == (self.profile.head,)):
+            return ()
+        sent = [action.reads for actions in listed for action in actions if action.kind is Kind.SEND]
+        return sent[-1]
 
     def _host_updates(self) -> Iterator[Action]:
         """Yields the updates of bundles on the host, in order of need, so each runs just ahead of its use."""
@@ -203,10 +219,15 @@ class Expansion(Usage):
             if complete and bundle not in self._spanning:
                 yield from self._scatter(bundle)
 
-    def _scatter(self, bundle: int) -> Iterator[Action]:
-        """Yields the sum of a gradient over its ranks, and its finish. The compute lane goes on meanwhile."""
+    def _scatter(self, bundle: int, after: tuple[Buffer, ...] = ()) -> Iterator[Action]:
+        """Yields the sum of a gradient over its ranks, and its finish. The compute lane goes on meanwhile.
+
+        As the last reader of the buffers in `after`, it frees them, and so follows all that uses them.
+        """
         total = (Buffer(Role.ACCUMULATOR, bundle),)
-        yield Action(Kind.SCATTER, self._holders_channel(Kind.SCATTER, bundle), bundle, reads=total, writes=total)
+        yield Action(
+            Kind.SCATTER, self._holders_channel(Kind.SCATTER, bundle), bundle, reads=total + after, writes=total
+        )
         yield from self._finish(bundle, total, DOWNLOAD)
 
     def _finish(self, bundle: int, terms: tuple[Buffer, ...], lane: str) -> Iterator[Action]:

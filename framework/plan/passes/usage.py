@@ -23,6 +23,7 @@ class Usage:
     placement: Placement
     training: bool
     in_rounds: bool = False  # whether accumulators start from the host, and go back there
+    fills_bubbles: bool = False  # whether a spread head's gradient is summed in the bubble at the step's end
 
     @cached_property
     def _aliased_inputs(self) -> dict[int, list[Buffer]]:
