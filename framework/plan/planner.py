@@ -179,7 +179,7 @@ class Planner:
             refused.append(placement)
         need = min(self.footprint(rank, settled(placement)).device for placement in refused) + room.workspace
         remedies = "use swap=auto, " if refused[-1].resident else ""
-        remedies += "use schedule=looped, " if self.schedule.one_stage else ""
+        remedies += "use schedule=looped, " if self.schedule.one_stage or self.schedule.fills_bubbles else ""
         # Rounds make the batch size free, but a router loss allows none.
         remedies += "set model.router_loss=0, lower train.batch_size, " if self.profile.pooled else ""
         raise HeadraceError(

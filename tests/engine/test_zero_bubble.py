@@ -1,13 +1,17 @@
 """Backward passes that are split in two give the result of plain PyTorch."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 
 from framework.distributed.world import World
+from framework.plan.ownership import Owners
 from framework.plan.program import Kind
+from framework.profiling import planning
 from tests.engine.test_placements import SIX, train_mixed
+from tests.support.faults import Delays
 from tests.support.jobs import Job, assert_matches, finish, merged, train, train_plainly
 
 # Position 1 splits one micro-batch's pass over the last block. The last step is short.
@@ -30,8 +34,8 @@ def split_outcome(on_ranks, ranks, device, job):
     [
         (2, {}),
         (3, {"owners": [0, 0, 1, 2, 1, 2], "head_owners": [0], "tied": True, "policy": "resident"}),
-        (4, {"replicas": 2, "tied": True, "micro_batch_size": 1}),
-        (2, {"early": True, "clip_norm": None, "frozen": "self_attn"}),
+        pytest.param(4, {"replicas": 2, "tied": True, "micro_batch_size": 1}, marks=pytest.mark.slow),
+        pytest.param(2, {"early": True, "clip_norm": None, "frozen": "self_attn"}, marks=pytest.mark.slow),
         (2, {"architecture": "mixtral", "router_loss": 0.1}),
         pytest.param(2, {"compiled": True, "rows": 12, "length_multiple": 24}, marks=pytest.mark.slow),
     ],
@@ -55,7 +59,19 @@ def test_both_halves_draw_the_same_dropout(on_ranks, device):
     assert_matches(job, split_outcome(on_ranks, 2, device, job), alone)
 
 
-def test_kept_blocks_and_offloaded_inputs_with_the_stem_where_the_planner_puts_it(on_ranks, device):
+def test_kept_blocks_and_offloaded_inputs(on_ranks, device):
     job = dataclasses.replace(SIX, schedule="zero_bubble", rows=13)
-    outcomes = [outcome for outcome, _ in on_ranks(3, device, train_mixed, job)]
+    outcomes = [outcome for outcome, _ in on_ranks(2, device, train_mixed, job)]
     assert_matches(job, merged(outcomes), train_plainly(job))
+
+
+def train_with_a_spread_stem(world, job):
+    owners = Owners(((1, 2), (0,), (1,), (2,), (0,), (1, 2)))
+    with mock.patch.object(planning, "choose_owners", return_value=owners), Delays("messages").installed():
+        return train(world, job)
+
+
+def test_a_stem_that_is_spread_like_the_head(on_ranks, device):
+    """Freed slots are filled with NaN, among them the one that the head's scatter waits for."""
+    job = dataclasses.replace(JOB, owners=None)
+    assert_matches(job, merged(on_ranks(3, device, train_with_a_spread_stem, job)), train_plainly(job))

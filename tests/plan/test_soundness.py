@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework.plan.fixed import most_frugal
+from framework.plan.passes.balance import choose_owners
 from framework.plan.passes.checker import ProgramError, check
 from framework.plan.placement import Placement
 from framework.plan.planner import Room
 from framework.plan.policies import POLICIES
 from framework.plan.profile import Rates
 from framework.plan.program import Channel, Kind, Role
-from framework.plan.schedules import SCHEDULES
+from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from tests.plan.models import planner_of, plans_of, profile_of
 
 RATES = Rates(upload=2e4, download=2e4, host_update=4e3, device_update=1e6, peer=2e4)
@@ -34,6 +35,10 @@ def planners(draw, most_ranks=64):
             random.shuffle(owners)
             head = random.sample(range(depth), random.randint(0, min(depth, micro_batches - 1)))
     planner = planner_of(profile, depth, micro_batches, schedule, ranks // depth, owners, head)
+    if schedule == "zero_bubble" and owners is None and random.random() < 0.5:
+        config = ScheduleConfig(schedule)  # with no room for state, which spreads the stem
+        spread = choose_owners(profile, config, depth, ranks // depth, micro_batches, state_room=0)
+        planner = replace(planner, owners=spread)
     return replace(planner, early=random.random() < 0.5, rounds=random.choice([1, 1, 3])), random
 
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from framework.plan.fixed import prefetch
+from framework.plan.passes.balance import choose_owners
 from framework.plan.passes.checker import ProgramError, check
 from framework.plan.placement import Placement
 from framework.plan.program import Kind
+from framework.plan.schedules import ScheduleConfig
 from tests.plan.models import planner_of, plans_of, profile_of, with_frozen_bases
 from tests.plan.test_layouts import step_of
 
@@ -77,3 +79,23 @@ def test_the_checker_misses_no_lost_wait():
 def test_64_ranks_are_sound(depth, replicas):
     planner = planner_of(profile_of(80, tied=True), depth, 4, "zero_bubble", replicas)
     assert any(halves(plans_of(planner, prefetch)))  # which checks them
+
+
+def ends(state_room, tied=False):
+    """Returns the positions of the stem and the head, where six blocks leave two of four positions short of one."""
+    owners = choose_owners(profile_of(6, tied, 8), ScheduleConfig("zero_bubble"), 4, 1, 16, state_room=state_room)
+    assert owners.positions[1:-1] == ((0,), (1,), (2,), (3,), (0,), (1,))
+    return owners.positions[0], owners.positions[-1]
+
+
+def test_the_stem_goes_last_or_is_spread_if_the_cpu_must_update_it():
+    assert ends(state_room=1e9) == ends(state_room=0, tied=True) == ((3,), (2, 3))
+    assert ends(state_room=0) == ((2, 3), (2, 3))
+
+
+@pytest.mark.parametrize(("schedule", "waits"), [("looped", False), ("zero_bubble", True)])
+def test_a_spread_head_is_summed_after_its_ranks_last_message(schedule, waits):
+    planner = planner_of(profile_of(6, head_seconds=8), 4, 8, schedule, owners=[3, 0, 1, 2, 3, 0, 1, 2], head=[3])
+    timeline = step_of(planner)[2]
+    spans = {action.kind: span for action, span in zip(timeline.program.actions, timeline.spans, strict=True)}
+    assert (spans[Kind.SCATTER].start >= spans[Kind.SEND].end) == waits
