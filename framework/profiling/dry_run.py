@@ -82,7 +82,7 @@ class Basis:
     def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
         """Plans every rank of a layout, or raises `HeadraceError` if it does not fit."""
         slowest = Rates.slowest(self.rates_by_rank) if self.rates_by_rank else self.room.rates
-        planners = planners_for(self.profile, settings, depth, replicas, slowest)
+        planners = planners_for(self.profile, settings, depth, replicas, slowest, self.room.budget)
         owners, host = planners[0].owners, self.room.host
         nccl = [_COMMUNICATOR * count * self.counts_nccl for count in communicators(self.profile, owners)]
         by_position = [self._room_at(range(rank, rank + replicas), nccl[rank]) for rank in owners.first_replica]
@@ -161,7 +161,7 @@ def seems_to_fit(
     count = min(settings.limits.micro_batches, 2 * MOST_IN_A_ROUND * replicas)
     settings = replace(settings, limits=replace(settings.limits, micro_batches=count))
     try:
-        planners = planners_for(basis.profile, settings, depth, replicas, basis.room.rates)
+        planners = planners_for(basis.profile, settings, depth, replicas, basis.room.rates, device_budget)
         planner = planners[-1] if in_rounds else planners[0]
         for rank in planner.owners.first_replica:
             planner.choose(rank, lambda request: iter([most_frugal(policy, request)]), basis.room)

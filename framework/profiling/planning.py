@@ -114,7 +114,14 @@ class Planned:
         return simulate([self.plans[rank].training for rank in ranks], self.planner.profile, rates)
 
 
-def planners_for(profile: Profile, settings: Settings, depth: int, replicas: int, rates: Rates | None) -> list[Planner]:
+def planners_for(
+    profile: Profile,
+    settings: Settings,
+    depth: int,
+    replicas: int,
+    rates: Rates | None,
+    device_budget: int | None = None,
+) -> list[Planner]:
     """Returns one planner for each way to split the step into rounds, best first. All have the same owners."""
     count = settings.limits.shared_by(replicas).micro_batches
     require_within_limit(count, profile.pooled)
@@ -122,7 +129,9 @@ def planners_for(profile: Profile, settings: Settings, depth: int, replicas: int
         owners = Owners(settings.earlier.positions, replicas)
     else:
         widest = 1 if profile.head_has_state and not settings.schedule.owners else count
-        owners = choose_owners(profile, settings.schedule, depth, replicas, widest, rates.peer if rates else math.inf)
+        peer_rate = rates.peer if rates else math.inf
+        state_room = device_budget if device_budget and settings.swap.searches else math.inf
+        owners = choose_owners(profile, settings.schedule, depth, replicas, widest, peer_rate, state_room)
     schedule = settings.schedule.schedule
     require(
         not profile.pooled or schedule.forwards_first(owners, max(count, depth + 1)),
@@ -231,7 +240,8 @@ def _measure_and_assign_owners(
                 rates = replace(rates, disk=measure_disk(world, Path(settings.swap.disk)))
     profile = merged_profile(world, profile, layers)
     slowest = rates and Rates.slowest(world.gather(rates))  # so that all ranks choose the same owners
-    return planners_for(profile, settings, world.depth, world.replicas, slowest), profiler, rates
+    least_budget = min(filter(None, world.gather(device_budget)), default=None)
+    return planners_for(profile, settings, world.depth, world.replicas, slowest, least_budget), profiler, rates
 
 
 def _choose_placements(

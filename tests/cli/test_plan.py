@@ -29,7 +29,7 @@ def test_a_described_machine_is_planned_with_no_weights_data_or_network(tmp_path
     assert list(tmp_path.iterdir()) == []
 
     rows = re.findall(r"^ +\d +(\d) +(\w+) +([\d,]+|does not fit)", text, re.MULTILINE)
-    assert len(rows) == 10 and ("4", "gpipe", "does not fit") in rows
+    assert len(rows) == 13 and ("4", "gpipe", "does not fit") in rows
     data, schedule, _ = max((row for row in rows if row[2][0].isdigit()), key=lambda row: int(row[2].replace(",", "")))
     assert text.endswith(f"Recommended: parallel.data={data} schedule={schedule}\n")
 

@@ -98,7 +98,7 @@ class Poison:
 
         def poisoned_perform(executor, run, action):
             self.before(executor, run, action)
-            computes = action.kind in (Kind.FORWARD, Kind.LOSS, Kind.BACKWARD)
+            computes = action.kind in (Kind.FORWARD, Kind.LOSS, Kind.BACKWARD, Kind.BACKWARD_INPUT)
             if computes and not self.in_slots(executor, run, action):
                 self.complaints.append(f"{action} would not read its weights from their slot")
             if not (computes and self.complaints):
