@@ -179,7 +179,7 @@ def test_it_reports_on_two_machines_without_their_names(tmp_path):
 
 # multiprocessing runs the script in each child too.
 FAULTY = """
-import os, socket
+import os, socket, torch
 from framework.cli import main
 
 if __name__ == "__main__":
@@ -192,20 +192,26 @@ else:
             raise OSError(f"{socket.gethostname()} has lost {__file__}")
         world.gather(None)
 
+    def peer_links(world):
+        if world.rank == 0:
+            world.carry(torch.zeros(1), 1, 0)  # which rank 1 never sends
+
     def in_layout(world, size, schedule, replicas, real=toy.in_layout):
         if schedule == "gpipe" and world.rank == 1:
             os._exit(9)
         return real(world, size, schedule, replicas)
 
-    links.host_link, toy.in_layout = host_link, in_layout
+    links.host_link, links.peer_links, toy.in_layout = host_link, peer_links, in_layout
 """
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-def test_it_outlasts_an_error_and_a_crash_and_then_fails(tmp_path):
+def test_it_outlasts_an_error_a_hang_and_a_crash_and_then_fails(tmp_path):
     (script := tmp_path / "faulty.py").write_text(FAULTY)
     report = run_launch(["doctor", "device=cpu"], tmp_path, 2, status=1, script=script, PYTHONPATH=str(ROOT)).stdout
     assert "error on rank 1 (<hidden>): OSError: <hidden> has lost <hidden>" in report
     assert "rank 1 (<hidden>) died without a word" in report
-    assert "ok  1 x 2 looped" in report and "Failed: the host's links; 2 x 1 gpipe." in report
+    assert "rank 0 (<hidden>) waits for rank 1 to send a tensor" in report
+    assert "Failed: the host's links; the links between ranks; 2 x 1 gpipe." in report
+    assert "ok  1 x 2 looped" in report
