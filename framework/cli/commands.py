@@ -60,7 +60,7 @@ _EXAMPLES = """examples:
   headrace import axolotl.yml recipe.yaml
   headrace export runs/a/checkpoints/step-00000100 [FOLDER]
 """
-_HARDWARE = ("gpus", "tflops", "link", "peer_link", "disk_rate", "cores", "measure")
+_HARDWARE: tuple[str, ...] = ("gpus", "tflops", "link", "peer_link", "disk_rate", "cores", "measure")
 _HARDWARE += ("no_p2p", "link_widths", "host_bandwidth")
 _SECONDS_BEHIND_FIRST_RANK = 5
 # Loggers that only the first rank need show.
