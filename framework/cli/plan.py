@@ -1,9 +1,11 @@
 """`headrace plan`: what a job would do, without loading its weights."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -11,6 +13,7 @@ from framework.console import waiting_for
 from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.job.config import Config
+from framework.job.layout import settle_for, settle_here
 from framework.job.prepare import Prepared, Target, prepare
 from framework.plan.profile import Route
 from framework.profiling.budget import device_budget
@@ -18,6 +21,7 @@ from framework.profiling.dry_run import Basis, Option, layouts
 from framework.profiling.estimates import Hardware
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned, plan_here, tightest
+from framework.profiling.rates import measure_tflops
 from framework.report.layouts import describe_layouts, recommendation
 from framework.report.plans import describe_forecast, describe_rank
 from framework.sizes import count_of
@@ -37,14 +41,18 @@ def preview_here(world: World, config: Config) -> Iterable[str]:
     """
     target = Target.of(world, config)
     with world.together():
-        job = prepare(config, target)
+        job = prepare(config, target, may_stay_open=True)
+    reasons: list[str] = []
+    if job.has_open_layout:
+        job, reasons = settle_here(job, world, target)
+        world = world.on_mesh(job.config.parallel.replicas)
     with contextlib.ExitStack() as stack:
         planned, _ = plan_here(job.chain, job.objective, world, job.settings, timed=True, stack=stack)
     title = f"Measured on this machine, with {count_of(world.size, 'rank', 'ranks')} on {world.device.type}"
     lines = _lines(job, planned, on_gpu=world.device.type == "cuda")
     rates = tuple(room.rates for room in planned.rooms if room.rates)
     basis = Basis(planned.planner.profile, tightest(planned.rooms), rates_by_rank=rates)
-    return itertools.chain([title], lines, _comparison(job, basis, planned))
+    return itertools.chain([title], lines, reasons or _comparison(job, basis, planned))
 
 
 @waiting_for("Planning")
@@ -57,10 +65,15 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     require(budget, "Give the memory of each GPU, such as swap.gpu_memory=24GiB")
     knows_host = config.swap.host_memory or not config.swap.disk
     require(knows_host, "Give that machine's swap.host_memory too, which decides what goes to swap.disk")
-    replicas = config.parallel.data
+    replicas = config.parallel.replicas
     require(hardware.gpus % replicas == 0, f"parallel.data is {replicas}, which does not divide --gpus {hardware.gpus}")
     device = world.device if world else torch.device("cpu")
-    job = prepare(config, Target(True, hardware.gpus, budget, device))
+    target = Target(True, hardware.gpus, budget, device)
+    job = prepare(config, target, may_stay_open=True)
+    reasons: list[str] = []
+    if job.has_open_layout:
+        job, reasons = _settled(job, target, hardware, world)
+        replicas = job.config.parallel.replicas
     basis = Basis.estimated(job.chain, job.settings, hardware, budget)
     gpus = count_of(hardware.gpus, "GPU", "GPUs")
     rest = _connections(hardware)
@@ -74,7 +87,16 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
         except HeadraceError as error:
             better = hardware.gpus > 1 and recommendation(layouts(searching, job.settings, hardware.gpus))
             raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
-    return itertools.chain([title], _lines(job, planned, on_gpu=True), _comparison(job, basis, planned))
+    return itertools.chain([title], _lines(job, planned, on_gpu=True), reasons or _comparison(job, basis, planned))
+
+
+def _settled(job: Prepared, target: Target, hardware: Hardware, world: World | None) -> tuple[Prepared, list[str]]:
+    """Settles `auto` as a run on the described machine would."""
+    if world:
+        hardware = replace(hardware, tflops=measure_tflops(world, job.chain.structure.inputs[1].dtype))
+    estimated = functools.partial(Basis.estimated, job.chain, hardware=hardware, device_budget=target.budget)
+    with estimated(job.settings).with_workers(job.settings, hardware.gpus) as searching:
+        return settle_for(job, target, lambda settings: replace(estimated(settings), workers=searching.workers))
 
 
 def _connections(hardware: Hardware) -> str:
@@ -109,7 +131,7 @@ def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
 
 def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
     if (ranks := len(planned.plans)) > 1:
-        known = Option(job.config.parallel.data, job.config.schedule.name, planned)
+        known = Option(job.config.parallel.replicas, job.config.schedule.name, planned)
         tokens = job.batching.rows * job.batching.length
         with basis.with_workers(job.settings, ranks) as searching:
             options = list(layouts(searching, job.settings, ranks, known))  # so that no progress splits the table

@@ -28,6 +28,7 @@ def require_same_job(world: World, job: Prepared, identity: Mapping[str, Any] | 
         "data.eval": [job.corpus.held_out.digest, *map(len, job.held_out_by_source.values())],
         "lora.merge": config.lora.merge,
         "The release of transformers": version("transformers"),
+        "parallel.data": config.parallel.data,
         "swap": config.swap.name,
         "Whether swap.disk is set": config.swap.disk is not None,
         **{f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},

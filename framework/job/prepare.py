@@ -44,7 +44,9 @@ from framework.objectives.choice import objective_of
 from framework.objectives.config import CLASSES, VERDICTS
 from framework.objectives.objective import Objective
 from framework.plan.arrangement import Arrangement
+from framework.plan.plugins.plugin import plugin_of
 from framework.plan.rounds import MOST_IN_A_ROUND
+from framework.plan.schedules import AUTO, SCHEDULES
 from framework.profiling.budget import device_budget
 from framework.profiling.dry_run import likely_seconds, seems_to_fit
 from framework.profiling.settings import Settings
@@ -101,6 +103,18 @@ class Prepared:
         """Whether a reference is this model with its adapters off. Any other runs once, before training."""
         return bool(self.origin.adapter and self.origin.adapter.can_switch_off and not self.other_model)
 
+    @property
+    def has_open_layout(self) -> bool:
+        """Whether `parallel.data` or `schedule` is still `auto`, so that the job is not arranged yet."""
+        return _is_open(self.config)
+
+    def budget_beside_teacher(self, budget: int | None) -> int | None:
+        """Returns the device memory that is left for the student."""
+        if not self.teacher or not budget:
+            return budget
+        tokens = self.batching.rows * self.batching.length // self.config.parallel.replicas
+        return max(budget - self.teacher.device_bytes(tokens), 1)
+
 
 def prepare(
     config: Config,
@@ -108,13 +122,23 @@ def prepare(
     earlier: Mapping[str, Any] | None = None,
     may_pack: bool = True,
     began: Mapping[str, Any] | None = None,
+    may_stay_open: bool = False,
 ) -> Prepared:
     """Opens the model and the data, and fills in the settings that the config leaves open.
 
     `earlier` is the layout in the checkpoint of a run that is resumed. Its micro-batch size and arrangement are kept if
     they can be, so that the results are the same. A run that began unpacked does not have `may_pack`. `began` is
     the identity of the run in the output folder, as for `open_base`.
+
+    A layout of `auto` is the resumed run's, or else the default. With `may_stay_open`, a real choice is left to
+    `layout.py` instead.
     """
+    if _is_open(config) and earlier and earlier["ranks"] == target.ranks:
+        schedule = earlier["schedule"]["name"]
+        config = with_layout(config, earlier["replicas"], schedule if schedule in SCHEDULES else "looped")
+        log.info("As in the checkpoint, parallel.data=%s schedule=%s", config.parallel.data, config.schedule.name)
+    elif target.ranks == 1 or not may_stay_open:
+        config = with_layout(config, 1, "looped")
     train, data = config.train, config.data
     precision = choose_precision(config, target.on_gpu, target.without_bf16, (began or {}).get("train.precision"))
     compiled = target.on_gpu if train.compile is None else train.compile
@@ -157,24 +181,55 @@ def prepare(
         avoid_masks(chain, longest)
     other = FrozenModel.open(config, chain, shape, exported_tokenizer)
     teacher = StreamedTeacher(other.chain) if other and config.objective.teacher else None
-    if teacher and target.budget:  # the student's micro-batch must fit beside it
-        tokens = shape.rows * shape.length // config.parallel.data
-        target = replace(target, budget=max(target.budget - teacher.device_bytes(tokens), 1))
-    _tile_if_needed(config, chain, shape, target)
-    if precision == "fp8":
-        chain.casts = use_fp8(chain.blocks, target.on_gpu, chain.compiled)
-    batching = _as_before(config, chain, shape, target, earlier)
-    arrangement = Arrangement.from_json(earlier) if batching and earlier else None
-    batching = batching or _batching(config, chain, shape, target)
-    config = replace(config, data=data, train=replace(train, micro_batch_size=batching.micro_batch_size))
+    config = replace(config, data=data, train=train)
 
     untrained = functools.partial(origin.untrained, list(chain.parameters))
     contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
     contents = replace(contents, card=ModelCard.of_job(config))
     try_model_files(contents)
     objective = objective_of(config.objective, chain.compiled, teacher)
-    data_parts = corpus, dealt.rows, dealt.held_out, dealt.held_out_by_source, batching
-    return Prepared(config, chain, objective, origin, contents, *data_parts, arrangement, other, teacher)
+    data_parts = corpus, dealt.rows, dealt.held_out, dealt.held_out_by_source, shape
+    job = Prepared(config, chain, objective, origin, contents, *data_parts, None, other, teacher)
+    return job if job.has_open_layout else arranged(job, target, earlier)
+
+
+def arranged(job: Prepared, target: Target, earlier: Mapping[str, Any] | None = None) -> Prepared:
+    """Decides what depends on the layout: the MLPs' tiles, the micro-batch size, and a resumed run's arrangement."""
+    config, chain, shape = job.config, job.chain, job.batching
+    target = replace(target, budget=job.budget_beside_teacher(target.budget))
+    _tile_if_needed(config, chain, shape, target)
+    if config.train.precision == "fp8":
+        chain.casts = use_fp8(chain.blocks, target.on_gpu, chain.compiled)
+    batching = _as_before(config, chain, shape, target, earlier)
+    arrangement = Arrangement.from_json(earlier) if batching and earlier else None
+    batching = batching or _batching(config, chain, shape, target)
+    config = replace(config, train=replace(config.train, micro_batch_size=batching.micro_batch_size))
+    contents = replace(job.contents, card=ModelCard.of_job(config))
+    return replace(job, config=config, contents=contents, batching=batching, arrangement=arrangement)
+
+
+def batching_for(job: Prepared, target: Target) -> Batching:
+    """Returns the batching that `arranged` should come to, without changing the model."""
+    target = replace(target, budget=job.budget_beside_teacher(target.budget))
+    return _batching(job.config, job.chain, job.batching, target)
+
+
+def with_layout(config: Config, replicas: int, schedule: str) -> Config:
+    """Returns the config with these values in place of those that are `auto`."""
+    if config.parallel.data == AUTO:
+        config = replace(config, parallel=replace(config.parallel, data=replicas))
+    if has_open_schedule(config):
+        config = replace(config, schedule=replace(config.schedule, name=schedule))
+    return config
+
+
+def has_open_schedule(config: Config) -> bool:
+    """Whether the schedule is still to be chosen. A user's own is not, even if it is called `auto`."""
+    return config.schedule.name == AUTO and not plugin_of(config.schedule)
+
+
+def _is_open(config: Config) -> bool:
+    return config.parallel.data == AUTO or has_open_schedule(config)
 
 
 @waiting_for("Opening the model")
@@ -260,7 +315,7 @@ def _add_stop_tokens(origin: Origin, tokenizer: Any, learned: Sequence[int]) -> 
 def _tile_if_needed(config: Config, chain: TokenChain, shape: Batching, target: Target) -> None:
     """Makes the MLPs run in tiles if not even the smallest micro-batch seems to fit."""
     smallest = replace(shape, micro_batch_size=config.train.micro_batch_size or 1)
-    replicas = config.parallel.data
+    replicas = config.parallel.replicas
     tiles = tiles_for(smallest.limits.rows * smallest.limits.length)
     # A router's tokens are counted in one call, so a model with a router loss is not tiled.
     if tiles == 1 or chain.router or not target.on_gpu or target.budget is None:
@@ -281,7 +336,7 @@ def _as_before(
     if earlier is None:
         return None
     batching = replace(shape, micro_batch_size=earlier["micro_batch_size"])
-    replicas = config.parallel.data
+    replicas = config.parallel.replicas
     same_settings = layout_of(config, target.ranks).items() <= earlier.items()
     same = same_settings and len(earlier["positions"]) == chain.head + 1
     if same and config.train.micro_batch_size:
@@ -306,7 +361,7 @@ def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target
     def of_size(size: int) -> Batching:
         return replace(shape, micro_batch_size=size)
 
-    replicas = config.parallel.data
+    replicas = config.parallel.replicas
     depth = target.ranks // replicas
     rows = math.ceil(train.batch_size / replicas)
     size = usual_micro_batch_size(train.batch_size, length, depth, replicas)

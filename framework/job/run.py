@@ -29,6 +29,7 @@ from framework.job.evaluation.selection import ModelSelection
 from framework.job.exports import export_somewhere, has_lost_exports, report_exports, set_exports_aside
 from framework.job.folder import ADAPTER, MODEL, RunRecord, launcher
 from framework.job.identity import changed_keys, could_not_pack, identity_of, require_same_run
+from framework.job.layout import settle_here
 from framework.job.length import check_warmup, last_of
 from framework.job.loop import DIVERGED, Loop
 from framework.job.other_models.passes import passes_for
@@ -90,7 +91,8 @@ def run(config: Config, world: World) -> Path:
             earlier = past.newest.layout if past.newest else None
             require(earlier != {}, f"{past.folder} holds checkpoints of a Python script. Give another output_dir.")
             may_pack = not could_not_pack(past.identity)
-            job = prepare(replace(config, output_dir=str(past.folder)), target, earlier, may_pack, past.identity)
+            config = replace(config, output_dir=str(past.folder))
+            job = prepare(config, target, earlier, may_pack, past.identity, may_stay_open=True)
             job.origin.weights()  # which refuses files that do not match the model
             if job.other_model:
                 job.other_model.origin.weights()
@@ -106,6 +108,12 @@ def run(config: Config, world: World) -> Path:
             if world.rank == 0 and past.record:
                 report_exports(past.folder, past.record, _export_names(job))
         else:
+            if job.has_open_layout:
+                job, reasons = settle_here(job, world, target)
+                log.info("%s", "\n".join(reasons))
+                sampler = Sampler(job)  # which goes by the micro-batch's size
+            if job.config.parallel.replicas != config.parallel.replicas:
+                world = world.on_mesh(job.config.parallel.replicas)
             _train(job, identity, past, world, output, sampler, callbacks, stack)
     return output.path
 

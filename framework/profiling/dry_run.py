@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from framework.distributed.world import World
 from framework.errors import HeadraceError
 from framework.model.tokens import TokenChain
 from framework.objectives.objective import Objective
@@ -15,7 +16,7 @@ from framework.plan.fixed import direct, most_frugal
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.plan.planner import Planner, Room
-from framework.plan.plugins.plugin import blaming_programs
+from framework.plan.plugins.plugin import blaming_programs, plugin_of
 from framework.plan.profile import Profile, Rates
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.saving import Saving
@@ -23,7 +24,8 @@ from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
-from framework.profiling.planning import Planned, first_that_fits, planners_for, tightest
+from framework.profiling.planning import Planned, first_that_fits, planners_for, rates_here, tightest
+from framework.profiling.rates import measure_tflops
 from framework.profiling.search_workers import search_workers
 from framework.profiling.settings import Settings
 from framework.profiling.stopwatch import TimingCache
@@ -73,7 +75,7 @@ class Basis:
     @contextlib.contextmanager
     def with_workers(self, settings: Settings, ranks: int) -> Iterator["Basis"]:
         """Yields the basis with processes to search in, if there are many ranks and the search is Headrace's own."""
-        if ranks < _MANY_RANKS or settings.swap.name != "auto" or settings.schedule.name not in SCHEDULES:
+        if ranks < _MANY_RANKS or settings.swap.name != "auto" or plugin_of(settings.schedule):
             yield self
             return
         with search_workers(2 * ranks) as workers:
@@ -112,6 +114,32 @@ class Basis:
         if not self.rates_by_rank:
             return room
         return tightest([replace(room, rates=self.rates_by_rank[rank]) for rank in ranks])
+
+
+def bases_here(
+    chain: TokenChain, settings: Settings, world: World, device_budget: int | None
+) -> Callable[[Settings], Basis]:
+    """Measures the running ranks' machines, and returns a function that gives a basis for any micro-batch size.
+
+    Every rank calls this, and its function then gives the same as the others'. The layers are only estimated.
+    """
+    on_gpu = world.device.type == "cuda"
+    rates = tuple(world.gather(rates_here(chain, world, settings)))
+    hardware = Hardware(tflops=measure_tflops(world, chain.structure.inputs[1].dtype))
+    host, spill_above = min(world.gather(budget.host_share(world, settings.swap.host_bytes))), None
+    if settings.swap.disk:
+        profile = estimated_profile(chain, settings.limits, hardware, settings.optimizer)
+        spill_above = min(world.gather(budget.spill_threshold(world, settings.swap.host_bytes, profile)))
+    if not on_gpu and device_budget is None and settings.swap.searches:
+        device_budget = host // 2  # the "device" is host memory too
+
+    def basis_for(settings: Settings) -> Basis:
+        basis = Basis.estimated(chain, settings, hardware, device_budget)
+        workspace = int(basis.room.workspace * _WORKSPACE_MARGIN) if on_gpu else 0
+        room = Room(device_budget, workspace, host, Rates.slowest(rates), not on_gpu, spill_above)
+        return Basis(basis.profile, room, rates_by_rank=rates, counts_nccl=on_gpu)
+
+    return basis_for
 
 
 def communicators(profile: Profile, owners: Owners) -> list[int]:

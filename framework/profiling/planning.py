@@ -230,18 +230,22 @@ def _measure_and_assign_owners(
     held_memory(device)
     if settings.optimizer.is_muon:
         claim_workspace(device)
-    rates = None
-    if timed or choosing_owners:
-        with waiting_for("Timing transfers and updates"):
-            rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form)
-            if settings.optimizer.is_muon:
-                rates = replace(rates, newton_schulz=measure_newton_schulz(world))
-            if settings.swap.disk:
-                rates = replace(rates, disk=measure_disk(world, Path(settings.swap.disk)))
+    rates = rates_here(chain, world, settings) if timed or choosing_owners else None
     profile = merged_profile(world, profile, layers)
     slowest = rates and Rates.slowest(world.gather(rates))  # so that all ranks choose the same owners
     least_budget = min(filter(None, world.gather(device_budget)), default=None)
     return planners_for(profile, settings, world.depth, world.replicas, slowest, least_budget), profiler, rates
+
+
+@waiting_for("Timing transfers and updates")
+def rates_here(chain: Chain, world: World, settings: Settings) -> Rates:
+    """Measures all of this rank's rates that the job depends on. Every rank calls this."""
+    rates = measure_rates(world, chain.structure.inputs[1].dtype, settings.optimizer.form)
+    if settings.optimizer.is_muon:
+        rates = replace(rates, newton_schulz=measure_newton_schulz(world))
+    if settings.swap.disk:
+        rates = replace(rates, disk=measure_disk(world, Path(settings.swap.disk)))
+    return rates
 
 
 def _choose_placements(

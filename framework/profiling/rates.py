@@ -34,6 +34,7 @@ from framework.store.state import FULL, Form, State
 _SECONDS = 0.12  # of each measurement
 _MESSAGES = 7  # of each size, of which the median counts
 _NO_PEER = 1e12  # any rate will do
+_IN_MATMULS = 0.85  # the share of a block's time that goes to its arithmetic
 _ALIKE = 1.5  # links differ by a factor of two or more, so rates within this one are taken for the same
 _NVLINK = 2  # messages that are this many times as fast as uploads cannot have crossed the same link
 # An update that does all its work and leaves the weights as they are.
@@ -105,6 +106,21 @@ def measure_newton_schulz(world: World) -> float:
 
     cache = TimingCache(device, 1, "newton-schulz", world.rank)
     return _cached_on_all_ranks(world, cache, measure)[0]
+
+
+def measure_tflops(world: World, dtype: torch.dtype) -> float:
+    """Returns the TFLOP/s that the slowest rank's device should sustain on a block. Every rank calls this."""
+    device = world.device
+    size = 4096 if device.type == "cuda" else 256
+
+    def measure() -> list[float]:
+        matrix = torch.randn(size, size, generator=torch.Generator(device).manual_seed(0), dtype=dtype, device=device)
+        work = functools.partial(torch.mm, matrix, matrix.T)
+        work()
+        return [_IN_MATMULS * 2 * size**3 / seconds_of(work, device, _SECONDS) / 1e12]
+
+    cache = TimingCache(device, 1, "matmul", dtype, world.rank)
+    return min(world.gather(_cached_on_all_ranks(world, cache, measure)[0]))
 
 
 def _cached_on_all_ranks(world: World, cache: TimingCache, measure: Callable[[], list[float]]) -> list[float]:

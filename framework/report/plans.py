@@ -13,7 +13,7 @@ from framework.sizes import count_of, format_size
 
 _NOTABLE = 0.05  # the share of a step that a delay must take to be called the bottleneck
 _MOST_RANGES = 5  # more ranges of blocks than this are only counted
-_DELAYS = {
+DELAYS = {
     Delay.TRANSFERS: "transfers",
     Delay.UPDATES: "optimizer updates",
     Delay.PIPELINE: "pipeline bubbles",
@@ -159,7 +159,7 @@ def lost_shares(timelines: Sequence[Timeline]) -> dict[Delay, float]:
 
 def describe_losses(shares: Mapping[Delay, float]) -> str:
     """Words the shares of a step that compute lost, as in "0.3% to transfers, 0.2% to optimizer updates"."""
-    return ", ".join(f"{share:.1%} to {_DELAYS[delay]}" for delay, share in shares.items())
+    return ", ".join(f"{share:.1%} to {DELAYS[delay]}" for delay, share in shares.items())
 
 
 def describe_forecast(
@@ -180,7 +180,7 @@ def describe_forecast(
     yield _line("time lost", describe_losses(shares))
     worst = max(shares, key=lambda delay: shares[delay])
     delay = worst if shares[worst] > _NOTABLE else None
-    bottleneck = _DELAYS[delay] if delay else "compute"
+    bottleneck = DELAYS[delay] if delay else "compute"
     yield _line("bottleneck", f"{bottleneck}. To go faster: {_remedies(planned, delay, limits.rows // group_size)}")
     if delay in (Delay.TRANSFERS, Delay.DISK) and planned.planner.rounds == 1:
         hiding = planned.micro_batches_to_hide_uploads * limits.rows * planned.planner.owners.replicas // group_size
