@@ -27,11 +27,12 @@ sys.path.insert(0, str(LAUNCH.parent))
 from throttling import throttled
 
 from framework.distributed.world import ParallelConfig, World, joined
-from framework.engine.engine import Engine
+from framework.engine.builder import build_engine
 from framework.model.batch import Limits, MicroBatch
 from framework.model.hf.initialize import random_weights
 from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
+from framework.objectives.supervised import Supervised
 from framework.plan.policies import SwapConfig
 from framework.plan.profile import Rates, Route
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
@@ -40,11 +41,11 @@ from framework.profiling import planning
 from framework.profiling.rates import measure_rates
 from framework.profiling.settings import Settings
 
-BLOCKS, MICRO_BATCHES, LENGTH, WIDTH = 12, 8, 64, 32
+BLOCKS, MICRO_BATCHES, LENGTH, WIDTH = 8, 4, 64, 32  # few, so that the bubbles are a large part of a step
 # Of a forward pass. The input's gradient takes as long again, and so does the weights'.
-SECONDS = {"block": 0.04, "head": 0.12}
+SECONDS = {"block": 0.1, "head": 0.1}
 MESSAGE = LENGTH * WIDTH * 4  # bytes. A block's weights are three and a half times as many
-UPDATE = 200 * MESSAGE  # bytes of state a second, on each rank of a throttled machine
+UPDATE = 80 * MESSAGE  # bytes of state a second, on each rank of a throttled machine
 
 
 class Box(NamedTuple):
@@ -57,9 +58,9 @@ class Box(NamedTuple):
 
 BOXES = {
     "free": None,
-    "throttled": Box(50, 50),
-    "uneven": Box(20, 80),  # as with one card in an x4 slot
-    "memory": Box(80, 80, memory=200),
+    "throttled": Box(20, 20),
+    "uneven": Box(8, 32),  # as with one card in an x4 slot
+    "memory": Box(32, 32, memory=80),
 }
 
 
@@ -127,7 +128,8 @@ def times_of(world: World, schedule: str, steps: int, run: float) -> Times:
     limits = Limits(MICRO_BATCHES, 1, LENGTH)
     settings = Settings(limits, swap=SwapConfig("prefetch"), schedule=ScheduleConfig(schedule))
     weights = functools.partial(random_weights, model, 0, world.device)
-    with contextlib.closing(Engine(TokenChain(model, world.device, False), weights, world, settings)) as engine:
+    chain = TokenChain(model, world.device, False)
+    with contextlib.closing(build_engine(chain, Supervised(False), weights, world, settings)) as engine:
         seconds = []
         for _ in range(1 + steps):
             start = time.perf_counter()
