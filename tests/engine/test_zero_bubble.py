@@ -1,18 +1,22 @@
 """Backward passes that are split in two give the result of plain PyTorch."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import pytest
 import torch
 
 from framework.distributed.world import World
+from framework.errors import HeadraceError
 from framework.plan.ownership import Owners
 from framework.plan.program import Kind
 from framework.profiling import planning
 from tests.engine.test_placements import SIX, train_mixed
-from tests.support.faults import Delays
+from tests.engine.test_rounds import train_in_rounds
+from tests.support.faults import Delays, offloading
 from tests.support.jobs import Job, assert_matches, finish, merged, train, train_plainly
+from tests.trainer.loops import Block, Loop, Net, assert_same, streamed
 
 # Position 1 splits one micro-batch's pass over the last block. The last step is short.
 JOB = Job(changes={"num_hidden_layers": 4}, schedule="zero_bubble", owners=[0, 0, 1, 0, 1, 0], rows=13)
@@ -75,3 +79,51 @@ def test_a_stem_that_is_spread_like_the_head(on_ranks, device):
     """Freed slots are filled with NaN, among them the one that the head's scatter waits for."""
     job = dataclasses.replace(JOB, owners=None)
     assert_matches(job, merged(on_ranks(3, device, train_with_a_spread_stem, job)), train_plainly(job))
+
+
+def test_split_passes_in_rounds(on_ranks, device):
+    job = dataclasses.replace(JOB, rows=17, batch_size=10, micro_batch_size=1)
+    assert_matches(job, merged(on_ranks(2, device, train_in_rounds, job, offloading)), train_plainly(job))
+
+
+class Remembering(Block):
+    """Its result depends on how often it has run, through both a buffer and an attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+        self.calls = 0
+
+    def forward(self, hidden):
+        self.seen += 1
+        self.calls += 1
+        return super().forward(hidden / (self.seen.clone() + self.calls))
+
+
+def streamed_with_the_last_block_apart(world, loop):
+    def owners(profile, *_):
+        return Owners.of([0] * (profile.head - 1) + [1, 0])
+
+    with mock.patch.object(planning, "choose_owners", owners):
+        try:
+            return streamed(world, loop)
+        except HeadraceError as error:
+            return str(error)
+
+
+def test_a_block_with_state_counts_each_micro_batch_once(on_ranks, device):
+    def results(schedule):
+        loop = Loop(functools.partial(Net, Remembering), options={"schedule": schedule, "micro_batch_size": 3})
+        return on_ranks(2, device, streamed_with_the_last_block_apart, loop)
+
+    assert_same(results("zero_bubble"), results("looped"))
+
+
+def hook_the_last_block(run):
+    run.model.blocks[-1].register_full_backward_hook(lambda *_: None)
+
+
+def test_a_backward_hook_on_a_split_block_is_refused(on_ranks):
+    loop = Loop(before=hook_the_last_block, options={"schedule": "zero_bubble"})
+    for message in on_ranks(2, torch.device("cpu"), streamed_with_the_last_block_apart, loop):
+        assert "has a backward hook, which schedule=zero_bubble would call twice" in message

@@ -29,17 +29,13 @@ def with_weights_turns(turns: list[Turn], profile: Profile, placement: Placement
     for turn in turns:
         if isinstance(turn, SplitTurn):
             (layer,) = turn.layers
-            if layer not in placement.kept and placement.lookahead > 1 and pays_to_split(profile, layer):
+            may_split = layer not in placement.kept and placement.lookahead > 1
+            if turn.deferred and may_split and _trained_share(profile, layer) >= _WORTHWHILE:
                 later.append(WeightsTurn(False, turn.layers, turn.deferred))
             else:
                 turn = Turn(False, turn.layers, turn.micro_batches)
         settled.append(turn)
     return [*settled, *later]
-
-
-def pays_to_split(profile: Profile, layer: int) -> bool:
-    """Whether enough of the block's backward pass is for its weights."""
-    return _trained_share(profile, layer) >= _WORTHWHILE
 
 
 def input_half_seconds(profile: Profile, layer: int) -> float:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from framework.errors import HeadraceError, require
 from framework.plan.ownership import Owners
 from framework.plan.plugins.plugin import blaming, require_takes
-from framework.plan.turns import Schedule, Turn
+from framework.plan.turns import Schedule, SplitTurn, Turn
 from framework.sizes import count_of
 
 _CACHED_LAYOUTS = 16
@@ -74,7 +74,10 @@ def _well_formed(given: Any) -> list[Turn]:
         require(isinstance(batches, range) and batches.step > 0, f"the micro_batches of {turn} must be a rising range")
         adjacent = all(b - a == (1 if turn.forward else -1) for a, b in itertools.pairwise(layers))
         require(adjacent, f"the layers of {turn} must be neighbours, in the order that they run")
-        if layers and batches:
+        if isinstance(turn, SplitTurn) and len(layers) == 1 and batches:  # which may have been cut up since
+            deferred = batches[: sum(micro in turn.deferred for micro in batches)]
+            turns.append(SplitTurn(False, tuple(layers), batches, deferred))
+        elif layers and batches:
             turns.append(Turn(bool(turn.forward), tuple(layers), batches))
     return turns
 
