@@ -26,6 +26,8 @@ def require_same_job(world: World, job: Prepared, identity: Mapping[str, Any] | 
     facts = {
         **(identity_of(job) if identity is None else identity),
         "data.eval": [job.corpus.held_out.digest, *map(len, job.held_out_by_source.values())],
+        "report.prompts": config.report.prompts,
+        "report.max_new_tokens": config.report.max_new_tokens,
         "lora.merge": config.lora.merge,
         "The release of transformers": version("transformers"),
         "swap": config.swap.name,

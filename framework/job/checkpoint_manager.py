@@ -233,12 +233,13 @@ class CheckpointManager:
     @waiting_for("Reading the best checkpoint")
     def go_back(self, engine: Engine, step: int, now: int) -> bool:
         """Loads the checkpoint of an earlier step. If that is damaged, it restores step `now` and returns False."""
-        saved = self._output.directory.own_by_step()
+        saved, world = self._output.directory.own_by_step(), self._world
 
         def load(folder: Path) -> None:
-            with self._world.together():
-                manifest = Manifest.read(folder)
-            engine.load(Checkpoint(folder, manifest), self._frozen)
+            # Rank 0's manifest, as in a resume. If another machine's copy is gone, its parts count as damaged.
+            with world.together():
+                manifest = Manifest.read(folder) if world.rank == 0 else None
+            engine.load(Checkpoint(folder, world.gather(manifest)[0]), self._frozen)
 
         try:
             load(saved[step])

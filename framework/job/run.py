@@ -251,8 +251,6 @@ def _export_names(job: Prepared) -> list[str]:
 
 @waiting_for("Exporting")
 def _export(job: Prepared, contents: Contents, engine: Engine, output: OutputFolder, step: int) -> None:
-    contents = contents.with_results(step=step)
-
     def write_model(folder: Path) -> None:
         engine.export(folder, contents)
 
