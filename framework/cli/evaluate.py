@@ -39,25 +39,25 @@ def _evaluate(subject: str | None, settings: list[str], as_json: bool) -> None:
         from framework.report.metrics import without_nan
         from framework.report.progress import describe_evaluation
 
-    folder, step = Path(subject or "").expanduser(), 0
+    folder, step, began = Path(subject or "").expanduser(), 0, None
     if subject is None:
         config = config_from(settings)
     elif (folder / RECORD).is_file():
         # The run's layout was for its own ranks.
         layout = ["parallel.data=1", "schedule=looped", "schedule.owners=null", "schedule.head_owners=null"]
-        config = config_from([*layout, "train.micro_batch_size=null", *settings], folder / CONFIG)
-        config, step = with_export_of(folder, config)
+        began = config_from([*layout, "train.micro_batch_size=null", *settings], folder / CONFIG)
+        config, step = with_export_of(folder, began)
     else:
         require(
             not (folder / MANIFEST).exists(), f"{folder} is a checkpoint. `headrace export {folder}` makes a model."
         )
         has_recipe = any(map(is_recipe, settings))
-        config = config_from(settings if has_recipe else [f"model.path={subject}", *settings])
-        config = with_model(subject, config) if has_recipe else config
+        began = config_from(settings if has_recipe else [f"model.path={subject}", *settings])
+        config = with_model(subject, began) if has_recipe else began
     has_work = config.data.eval or config.data.eval_fraction or config.report.prompts
     require(has_work, "There is nothing to evaluate. Give data.eval, or report.prompts.")
     with joined(config.device, config.parallel) as world:
-        evaluation = evaluate(config, world, step)
+        evaluation = evaluate(config, world, step, began)
         line = json.dumps(without_nan(evaluation.as_line()))
         shown = [line] if as_json else describe_evaluation(evaluation, subject or config.model.path or "the model")
         for text in shown if world.rank == 0 else ():

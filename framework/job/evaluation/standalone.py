@@ -14,21 +14,24 @@ from framework.job.evaluation.evaluator import Evaluator
 from framework.job.exports import own_export
 from framework.job.folder import ADAPTER, MODEL, RunRecord
 from framework.job.identity import identity_of
+from framework.job.other_models.frozen import FrozenModel
 from framework.job.other_models.passes import passes_for
-from framework.job.prepare import Target, prepare
+from framework.job.prepare import Prepared, Target, prepare
 from framework.job.samples import Sampler
 from framework.model.config import LoraConfig, ModelConfig
 from framework.report.metrics import Evaluation
 
 
-def evaluate(config: Config, world: World, step: int = 0) -> Evaluation:
+def evaluate(config: Config, world: World, step: int = 0, began: Config | None = None) -> Evaluation:
     """Evaluates the config's model as it would be before step 1. It writes no run folder, and has no optimizer state.
 
-    Every rank calls this. `step` only labels the result.
+    Every rank calls this. `step` only labels the result. If the model is a job's export, `began` is that job's config.
     """
     target = Target.of(world, config)
     with waiting_for("Checking the model's files and the data"), world.together():
         job = prepare(config, target)
+        if job.objective.needs_reference and not job.other_model and began and began != config:
+            job = _with_first_reference(job, prepare(began, target))
         weights, sampler = job.origin.weights(), Sampler(job)
     require_same_job(world, job, identity_of(job))
     _, passes = passes_for(job, world, rows_in_run=0)
@@ -53,7 +56,7 @@ def with_export_of(run: Path, config: Config) -> tuple[Config, int]:
     assert record is not None
     # Merging rounds the weights, so the adapter gives the very loss that the run has found.
     if adapter and config.model.pretrained:
-        exported = replace(_with_first_reference(config), lora=LoraConfig(adapter=str(adapter)))
+        exported = replace(config, lora=LoraConfig(adapter=str(adapter)))
     else:
         exported = with_model(str(model), config)
     return exported, record.best or record.exported or 0
@@ -63,15 +66,15 @@ def with_model(path: str, config: Config) -> Config:
     """Returns a job's config for a whole model that it has exported, which has its adapters, tokens and changes."""
     model = ModelConfig(path, trust_remote_code=config.model.trust_remote_code, kernels=config.model.kernels)
     train = replace(config.train, freeze=[])
-    return replace(_with_first_reference(config), model=model, lora=LoraConfig(), train=train)
+    return replace(config, model=model, lora=LoraConfig(), train=train)
 
 
-def _with_first_reference(config: Config) -> Config:
-    """Names the reference model of DPO or KTO, which by default is the model that the run began with."""
-    if config.objective.name not in ("dpo", "kto") or config.objective.reference:
-        return config
+def _with_first_reference(job: Prepared, first: Prepared) -> Prepared:
+    """Gives DPO or KTO its default reference: the model that the run began with, and its first adapter and tokens."""
+    ours, theirs = ((each.corpus.held_out.digest, each.batching.documents is None) for each in (job, first))
     require(
-        config.model.pretrained and not config.lora.adapter,
-        "The run's reference model was the one that it began with, which no folder holds. Give objective.reference.",
+        ours == theirs,
+        f"The reference, {first.config.model.path}, takes the rows in other tokens than the model. "
+        "Give objective.reference.",
     )
-    return replace(config, objective=replace(config.objective, reference=config.model.path))
+    return replace(job, other_model=FrozenModel(first.chain, first.origin))

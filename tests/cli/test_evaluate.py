@@ -1,0 +1,94 @@
+"""`headrace eval RUN` gives the figures of the run's last evaluation, whatever the run was."""
+
+import contextlib
+import io
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+from framework.cli import evaluate
+from framework.distributed.world import World
+from tests.support.adapters import ADD_TOKENS, Variant, word_tokenizer
+from tests.support.jobs import tiny_model
+from tests.support.launching import metrics, run_here
+from tests.support.preferences import job_words, other_model
+from tests.support.scoring import ScoringJob
+
+CPU = torch.device("cpu")
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def own_references(tmp_path, monkeypatch):
+    monkeypatch.setattr("framework.job.other_models.reference.cache_folder", lambda: tmp_path / "cache")
+
+
+def evaluated(world, *words):
+    with (
+        mock.patch("framework.distributed.world.joined", lambda *_: contextlib.nullcontext(world)),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        evaluate.main([*map(str, words), "--json"])
+    return json.loads(printed.getvalue() or "null")
+
+
+def assert_repeated(run):
+    assert evaluated(World(CPU), run) == pytest.approx(metrics(run)[-1], rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("dpo", "lora.rank=2 model.quantize=nf4"),
+        pytest.param("dpo", "", marks=slow),
+        pytest.param("dpo", "model.init=random", marks=slow),
+        pytest.param("dpo", f"lora.rank=2 lora.dora=true {ADD_TOKENS}", marks=slow),
+        pytest.param("kto", "lora.rank=2 data.pack=true data.seq_len=32", marks=slow),
+    ],
+    ids=["quantized", "full", "random", "tokens", "kto"],
+)
+def test_the_reference_is_the_model_as_the_run_began_with_it(tmp_path, name, more):
+    words = job_words(tmp_path, name, {}, *more.split())
+    tiny_model(hidden_size=64, intermediate_size=64, num_hidden_layers=2).save_pretrained(tmp_path / "base")
+    word_tokenizer().save_pretrained(tmp_path / "base")
+    assert_repeated(run_here(words))
+
+
+@slow
+def test_preferences_on_top_of_an_adapter_and_on_two_ranks(on_ranks, tmp_path):
+    first = run_here(job_words(tmp_path, "orpo", {}, "lora.rank=2", f"output_dir={tmp_path}/first"))
+    run = run_here(job_words(tmp_path, "dpo", {}, f"lora.adapter={first}/adapter"))
+    assert_repeated(run)
+    assert on_ranks(2, CPU, evaluated, run) == [pytest.approx(metrics(run)[-1], rel=1e-4), None]
+    merged = evaluated(World(CPU), run / "model", run / "config.yaml")
+    assert merged["eval_loss"] == pytest.approx(metrics(run)[-1]["eval_loss"], rel=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        Variant(tokens="grown", tied=True, keys=("lora.dora=true", "lora.train=[*norm]", "lora.rslora=true")),
+        Variant(tokens="spare", keys=("lora.train=[lm_head]", "lora.targets=[q_proj]")),
+        Variant(tokens="grown", options=None),
+        Variant("qwen3_moe", keys=("lora.experts=true", "train.freeze=[layers.0]")),
+    ],
+    ids=["all at once", "head in full", "no lora", "experts"],
+)
+def test_added_tokens_and_adapters_on_a_mix(tmp_path, case):
+    sources = f"[{tmp_path}/rows.jsonl[:5],{tmp_path}/rows.jsonl[5:]]"
+    assert_repeated(run_here(case.words(tmp_path, f"data.train={sources}", f"data.eval={sources}")))
+
+
+@slow
+@pytest.mark.parametrize(("objective", "lora"), [("reward", True), ("classify", True), ("classify", False)])
+def test_score_heads(tmp_path, objective, lora):
+    assert_repeated(run_here(ScoringJob(objective, lora).saved(tmp_path)))
+
+
+@slow
+def test_distillation(tmp_path):
+    other_model().save_pretrained(tmp_path / "teacher")
+    assert_repeated(run_here(job_words(tmp_path, "distill", {"teacher": tmp_path / "teacher"}, "lora.rank=2")))
