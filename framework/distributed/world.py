@@ -220,7 +220,7 @@ def choose_device(name: str, local_rank: int, local_size: int, share_gpu: bool) 
     if gpus == 0:
         require(name != "cuda", f"device=cuda, but torch {torch.__version__} finds no GPU")
         if name == "auto" and local_rank == 0:
-            warn_once("torch finds no GPU, so training runs on the CPU, which is slow for all but small models.")
+            warn_once("torch finds no GPU, so the model runs on the CPU, which is slow for all but small models.")
         return torch.device("cpu")
     require(
         local_size <= gpus or share_gpu,
