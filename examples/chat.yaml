@@ -1,5 +1,6 @@
 # Fine-tunes every weight of a chat model, with the loss on its replies.
-#   torchrun --nproc-per-node 2 launch.py --config-name examples/chat data.train=my_chats.jsonl
+#   headrace examples/chat.yaml output_dir=runs/mills
+#   headrace chat runs/mills
 defaults:
   - override lr_schedule: cosine
 

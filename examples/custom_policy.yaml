@@ -1,5 +1,5 @@
 # A swap policy and a schedule from plugins.py, beside this file.
-#   torchrun --nproc-per-node 2 launch.py --config-name examples/custom_policy
+#   torchrun --nproc-per-node 2 -m framework examples/custom_policy.yaml
 model: tiny
 
 swap:

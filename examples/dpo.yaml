@@ -1,5 +1,5 @@
 # Teaches a chat model to prefer short, direct answers, with DPO. A quarter of the pairs are held out.
-#   python launch.py --config-name examples/dpo data.train=my_pairs.jsonl
+#   headrace examples/dpo.yaml
 objective:
   name: dpo
   beta: 0.1

@@ -1,5 +1,5 @@
 # Trains LoRA adapters on questions and answers. It writes adapter/ for peft, and the merged model/.
-#   torchrun --nproc-per-node 2 launch.py --config-name examples/lora
+#   headrace examples/lora.yaml
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 

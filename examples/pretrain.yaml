@@ -1,5 +1,5 @@
 # Trains Qwen3-1.7B's shape from random weights, on packed documents. Only the tokenizer is downloaded.
-#   torchrun --nproc-per-node 8 launch.py --config-name examples/pretrain data.train=corpus/
+#   torchrun --nproc-per-node 8 -m framework examples/pretrain.yaml data.train=corpus/
 defaults:
   - override model: qwen3_1_7b
   - override lr_schedule: cosine
