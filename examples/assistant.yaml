@@ -1,5 +1,6 @@
 # Turns a base model into one that answers and stops: LoRA on two weighted sources, with a borrowed chat template.
-# It needs the extras `lora` and `mlflow`. The rows were written by a language model.
+# The rows were written by a language model.
+#   pip install '.[lora,mlflow]'
 #   headrace examples/assistant.yaml output_dir=runs/assistant
 #   headrace chat runs/assistant
 defaults:
