@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
-from framework.cli.startup import Parser, config_from, importing, waits_shown
+from framework.cli.startup import Parser, config_from, importing, suggesting_runs, waits_shown, without_training_notes
 from framework.console import waiting_for, write_line
 from framework.errors import HeadraceError, require
 from framework.report.printable import printable
@@ -27,14 +27,13 @@ _KEYS = (
     *("device", "swap.gpu_memory", "swap.host_memory", "swap.disk", "train.precision", "model.quantize"),
     *("model.path", "model.revision", "model.tokenizer", "model.kernels", "model.trust_remote_code"),
 )
+_OPTIONS = ("--system", "--max-new-tokens", "--temperature")
 _EXAMPLES = """examples:
   headrace chat runs/chat
   echo "What is a headrace?" | headrace chat runs/chat/adapter --temperature 0.7
   headrace chat Qwen/Qwen3-32B swap.gpu_memory=16GiB
 """
 _MOST_CHARACTERS = 1 << 20  # in a line
-# Their notes are about training.
-_QUIET = ("framework.job.base_model", "framework.model", "framework.profiling")
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
@@ -53,10 +52,7 @@ def main(words: Sequence[str]) -> None:
 
 
 def _chat(arguments: argparse.Namespace) -> None:
-    with contextlib.ExitStack() as stack:
-        for logger in map(logging.getLogger, _QUIET):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.WARNING)
+    with without_training_notes(), contextlib.ExitStack() as stack:
         with waits_shown():
             name, config, base = _settings(arguments.words)
             with importing():
@@ -68,7 +64,7 @@ def _chat(arguments: argparse.Namespace) -> None:
 
             has_no_gpu = config.device == "auto" and not torch.cuda.device_count()
             world = settled("cpu" if has_no_gpu else config.device, config.parallel, rank=0, size=1)
-            with waiting_for("Opening the model"):
+            with waiting_for("Opening the model"), suggesting_runs(name):
                 model = ChatModel.open(name, config, world, base)
             conversation = Conversation(model, arguments.system, arguments.max_new_tokens, arguments.temperature)
             engine = stack.enter_context(model.loaded(world))
@@ -82,9 +78,15 @@ def _settings(words: Sequence[str]) -> tuple[str, "Config", str | None]:
     require(int(os.environ.get("WORLD_SIZE", 1)) == 1, "`headrace chat` is one process. Start it without torchrun.")
     overrides = [word for word in words if "=" in word and not os.path.isdir(word)]
     names = [word for word in words if word not in overrides]
-    require(len(names) == 1 and names[0], "Give one run, model or adapter to talk to, as in `headrace chat runs/chat`")
+    require(
+        len(names) == 1 and names[0],
+        "Give one run, model or adapter to talk to, as in `headrace chat runs/chat`. "
+        "Messages are typed after it starts, or piped in.",
+    )
     keys = [word.partition("=")[0] for word in overrides]
     for key in keys:
+        option = f"--{key.replace('_', '-')}"
+        require(option not in _OPTIONS, f"`headrace chat` takes {key} as an option: give {option} VALUE")
         require(key in _KEYS, f"`headrace chat` has no key {key}. It takes {', '.join(_KEYS)}.")
     if "model.path" not in keys:
         return names[0], config_from([*overrides, "model.path=RUN"]), None  # a config must name a model

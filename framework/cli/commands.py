@@ -47,13 +47,19 @@ _OTHER_TOOLS_COMMANDS = {
     **dict.fromkeys(("inference", "generate"), "chat"),
     "evaluate": "eval",
     "preprocess": "data",
-    "merge-lora": "export",
+    **dict.fromkeys(("merge", "merge-lora"), "export"),
     "env": "doctor",
+    "version": "--version",
+}
+_MISSING_COMMANDS = {
+    "resume": "To resume a run, repeat its command with the same output_dir.",
+    "serve": "`headrace chat RUN` talks to a model, and a server such as vLLM takes the run's model/ folder.",
 }
 _EXAMPLES = """examples:
   headrace train train.steps=100        # a demonstration, with no model or data of yours
   headrace train model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl lora.rank=16 output_dir=runs/a
   headrace chat runs/a
+  headrace eval runs/a data.eval=test.jsonl
   headrace recipe.yaml optimizer.lr=1e-4
   torchrun --nproc-per-node 2 -m framework recipe.yaml
   headrace plan model=qwen3_8b model.init=random swap.gpu_memory=24GiB --gpus 8 --link pcie4
@@ -116,6 +122,7 @@ def _require_command(word: str) -> None:
         return
     meant = _OTHER_TOOLS_COMMANDS.get(word) or next(iter(difflib.get_close_matches(word, _COMMANDS, 1, 0.7)), None)
     advice = f"Did you mean `headrace {meant}`?" if meant else "See `headrace --help`."
+    advice = _MISSING_COMMANDS.get(word, advice)
     raise HeadraceError(f"{word!r} is not a command or a YAML recipe, and not of the form key=value. {advice}")
 
 
@@ -130,7 +137,9 @@ def _run(arguments: argparse.Namespace) -> None:
     command = arguments.overrides[0] if arguments.overrides[:1] in (["train"], ["plan"], ["data"]) else None
     described = {key: value for key in _HARDWARE if (value := getattr(arguments, key)) is not None}
     option = next(iter(described), "").replace("_", "-")
-    require(command == "plan" or not described, f"--{option} is an option of `headrace plan`")
+    remedy = f". To train on {arguments.gpus} GPUs, run torchrun --nproc-per-node {arguments.gpus} -m framework ..."
+    remedy = remedy if (arguments.gpus or 1) > 1 else ""
+    require(command == "plan" or not described, f"--{option} is an option of `headrace plan`{remedy}")
     require(command == "data" or arguments.samples is None, "--samples is an option of `headrace data`")
     words = arguments.overrides[1:] if command else arguments.overrides
     config = config_from(words, recipe_at(arguments.config_dir, arguments.config_name))

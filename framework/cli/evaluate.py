@@ -2,13 +2,22 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from framework.cli.startup import Parser, config_from, importing, is_recipe, waits_shown
+from framework.cli.startup import (
+    Parser,
+    config_from,
+    importing,
+    is_recipe,
+    suggesting_runs,
+    waits_shown,
+    without_training_notes,
+)
 from framework.console import write_line
-from framework.errors import require
+from framework.errors import HeadraceError, require
 
 _EXAMPLES = """examples:
   headrace eval runs/a                              # the run's export, on the run's held-out rows
@@ -22,12 +31,15 @@ def main(words: Sequence[str]) -> None:
     arguments = _parser().parse_job(words)
     subjects = [word for word in arguments.words if Path(word).is_dir() or not ("=" in word or is_recipe(word))]
     settings = [word for word in arguments.words if word not in subjects]
+    for file in filter(os.path.isfile, subjects):
+        raise HeadraceError(f"{file} is a file, and not a run or a model. For rows to evaluate, give data.eval={file}")
     require(len(subjects) <= 1, f"Give one run or model, and not {' and '.join(subjects)}")
     require(subjects or settings, "Give a run's folder, or a model and data.eval. See `headrace eval --help`.")
     if any(word.startswith("data.eval=") and word != "data.eval=null" for word in settings):
         settings.insert(0, "data.eval_fraction=null")
-    with waits_shown():
-        _evaluate(subjects[0] if subjects else None, settings, arguments.json)
+    subject = subjects[0] if subjects else None
+    with waits_shown(), without_training_notes(), suggesting_runs(subject):
+        _evaluate(subject, settings, arguments.json)
 
 
 def _evaluate(subject: str | None, settings: list[str], as_json: bool) -> None:
@@ -71,6 +83,8 @@ def _parser() -> Parser:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("words", nargs="*", metavar="RUN | MODEL | RECIPE | key=value")
+    parser.add_argument(
+        "words", nargs="*", metavar="RUN | MODEL | RECIPE | key=value", help="what to score, and any keys"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as a line of metrics.jsonl")
     return parser

@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import difflib
 import gc
+import glob
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
     from framework.job.config import Config
 
 _RECIPE_ENDINGS = (".yaml", ".yml")
+_NOTING_TRAINING = ("framework.job.base_model", "framework.job.prepare", "framework.model", "framework.profiling")
+_SETTINGS = "model.path=NAME or data.train=FILE"
 
 
 class UsageError(HeadraceError):
@@ -37,6 +42,7 @@ class Parser(argparse.ArgumentParser):
                 from framework.job.compose import CONFIGS, choices_of, known_keys
 
             key, known = flag.removeprefix("--"), [*known_keys(), *choices_of([CONFIGS])]
+            key = "model.path" if key == "model" else key  # other tools' --model is a path, and ours is a preset
             advice = f"Give {key}=VALUE." if key in known else advice_on(key, known)
             raise UsageError(f"There is no option {flag}: settings have the form key=value. {advice}")
         if others:
@@ -49,6 +55,8 @@ def config_from(words: Sequence[str], recipe: Path | None = None) -> "Config":
     overrides = [word for word in words if not is_recipe(word)]
     recipes = list(filter(None, [recipe, *(recipe_at(None, word) for word in words if is_recipe(word))]))
     require(len(recipes) < 2, f"Give one recipe, and not {' and '.join(map(str, recipes))}")
+    for word in overrides:
+        require("=" in word, f"{word!r} is not of the form key=value, as in {_SETTINGS}, with no space around the =")
     if recipe := next(iter(recipes), None):
         require_own_recipe(recipe)
     with importing():
@@ -71,6 +79,34 @@ def recipe_at(folder: Path | None, name: str | None) -> Path | None:
     given = (folder or Path()).expanduser() / Path(name or "config").expanduser()
     endings = [given.with_name(f"{given.name}{ending}") for ending in _RECIPE_ENDINGS] if given.name else []
     return next(filter(Path.is_file, endings), given)
+
+
+@contextlib.contextmanager
+def suggesting_runs(name: str | None) -> Iterator[None]:
+    """Adds the run that may have been meant to an error, if there is no folder `name`.
+
+    A misspelt run cannot be refused beforehand, since runs/chat also has the form of a hub name.
+    """
+    try:
+        yield
+    except HeadraceError as error:
+        from framework.job.folder import RECORD
+
+        folder = Path(os.path.expanduser(name or "."))
+        runs = [] if os.path.exists(folder) else glob.glob(f"*/{RECORD}", root_dir=folder.parent)
+        for meant in difflib.get_close_matches(folder.name, list(map(os.path.dirname, runs)), 1):
+            raise HeadraceError(f"There is no run {name}. Did you mean {folder.parent / meant}?\n{error}") from error
+        raise
+
+
+@contextlib.contextmanager
+def without_training_notes() -> Iterator[None]:
+    """Hides the log's notes on what would be trained, for a command that only runs a model. Warnings still show."""
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, _NOTING_TRAINING):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
+        yield
 
 
 def waits_shown() -> contextlib.AbstractContextManager[None]:

@@ -13,6 +13,8 @@ from framework.importing.vocabulary import TERMS, Term, term_of
 _NEAR = 0.75
 _NEAR_A_FOREIGN_KEY = 0.9  # there are hundreds, so a name is often somewhat like one
 _LISTING = "`headrace keys` lists the keys."
+# What is most likely meant by a value for a whole section.
+_SECTIONS = {"data": "For the rows to learn, give data.train.", "lora": "A rank, as in lora.rank=16, turns LoRA on."}
 
 
 def unknown_key(key: str, known: list[str]) -> str:
@@ -27,7 +29,7 @@ def advice_on(key: str, known: list[str]) -> str:
     if term := TERMS.get(flat):
         return _explained(term)
     if inner := [other for other in known if other.startswith(f"{key}.")]:
-        return f"It is a section, with the keys {', '.join(inner)}."
+        return f"It is a section, with the keys {', '.join(inner)}. {_SECTIONS.get(key, '')}".strip()
     if ours := _nearest_key(section, name, known):
         return f"Did you mean {ours}?"
     misspelt = _nearest(name, TERMS, _NEAR_A_FOREIGN_KEY)

@@ -79,6 +79,15 @@ def test_a_command_with_words_of_its_own_gets_them_also_under_an_old_launcher(ru
         ("trian mine.yaml", "Did you mean `headrace train`"),
         ("preprocess mine.yaml", "Did you mean `headrace data`"),
         ("chats.jsonl", "not a command or a YAML recipe.* See `headrace --help`"),
+        ("merge runs/a", "Did you mean `headrace export`"),
+        ("resume runs/a", "repeat its command with the same output_dir"),
+        ("train chats.jsonl", r"'chats.jsonl' is not of the form key=value, as in .*data\.train=FILE"),
+        ("--model a/b", r"Give model\.path=VALUE"),
+        ("mine.yaml --gpus 4", "torchrun --nproc-per-node 4 -m framework"),
+        ("mine.yaml lora=true", r"lora\.rank=16, turns LoRA on"),
+        ("mine.yaml data=a.txt", r"give data\.train\.$"),
+        ("chat a max_new_tokens=5", "give --max-new-tokens VALUE"),
+        ("chat a Hello", "Messages are typed after it starts"),
         ("absent.yaml", "There is no recipe absent.yaml"),
         ("mine.yaml --config other.yaml", "Give one recipe, and not other.yaml and mine.yaml"),
         ("mine.yaml --learning_rate 1e-4", r"no option --learning_rate.* Did you mean optimizer\.lr\?"),
@@ -112,6 +121,22 @@ def test_another_tools_recipe_or_key_gets_its_remedy(run, tmp_path, text, messag
     (tmp_path / "theirs.yaml").write_text(text)
     with pytest.raises(HeadraceError, match=message):
         run("train theirs.yaml")
+
+
+def test_a_file_given_to_eval_is_taken_for_its_rows(run, tmp_path):
+    (tmp_path / "test.jsonl").touch()
+    with pytest.raises(HeadraceError, match=r"give data\.eval=test\.jsonl"):
+        run("eval runs/a test.jsonl")
+
+
+@pytest.mark.parametrize("command", ["chat", "eval"])
+def test_a_misspelt_run_gets_the_one_that_is_like_it(run, tmp_path, command):
+    (tmp_path / "my/runs/mills").mkdir(parents=True)
+    (tmp_path / "my/runs/mills/run.json").touch()
+    with pytest.raises(HeadraceError, match=r"^There is no run my/runs/mils\. Did you mean my/runs/mills\?"):
+        run(f"{command} my/runs/mils device=cpu")
+    with pytest.raises(HeadraceError, match=r"^There is (no model folder|nothing to evaluate)"):
+        run(f"{command} my/runs/other device=cpu")
 
 
 @pytest.mark.parametrize("line", ["--help", "help", "train -h"])
