@@ -1,6 +1,8 @@
 """Sets up all that follows a run on its first rank: the console, the metrics files, trackers and callbacks."""
 
 import contextlib
+import socket
+import uuid
 from dataclasses import asdict
 from typing import Any
 
@@ -42,7 +44,9 @@ def open_reporters(
     if not output.metrics:
         return []
     settings = publishable({name: section for name, section in asdict(config).items() if name != "report"})
-    run = RunInfo(output.record.run or "unnamed", output.path, step, steps, settings)
+    # A run that an earlier release began has no id, and must not share one with all others.
+    own_id = output.record.run or uuid.uuid5(uuid.NAMESPACE_URL, f"{socket.gethostname()}{output.path.resolve()}").hex
+    run = RunInfo(own_id, output.path, step, steps, settings)
     reporters = [Summary(), Callbacks(callbacks, run), output.metrics, ProgressDisplay(steps, step)]
     for reporter in reporters:
         stack.callback(reporter.close)

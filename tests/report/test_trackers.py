@@ -1,19 +1,27 @@
 """Trackers, against their offline and local back ends, and the user's callbacks."""
 
+import contextlib
 import io
 import json
+import os
+import signal
 import struct
+import subprocess
+import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from framework.errors import HeadraceError
 from framework.job.compose import compose
+from framework.job.folder import RunRecord
+from framework.job.reporting import open_reporters
 from framework.report.trackers import background
 from framework.report.trackers.callbacks import RunInfo
 from tests.support.jobs import Job
-from tests.support.launching import base_job, metrics, run_here
+from tests.support.launching import ROOT, base_job, metrics, run_here
 
 RUN = Path("run")
 SECRET = "0123456789abcdef" * 2 + "01234567"
@@ -184,3 +192,51 @@ def test_a_callback_that_cannot_work_is_refused_before_anything_is_written(words
 def test_an_unknown_tracker_is_refused():
     with pytest.raises(HeadraceError, match="must be one of: wandb, mlflow"):
         compose(["model=tiny", "data.train=a", "report.to=comet"])
+
+
+def test_runs_of_an_earlier_release_get_ids_of_their_own(tmp_path):
+    class Noting:
+        def on_start(self, run):
+            ids.append(run.id)
+
+    ids, config = [], compose(["model=tiny", "data.train=a"])
+    for name in "aba":
+        output = mock.Mock(path=tmp_path / name, record=RunRecord({}))
+        with contextlib.ExitStack() as stack:
+            open_reporters(config, [Noting()], output, 1, 2, stack)
+    assert ids[0] == ids[2] != ids[1]
+
+
+FROZEN_CLIENT = """
+import pathlib, psutil, threading
+from framework.report.config import ReportConfig
+from framework.report.trackers import background, callbacks, to_wandb
+
+class Freezing(to_wandb.WandbTracker):
+    def send(self, lines):
+        for child in psutil.Process().children():
+            pathlib.Path(f"{child.pid}.frozen").touch()
+            child.suspend()
+        frozen.set()
+
+frozen, background._CLOSING_SECONDS = threading.Event(), 1
+queued = background.InBackground(Freezing(ReportConfig()))
+queued.on_start(callbacks.RunInfo("id", pathlib.Path(), 0, 1, {}))
+queued.on_step({"step": 1})
+frozen.wait()
+queued.on_end("finished")
+"""
+
+
+@pytest.mark.slow
+def test_a_client_that_hangs_does_not_keep_the_process_from_ending(words):
+    """The client of Weights & Biases waits at exit for its own process, which is suspended here."""
+    try:
+        subprocess.run(
+            [sys.executable, "-c", FROZEN_CLIENT], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, timeout=90
+        )
+    finally:
+        for mark in (marks := list(Path().glob("*.frozen"))):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(mark.stem), signal.SIGKILL)
+    assert marks

@@ -1,14 +1,17 @@
 """Runs a tracker's client on a thread of its own, so that a slow or failed server cannot hold up a step."""
 
+import atexit
 import logging
+import os
 import queue
 import re
+import sys
 import threading
 from typing import Any, Protocol
 
 from framework.console import waiting_for
 from framework.errors import first_line
-from framework.report.trackers.callbacks import RunInfo
+from framework.report.trackers.callbacks import FAILED, RunInfo
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +31,8 @@ class Tracker(Protocol):
     def send(self, lines: list[dict[str, Any]]) -> None:
         """Logs lines like those of metrics.jsonl."""
 
-    def close(self, status: str) -> None: ...
+    def close(self, status: str) -> None:
+        """Ends the run, if it could be opened, and leaves the client nothing to wait for at exit."""
 
 
 class InBackground:
@@ -58,8 +62,19 @@ class InBackground:
             self._thread.join(_CLOSING_SECONDS)
         if self._thread.is_alive():
             self._warn(f"it has not answered in {_CLOSING_SECONDS:.0f} s")
+            atexit.register(self._exit_if_stuck)  # which runs before the client's own handler
+
+    def _exit_if_stuck(self) -> None:
+        """Ends the process at once, since a client may wait for its server at exit, with no time limit."""
+        if self._thread.is_alive():
+            sys.stdout.flush()
+            os._exit(int(self._status == FAILED))
 
     def _serve(self, run: RunInfo) -> None:
+        self._open_and_send(run)
+        self._attempt(self._tracker.close, self._status)
+
+    def _open_and_send(self, run: RunInfo) -> None:
         while not self._attempt(self._tracker.open, run):
             if self._ended.wait(_RETRY_SECONDS):
                 return
@@ -69,8 +84,7 @@ class InBackground:
             # The clients retry by themselves, so lines that fail are given up.
             self._attempt(self._tracker.send, [line for line in waiting if line])
             if waiting[-1] is None:
-                break
-        self._attempt(self._tracker.close, self._status)
+                return
 
     def _attempt(self, call: Any, argument: Any) -> bool:
         try:

@@ -17,6 +17,7 @@ class MlflowTracker:
 
     def __init__(self, config: ReportConfig) -> None:
         self._config = config
+        self._id = ""  # MLflow's own, once the run is open
 
     def open(self, run: RunInfo) -> None:
         import mlflow
@@ -47,7 +48,8 @@ class MlflowTracker:
             self._client.log_dict(self._id, {SAMPLES: line[SAMPLES]}, f"{SAMPLES}/step-{line['step']:08}.json")
 
     def close(self, status: str) -> None:
-        self._client.set_terminated(self._id, _STATUSES[status])
+        if self._id:
+            self._client.set_terminated(self._id, _STATUSES[status])
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, str]:

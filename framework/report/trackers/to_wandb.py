@@ -13,6 +13,7 @@ class WandbTracker:
 
     def __init__(self, config: ReportConfig) -> None:
         self._config = config
+        self._run: Any = None
 
     def open(self, run: RunInfo) -> None:
         import wandb
@@ -44,4 +45,8 @@ class WandbTracker:
             self._run.log(values)
 
     def close(self, status: str) -> None:
-        self._run.finish(exit_code=int(status == FAILED))
+        import wandb
+
+        if self._run:
+            self._run.finish(exit_code=int(status == FAILED))
+        wandb.teardown()  # or it would do so at exit, where nothing limits the wait
