@@ -138,11 +138,6 @@ class Engine(StoredModel):
         self._note_figures(self._evaluation_figures, figures, targets)
         return loss / targets
 
-    def summed_loss(self, batches: Sequence[Any]) -> tuple[float, float]:
-        """Runs the micro-batches in evaluation mode, and returns their summed loss and their number of targets."""
-        loss, targets, *_ = self.evaluation_sums(batches)
-        return loss, targets
-
     def find(self, batches: Sequence[Any], finder: Objective, runner: LayerRunner | None = None) -> list[Tensor]:
         """Runs any number of micro-batches in evaluation mode, and returns what `finder` finds in each.
 
