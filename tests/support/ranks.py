@@ -7,6 +7,8 @@ import pickle
 import socket
 import traceback
 
+import torch.distributed as dist
+
 from framework.distributed.world import ParallelConfig, World, join
 
 _TIMEOUT = 200
@@ -26,12 +28,21 @@ def rank_environment(rank, size, port):
 def _serve(connection, environment, device_type):
     os.environ.update(environment)
     world = join(device_type, ParallelConfig(share_gpu=True, timeout=_TIMEOUT))
+    lasting = set(_groups())
     while True:
         function, args = pickle.loads(connection.recv_bytes())
         try:
             connection.send_bytes(pickle.dumps((True, function(world, *args))))
         except BaseException:
             connection.send_bytes(pickle.dumps((False, traceback.format_exc())))
+        # A job makes its mesh once, but tests make dozens, and each idle group's thread keeps polling.
+        for group in _groups() if device_type == "cpu" else ():
+            if group not in lasting:
+                dist.destroy_process_group(group)
+
+
+def _groups():
+    return list(dist.distributed_c10d._world.pg_map)
 
 
 class Pools:
