@@ -56,7 +56,7 @@ def test_the_trainer():
         "state_dict": "",
         "save": "folder",
         "load": "folder",
-        "export": "folder",
+        "export": "folder * merge=False overwrite=False tokenizer=None",
         "close": "",
     }
     assert fields(framework.StepResult) == "loss grad_norm targets skipped router_loss"

@@ -11,8 +11,8 @@ import torch
 from framework.cli import evaluate
 from framework.distributed.world import World
 from tests.support.adapters import ADD_TOKENS, Variant, word_tokenizer
-from tests.support.jobs import tiny_model
-from tests.support.launching import metrics, run_here
+from tests.support.jobs import Job, ragged_rows, tiny_model
+from tests.support.launching import metrics, run_here, run_on, saved, write_rows
 from tests.support.preferences import job_words, other_model
 from tests.support.scoring import ScoringJob
 
@@ -92,3 +92,16 @@ def test_score_heads(tmp_path, objective, lora):
 def test_distillation(tmp_path):
     other_model().save_pretrained(tmp_path / "teacher")
     assert_repeated(run_here(job_words(tmp_path, "distill", {"teacher": tmp_path / "teacher"}, "lora.rank=2")))
+
+
+@pytest.mark.gpu
+def test_with_a_gpus_defaults(tmp_path):
+    """The best step is loaded into a running engine, exported, and evaluated anew."""
+    world, defaults = World(torch.device("cuda", 0)), ["train.precision=null", "train.compile=null", "device=cuda"]
+    job = Job(rows=8, batch_size=4, lengths=(24, 24))
+    write_rows(tmp_path / "held.jsonl", ragged_rows(4, 24, 24, seed=5))
+    choosing = [f"data.eval={tmp_path}/held.jsonl", "train.steps=4", "train.eval_every=1", "checkpoint.best=true"]
+    run = run_on(world, saved(tmp_path, job, *defaults, *choosing, "optimizer.lr=0.02"))
+    best, *_, worst = sorted(line["eval_loss"] for line in metrics(run) if "eval_loss" in line)
+    assert worst > 1.02 * best and json.loads((run / "run.json").read_text())["best"] < 4
+    assert evaluated(world, run)["eval_loss"] == pytest.approx(best, rel=2e-3)

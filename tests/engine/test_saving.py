@@ -106,5 +106,6 @@ def test_only_levels_that_a_placement_uses_are_measured(monkeypatch, room, recom
     monkeypatch.setattr(planning, "estimated_profile", as_if_compiled)
     with Job(policy="auto", gpu_memory=room).engine(World(torch.device("cpu"))) as engine:
         used = {engine.plan.training.placement.saving(block) for block in (1, 2, 3)}
-    assert measured == used | ({Saving.NOTHING} if recomputes else set())
+    # Which of two levels is then used depends on their timings.
+    assert used <= measured == {Saving.ALL} | ({Saving.NOTHING} if recomputes else set())
     assert recomputes or used == {Saving.ALL}
