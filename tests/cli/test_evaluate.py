@@ -101,7 +101,7 @@ def test_with_a_gpus_defaults(tmp_path):
     job = Job(rows=8, batch_size=4, lengths=(24, 24))
     write_rows(tmp_path / "held.jsonl", ragged_rows(4, 24, 24, seed=5))
     choosing = [f"data.eval={tmp_path}/held.jsonl", "train.steps=4", "train.eval_every=1", "checkpoint.best=true"]
-    run = run_on(world, saved(tmp_path, job, *defaults, *choosing, "optimizer.lr=0.02"))
-    best, *_, worst = sorted(line["eval_loss"] for line in metrics(run) if "eval_loss" in line)
-    assert worst > 1.02 * best and json.loads((run / "run.json").read_text())["best"] < 4
+    run = run_on(world, saved(tmp_path, job, *defaults, *choosing, "optimizer.lr=0.1"))
+    losses = [line["eval_loss"] for line in metrics(run) if "eval_loss" in line]
+    assert losses[-1] > 1.02 * (best := min(losses)), "the test could not tell the best step from the last"
     assert evaluated(world, run)["eval_loss"] == pytest.approx(best, rel=2e-3)
