@@ -2,13 +2,22 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from framework.cli.startup import Parser, config_from, importing, is_recipe, waits_shown
+from framework.cli.startup import (
+    Parser,
+    config_from,
+    importing,
+    is_recipe,
+    suggesting_runs,
+    waits_shown,
+    without_training_notes,
+)
 from framework.console import write_line
-from framework.errors import require
+from framework.errors import HeadraceError, require
 
 _EXAMPLES = """examples:
   headrace eval runs/a                              # the run's export, on the run's held-out rows
@@ -22,12 +31,15 @@ def main(words: Sequence[str]) -> None:
     arguments = _parser().parse_job(words)
     subjects = [word for word in arguments.words if Path(word).is_dir() or not ("=" in word or is_recipe(word))]
     settings = [word for word in arguments.words if word not in subjects]
+    for file in filter(os.path.isfile, subjects):
+        raise HeadraceError(f"{file} is a file, and not a run or a model. For rows to evaluate, give data.eval={file}")
     require(len(subjects) <= 1, f"Give one run or model, and not {' and '.join(subjects)}")
     require(subjects or settings, "Give a run's folder, or a model and data.eval. See `headrace eval --help`.")
     if any(word.startswith("data.eval=") and word != "data.eval=null" for word in settings):
         settings.insert(0, "data.eval_fraction=null")
-    with waits_shown():
-        _evaluate(subjects[0] if subjects else None, settings, arguments.json)
+    subject = subjects[0] if subjects else None
+    with waits_shown(), without_training_notes(), suggesting_runs(subject):
+        _evaluate(subject, settings, arguments.json)
 
 
 def _evaluate(subject: str | None, settings: list[str], as_json: bool) -> None:
@@ -39,25 +51,25 @@ def _evaluate(subject: str | None, settings: list[str], as_json: bool) -> None:
         from framework.report.metrics import without_nan
         from framework.report.progress import describe_evaluation
 
-    folder, step = Path(subject or "").expanduser(), 0
+    folder, step, began = Path(subject or "").expanduser(), 0, None
     if subject is None:
         config = config_from(settings)
     elif (folder / RECORD).is_file():
         # The run's layout was for its own ranks.
         layout = ["parallel.data=1", "schedule=looped", "schedule.owners=null", "schedule.head_owners=null"]
-        config = config_from([*layout, "train.micro_batch_size=null", *settings], folder / CONFIG)
-        config, step = with_export_of(folder, config)
+        began = config_from([*layout, "train.micro_batch_size=null", *settings], folder / CONFIG)
+        config, step = with_export_of(folder, began)
     else:
         require(
             not (folder / MANIFEST).exists(), f"{folder} is a checkpoint. `headrace export {folder}` makes a model."
         )
         has_recipe = any(map(is_recipe, settings))
-        config = config_from(settings if has_recipe else [f"model.path={subject}", *settings])
-        config = with_model(subject, config) if has_recipe else config
+        began = config_from(settings if has_recipe else [f"model.path={subject}", *settings])
+        config = with_model(subject, began) if has_recipe else began
     has_work = config.data.eval or config.data.eval_fraction or config.report.prompts
     require(has_work, "There is nothing to evaluate. Give data.eval, or report.prompts.")
     with joined(config.device, config.parallel) as world:
-        evaluation = evaluate(config, world, step)
+        evaluation = evaluate(config, world, step, began)
         line = json.dumps(without_nan(evaluation.as_line()))
         shown = [line] if as_json else describe_evaluation(evaluation, subject or config.model.path or "the model")
         for text in shown if world.rank == 0 else ():
@@ -71,6 +83,8 @@ def _parser() -> Parser:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("words", nargs="*", metavar="RUN | MODEL | RECIPE | key=value")
+    parser.add_argument(
+        "words", nargs="*", metavar="RUN | MODEL | RECIPE | key=value", help="what to score, and any keys"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as a line of metrics.jsonl")
     return parser

@@ -40,7 +40,7 @@ def choose_device(name: str, local_rank: int) -> torch.device:
     if gpus == 0:
         require(name != "cuda", f"device=cuda, but torch {torch.__version__} finds no GPU")
         if name == "auto" and local_rank == 0:
-            warn_once("torch finds no GPU, so training runs on the CPU, which is slow for all but small models.")
+            warn_once("torch finds no GPU, so the model runs on the CPU, which is slow for all but small models.")
         return torch.device("cpu")
     fault = driver_fault()
     require(not fault, f"{fault} To do without the GPU, set device=cpu.")
