@@ -1,6 +1,6 @@
 """What a release has written opens in every later one. Never change the stored folders.
 
-All but the roll-back and the Trainer's model hold a run after step 2 of 4. The `unbroken` files are what the
+All but the roll-back, fp16 and the Trainer's model hold a run after step 2 of 4. The `unbroken` files are what the
 release that wrote them gave without a stop.
 """
 
@@ -62,6 +62,18 @@ def test_a_run_folder_resumes(enter, name, words, tolerance):
     assert metrics(RUN)[:2] == before
     assert figures(RUN) == pytest.approx(unbroken_figures(), rel=tolerance)
     assert_ends_unbroken(stored(RUN / "model"), tolerance)
+
+
+def test_an_fp16_run_resumes_with_its_masters_and_its_loss_scale(enter):
+    """It is after step 6 of 8, with another scale than a new run's."""
+    enter("format_1_fp16")
+    then = readable(RUN / "checkpoints")[0][0].manifest.source["loss_scale"]
+    assert then["scale"] < 2**16 and then["good_steps"] > 0
+    run_here([], RECIPE)
+    now = readable(RUN / "checkpoints")[0][0].manifest.source["loss_scale"]
+    assert now == {"scale": then["scale"], "good_steps": then["good_steps"] + 2}
+    assert figures(RUN) == pytest.approx(unbroken_figures(), rel=1e-2)  # fp16 kernels differ between CPUs
+    assert_ends_unbroken(stored(RUN / "model"), 2e-3)
 
 
 def test_a_run_remembers_its_best_evaluation(enter):
