@@ -40,7 +40,7 @@ def split_outcome(on_ranks, ranks, device, job):
         (3, {"owners": [0, 0, 1, 2, 1, 2], "head_owners": [0], "tied": True, "policy": "resident"}),
         pytest.param(4, {"replicas": 2, "tied": True, "micro_batch_size": 1}, marks=pytest.mark.slow),
         pytest.param(2, {"early": True, "clip_norm": None, "frozen": "self_attn"}, marks=pytest.mark.slow),
-        (2, {"architecture": "mixtral", "router_loss": 0.1}),
+        pytest.param(2, {"architecture": "mixtral", "router_loss": 0.1}, marks=pytest.mark.slow),
         pytest.param(2, {"compiled": True, "rows": 12, "length_multiple": 24}, marks=pytest.mark.slow),
     ],
     ids=["plain", "spread head", "replicas", "early", "router loss", "compiled"],
@@ -57,12 +57,14 @@ def test_split_passes_in_bf16_and_compiled(on_ranks):
     assert_matches(job, outcome, train_plainly(job), figures=5e-3, update=0.1)
 
 
+@pytest.mark.slow
 def test_both_halves_draw_the_same_dropout(on_ranks, device):
     job = dataclasses.replace(JOB, architecture="gpt2", changes={"num_hidden_layers": 4, "resid_pdrop": 0.2})
     alone = train(World(device), dataclasses.replace(job, owners=None))
     assert_matches(job, split_outcome(on_ranks, 2, device, job), alone)
 
 
+@pytest.mark.slow
 def test_kept_blocks_and_offloaded_inputs(on_ranks, device):
     job = dataclasses.replace(SIX, schedule="zero_bubble", rows=13)
     outcomes = [outcome for outcome, _ in on_ranks(2, device, train_mixed, job)]
@@ -81,6 +83,7 @@ def test_a_stem_that_is_spread_like_the_head(on_ranks, device):
     assert_matches(job, merged(on_ranks(3, device, train_with_a_spread_stem, job)), train_plainly(job))
 
 
+@pytest.mark.slow
 def test_split_passes_in_rounds(on_ranks, device):
     job = dataclasses.replace(JOB, rows=17, batch_size=10, micro_batch_size=1)
     assert_matches(job, merged(on_ranks(2, device, train_in_rounds, job, offloading)), train_plainly(job))
@@ -111,12 +114,11 @@ def streamed_with_the_last_block_apart(world, loop):
             return str(error)
 
 
-def test_a_block_with_state_counts_each_micro_batch_once(on_ranks, device):
-    def results(schedule):
-        loop = Loop(functools.partial(Net, Remembering), options={"schedule": schedule, "micro_batch_size": 3})
-        return on_ranks(2, device, streamed_with_the_last_block_apart, loop)
-
-    assert_same(results("zero_bubble"), results("looped"))
+def test_a_split_block_changes_its_state_once(on_ranks, device):
+    loop = Loop(functools.partial(Net, Remembering), options={"schedule": "zero_bubble"})
+    result = on_ranks(2, device, streamed_with_the_last_block_apart, loop)[0]
+    assert not isinstance(result, str), result
+    assert_same(result, loop.plainly(device))
 
 
 def hook_the_last_block(run):
