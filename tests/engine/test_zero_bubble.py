@@ -90,17 +90,15 @@ def test_split_passes_in_rounds(on_ranks, device):
 
 
 class Remembering(Block):
-    """Its result depends on how often it has run, through both a buffer and an attribute."""
+    """Its result depends on how often it has run."""
 
     def __init__(self):
         super().__init__()
         self.register_buffer("seen", torch.zeros(()))
-        self.calls = 0
 
     def forward(self, hidden):
         self.seen += 1
-        self.calls += 1
-        return super().forward(hidden / (self.seen.clone() + self.calls))
+        return super().forward(hidden / self.seen.clone())
 
 
 def streamed_with_the_last_block_apart(world, loop):

@@ -64,7 +64,7 @@ def _checked(turns_of: Callable[[Owners, int, int], Any], owners: Owners, count:
 def _well_formed(given: Any) -> list[Turn]:
     """Checks the types and shapes in one rank's turns, and returns them without those that do nothing."""
     require(isinstance(given, Iterable), f"it must return a list of turns, but returned {given!r:.60}")
-    turns = []
+    turns: list[Turn] = []
     for turn in given:
         if not isinstance(turn, Turn):
             raise HeadraceError(f"it gave {turn!r:.60}, which is not a Turn")
