@@ -106,10 +106,10 @@ def assert_follows_fp32(job, outcome, device):
     assert_matches(job, outcome, train_plainly(replace(job, dtype=torch.float32), device), figures=2e-3, update=3e-2)
 
 
-@pytest.mark.parametrize(("ranks", "replicas"), [(2, 1), (2, 2)])
-def test_all_ranks_skip_an_overflow_and_then_train_as_plain_pytorch_does(on_ranks, device, ranks, replicas):
-    job = replace(HALF, tied=True, replicas=replicas)
-    assert_follows_fp32(job, merged(on_ranks(ranks, device, overflow_then_train, job)), device)
+@pytest.mark.parametrize(("schedule", "replicas"), [("zero_bubble", 1), ("looped", 2)])
+def test_all_ranks_skip_an_overflow_and_then_train_as_plain_pytorch_does(on_ranks, device, schedule, replicas):
+    job = replace(HALF, tied=True, schedule=schedule, replicas=replicas)
+    assert_follows_fp32(job, merged(on_ranks(2, device, overflow_then_train, job)), device)
 
 
 def in_every_placement(world, job):
