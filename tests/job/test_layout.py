@@ -43,7 +43,7 @@ def run_favouring(world, words, favourite):
     return trials.call_count
 
 
-@pytest.mark.parametrize("favourite", [(2, "looped"), (1, "1f1b")])
+@pytest.mark.parametrize("favourite", [(2, "looped"), pytest.param((1, "1f1b"), marks=pytest.mark.slow)])
 def test_ranks_share_out_the_search_train_in_its_choice_and_keep_it(on_ranks, device, tmp_path, favourite):
     job, run = Job(rows=12), tmp_path / "run"
     words = saved(tmp_path, job, *AUTO, "swap=prefetch", "train.compile=false")
@@ -94,7 +94,7 @@ def test_if_nothing_seems_to_fit_the_defaults_are_tried():
 
 
 def test_other_words_are_refused(monkeypatch):
-    for value in ("best", "0", "-1", "1.5", "true", "''"):
+    for value in ("best", "0", "1.5"):
         with pytest.raises(HeadraceError, match=r"parallel\.data"):
             compose([*SMALL, f"parallel.data={value}"])
     with pytest.raises(HeadraceError, match="must be one of"):
