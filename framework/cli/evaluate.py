@@ -66,6 +66,8 @@ def _evaluate(subject: str | None, settings: list[str], as_json: bool) -> None:
         has_recipe = any(map(is_recipe, settings))
         began = config_from(settings if has_recipe else [f"model.path={subject}", *settings])
         config = with_model(subject, began) if has_recipe else began
+    if began and config.model != began.model:
+        _refuse_changes_to_the_model(settings)
     has_work = config.data.eval or config.data.eval_fraction or config.report.prompts
     require(has_work, "There is nothing to evaluate. Give data.eval, or report.prompts.")
     with joined(config.device, config.parallel) as world:
@@ -74,6 +76,13 @@ def _evaluate(subject: str | None, settings: list[str], as_json: bool) -> None:
         shown = [line] if as_json else describe_evaluation(evaluation, subject or config.model.path or "the model")
         for text in shown if world.rank == 0 else ():
             write_line(sys.stdout, text)
+
+
+def _refuse_changes_to_the_model(settings: list[str]) -> None:
+    """Refuses keys that would describe the model that a job began with, and so not its export."""
+    for key in (word.lstrip("+").partition("=")[0] for word in settings):
+        has_effect = not key.startswith(("model.", "lora.")) or key in ("model.kernels", "model.trust_remote_code")
+        require(has_effect, f"{key} would have no effect on an export. Name its folder, with no run or recipe.")
 
 
 def _parser() -> Parser:

@@ -239,8 +239,8 @@ class CheckpointManager:
         def load(folder: Path) -> None:
             # Rank 0's manifest, as in a resume. If another machine's copy is gone, its parts count as damaged.
             with world.together():
-                manifest = Manifest.read(folder) if world.rank == 0 else None
-            engine.load(Checkpoint(folder, world.gather(manifest)[0]), self._frozen)
+                manifests = [Manifest.read(folder)] if world.rank == 0 else []
+            engine.load(Checkpoint(folder, *world.gather(manifests)[0]), self._frozen)
 
         try:
             load(saved[step])

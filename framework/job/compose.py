@@ -130,6 +130,7 @@ def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> d
     paths, choices, values = _sort_out(overrides, folders)
     try:
         primary, choices, texts = _read_recipe(recipe, choices, beneath)
+        _require_known_choices(choices, choices_of(folders))
         ConfigStore.instance().store("headrace_schema", _schema())
         ConfigStore.instance().store("headrace_recipe", primary)
         search = f"hydra.searchpath=[{_quoted(f'file://{folders[-1]}')}]"
@@ -158,6 +159,12 @@ def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> d
     for group in _PLUGGABLE:
         _require_one_choice(group, plain[group], choices.get(group), overrides)
     return plain
+
+
+def _require_known_choices(choices: dict[str, str], groups: dict[str, list[str]]) -> None:
+    for group, choice in choices.items():
+        hint = ". For a folder or a hub name, use model.path." if group == "model" else ""
+        require(choice in groups[group], f"{group} is {choice!r}, but must be one of: {', '.join(groups[group])}{hint}")
 
 
 def _require_one_choice(group: str, section: dict[str, Any], choice: str | None, overrides: Sequence[str]) -> None:
@@ -284,8 +291,6 @@ def _sort_out(overrides: Sequence[str], folders: list[Path]) -> tuple[dict[str, 
             text = quoted[2] if quoted else value
             paths[key] = None if value == "null" else text
         elif key in groups:
-            hint = ". For a folder or a hub name, use model.path." if key == "model" else ""
-            require(value in groups[key], f"{key} is {value!r}, but must be one of: {', '.join(groups[key])}{hint}")
             choices[key] = value
         else:
             is_open = key.startswith((*_OPEN, *(f"{group}." for group in _PLUGGABLE)))

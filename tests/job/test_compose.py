@@ -318,3 +318,9 @@ def test_a_recipe_is_found_with_either_ending(tmp_path, file, name):
     (tmp_path / file).write_text("train: {batch_size: 7}")
     for recipe in (recipe_at(tmp_path, name), recipe_at(None, str(tmp_path / name))):
         assert compose(["model=tiny"], recipe).train.batch_size == 7
+
+
+def test_a_recipe_that_gives_a_hub_name_as_the_preset_is_told_of_the_path(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: owner/name\n")
+    with pytest.raises(HeadraceError, match=r"model is 'owner/name', but must be one of: .* use model\.path"):
+        compose([], tmp_path / "a.yaml")

@@ -209,6 +209,8 @@ def test_eval_repeats_a_runs_last_evaluation_and_takes_other_rows_and_models(wor
     assert of_base == pytest.approx(plain_figures("base", "held.jsonl")[0], rel=1e-5)
     assert evaluated(capsys, RUN, "data.eval=held.jsonl")["eval_loss"] != pytest.approx(of_base, rel=1e-3)
     assert sorted(Path().rglob("*")) == before
+    with pytest.raises(HeadraceError, match=r"model\.tokenizer would have no effect on an export"):
+        evaluated(capsys, "base", RUN / "config.yaml", "model.tokenizer=bytes")
 
 
 def test_eval_says_what_to_do_with_a_run_that_has_no_export(words):

@@ -56,6 +56,14 @@ def test_it_trains_on_as_peft_does(on_ranks, device, tmp_path, tied, ranks):
     assert_same_tensors(tmp_path / "offline-adapter", run / "adapter")
 
 
+def test_modules_that_an_older_peft_saved_by_the_end_of_their_names_train_on(tmp_path):
+    words = saved_by_peft(tmp_path, modules_to_save=["norm", "input_layernorm"])
+    file = tmp_path / "first/adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": ["norm"]}))
+    trained = [name for name, weight in opened(words).chain.parameters.items() if weight.requires_grad]
+    assert {"model.norm.weight", "model.layers.0.input_layernorm.weight"} < set(trained)
+
+
 EXPERTS = Variant("qwen3_moe", keys=("lora.experts=true", "lora.targets=[q_proj]"))
 OTHERS = [CASES[name] for name in ("tied head", "grown head in full", "spare rows", "transposed dora")]
 

@@ -36,8 +36,7 @@ def choose_parts(
     ]
     full = matching("lora.train", config.train, owners, "module with parameters")
     if saved:
-        holders = {key.rpartition(".")[0] for key in saved.headers}
-        full |= {path for path in owners if path in holders and saved.saves(path)}
+        full |= {path for path in owners if saved.saves(path)}
     whole = _whole_modules(model, full)
     rows = {}
     for path in untied_tables(model):

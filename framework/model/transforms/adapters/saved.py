@@ -102,9 +102,14 @@ class SavedAdapter:
         return list(listed or ())
 
     def saves(self, module: str) -> bool:
-        """Whether the module is, or lies in, one of its `modules_to_save`."""
+        """Whether it holds this module's own weights, as one of its `modules_to_save` or a part of one."""
         names = [*(self.settings.get("modules_to_save") or ()), *(self.settings.get("modules_to_tie") or ())]
-        return any(f".{name}." in f".{module}." for name in names)
+        # Releases of peft differ in whether `norm` also means `input_layernorm`, so the file decides.
+        return module in self._holders and any(f"{name}." in f"{module}." for name in names)
+
+    @cached_property
+    def _holders(self) -> set[str]:
+        return {key.rpartition(".")[0] for key in self.headers}
 
 
 def _read_settings(file: Path) -> dict[str, Any]:
