@@ -19,7 +19,7 @@ from framework.data.labels import MAX_CLASSES, VERDICT_NAMES, doubts, in_order
 from framework.data.preparation import write_rows
 from framework.data.reading.sources import Source, find_source
 from framework.data.rows import Rows, RowWriter
-from framework.data.sections import Section, announce, hold_out, join, short_names
+from framework.data.sections import SourceSection, announce, hold_out, join, short_names
 from framework.data.sequences import opening_of
 from framework.data.tally import Note, Tally
 from framework.errors import HeadraceError, require
@@ -41,8 +41,8 @@ class Corpus:
     stop_tokens: tuple[int, ...] = ()  # those that end the replies which are learned
     tallies: tuple[Tally, ...] = ()  # of each source of data.train, and then of data.eval
     classes: tuple[str, ...] = ()  # their names, in the order of their numbers
-    train_sections: tuple[Section, ...] = ()
-    held_out_sections: tuple[Section, ...] = ()
+    train_sections: tuple[SourceSection, ...] = ()
+    held_out_sections: tuple[SourceSection, ...] = ()
 
     @property
     def shares(self) -> list[float]:

@@ -20,7 +20,7 @@ _MANY_PASSES = 4  # over one source in an epoch, past which a warning is given
 
 
 @dataclass(frozen=True)
-class Section:
+class SourceSection:
     """Where one source's rows lie among the joined ones."""
 
     name: str  # short and unique, for reports and the keys of metrics
@@ -50,17 +50,17 @@ class Section:
 
 def join(
     parts: Sequence[Rows], names: Sequence[str], kind: str, weights: Sequence[float] = ()
-) -> tuple[Rows, tuple[Section, ...]]:
+) -> tuple[Rows, tuple[SourceSection, ...]]:
     """Joins sources' rows, and returns their sections. Tokens are not copied. One source alone needs no weight."""
     exact = [Fraction(str(weight)) for weight in weights] if len(parts) > 1 else []  # so 0.3 to 0.1 is 3 to 1
     sections, start = [], 0
     for at, (rows, name) in enumerate(zip(parts, names, strict=True)):
-        sections.append(Section(name, start, start + len(rows), exact[at] / sum(exact) if exact else None))
+        sections.append(SourceSection(name, start, start + len(rows), exact[at] / sum(exact) if exact else None))
         start += len(rows)
     return Rows.joined(parts, kind), tuple(sections)
 
 
-def announce(rows: Rows, sections: Sequence[Section]) -> None:
+def announce(rows: Rows, sections: Sequence[SourceSection]) -> None:
     """Logs each source's share of a mix. Many repeats get a warning, since a model may learn such rows by heart."""
     for section in sections if len(sections) > 1 else ():
         level = logging.WARNING if section.passes(rows) > _MANY_PASSES else logging.INFO

@@ -131,12 +131,12 @@ def _composed(overrides: Sequence[str], recipe: Path | None, *beneath: str) -> d
     try:
         primary, choices, texts = _read_recipe(recipe, choices, beneath)
         _require_known_choices(choices, choices_of(folders))
-        ConfigStore.instance().store("headrace_schema", _schema())
+        ConfigStore.instance().store("headrace_schema", schema := _schema())
         ConfigStore.instance().store("headrace_recipe", primary)
         search = f"hydra.searchpath=[{_quoted(f'file://{folders[-1]}')}]"
         with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
             words = [search, *(f"{group}={choice}" for group, choice in choices.items()), *values]
-            composed = OmegaConf.merge(_schema(), hydra.compose("headrace_recipe", words))
+            composed = OmegaConf.merge(schema, hydra.compose("headrace_recipe", words))
         for key, text in paths.items():
             if key in _TEXTS:
                 texts[key] = text

@@ -197,8 +197,9 @@ def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> s
     kept = {block for placement in placements for block in placement.kept - placement.kept_narrow}
     recomputes = len(kept) < planner.profile.head - 1
     smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""
+    may_be_early = not planner.early and not any(bundle.matrices for bundle in planner.profile.bundles)  # Muon's
     remedies = {
-        Delay.UPDATES: ["more CPU cores", "more GPU memory", larger, "" if planner.early else "train.update=early"],
+        Delay.UPDATES: ["more CPU cores", "more GPU memory", larger, "train.update=early" * may_be_early],
         Delay.TRANSFERS: [larger, "more GPU memory", "a faster PCIe link"],
         Delay.DISK: [larger, "more host memory", "a faster disk"],
         Delay.PIPELINE: [larger, smaller, "a larger parallel.data"],

@@ -41,6 +41,7 @@ def saved_bytes(engine, job):
     return finish(engine, job), sizes
 
 
+@pytest.mark.slow
 def test_each_level_saves_less_than_the_next_and_changes_nothing(device, warnings_logged):
     torch.compiler.reset()
     with one_block_at_each_level(), JOB.engine(World(device)) as engine:

@@ -99,7 +99,9 @@ def test_a_run_from_the_disk_has_the_same_bits(on_ranks, device, tmp_path, words
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("format", ["nf4-double", "fp4", "fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize(
+    "format", ["mxfp4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("nf4-double", "fp4", "fp8", "int4"))]
+)
 def test_a_published_checkpoint_from_the_disk_has_the_same_bits(on_ranks, device, tmp_path, format, ranks):
     job = Job("gpt_oss" if format == "mxfp4" else "llama", DEEP.changes | {"num_hidden_layers": 6}, lr=1e-2)
     words = saved(tmp_path, job, *WORDS)
@@ -109,7 +111,7 @@ def test_a_published_checkpoint_from_the_disk_has_the_same_bits(on_ranks, device
     assert_same_run(tmp_path / "spilled", tmp_path / "run")
 
 
-@pytest.mark.parametrize("lane", ["disk", "upload", "compute"])
+@pytest.mark.parametrize("lane", ["disk", "upload", pytest.param("compute", marks=pytest.mark.slow)])
 def test_a_slow_lane_changes_nothing(device, tmp_path, words, lane):
     run_on(World(device), words)
     with Delays(lane, 0.001).installed() as poison:
@@ -169,7 +171,9 @@ def test_a_disk_with_nothing_to_hold_is_a_warning(tmp_path, warnings_logged):
     ]
 
 
-@pytest.mark.parametrize("more", [[], ["model.init=random", "model.quantize=nf4"]])
+@pytest.mark.parametrize(
+    "more", [pytest.param([], marks=pytest.mark.slow), ["model.init=random", "model.quantize=nf4"]]
+)
 def test_a_run_resumes_to_and_from_the_disk(tmp_path, words, more):
     words = [*words, *more, "data.eval=null"]
     run_here([*words, "train.steps=3"])

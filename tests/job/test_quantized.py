@@ -60,7 +60,7 @@ def assert_trained_as(plain_job, run):
     assert "quantization_config" not in json.loads((run / "model/config.json").read_text())
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("format", FORMATS)
 def test_lora_over_a_published_checkpoint_equals_plain_pytorch(on_ranks, device, tmp_path, format, ranks):
     words, plain = published(tmp_path, format)
@@ -70,7 +70,9 @@ def test_lora_over_a_published_checkpoint_equals_plain_pytorch(on_ranks, device,
     assert before == {file: file.read_bytes() for file in (tmp_path / "base").iterdir()}
 
 
-@pytest.mark.parametrize("format", ["nf4-double", "fp8", "int4"])
+@pytest.mark.parametrize(
+    "format", ["nf4-double", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fp8", "int4"))]
+)
 def test_experts_stay_packed_and_replicas_share_them(on_ranks, device, tmp_path, format):
     words, plain = published(tmp_path, format, "qwen3_moe")
     job = prepare(compose([*words, *LORA]), Target(False, 1, None))
@@ -80,7 +82,7 @@ def test_experts_stay_packed_and_replicas_share_them(on_ranks, device, tmp_path,
     assert_same_tensors(export_checkpoint(tmp_path / "run", None), tmp_path / "run/model")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_plain_checkpoint_is_packed_as_it_loads(on_ranks, device, tmp_path, name, ranks):
     job = Job("llama", WIDE, lr=1e-2)
@@ -196,7 +198,7 @@ def test_a_shape_that_the_format_cannot_take_stays_plain_and_says_so(tmp_path, w
     assert "leaves out 3 matrices" in warning and "[32, 48]" in warning
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "gpt_oss"])
+@pytest.mark.parametrize("architecture", [pytest.param("gpt2", marks=pytest.mark.slow), "gpt_oss"])
 def test_random_packed_weights_resume_on_another_layout_and_export(on_ranks, tmp_path, architecture):
     words = saved(tmp_path, Job(architecture), *LORA, "model.init=random", "model.quantize=nf4", "swap=prefetch")
     run_here([*words, f"output_dir={tmp_path}/unbroken", "train.steps=3"])

@@ -12,7 +12,7 @@ from framework.data.batching.packing import Packed, pack
 from framework.data.batching.steps import Batching, Dealt, unpacked
 from framework.data.corpus import Corpus
 from framework.data.rows import Rows
-from framework.data.sections import Section
+from framework.data.sections import SourceSection
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def deal(corpus: Corpus, shape: Batching, packed_to: int | None, seed: int | Non
     length = packed_to and packed_to * size  # so that any group fits in one row
     packed: list[Packed] = []
 
-    def dealt(rows: Rows, section: Section | None, seed: int | None = None) -> Dealt:
+    def dealt(rows: Rows, section: SourceSection | None, seed: int | None = None) -> Dealt:
         own, first = (section.of(rows), section.start) if section else (rows, 0)
         if not length:
             return unpacked(own, first)
