@@ -47,7 +47,7 @@ def _evaluate(subject: str | None, settings: list[str], as_json: bool) -> None:
         from framework.checkpoint.manifest import MANIFEST
         from framework.distributed.world import joined
         from framework.job.evaluation.standalone import evaluate, with_export_of, with_model
-        from framework.job.folder import CONFIG, RECORD
+        from framework.job.run_folder.folder import CONFIG, RECORD
         from framework.report.metrics import without_nan
         from framework.report.progress import describe_evaluation
 

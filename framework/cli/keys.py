@@ -10,7 +10,7 @@ from pathlib import Path
 from framework.cli.startup import Parser
 from framework.console import write_line
 from framework.errors import HeadraceError
-from framework.job.advice import unknown_key
+from framework.job.wording.advice import unknown_key
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once it is installed, and beside it in a checkout.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from framework.console import showing_waits, waiting_for
 from framework.errors import HeadraceError, require
-from framework.job.advice import advice_on, require_own_recipe
+from framework.job.wording.advice import advice_on, require_own_recipe
 
 if TYPE_CHECKING:
     from framework.job.config import Config
@@ -90,7 +90,7 @@ def suggesting_runs(name: str | None) -> Iterator[None]:
     try:
         yield
     except HeadraceError as error:
-        from framework.job.folder import RECORD
+        from framework.job.run_folder.folder import RECORD
 
         folder = Path(os.path.expanduser(name or "."))
         runs = [] if os.path.exists(folder) else glob.glob(f"*/{RECORD}", root_dir=folder.parent)

@@ -17,10 +17,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.errors import HeadraceError, first_line, require
-from framework.job import plugins, verbatim
-from framework.job.advice import unknown_key
+from framework.job import plugins
 from framework.job.config import Config
 from framework.job.plugins import TARGET
+from framework.job.wording import verbatim
+from framework.job.wording.advice import unknown_key
 from framework.plan.plugins.own_policy import checked_policy
 from framework.plan.plugins.own_schedule import checked_schedule
 from framework.plan.plugins.plugin import Plugin, blaming, plugin_of

@@ -19,11 +19,11 @@ from framework.errors import require
 from framework.job.checkpoint_manager import CheckpointManager
 from framework.job.evaluation.evaluator import Evaluator
 from framework.job.evaluation.selection import ModelSelection
-from framework.job.folder import STOP
 from framework.job.length import ends_period, last_of
 from framework.job.other_models.passes import JobPasses
-from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared
+from framework.job.run_folder.folder import STOP
+from framework.job.run_folder.output import OutputFolder
 from framework.ops.device import reserved_memory
 from framework.ops.torch_private import graphs_compiled
 from framework.optim.lr_schedule import lr_factor

@@ -20,7 +20,7 @@ from framework.data.batching.mixing import Mix
 from framework.data.batching.steps import Batching, Dealt
 from framework.data.corpus import Corpus, open_corpus, row_limit
 from framework.distributed.world import World
-from framework.engine.teacher import StreamedTeacher
+from framework.engine.forward.teacher import StreamedTeacher
 from framework.errors import require, warn_once
 from framework.job.base_model import BaseModel, open_base
 from framework.job.config import Config

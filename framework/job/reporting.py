@@ -10,8 +10,8 @@ from framework.checkpoint.card import publishable
 from framework.errors import require_extra
 from framework.job.compose import instantiated
 from framework.job.config import Config
-from framework.job.output import OutputFolder
 from framework.job.plugins import TARGET
+from framework.job.run_folder.output import OutputFolder
 from framework.plan.plugins.plugin import blaming
 from framework.report.metrics import Reporter
 from framework.report.progress import ProgressDisplay

@@ -26,17 +26,17 @@ from framework.job.config import Config
 from framework.job.evaluation.evaluator import Evaluator
 from framework.job.evaluation.history import LossHistory
 from framework.job.evaluation.selection import ModelSelection
-from framework.job.exports import export_somewhere, has_lost_exports, report_exports, set_exports_aside
-from framework.job.folder import ADAPTER, MODEL, RunRecord, launcher
 from framework.job.identity import changed_keys, could_not_pack, identity_of, require_same_run
 from framework.job.layout import settle_here
 from framework.job.length import check_warmup, last_of
 from framework.job.loop import DIVERGED, Loop
 from framework.job.other_models.passes import passes_for
-from framework.job.output import OutputFolder
 from framework.job.prepare import Prepared, Target, check_targets, prepare
 from framework.job.reporting import callbacks_of, open_reporters
-from framework.job.samples import Sampler
+from framework.job.run_folder.exports import export_somewhere, has_lost_exports, report_exports, set_exports_aside
+from framework.job.run_folder.folder import ADAPTER, MODEL, RunRecord, launcher
+from framework.job.run_folder.output import OutputFolder
+from framework.job.talking.samples import Sampler
 from framework.profiling.flops import Flops
 from framework.report.plans import describe_forecast, describe_rank
 from framework.sizes import count_of

@@ -18,8 +18,8 @@ from framework.distributed.causes import Refusal
 from framework.distributed.world import World
 from framework.engine.builder import build_engine
 from framework.engine.engine import Engine
+from framework.engine.forward.teacher import StreamedTeacher
 from framework.engine.interrupts import uninterrupted
-from framework.engine.teacher import StreamedTeacher
 from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.model.hf.source import skeleton

@@ -1,6 +1,6 @@
 import pytest
 
-from framework.job import output
+from framework.job.run_folder import output
 from tests.support.jobs import Job
 from tests.support.launching import base_job
 

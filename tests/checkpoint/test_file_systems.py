@@ -10,7 +10,7 @@ import pytest
 
 from framework.checkpoint import directory, export
 from framework.errors import HeadraceError
-from framework.job.folder import held_folder
+from framework.job.run_folder.folder import held_folder
 from tests.checkpoint.meddling import after_step
 from tests.checkpoint.test_resume import RUN, STOP_AT_ONCE, assert_same_run, steps_saved
 from tests.support.launching import run_here, stored
@@ -57,7 +57,7 @@ def test_a_mount_that_lacks_all_that_is_optional_gives_the_same_run(words, refus
 
 
 def test_without_locks_a_second_job_on_this_machine_is_still_refused(tmp_path, refuse, monkeypatch):
-    monkeypatch.setattr("framework.job.folder._LOCK_SECONDS", 0.1)
+    monkeypatch.setattr("framework.job.run_folder.folder._LOCK_SECONDS", 0.1)
     refuse(fcntl, "flock", errno.ENOSYS)
     (tmp_path / ".lock").write_text(f"{os.getpid()} 1 a killed job whose number is in use again")
     with held_folder(str(tmp_path)), pytest.raises(HeadraceError, match="Another job is using"):

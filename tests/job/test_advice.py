@@ -1,7 +1,7 @@
 import pytest
 
-from framework.job.advice import advice_on
 from framework.job.compose import CONFIGS, choices_of, known_keys
+from framework.job.wording.advice import advice_on
 
 KNOWN = [*known_keys(), *choices_of([CONFIGS])]
 

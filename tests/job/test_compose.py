@@ -6,7 +6,7 @@ from framework.cli.startup import recipe_at
 from framework.data.config import DataConfig
 from framework.errors import HeadraceError
 from framework.job.compose import CONFIGS, choices_of, compose, instantiated, known_keys, to_yaml
-from framework.job.verbatim import sources_in
+from framework.job.wording.verbatim import sources_in
 from tests.support.launching import ROOT, run_here
 
 BASE = ["model=tiny", "data.train=a.txt"]

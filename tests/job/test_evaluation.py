@@ -19,7 +19,7 @@ from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.evaluation.history import LossHistory
 from framework.job.evaluation.selection import ModelSelection
-from framework.job.output import OutputFolder
+from framework.job.run_folder.output import OutputFolder
 from framework.sizes import parse_period
 from tests.support.jobs import Job, ragged_rows
 from tests.support.launching import assert_same_tensors, base_job, metrics, run_here, run_on, write_rows

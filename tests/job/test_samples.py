@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from framework.distributed.world import World
 from framework.engine.builder import build_engine
 from framework.errors import HeadraceError
-from framework.job import samples
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
-from framework.job.samples import Sampler
+from framework.job.talking import samples
+from framework.job.talking.samples import Sampler
 from framework.model.hf.tokenizer import byte_tokenizer
 from framework.ops.torch_private import graphs_compiled
 from framework.profiling import budget

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework.errors import HeadraceError
-from framework.job.folder import RunRecord, begun, held_folder
+from framework.job.run_folder.folder import RunRecord, begun, held_folder
 from framework.plan.timeline import Delay
 from framework.report.metrics import Evaluation, MetricsWriter, StepMetrics
 from framework.report.progress import ProgressDisplay
@@ -87,7 +87,7 @@ def test_each_job_gets_a_new_folder_and_leaves_nothing_if_it_takes_no_step(tmp_p
 
 
 def test_a_folder_that_another_job_holds_or_another_program_has_used_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("framework.job.folder._LOCK_SECONDS", 0.1)
+    monkeypatch.setattr("framework.job.run_folder.folder._LOCK_SECONDS", 0.1)
     with held_folder(str(tmp_path)), pytest.raises(HeadraceError, match="Another job is using"):
         held_folder(str(tmp_path)).__enter__()
     (tmp_path / "config.yaml").write_text("first")

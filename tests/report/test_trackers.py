@@ -16,8 +16,8 @@ import pytest
 
 from framework.errors import HeadraceError
 from framework.job.compose import compose
-from framework.job.folder import RunRecord
 from framework.job.reporting import open_reporters
+from framework.job.run_folder.folder import RunRecord
 from framework.report.trackers import background
 from framework.report.trackers.callbacks import RunInfo
 from tests.support.jobs import Job

@@ -7,7 +7,7 @@ from framework.console import waiting_for
 from framework.engine.engine import Engine
 from framework.job.other_models.passes import JobPasses
 from framework.job.prepare import Prepared
-from framework.job.samples import Sampler
+from framework.job.talking.samples import Sampler
 from framework.report.metrics import Evaluation
 
 

@@ -7,7 +7,7 @@ from framework.engine.engine import Engine
 from framework.job.checkpoint_manager import CheckpointManager
 from framework.job.config import Config
 from framework.job.evaluation.history import LossHistory
-from framework.job.output import OutputFolder
+from framework.job.run_folder.output import OutputFolder
 from framework.sizes import count_of
 
 log = logging.getLogger(__name__)

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from framework.console import waiting_for
 from framework.distributed.world import World
-from framework.engine.forward_only import forward_only
+from framework.engine.forward.forward_only import forward_only
 from framework.errors import require
 from framework.job.agreement import require_same_job
 from framework.job.config import Config
 from framework.job.evaluation.evaluator import Evaluator
-from framework.job.exports import own_export
-from framework.job.folder import ADAPTER, MODEL, RunRecord
 from framework.job.identity import identity_of
 from framework.job.other_models.frozen import FrozenModel
 from framework.job.other_models.passes import passes_for
 from framework.job.prepare import Prepared, Target, prepare
-from framework.job.samples import Sampler
+from framework.job.run_folder.exports import own_export
+from framework.job.run_folder.folder import ADAPTER, MODEL, RunRecord
+from framework.job.talking.samples import Sampler
 from framework.model.config import LoraConfig, ModelConfig
 from framework.report.metrics import Evaluation
 

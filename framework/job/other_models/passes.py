@@ -17,7 +17,7 @@ from framework.data.batching.steps import Dealt, rows_to_see_all
 from framework.data.rows import Rows
 from framework.distributed.world import World
 from framework.engine.engine import Engine
-from framework.engine.forward_only import forward_only
+from framework.engine.forward.forward_only import forward_only
 from framework.errors import warn_once
 from framework.job.other_models.frozen import FrozenModel
 from framework.job.other_models.reference import ReferenceTable, facts_of, fill

@@ -1,1 +1,5 @@
-"""Talks to a model in text: `prompts.py` turns messages into tokens and back, and the rest serves `headrace chat`."""
+"""Talks to a model in text.
+
+`prompts.py` turns messages into tokens and back, `samples.py` answers `report.prompts`, and the rest serves
+`headrace chat`.
+"""

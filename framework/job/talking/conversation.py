@@ -9,7 +9,7 @@ from torch import Tensor
 
 from framework.data.chat.messages import Message
 from framework.engine.engine import Engine
-from framework.engine.generation import Continuation, most_likely
+from framework.engine.forward.generation import Continuation, most_likely
 from framework.errors import HeadraceError, require
 from framework.job.talking.opening import ChatModel
 from framework.sizes import format_size

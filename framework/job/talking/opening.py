@@ -14,13 +14,13 @@ from framework.checkpoint.directory import CHECKPOINTS, listed
 from framework.checkpoint.manifest import MANIFEST
 from framework.distributed.world import World
 from framework.engine.engine import Engine
-from framework.engine.forward_only import forward_only
-from framework.engine.generation import MOST_AT_ONCE, Generator, LastLogits
+from framework.engine.forward.forward_only import forward_only
+from framework.engine.forward.generation import MOST_AT_ONCE, Generator, LastLogits
 from framework.errors import HeadraceError, first_line, require, warn_once
 from framework.job.base_model import open_base
 from framework.job.config import Config
-from framework.job.folder import ADAPTER, MODEL, RunRecord
 from framework.job.precision import choose_precision, lacks_bf16
+from framework.job.run_folder.folder import ADAPTER, MODEL, RunRecord
 from framework.job.talking.prompts import Prompter
 from framework.model.batch import Limits
 from framework.model.hf.classifier import names_classifier

@@ -20,7 +20,7 @@ import psutil
 from framework.checkpoint.directory import CHECKPOINTS, listed
 from framework.checkpoint.disk import free_name, new_folder, write_whole
 from framework.errors import HeadraceError, first_line, require
-from framework.job.lock import locked
+from framework.job.run_folder.lock import locked
 from framework.report.metrics import METRICS, TENSORBOARD, has_steps, remove_events
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from framework.checkpoint.disk import new_folder
 from framework.checkpoint.staging import remove_abandoned
 from framework.distributed.world import World
 from framework.errors import HeadraceError, require
-from framework.job.folder import (
+from framework.job.run_folder.folder import (
     ADAPTER,
     CONFIG,
     MODEL,

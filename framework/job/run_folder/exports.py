@@ -14,8 +14,8 @@ from framework.checkpoint.export import Incomplete, NameTaken, NotFinite
 from framework.distributed.causes import Refusal
 from framework.distributed.world import World
 from framework.errors import HeadraceError
-from framework.job.folder import ADAPTER, MODEL, RunRecord, writing_to
-from framework.job.output import OutputFolder
+from framework.job.run_folder.folder import ADAPTER, MODEL, RunRecord, writing_to
+from framework.job.run_folder.output import OutputFolder
 from framework.model.hf.fingerprint import fingerprint_of
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from framework.console import waiting_for
 from framework.data.reading.shapes import PLAIN, TEXT
 from framework.engine.engine import Engine
-from framework.engine.generation import Generator
+from framework.engine.forward.generation import Generator
 from framework.errors import HeadraceError, require
 from framework.job.prepare import Prepared
 from framework.job.talking.prompts import Prompter

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from framework.distributed.world import World
 from framework.engine.engine import Engine
-from framework.engine.forward_only import forward_only
+from framework.engine.forward.forward_only import forward_only
 from framework.model.batch import MicroBatch
 from framework.model.hf.origin import Weights
 from framework.model.tensors import aliases, in_mode, substituted

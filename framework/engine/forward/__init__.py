@@ -1,0 +1,1 @@
+"""Passes without gradients: a reference, a teacher, and generation."""
