@@ -59,7 +59,7 @@ def test_the_trainer():
         "export": "folder * merge=False overwrite=False tokenizer=None",
         "close": "",
     }
-    assert fields(framework.StepResult) == "loss grad_norm targets skipped router_loss"
+    assert fields(framework.StepResult) == "loss grad_norm targets skipped router_loss loss_scale overflowed"
 
 
 def test_streaming():

@@ -27,7 +27,9 @@ def test_metrics_go_to_json_lines_and_tensorboard(tmp_path):
     writer.evaluation(Evaluation(2, 1.25))
     writer.close()
     first, second, evaluation = metrics(tmp_path)
-    assert first | {"lost": {}, "router_loss": None, "figures": {}} == dataclasses.asdict(STEP)
+    assert first | {"lost": {}, "figures": {}} | dict.fromkeys(
+        ("router_loss", "loss_scale", "overflowed")
+    ) == dataclasses.asdict(STEP)
     assert second["lost_to_updates"] == 0.25
     assert (second["grad_norm"], second["skipped"]) == (None, True)
     assert evaluation == {"step": 2, "eval_loss": 1.25}
