@@ -23,8 +23,9 @@ from framework.distributed.world import World
 from framework.engine.engine import Engine
 from framework.errors import HeadraceError, require, warn_once
 from framework.job.length import ends_period
-from framework.job.prepare import Prepared, layout_of
+from framework.job.prepare import Prepared
 from framework.job.run_folder.output import OutputFolder
+from framework.job.sizing import layout_of
 from framework.model.hf.fingerprint import WeightDigests
 from framework.model.hf.source import lasting_name
 from framework.sizes import format_size, parse_duration

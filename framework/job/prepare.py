@@ -3,11 +3,11 @@
 It holds no weights, so `headrace plan` can use it to describe a job that this machine could not hold.
 """
 
+import contextlib
 import functools
 import logging
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,8 +25,9 @@ from framework.errors import require, warn_once
 from framework.job.base_model import BaseModel, open_base
 from framework.job.config import Config
 from framework.job.other_models.frozen import FrozenModel
-from framework.job.precision import choose_precision, lacks_bf16
-from framework.model.batch import COMPILED_LENGTH_MULTIPLE, usual_micro_batch_size
+from framework.job.precision import choose_precision
+from framework.job.sizing import Target, batching_as_before, choose_batching, settings_of, tile_if_needed
+from framework.model.batch import COMPILED_LENGTH_MULTIPLE
 from framework.model.hf.classifier import REWARD_LABELS, head_names, labels_of
 from framework.model.hf.heads import refuse_other_head
 from framework.model.hf.origin import Origin
@@ -39,40 +40,17 @@ from framework.model.transforms.fp8 import require_fp8, use_fp8
 from framework.model.transforms.freezing import freeze
 from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
 from framework.model.transforms.kernels import chain_with_kernels
-from framework.model.transforms.tiling import tile_mlps, tiles_for
 from framework.objectives.choice import objective_of
 from framework.objectives.config import CLASSES, VERDICTS
 from framework.objectives.objective import Objective
 from framework.plan.arrangement import Arrangement
 from framework.plan.plugins.plugin import plugin_of
-from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.schedules import AUTO, SCHEDULES
-from framework.profiling.budget import device_budget
-from framework.profiling.dry_run import likely_seconds, seems_to_fit
 from framework.profiling.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_CPU = torch.device("cpu")
 _CHECKED_ROWS = 100_000  # at most, for tokens that cannot be learned
-
-
-@dataclass(frozen=True)
-class Target:
-    """The hardware that a job is to run on, real or described."""
-
-    on_gpu: bool
-    ranks: int
-    budget: int | None  # each rank's device memory
-    device: torch.device = _CPU  # of this process, which may only be describing GPUs
-    without_bf16: bool = False  # whether any rank's GPU lacks it
-
-    @staticmethod
-    def of(world: World, config: Config) -> "Target":
-        """Describes the running ranks, by the smallest of their budgets. Every rank calls this."""
-        budgets = world.gather(device_budget(world, config.swap.gpu_bytes))
-        budget, without_bf16 = min(filter(None, budgets), default=None), any(world.gather(lacks_bf16(world.device)))
-        return Target(world.device.type == "cuda", world.size, budget, world.device, without_bf16)
 
 
 @dataclass(frozen=True)
@@ -96,7 +74,7 @@ class Prepared:
     @property
     def settings(self) -> Settings:
         """What the engine needs to know of the job to plan it."""
-        return replace(_settings(self.config, self.batching), earlier=self.arrangement)
+        return replace(settings_of(self.config, self.batching), earlier=self.arrangement)
 
     @property
     def reference_is_base(self) -> bool:
@@ -107,6 +85,13 @@ class Prepared:
     def has_open_layout(self) -> bool:
         """Whether `parallel.data` or `schedule` is still `auto`, so that the job is not arranged yet."""
         return _is_open(self.config)
+
+    def load_teacher(self, world: World, stack: contextlib.ExitStack) -> Settings:
+        """Loads the teacher, if there is one, until `stack` closes. Returns the settings that leave room for it."""
+        if not self.teacher or not self.other_model:
+            return self.settings
+        weights = self.other_model.origin.weights()
+        return stack.enter_context(self.teacher.loaded(weights, self.chain, world, self.settings))
 
     def budget_beside_teacher(self, budget: int | None) -> int | None:
         """Returns the device memory that is left for the student."""
@@ -197,12 +182,12 @@ def arranged(job: Prepared, target: Target, earlier: Mapping[str, Any] | None = 
     """Decides what depends on the layout: the MLPs' tiles, the micro-batch size, and a resumed run's arrangement."""
     config, chain, shape = job.config, job.chain, job.batching
     target = replace(target, budget=job.budget_beside_teacher(target.budget))
-    _tile_if_needed(config, chain, shape, target)
+    tile_if_needed(config, chain, shape, target)
     if config.train.precision == "fp8":
         chain.casts = use_fp8(chain.blocks, target.on_gpu, chain.compiled)
-    batching = _as_before(config, chain, shape, target, earlier)
+    batching = batching_as_before(config, chain, shape, target, earlier)
     arrangement = Arrangement.from_json(earlier) if batching and earlier else None
-    batching = batching or _batching(config, chain, shape, target)
+    batching = batching or choose_batching(config, chain, shape, target)
     config = replace(config, train=replace(config.train, micro_batch_size=batching.micro_batch_size))
     contents = replace(job.contents, card=ModelCard.of_job(config))
     return replace(job, config=config, contents=contents, batching=batching, arrangement=arrangement)
@@ -211,7 +196,7 @@ def arranged(job: Prepared, target: Target, earlier: Mapping[str, Any] | None = 
 def batching_for(job: Prepared, target: Target) -> Batching:
     """Returns the batching that `arranged` should come to, without changing the model."""
     target = replace(target, budget=job.budget_beside_teacher(target.budget))
-    return _batching(job.config, job.chain, job.batching, target)
+    return choose_batching(job.config, job.chain, job.batching, target)
 
 
 def with_layout(config: Config, replicas: int, schedule: str) -> Config:
@@ -285,12 +270,6 @@ def _open_chain(opened: BaseModel, device: torch.device) -> tuple[Origin, TokenC
     return origin, chain
 
 
-def layout_of(config: Config, ranks: int) -> dict[str, Any]:
-    """Returns the settings that must be unchanged for a resumed run to be arranged as it was."""
-    choices = {"swap": config.swap.name, "update": config.train.update, "schedule": asdict(config.schedule)}
-    return {"ranks": ranks, "replicas": config.parallel.data, **choices}
-
-
 def check_targets(job: Prepared) -> None:
     """Warns of target tokens that cannot be learned. It reads a part of the weights, so one rank does it for all."""
     if job.config.objective.has_score_head:  # such a model gives no tokens
@@ -310,86 +289,6 @@ def _add_stop_tokens(origin: Origin, tokenizer: Any, learned: Sequence[int]) -> 
             "Replies end with a token at which the base model does not stop. peft and servers take stop tokens from "
             "the base, so with adapter/ give them its generation_config.json. model/ needs nothing."
         )
-
-
-def _tile_if_needed(config: Config, chain: TokenChain, shape: Batching, target: Target) -> None:
-    """Makes the MLPs run in tiles if not even the smallest micro-batch seems to fit."""
-    smallest = replace(shape, micro_batch_size=config.train.micro_batch_size or 1)
-    replicas = config.parallel.replicas
-    tiles = tiles_for(smallest.limits.rows * smallest.limits.length)
-    # A router's tokens are counted in one call, so a model with a router loss is not tiled.
-    if tiles == 1 or chain.router or not target.on_gpu or target.budget is None:
-        return
-    fits = seems_to_fit(chain, _settings(config, smallest), target.ranks // replicas, replicas, target.budget)
-    if not fits and tile_mlps(chain.blocks, chain.structure.inputs[1].features, tiles):
-        log.warning(
-            "To fit swap.gpu_memory, each MLP runs in %d tiles. That costs it one more forward pass, and its gradient "
-            "is rounded for each tile.",
-            tiles,
-        )
-
-
-def _as_before(
-    config: Config, chain: TokenChain, shape: Batching, target: Target, earlier: Mapping[str, Any] | None
-) -> Batching | None:
-    """Returns the batching of the run that is resumed, or None if the layout differs or it no longer fits."""
-    if earlier is None:
-        return None
-    batching = replace(shape, micro_batch_size=earlier["micro_batch_size"])
-    replicas = config.parallel.replicas
-    same_settings = layout_of(config, target.ranks).items() <= earlier.items()
-    same = same_settings and len(earlier["positions"]) == chain.head + 1
-    if same and config.train.micro_batch_size:
-        same = config.train.micro_batch_size == batching.micro_batch_size
-    elif same and target.on_gpu and target.budget is not None:
-        depth = target.ranks // replicas
-        in_rounds = bool(earlier.get("round_size"))
-        same = seems_to_fit(chain, _settings(config, batching), depth, replicas, target.budget, in_rounds)
-    if not same:
-        log.info("The layout or the micro-batch differs from the checkpoint's, so results will differ by rounding.")
-    return batching if same else None
-
-
-@waiting_for("Choosing the micro-batch size")
-def _batching(config: Config, chain: TokenChain, shape: Batching, target: Target) -> Batching:
-    """Chooses the micro-batch size, unless the config gives it.
-
-    It goes by estimates, since measuring a size means compiling for it.
-    """
-    train, budget, length = config.train, target.budget, shape.length * shape.group_size
-
-    def of_size(size: int) -> Batching:
-        return replace(shape, micro_batch_size=size)
-
-    replicas = config.parallel.replicas
-    depth = target.ranks // replicas
-    rows = math.ceil(train.batch_size / replicas)
-    size = usual_micro_batch_size(train.batch_size, length, depth, replicas)
-    if train.micro_batch_size or not target.on_gpu or budget is None:
-        return of_size(train.micro_batch_size or size)
-
-    def seconds(tried: int) -> float:
-        # A short step is enough. Longer ones only repeat it, and take longer to plan.
-        short = replace(of_size(tried), batch_size=min(train.batch_size, 4 * size * replicas))
-        return likely_seconds(chain, _settings(config, short), replicas, budget)
-
-    # More tokens at once run a little faster, but leave less memory for keeping blocks.
-    if depth == 1 and 2 * size <= rows and seconds(2 * size) < seconds(size):
-        return of_size(2 * size)
-    # Rounds take host memory, so a smaller micro-batch that needs none comes first.
-    halvings = [size >> times for times in range(size.bit_length())]
-    at_once = [(tried, False) for tried in halvings if rows <= tried * MOST_IN_A_ROUND]
-    with_rounds = [(tried, True) for tried in halvings]
-    for tried, in_rounds in at_once + with_rounds:
-        if seems_to_fit(chain, _settings(config, of_size(tried)), depth, replicas, budget, in_rounds):
-            return of_size(tried)
-    return of_size(1)
-
-
-def _settings(config: Config, batching: Batching) -> Settings:
-    train = config.train
-    early = train.update == "early"
-    return Settings(batching.limits, config.optimizer, config.swap, config.schedule, train.clip_norm, train.seed, early)
 
 
 def _check_positions(model: Any, length: int) -> None:

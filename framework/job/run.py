@@ -170,9 +170,7 @@ def _train(
         manager.check_room(saves)
         manager.try_disk()
     training, evaluation = passes_for(job, world, last_of(job, past.progress).rows)
-    settings = job.settings
-    if job.teacher and job.other_model:
-        settings = stack.enter_context(job.teacher.loaded(job.other_model.origin.weights(), job.chain, world, settings))
+    settings = job.load_teacher(world, stack)
     engine = build_engine(job.chain, job.objective, manager.first_weights, world, settings)
     stack.callback(engine.release_disk)  # after a failure too, when the rest is left for the exit to free
     if any(plan.training.placement.on_disk for plan in engine.planned.plans):

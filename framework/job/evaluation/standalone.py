@@ -36,10 +36,7 @@ def evaluate(config: Config, world: World, step: int = 0, began: Config | None =
     require_same_job(world, job, identity_of(job))
     _, passes = passes_for(job, world, rows_in_run=0)
     with contextlib.ExitStack() as stack:
-        settings = job.settings
-        if job.teacher and job.other_model:
-            teacher = job.teacher.loaded(job.other_model.origin.weights(), job.chain, world, settings)
-            settings = stack.enter_context(teacher)
+        settings = job.load_teacher(world, stack)
         engine = stack.enter_context(forward_only(job.chain, weights, job.objective, world, settings))
         return Evaluator(job, engine, replace(passes, engine=engine), sampler).evaluate(step)
 
