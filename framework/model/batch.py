@@ -66,6 +66,9 @@ class MicroBatch:
     mask: Tensor | None = None  # for attention, where there is other padding than that
     sequences: Sequences | None = None
     teacher_states: Tensor | None = None  # in distillation, a row for each target
+    # What the model's processor gives for these rows beside their tokens, such as `pixel_values`, on the CPU. Tensors
+    # with an entry for each token are padded as `input_ids` is. It is None if no row has an image.
+    image_inputs: Mapping[str, Tensor] | None = None
 
     @property
     def size(self) -> int:
@@ -87,6 +90,8 @@ class Limits:
     length: int
     documents: int | None = None  # in a row, if rows are packed
     longest: int | None = None  # of those
+    # A real micro-batch with the most image work that the run can have, if it has images.
+    with_images: MicroBatch | None = field(default=None, repr=False, compare=False)
 
     def shared_by(self, replicas: int) -> "Limits":
         """Returns the limits of one replica, when the micro-batches are divided among `replicas`."""
