@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from framework.plan.contention import Capacity, slow_to_capacity
 from framework.plan.fixed import on_demand, prefetch, resident
 from framework.plan.placement import Placement
 from framework.plan.profile import Rates, Route
 from framework.plan.program import DOWNLOAD, OPTIMIZER, UPLOAD, Action, Buffer, Channel, Kind, Program, Role
 from framework.plan.simulator import simulate
+from framework.plan.simulator.contention import Capacity, slow_to_capacity
 from framework.plan.timeline import Delay
 from tests.plan.models import planner_of, plans_of, profile_of
 

@@ -12,32 +12,14 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum, auto
 
-from framework.plan.contention import Capacity, Demands, slow_to_capacity
 from framework.plan.passes.slots import size_of
 from framework.plan.passes.spilling import needless_reads
-from framework.plan.passes.splitting import input_half_seconds
-from framework.plan.profile import UPDATE_TRAFFIC, BundleProfile, Profile, Rates, Route
-from framework.plan.program import COMPUTE, RELAYS, Action, Channel, Kind, Lane, Program, Role
+from framework.plan.profile import UPDATE_TRAFFIC, Profile, Rates, Route
+from framework.plan.program import COMPUTE, Action, Channel, Kind, Lane, Program
+from framework.plan.simulator.contention import Capacity, Demands, slow_to_capacity
+from framework.plan.simulator.prices import ACTION_SECONDS, Resource, Work, work_of
 from framework.plan.timeline import Span, Timeline
-
-_ACTION_SECONDS = 1e-5  # the least that anything takes
-_MUON_BYTES = 54  # of state that AdamW would update while Muon's elementwise ops pass over one parameter
-_MATRIX_SECONDS = 4e-4  # the least that Muon takes for a matrix, since it launches some forty kernels
-
-
-class _Resource(IntEnum):
-    """What a stage of an action's work competes for: a direction of the link, the CPU, the device, or nothing."""
-
-    OWN = auto()  # the lane's, which nothing competes for
-    UP = auto()
-    DOWN = auto()
-    CPU = auto()
-    DEVICE = auto()
-
-
-_Work = list[tuple[_Resource, float]]  # stages, each with the seconds that it would take alone
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +31,7 @@ class _Rank:
     up: Capacity
     down: Capacity
     memory: Capacity  # the host's
-    demands: dict[_Resource, Demands] = field(default_factory=dict)  # of a copy or an update, if it has competitors
+    demands: dict[Resource, Demands] = field(default_factory=dict)  # of a copy or an update, if it has competitors
     lanes: dict[Lane, "_Lane"] = field(default_factory=dict)
     idle: dict["_Lane", None] = field(default_factory=dict)  # those with an action left, the longest idle first
     spans: dict[int, Span] = field(default_factory=dict)  # of the actions that have ended
@@ -81,9 +63,9 @@ class _Running:
 
     party: list[_Lane]
     start: float
-    resource: _Resource
+    resource: Resource
     left: float  # the seconds that this stage would still take alone
-    later: _Work
+    later: Work
     demands: Demands = ()
     speed: float = 1.0  # its share of its full speed
 
@@ -144,15 +126,15 @@ def _ranks(programs: Sequence[Program], rates: Sequence[Rates]) -> list[_Rank]:
     return list(ranks.values())
 
 
-def _demands(rank: _Rank) -> dict[_Resource, Demands]:
+def _demands(rank: _Rank) -> dict[Resource, Demands]:
     """Returns what the rank's copies and updates ask of the capacities that messages or other ranks use too."""
     rates = rank.rates
     if rates.route is Route.APART and rank.memory.rate == math.inf:
         return {}
     return {
-        _Resource.UP: [(rank.up, rates.upload), (rank.memory, rates.upload)],
-        _Resource.DOWN: [(rank.down, rates.download), (rank.memory, rates.download)],
-        _Resource.CPU: [(rank.memory, UPDATE_TRAFFIC * rates.host_update)],
+        Resource.UP: [(rank.up, rates.upload), (rank.memory, rates.upload)],
+        Resource.DOWN: [(rank.down, rates.download), (rank.memory, rates.download)],
+        Resource.CPU: [(rank.memory, UPDATE_TRAFFIC * rates.host_update)],
     }
 
 
@@ -162,14 +144,14 @@ def _start(party: list[_Lane], now: float, profile: Profile) -> _Running:
         lane.rank.in_message |= lane.is_channel
     rank, index = party[0].rank, party[0].queue[0]
     if index in rank.needless:
-        return _Running(party, now, _Resource.OWN, _ACTION_SECONDS, [])
+        return _Running(party, now, Resource.OWN, ACTION_SECONDS, [])
     action = rank.program.actions[index]
     if party[0].is_channel:
         return _message(party, now, action, profile)
-    return _stage(party, now, _work(rank.program, action, profile, rank.rates))
+    return _stage(party, now, work_of(rank.program, action, profile, rank.rates))
 
 
-def _stage(party: list[_Lane], start: float, work: _Work) -> _Running:
+def _stage(party: list[_Lane], start: float, work: Work) -> _Running:
     """Returns the task for the first stage of the work."""
     resource, seconds = work[0]
     return _Running(party, start, resource, seconds, work[1:], party[0].rank.demands.get(resource, ()))
@@ -193,13 +175,13 @@ def _message(party: list[_Lane], now: float, action: Action, profile: Profile) -
             for link in (rank.down, rank.up) if is_collective else (rank.down if is_sender else rank.up,):
                 rate = min(rate, link.rate)
                 crossed += [link, rank.memory] if rates.route is Route.HOST else [link]
-    seconds = _ACTION_SECONDS + (latency * len(members) / 2 + size / rate)
+    seconds = ACTION_SECONDS + (latency * len(members) / 2 + size / rate)
     # Spreading the bytes over the latency too saves a stage. Beside a copy, both still end when they would have.
-    return _Running(party, now, _Resource.OWN, seconds, [], [(capacity, size / seconds) for capacity in crossed])
+    return _Running(party, now, Resource.OWN, seconds, [], [(capacity, size / seconds) for capacity in crossed])
 
 
 def _competes(task: _Running) -> bool:
-    return task.resource is not _Resource.OWN or bool(task.demands)
+    return task.resource is not Resource.OWN or bool(task.demands)
 
 
 def _end(task: _Running, now: float) -> list[_Rank]:
@@ -221,81 +203,22 @@ def _share_resources(running: list[_Running]) -> bool:
 
     Returns whether an update fills a device, in which case even a new pass needs its speed set.
     """
-    served: dict[_Rank, dict[_Resource, _Running]] = {}
+    served: dict[_Rank, dict[Resource, _Running]] = {}
     updating: dict[_Rank, _Running] = {}
     for task in running:
-        if task.resource is _Resource.DEVICE:
+        if task.resource is Resource.DEVICE:
             task.speed = float(updating.setdefault(task.party[0].rank, task) is task)
-        elif task.resource is not _Resource.OWN:
+        elif task.resource is not Resource.OWN:
             task.speed = 0.0
             served.setdefault(task.party[0].rank, {}).setdefault(task.resource, task)
     for rank, tasks in served.items():
         for resource, task in tasks.items():
-            busy = rank.rates.busy_update if resource is _Resource.CPU else rank.rates.busy_link
+            busy = rank.rates.busy_update if resource is Resource.CPU else rank.rates.busy_link
             task.speed = 1 - (1 - busy) * (len(tasks) - 1) / 2
     for task in running:
-        if task.resource is _Resource.OWN and task.party[0].is_compute:
+        if task.resource is Resource.OWN and task.party[0].is_compute:
             task.speed = float(task.party[0].rank not in updating)
-        elif task.resource is _Resource.OWN:
+        elif task.resource is Resource.OWN:
             task.speed = 1.0
     slow_to_capacity([task for task in running if task.demands and task.speed])
     return bool(updating)
-
-
-def _work(program: Program, action: Action, profile: Profile, rates: Rates) -> _Work:
-    """Returns the resources that an action uses in turn, each with the seconds that it would take alone."""
-    kind = action.kind
-    if kind is Kind.FETCH and action.index not in program.placement.resident:
-        return [(_Resource.UP, profile.bundles[action.index].shard_bytes / rates.upload)]
-    if kind is Kind.RESTORE:
-        return [(_Resource.UP, size_of(action.reads[0], profile) / rates.upload)]
-    if kind is Kind.OFFLOAD:
-        return [(_Resource.DOWN, size_of(action.writes[0], profile) / rates.download)]
-    if kind is Kind.RELAY:
-        bundle = profile.bundles[action.index]
-        up = bundle.state_bytes / RELAYS
-        down = (bundle.state_bytes - bundle.shard_bytes) / RELAYS  # the gradient does not come back
-        on_device = [(_Resource.DEVICE, _muon_seconds(bundle, rates) / RELAYS)] if bundle.matrices else []
-        return [(_Resource.UP, up / rates.upload), *on_device, (_Resource.DOWN, down / rates.download)]
-    if kind is Kind.UPDATE and profile.bundles[action.index].matrices:
-        return [(_Resource.DEVICE, _muon_seconds(profile.bundles[action.index], rates))]
-    if kind in (Kind.UPDATE, Kind.EARLY_UPDATE) and action.index not in program.placement.resident:
-        bundle = profile.bundles[action.index]
-        return [(_Resource.CPU, (bundle.state_bytes + bundle.spared * bundle.shard) / rates.host_update)]
-    return [(_Resource.OWN, _ACTION_SECONDS + _device_seconds(program, action, profile, rates))]
-
-
-def _muon_seconds(bundle: BundleProfile, rates: Rates) -> float:
-    """Returns the device's time for Muon's update of one shard."""
-    kernels = bundle.update_flops / rates.newton_schulz + _MUON_BYTES * bundle.shard / rates.device_update
-    return max(kernels, _MATRIX_SECONDS * len(bundle.matrices) / bundle.shards)
-
-
-def _device_seconds(program: Program, action: Action, profile: Profile, rates: Rates) -> float:
-    """Returns the time of an action that shares neither the host's link nor the CPU."""
-    kind = action.kind
-    if kind in (Kind.FORWARD, Kind.BACKWARD, Kind.LOSS):
-        passes = profile.layers[action.index].cost(program.placement.saving(action.index)).passes
-        tables = [
-            b.owner for b in action.reads if b.role is Role.STORED_WEIGHTS and b.owner in program.placement.direct
-        ]
-        in_place = len(tables) * profile.layers[action.index + 1].input_bytes / rates.upload if tables else 0
-        return in_place + (passes.forward if kind is Kind.FORWARD else passes.backward)
-    if kind is Kind.BACKWARD_INPUT:
-        return input_half_seconds(profile, action.index)
-    if kind is Kind.UPDATE:
-        return profile.bundles[action.index].state_bytes / rates.device_update
-    if kind is Kind.FETCH:
-        return profile.bundles[action.index].shard_bytes / rates.device_update
-    if kind is Kind.READ:
-        return profile.bundles[action.index].shard_bytes / rates.disk
-    if kind is Kind.DECODE:
-        first_user = profile.bundles[action.index].layers[0]
-        whole = sum(profile.bundles[bundle].decoded_bytes for bundle in profile.bundles_of([first_user]))
-        return profile.layers[first_user].decoding * profile.bundles[action.index].decoded_bytes / whole
-    if kind in (Kind.SUM, Kind.FINISH):
-        # An update both reads and writes each byte of state.
-        return sum(size_of(buffer, profile) for buffer in action.reads + action.writes) / rates.device_update / 2
-    if kind in (Kind.ACQUIRE, Kind.RELEASE):  # these only change where parameters point
-        return 0.0
-    raise NotImplementedError(f"The simulator has no price for the action {kind}")
