@@ -93,11 +93,12 @@ def export_adapter(
     trained: Mapping[str, Tensor],
     folder: Path,
     card: ModelCard | None = None,
+    files: Sequence[Path] = (),
 ) -> None:
     """Writes the adapter to `folder`, as peft does. Every rank calls this, but only rank 0 needs `trained`."""
 
     def write(partial: Path) -> None:
-        write_adapter_files(adapter, tokenizer, trained, partial)
+        write_adapter_files(adapter, tokenizer, trained, partial, files)
         (card or ModelCard()).write(partial, adapter.base, is_adapter=True)
 
     export_at_once(world, trained, write, folder)

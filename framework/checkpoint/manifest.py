@@ -18,6 +18,7 @@ from framework.sizes import format_size
 
 FORMAT = 1
 MANIFEST, MODEL_FILES = "manifest.json", "model"
+HAS_IMAGES = "data has images"  # a key of `Manifest.job`, in a run that has any
 _MOST_BYTES = 1 << 28
 
 

@@ -59,9 +59,16 @@ def try_model_files(contents: Contents) -> None:
         contents.card.write(Path(scratch), contents.model, is_adapter=False)
 
 
-def write_adapter_files(adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path) -> None:
-    """Writes a whole peft folder: the adapter, the generation config or a classifier's labels, and the tokenizer."""
+def write_adapter_files(
+    adapter: Adapter, tokenizer: Any, trained: Mapping[str, Tensor], folder: Path, files: Sequence[Path] = ()
+) -> None:
+    """Writes a whole peft folder: the adapter, the generation config or a classifier's labels, and the tokenizer.
+
+    `files` are the processor's, for an adapter that was trained on images.
+    """
     adapter.write(trained, folder)
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
     if is_classifier(adapter.base):  # not as config.json, by which transformers would take it for a whole model
         (folder / "classifier_config.json").write_text(json.dumps(settings_for_base(adapter.base), indent=2) + "\n")
     _write_generation_config(adapter.base, folder)

@@ -15,7 +15,7 @@ from torch import Tensor
 from framework.checkpoint.card import ModelCard
 from framework.checkpoint.directory import CHECKPOINTS, Checkpoint, in_order_of_loading, is_checkpoint, listed
 from framework.checkpoint.export import export, export_adapter
-from framework.checkpoint.manifest import MANIFEST, MODEL_FILES, Manifest
+from framework.checkpoint.manifest import HAS_IMAGES, MANIFEST, MODEL_FILES, Manifest
 from framework.checkpoint.model_files import Contents
 from framework.checkpoint.parts import Damaged, Piece
 from framework.checkpoint.pieces import BUFFER, WEIGHTS, key_of
@@ -158,7 +158,8 @@ def _export_of_job(checkpoint: Checkpoint, folder: Path, trusted: bool) -> None:
     log.info("The model is in %s", folder)
     if origin.adapter:
         trained = read([name for name in tensors if name in stored and tensors[name].requires_grad])
-        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, adapter_folder, contents.card)
+        processor = files if checkpoint.manifest.job.get(HAS_IMAGES) else ()
+        export_adapter(World(_CPU), origin.adapter, tokenizer, trained, adapter_folder, contents.card, processor)
         log.info("The adapter is in %s", adapter_folder)
 
 

@@ -1,4 +1,7 @@
-"""Opens a job's model and tokenizer, with the tokens that its keys, its chat template and its first adapter add."""
+"""Opens a job's model and tokenizer, with the tokens that its keys, its chat template and its first adapter add.
+
+`open_chain` then adds its adapters, and divides it into layers.
+"""
 
 import functools
 import logging
@@ -9,21 +12,28 @@ from typing import Any
 
 import torch
 
+from framework.console import waiting_for
 from framework.data.chat.template_choice import lender_of
 from framework.errors import require, warn_once
 from framework.job.config import Config
+from framework.model.batch import MicroBatch
 from framework.model.config import ModelConfig
 from framework.model.hf.added_tokens import AddedTokens, add_tokens, as_key, marks_in_template, token_id
+from framework.model.hf.classifier import head_names
 from framework.model.hf.origin import Origin
 from framework.model.hf.source import lasting_name, open_model
 from framework.model.hf.tokenizer import Tokenizer, has_tokenizer
 from framework.model.hf.untrained_tokens import untrained_in
+from framework.model.images.vision import Vision
 from framework.model.tensors import named_tensors
+from framework.model.tokens import TokenChain
 from framework.model.transforms.adapters.parts import choose_parts
 from framework.model.transforms.adapters.saved import SavedAdapter
 from framework.model.transforms.adapters.token_rows import token_tables, untied_tables
-from framework.model.transforms.freezing import matches
-from framework.model.transforms.lora import Adapter
+from framework.model.transforms.freezing import freeze, matches
+from framework.model.transforms.isolation import require_causal
+from framework.model.transforms.kernels import chain_with_kernels, plain_chain
+from framework.model.transforms.lora import Adapter, base_name
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +58,12 @@ class BaseModel:
         config = _grown(self.config.model, self.model.config) if self.tokens.stored_rows else self.config.model
         return replace(self, model=open_model(config, self.dtype, labels))
 
-    def origin(self, device: torch.device) -> Origin:
+    def origin(self, device: torch.device, vision: Vision | None = None) -> Origin:
         """Adds the job's adapters, if it has any."""
         model, lora, seed = self.config.model, self.config.lora, self.config.train.seed
         adapter = None
         if lora.rank:
-            parts = choose_parts(self.model, lora, self.tokens.trained, self.saved)
+            parts = choose_parts(self.model, lora, self.tokens.trained, self.saved, vision, model.train_vision)
             adapter = Adapter(self.model, lora, lasting_name(model.path), seed, parts, self.saved, model.revision)
             if model.config:
                 log.info("peft knows nothing of model.config, so load adapter/ on a base that has the same changes.")
@@ -92,6 +102,70 @@ def open_base(
         rows = max(rows, _rows_for(saved, model, tokenizer))
     model, tokens = _with_rows(config.model, model, reopen, named, new, rows)
     return BaseModel(config, model, dtype, tokenizer, tokens, saved)
+
+
+@waiting_for("Trying the model's layers")
+def open_chain(opened: BaseModel, device: torch.device, example: MicroBatch | None = None) -> tuple[Origin, TokenChain]:
+    """Adds adapters to the model, freezes what is asked, and divides it into layers.
+
+    For data with images, `example` is one short row with one image.
+    """
+    config, train, base = opened.config, opened.config.train, opened.model
+    vision = _vision_of(opened, example)
+    origin = opened.origin(device, vision)
+    if vision and not origin.adapter:
+        for name in vision.parameters - vision.trained(config.model.train_vision):
+            base.get_parameter(name).requires_grad_(False)
+    freeze(origin.model, train.freeze)
+    for name in head_names(base):
+        require(
+            origin.model.get_parameter(name).requires_grad, f"train.freeze names {name}, but a score head must train"
+        )
+    if not config.model.kernels:
+        log.info("With model.kernels=false only the model's own code runs, which may take more time and memory.")
+    make_chain = chain_with_kernels if config.model.kernels else plain_chain
+    chain = make_chain(origin.model, device, bool(train.compile), origin.router_loss(), vision)
+    require_causal(chain)
+    if origin.adapter:
+        origin.adapter.keep_to(chain.structure.users, chain.head)
+    chain.pack(origin.encodings)
+    if config.optimizer.is_muon:
+        chain.use_muon()
+    total = base.num_parameters()
+    trained = sum(weight.numel() for weight in chain.parameters.values() if weight.requires_grad)
+    require(trained, "train.freeze leaves no parameter to train")
+    part = "" if trained == total else f", {trained:,} to train"
+    log.info("%s: %s parameters%s, in %s", type(base).__name__, f"{total:,}", part, train.precision)
+    if vision:
+        _describe(vision, chain)
+    return origin, chain
+
+
+def _vision_of(opened: BaseModel, example: MicroBatch | None) -> Vision | None:
+    """Finds the model's parts for images if the data has any, and refuses the keys that do not suit that data."""
+    config = opened.config
+    if example is None:
+        for key, value in (("model.train_vision", config.model.train_vision), ("lora.vision", config.lora.vision)):
+            require(not value, f"{key} trains the parts that read images, but the data has none. Leave it out.")
+        return None
+    name = config.objective.name
+    require(name == "sft", f"The data has images, which objective={name} does not take. Only objective=sft does.")
+    return Vision.of(opened.model, example)
+
+
+def _describe(vision: Vision, chain: TokenChain) -> None:
+    """Says how large the tower and the projector are, and how they train."""
+    trained = set(chain.trained_by(0))
+    adapted = {name.partition(".lora_")[0] + ".weight" for name in trained if ".lora_" in name}
+    sizes = {base_name(name): weight.numel() for name, weight in chain.parameters.items()}
+    told = []
+    for part, names in (("vision tower", vision.tower), ("projector", vision.projector)):
+        how = "has adapters" if names & adapted else "trains" if names & trained else "is frozen"
+        told += [f"the {part} ({sum(sizes.get(name, 0) for name in names):,} parameters) {how}"] * bool(names)
+    hint = "" if vision.parameters & (trained | adapted) else " model.train_vision or lora.vision would train them."
+    log.info("For images, %s.%s", ", and ".join(told), hint)
+    if chain.takes_one_row:
+        log.info("Each micro-batch has one row, since in this model a row is changed by the others' number of images.")
 
 
 def _going_on_from(saved: SavedAdapter, config: Config) -> Config:

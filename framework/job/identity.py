@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.manifest import HAS_IMAGES
 from framework.errors import require
 from framework.job.base_model import ADD_TOKENS
 from framework.job.prepare import Prepared
@@ -38,6 +39,9 @@ _UNUSED: dict[str, Any] = {
     "lora.dora": False,
     "lora.rslora": False,
     "data.weights": None,
+    "model.train_vision": None,
+    "lora.vision": False,
+    HAS_IMAGES: False,
 }  # an identity has these keys only if its run gives them other values
 _OLD_RULES = (
     "The run was begun by a release that chose other targets in some chats, such as tools' results, so the same "
@@ -54,10 +58,12 @@ def identity_of(job: Prepared) -> dict[str, Any]:
         "model.quantize": config.model.quantize,
         ADD_TOKENS: config.model.add_tokens,
         "model.config": config.model.config,
+        "model.train_vision": config.model.train_vision,
         "model.router_loss": router.coefficient if router else 0,
         **_flat(_MODEL, config_values(job.origin.base)),
         "data.train": job.corpus.train.digest,
         **job.corpus.mix,
+        HAS_IMAGES: job.chain.takes_images,
         _RULES: 2,
         "data.shuffle": config.data.shuffle,
         "data.pack": job.batching.documents is not None,
@@ -97,7 +103,7 @@ def require_same_run(folder: Path, then: Mapping[str, Any], now: Mapping[str, An
     then, now = {**_ADDED, **_UNUSED, **then} if then else then, {**_UNUSED, **now}
     changed = changed_keys(then, now, retune)
     changed.sort(key=lambda key: key in _DIGESTS)  # a setting says more than the digest that follows from it
-    told = [_difference(key, then[key], now[key]) for key in changed[:_SHOWN]]
+    told = [_difference(key, then[key], now[key], now[HAS_IMAGES]) for key in changed[:_SHOWN]]
     if len(changed) > _SHOWN:
         told.append(f"and {len(changed) - _SHOWN} more")
     only_tuning = all(_may_be_retuned(key, then, now) for key in changed)
@@ -115,13 +121,17 @@ def _may_be_retuned(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -
     return key.startswith(_TUNING) or (key == "data.train" and _RULES not in then)
 
 
-def _difference(key: str, then: Any, now: Any) -> str:
+def _difference(key: str, then: Any, now: Any, has_images: bool) -> str:
+    if key == HAS_IMAGES:
+        return f"it began {'with' if then else 'without'} images"
     if key == _ADAPTER and not (then and now):
         return f"it began {'with' if then else 'without'} {key}"
     if key in (*_OTHER_MODELS, _ADAPTER):
         return f"{key} has other weights"
+    if key == "data.train":
+        return "data.train gives other tokens" + " or images" * has_images
     if key in _DIGESTS:
-        return "data.train gives other tokens" if key == "data.train" else "the model starts from other weights"
+        return "the model starts from other weights"
     return f"{key} was {json.dumps(then):.60}, and is {json.dumps(now):.60}"
 
 

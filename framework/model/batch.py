@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -90,8 +90,15 @@ class Limits:
     length: int
     documents: int | None = None  # in a row, if rows are packed
     longest: int | None = None  # of those
-    # A real micro-batch with the most image work that the run can have, if it has images.
+    # A real micro-batch with the most image work that the run can have, if it has images. It may have fewer rows.
     with_images: MicroBatch | None = field(default=None, repr=False, compare=False)
+
+    def __repr__(self) -> str:
+        """Gives the images by their shapes. Cached timings are keyed by this text."""
+        sizes = [f"{each.name}={getattr(self, each.name)}" for each in fields(self) if each.repr]
+        images = self.with_images and self.with_images.image_inputs
+        shapes = [f"{key}={list(tensor.shape)}" for key, tensor in (images or {}).items()]
+        return f"Limits({', '.join(sizes + shapes)})"
 
     def shared_by(self, replicas: int) -> "Limits":
         """Returns the limits of one replica, when the micro-batches are divided among `replicas`."""

@@ -26,6 +26,7 @@ class ModelConfig:
     revision: str | None = None  # of `path` on the hub: a branch, a tag or a commit
     config: dict[str, Any] = field(default_factory=dict)  # values that replace those of the model's config.json
     add_tokens: list[str] = field(default_factory=list)
+    train_vision: str | None = None  # which of the parts that read images train in full
 
     def __post_init__(self) -> None:
         if self.init is not None:
@@ -35,6 +36,8 @@ class ModelConfig:
         )
         if self.quantize is not None:
             require_choice("model.quantize", self.quantize, ("nf4", "mxfp4", "fp8"))
+        if self.train_vision is not None:
+            require_choice("model.train_vision", self.train_vision, ("projector", "all"))
         require(self.path != "", "model.path is empty")
         require(self.path or self.init != "pretrained", "model.init=pretrained needs a model.path")
         require(self.path or self.uses_shape, "Give a model.path, or a preset such as model=tiny")
@@ -69,9 +72,11 @@ class LoraConfig:
     adapter: str | None = None  # a peft folder to go on from
     dora: bool = False
     rslora: bool = False
+    vision: bool = False  # whether the vision tower and the projector get adapters too
 
     def __post_init__(self) -> None:
         has_other_keys = self.alpha is not None or self.dropout or self.targets or not self.merge or self.experts
+        has_other_keys = has_other_keys or self.vision
         require(self.adapter != "", "lora.adapter is empty")
         require(
             self.rank is not None or self.adapter or not (has_other_keys or self.train or self.dora or self.rslora),

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from framework.errors import require
 from framework.model.batch import Limits, MicroBatch, TokenFeed
@@ -20,6 +21,16 @@ from framework.model.tracing.standins import Side, StandIn, call_model, hidden_s
 from framework.model.transforms.attention import is_variable_length
 
 _MANY_TOKENS = 16384
+# Not cuDNN's kernel, which builds a plan for each new length.
+ANY_LENGTH_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class StemCost(NamedTuple):
+    """An estimate of what the stem takes for the largest micro-batch. Looking tokens up is free."""
+
+    forward_flops: float = 0
+    backward_flops: float = 0
+    temporaries: int = 0  # in bytes
 
 
 class TokenChain(Chain[MicroBatch, TokenFeed]):
@@ -28,8 +39,13 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
     An objective calls `logits` to run its head.
     """
 
-    def __init__(self, model: Any, device: torch.device, compiled: bool, router_loss: float = 0.0) -> None:
-        super().__init__(model, device, compiled, Trial.on_tokens(model), blocks_in(model, blocks_path(model)))
+    takes_images = False
+    takes_one_row = False  # whether a row's result would depend on the other rows of its micro-batch
+
+    def __init__(
+        self, model: Any, device: torch.device, compiled: bool, router_loss: float = 0.0, trial: Trial | None = None
+    ) -> None:
+        super().__init__(model, device, compiled, trial or Trial.on_tokens(model), blocks_in(model, blocks_path(model)))
         self.vocabulary = self.structure.result[-1]  # how many logits a token has: for a classifier, its labels
         self.own_attention: str = model.config.get_text_config()._attn_implementation  # before any is put in its place
         self.router = Router.of(model, router_loss) if router_loss else None
@@ -40,12 +56,24 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
     def facts(self) -> object:
         return config_values(self.model)
 
-    def feed(self, batch: MicroBatch) -> TokenFeed:
-        return TokenFeed.of(batch, self.device, is_variable_length(self.model))
+    @property
+    def image_trials(self) -> tuple[MicroBatch, MicroBatch] | None:
+        """If the chain takes images: a document with one, and a packed row of that document twice."""
+        return None
+
+    def feed(self, batch: MicroBatch, device: torch.device | None = None) -> TokenFeed:
+        return TokenFeed.of(batch, device or self.device, is_variable_length(self.model))
 
     def largest(self, limits: Limits) -> TokenFeed:
+        return self.feed(self.largest_batch(limits))
+
+    def largest_batch(self, limits: Limits) -> MicroBatch:
+        """Makes up a micro-batch of the largest shape."""
         embedded = self.model.get_input_embeddings().weight.shape[0]
-        return self.feed(limits.largest(embedded if is_classifier(self.model) else min(self.vocabulary, embedded)))
+        return limits.largest(embedded if is_classifier(self.model) else min(self.vocabulary, embedded))
+
+    def stem_cost(self, limits: Limits) -> StemCost:
+        return StemCost()
 
     def require_within(self, batches: Sequence[MicroBatch], limits: Limits) -> None:
         shapes = [tuple(batch.input_ids.shape) for batch in batches]
@@ -87,8 +115,12 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
             self.router.logits.clear()  # which its hooks have collected
         return output
 
-    def _call(self, feed: TokenFeed) -> Any:
+    def call(self, feed: TokenFeed) -> Any:
+        """Calls the model's own `forward` on the micro-batch. The caller stands in for the blocks and the weights."""
         return call_model(self.model, feed.input_ids, **feed.inputs)
+
+    def _call(self, feed: TokenFeed) -> Any:
+        return self.call(feed)
 
     @contextlib.contextmanager
     def _standing_in(self, stand_in: StandIn) -> Iterator[None]:

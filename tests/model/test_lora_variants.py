@@ -167,7 +167,7 @@ def test_whole_modules_leave_out_a_vision_tower(tmp_path):
     run = run_here([*words, "lora.train=[*norm]"])
     assert_exports_agree(run, base(IDS).logits)
     assert all("language_model" in key for key in stored(run / "adapter"))
-    with pytest.raises(HeadraceError, match="names no module that runs on text"):
+    with pytest.raises(HeadraceError, match="names no module that runs on this data"):
         prepare(compose([*words, "lora.train=[vision_tower]"]), Target(False, 1, None))
 
 

@@ -102,7 +102,7 @@ class Origin:
         found: dict[str, Any] = {"revision": self.config.revision} if self.config.revision else {}
         if self.tokens != AddedTokens():
             found["tokens"] = asdict(self.tokens)
-        if self.adapter and not self.adapter.can_switch_off:
+        if self.adapter and (self.adapter.config.vision or not self.adapter.can_switch_off):
             found["adapted"] = asdict(self.adapter.parts)
         if self.adapter and (saved := self.adapter.saved):
             found["first_adapter"] = {"path": lasting_name(saved.path), "digest": saved.digest}

@@ -33,6 +33,9 @@ def require_causal(chain: TokenChain) -> None:
 def isolate_documents(chain: TokenChain, kernels: bool = True) -> bool:
     """Readies the model for packed rows. Returns whether it can take them, and logs why if it cannot."""
     model = chain.model
+    if chain.takes_one_row:
+        log.warning("Packing is off, since in %s a document would see the others' images.", type(model).__name__)
+        return False
     obstacle = _use_variable_length(chain) if kernels else "model.kernels is false"
     if not obstacle:
         return True
@@ -83,20 +86,26 @@ def _attends(chain: TokenChain) -> bool:
 def _change_of_result(chain: TokenChain) -> str:
     """Says where variable-length attention gives another result than the model's own, or returns ""."""
     ids = torch.tensor([_DOCUMENT])
-    try:
-        with on_noise(chain, len(_DOCUMENT)) as hidden:
-            own = additions(chain, MicroBatch(ids, ids), hidden)
-            with attention.on_trial(chain.model.config.get_text_config()):
-                layer = _first_difference(own, additions(chain, MicroBatch(ids, ids), hidden))
-    except Exception as error:  # a model's code may raise anything
-        return f"a trial failed ({first_line(error)})"
-    return f"in {layer}, the kernel gives another result than the model's own code" if layer else ""
+    trials = {"": MicroBatch(ids, ids)}
+    if chain.image_trials:
+        trials[" for an image, whose tokens may attend both ways"] = chain.image_trials[0]
+    for about, batch in trials.items():
+        try:
+            with on_noise(chain, batch.input_ids.shape[1]) as hidden:
+                own = additions(chain, batch, hidden)
+                with attention.on_trial(chain.model.config.get_text_config()):
+                    layer = _first_difference(own, additions(chain, batch, hidden))
+        except Exception as error:  # a model's code may raise anything
+            return f"a trial failed ({first_line(error)})"
+        if layer:
+            return f"in {layer}, the kernel gives another result than the model's own code{about}"
+    return ""
 
 
 def _leak(chain: TokenChain) -> str:
     """Returns why the model cannot keep packed documents apart, or "" if it can."""
     try:
-        layer = _first_changed(chain, _NEIGHBOUR, [])
+        layer = _first_changed(chain, _NEIGHBOUR, []) or _first_changed_with_images(chain)
     except attention.Unsupported as error:
         return str(error)
     except Exception as error:
@@ -118,6 +127,21 @@ def _first_changed(chain: TokenChain, before: list[int], after: list[int]) -> st
         alone = additions(chain, MicroBatch(ids[:, document], ids[:, document]), hidden[:, document])
         among = additions(chain, MicroBatch(ids, ids, position_ids=positions), hidden)
     return _first_difference(alone, {layer: values[:, document] for layer, values in among.items()})
+
+
+def _first_changed_with_images(chain: TokenChain) -> str | None:
+    """Names the first layer whose result for a document with an image changes when it is packed, if any does."""
+    if not chain.image_trials:
+        return None
+    document, packed = chain.image_trials
+    length = document.input_ids.shape[1]
+    with on_noise(chain, 2 * length) as hidden:
+        among = additions(chain, packed, hidden)
+        for part in (slice(length), slice(length, None)):
+            alone = additions(chain, document, hidden[:, part])
+            if layer := _first_difference(alone, {layer: values[:, part] for layer, values in among.items()}):
+                return layer
+    return None
 
 
 def _first_difference(wanted: dict[str, Tensor], found: dict[str, Tensor]) -> str | None:

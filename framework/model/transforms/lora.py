@@ -89,11 +89,16 @@ class Adapter:
         """Drops whole modules that the chain does not run, such as a vision tower's. `users` are its structure's."""
         names = aliases(self.model)
         used = {alias.rpartition(".")[0] for name in users for alias in names[name]}
-        matching("lora.train", self.config.train, used, "module that runs on text")
+        matching("lora.train", self.config.train, used, "module that runs on this data")
+        if self.saved:
+            idle = min((name.removesuffix(_A) for name in names if name.endswith(_A) and name not in users), default="")
+            require(not idle, f"{self.config.adapter} adapts {idle}, which does not run on this data. {MERGE_IT}")
         unused = [path for path in self.parts.full if path not in used]
         for path in unused:
             trained_before = self.saved and self.saved.saves(path)
-            require(not trained_before, f"{self.config.adapter} has {path}, which does not run on text. {MERGE_IT}")
+            require(
+                not trained_before, f"{self.config.adapter} has {path}, which does not run on this data. {MERGE_IT}"
+            )
             self.model.get_submodule(path).requires_grad_(False)
         self.parts = replace(self.parts, full=[path for path in self.parts.full if path not in unused])
         for path, table in token_tables(self.model).items():

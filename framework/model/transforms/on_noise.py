@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.model.batch import MicroBatch, TokenFeed
+from framework.model.batch import MicroBatch
 from framework.model.tensors import aliases, caches_restored, in_mode, substituted
 from framework.model.tokens import TokenChain
 from framework.model.tracing.noise import Noise
-from framework.model.tracing.standins import Reached, Side, call_model, call_real_block, hidden_state, standing_in
-from framework.model.transforms import attention
+from framework.model.tracing.standins import Reached, Side, call_real_block, hidden_state, standing_in
 
 _CPU = torch.device("cpu")
 
@@ -48,9 +47,9 @@ def additions(chain: TokenChain, batch: MicroBatch, given: Tensor) -> dict[str, 
             raise Reached
         return chain.as_result(index, hidden)
 
-    inputs = TokenFeed.of(batch, _CPU, attention.is_variable_length(chain.model)).inputs
+    feed = chain.feed(batch, _CPU)
     with standing_in(chain.blocks, run), caches_restored(list(chain.model.modules())), contextlib.suppress(Reached):
-        call_model(chain.model, batch.input_ids, **inputs)
+        chain.call(feed)
     return found
 
 
