@@ -1,7 +1,7 @@
 """The part of an engine that works on the store between steps: saving, loading, exporting and editing."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -110,12 +110,17 @@ class StoredModel:
         export(self.world, contents or Contents(chain.model), layers, self._shards.layer_on_first_rank, folder, stager)
 
     def export_adapter(
-        self, folder: Path, adapter: Adapter, tokenizer: Any = None, card: ModelCard | None = None
+        self,
+        folder: Path,
+        adapter: Adapter,
+        tokenizer: Any = None,
+        card: ModelCard | None = None,
+        files: Sequence[Path] = (),
     ) -> None:
-        """Writes the LoRA adapter as a peft folder."""
+        """Writes the LoRA adapter as a peft folder, with copies of `files`."""
         self._open_executor()
         self.flush()
-        export_adapter(self.world, adapter, tokenizer, self._shards.trained_on_first_rank(), folder, card)
+        export_adapter(self.world, adapter, tokenizer, self._shards.trained_on_first_rank(), folder, card, files)
 
     def whole_tensors(self, emptying: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Yields copies of the master weights and the buffers, on every rank's CPU.

@@ -262,7 +262,8 @@ def _export(job: Prepared, contents: Contents, engine: Engine, output: OutputFol
 
     def write_adapter(folder: Path) -> None:
         assert job.origin.adapter is not None
-        engine.export_adapter(folder, job.origin.adapter, job.contents.tokenizer, contents.card)
+        processor = contents.files if job.chain.takes_images else ()
+        engine.export_adapter(folder, job.origin.adapter, job.contents.tokenizer, contents.card, processor)
 
     try:
         for name in _export_names(job):

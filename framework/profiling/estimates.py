@@ -139,10 +139,12 @@ def _module_layers(chain: Chain, limits: Limits, speed: float) -> list[LayerProf
 
 
 def _language_model_layers(chain: TokenChain, limits: Limits, speed: float) -> list[LayerProfile]:
-    """Estimates a language model's layers from their arithmetic. The stem only looks rows up, and is free."""
+    """Estimates a language model's layers from their arithmetic. The stem is free unless it reads images."""
     flops = Flops.of(chain)
     tokens = limits.rows * limits.length
-    layers = [LayerProfile(input_bytes=0)]
+    stem = chain.stem_cost(limits)
+    in_stem = Passes(stem.forward_flops / speed, stem.backward_flops / speed)
+    layers = [LayerProfile(0, in_stem, in_stem)]
     for layer, boundary in sorted(chain.structure.inputs.items()):
         count = sum(bundle.layout.count for bundle in chain.bundles if layer in bundle.layers)
         forward = flops.forward(layer, 1, limits.length) * (tokens + _RAMP_TOKENS) / speed
@@ -191,6 +193,7 @@ def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -
         profile.layers[layer].kept_bytes * 3 // 2 + gradients(layer) + chain.casts.bytes_of(layer)
         for layer in range(chain.head)
     ]
+    blocks[0] += chain.stem_cost(limits).temporaries
     hidden = 4 * profile.layers[1].input_bytes
     return max(with_gaps(chain, layer, peak + hidden) for layer, peak in enumerate([*blocks, head]))
 

@@ -121,11 +121,13 @@ class LayerProfiler:
                 measured[layer] = self._updated(measured[layer], kind)
         tensors = tree_leaves(vars(feed) | {"sides": chain.sides(feed), "buffers": None})
         storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
-        self._feed_sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        self._feed_sizes = max(self._feed_sizes, sizes, key=sum)  # a frozen tower leaves its result in the feed
         return replace(profile, layers=tuple(measured))
 
     def _doing(self, layer: int, saving: Saving) -> str:
-        name = {0: "the embedding", self._chain.head: "the head"}.get(layer, f"block {layer - 1} and its like")
+        stem = "the vision tower" if self._limits.with_images else "the embedding"
+        name = {0: stem, self._chain.head: "the head"}.get(layer, f"block {layer - 1} and its like")
         how = "" if saving is Saving.NOTHING else ", with activations kept"
         return f"{'Compiling and measuring' if self._chain.compiled else 'Measuring'} {name}{how}"
 
