@@ -7,7 +7,15 @@ import re
 import threading
 
 # Each extra, and the package that it installs.
-EXTRAS = {"hub": "datasets", "lora": "peft", "parquet": "pyarrow", "mlflow": "mlflow", "wandb": "wandb"}
+EXTRAS = {
+    "hub": "datasets",
+    "images": "pillow",
+    "lora": "peft",
+    "parquet": "pyarrow",
+    "mlflow": "mlflow",
+    "wandb": "wandb",
+}
+_MODULES = {"pillow": "PIL"}  # of the packages that are imported under another name
 _warning = threading.Lock()
 
 
@@ -40,7 +48,7 @@ def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
 def require_extra(extra: str, purpose: str) -> None:
     """Raises a `HeadraceError` unless the package of that optional extra is installed."""
     package = EXTRAS[extra]
-    spec = importlib.util.find_spec(package)  # importing it would take seconds
+    spec = importlib.util.find_spec(_MODULES.get(package, package))  # importing it would take seconds
     # A plain folder of that name in the working directory has a spec too, but no origin.
     # The advice names the package: from a bare clone, pip would look for `headrace[...]` in the index.
     require(spec and spec.origin, f"{purpose} needs the `{package}` package: pip install {package}")
