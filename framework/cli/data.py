@@ -11,13 +11,15 @@ from rich.console import Console
 from rich.text import Text
 
 from framework.console import write_line
-from framework.data.corpus import Corpus, open_corpus, row_limit
+from framework.data.corpus import Corpus, row_limit
 from framework.data.labels import VERDICT_NAMES
 from framework.data.reading.shapes import SIDES
 from framework.data.rows import Rows
+from framework.data.tally import Tally
 from framework.errors import require
 from framework.job.base_model import open_base
 from framework.job.config import Config
+from framework.job.prepare import corpus_for
 from framework.objectives.config import CLASSES, PAIRS, TEXT
 from framework.report.printable import printable
 from framework.report.samples import describe_lengths, describe_row
@@ -43,14 +45,13 @@ def _lines(config: Config, samples: int) -> Iterator[Text]:
     require(samples >= 0, f"--samples is {samples}, but must be 0 or more")
     base = open_base(config, torch.float32)
     model, tokenizer = base.model, base.tokenizer
-    vocabulary = model.get_input_embeddings().weight.shape[0]
     seq_len = row_limit(config.data, model)
     # The summary says all that these would log, but for a mix's warnings.
     tally_log, sections_log = logging.getLogger("framework.data.tally"), logging.getLogger("framework.data.sections")
     tally_log.disabled = True
     sections_log.setLevel(logging.WARNING)
     try:
-        corpus = open_corpus(config.data, tokenizer, vocabulary, seq_len, config.objective.rows)
+        corpus = corpus_for(base)
     finally:
         tally_log.disabled = False
         sections_log.setLevel(logging.NOTSET)
@@ -98,6 +99,8 @@ def _summary(corpus: Corpus, seq_len: int, decoder: Any) -> Iterator[str]:
         yield from (f"  {remark}" for remark in tally.remarks)
         if tally.unused_fields:
             yield f"  {tally.unused_fields}"
+        if tally.images:
+            yield f"  {_image_cost(tally)}"
         if tally.tokens_cut:
             yield f"  {tally.tokens_cut:,} tokens were cut off. The longest row had {tally.longest:,}"
         if tally.tokens_alone:
@@ -115,6 +118,12 @@ def _summary(corpus: Corpus, seq_len: int, decoder: Any) -> Iterator[str]:
     if corpus.stop_tokens:
         names = [f"{decoder.decode([token])} ({token})" for token in corpus.stop_tokens]
         yield f"Replies end with {', '.join(names)}"
+
+
+def _image_cost(tally: Tally) -> str:
+    each = " to ".join(f"{count:,}" for count in dict.fromkeys(tally.image_token_range))
+    images = f"{count_of(tally.images, 'image', 'images')} in {tally.image_rows:,} of the {tally.unit}"
+    return f"{images}: {each} tokens each, and {tally.image_tokens:,} in all ({tally.image_tokens / tally.tokens:.0%})"
 
 
 def _by_source(corpus: Corpus, rows: Rows) -> Iterator[str]:

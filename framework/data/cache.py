@@ -24,6 +24,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from framework.data.images.files import stamp_of
 from framework.data.rows import ENTRY, TOKEN, Rows, RowWriter
 from framework.data.tally import Note, Tally
 from framework.errors import HeadraceError, warn_once
@@ -106,7 +107,13 @@ def _look_up(folder: Path, maker: Maker) -> Stored | None:
         return None
     if not names:
         return None
-    return _open(folder / (NO_TOKENIZER if NO_TOKENIZER in names else maker.tokenizer_key()))
+    stored = _open(folder / (NO_TOKENIZER if NO_TOKENIZER in names else maker.tokenizer_key()))
+    return stored if stored and _has_same_images(stored[0]) else None
+
+
+def _has_same_images(rows: Rows) -> bool:
+    """Whether the image files that the rows name are as they were. The key covers only the data's own files."""
+    return all(stamp_of(image.path) == image.stamp for image in rows.images() if image.path)
 
 
 def _open(entry: Path) -> Stored | None:
@@ -148,7 +155,10 @@ def _build(folder: Path, maker: Maker) -> Stored:
         checksum = zlib.crc32(json.dumps(tally).encode())
         (partial / "manifest.json").write_text(json.dumps(manifest | {"tally": tally, "checksum": checksum}))
         if (entry := folder / maker.entry()).exists():
-            warn_once(f"The tokenised rows in {entry} were damaged, and have been made again")
+            if _open(entry):
+                log.info("An image file has changed, so the rows have been tokenised again")
+            else:
+                warn_once(f"The tokenised rows in {entry} were damaged, and have been made again")
             shutil.rmtree(entry)
         partial.rename(entry)
     except OSError as error:

@@ -15,7 +15,8 @@ from framework.errors import HeadraceError, require
 MAX_SOURCES = 256
 
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
-_READING = ("columns", "ignore", "separator", "encoding")  # the keys of the section that a source may have for itself
+# The keys of the section that a source may have for itself.
+_READING = ("columns", "ignore", "separator", "encoding", "image_folder")
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,10 @@ class SourceConfig:
     ignore: list[str] | None = None
     separator: str | None = None
     encoding: str | None = None
+    image_folder: str | None = None
 
     def __post_init__(self) -> None:
-        for key in ("path", "name", "subset", "split", "separator", "encoding"):
+        for key in ("path", "name", "subset", "split", "separator", "encoding", "image_folder"):
             value = getattr(self, key)
             require(value is None or isinstance(value, str), f"{key} is read as {value!r}. Put it in quotes.")
             require(value != "", f"{key} is empty")
@@ -68,10 +70,12 @@ class DataConfig:
     ignore: list[str] = field(default_factory=list)
     weights: list[float] | None = None
     max_rows: int | None = None
+    image_folder: str | None = None
+    processor: dict[str, Any] = field(default_factory=dict)  # settings that replace those of the model's processor
 
     def __post_init__(self) -> None:
         require(self.seq_len is None or self.seq_len >= 2, f"data.seq_len is {self.seq_len}, but must be 2 or more")
-        for key in ("train", "eval", "chat_template"):
+        for key in ("train", "eval", "chat_template", "image_folder"):
             require(getattr(self, key) not in ("", [], {}), f"data.{key} is empty")
         if (share := self.eval_fraction) is not None:
             require(0 < share < 1, f"data.eval_fraction is {share}, but must be above 0 and below 1")

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from framework.data.cache import KEY_LENGTH, Maker, Stored, cached
 from framework.data.chat.template_choice import set_template
 from framework.data.config import DataConfig, SourceConfig
 from framework.data.encoder import Encoder
+from framework.data.images.expansion import Expander
+from framework.data.images.sources import ImagesFound, ImageSources
 from framework.data.labels import MAX_CLASSES, VERDICT_NAMES, doubts, in_order
 from framework.data.preparation import write_rows
 from framework.data.reading.sources import Source, find_source
@@ -22,8 +24,9 @@ from framework.data.rows import Rows, RowWriter
 from framework.data.sections import SourceSection, announce, hold_out, join, short_names
 from framework.data.sequences import opening_of
 from framework.data.tally import Note, Tally
-from framework.errors import HeadraceError, require
+from framework.errors import HeadraceError, require, warn_once
 from framework.model.hf.source import position_limit
+from framework.model.images.processing import Processor
 from framework.objectives.config import CLASSES, TEXT
 
 _SEQ_LEN = 2048
@@ -43,6 +46,7 @@ class Corpus:
     classes: tuple[str, ...] = ()  # their names, in the order of their numbers
     train_sections: tuple[SourceSection, ...] = ()
     held_out_sections: tuple[SourceSection, ...] = ()
+    processor: Processor | None = None  # the model's, if any row that is learned has images
 
     @property
     def shares(self) -> list[float]:
@@ -57,29 +61,42 @@ class Corpus:
 
 
 def open_corpus(
-    config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int, kind: str = TEXT
+    config: DataConfig,
+    tokenizer: Callable[[], Any],
+    vocabulary: int,
+    seq_len: int,
+    kind: str = TEXT,
+    processor: Callable[[], Processor] | None = None,
 ) -> Corpus:
     """Reads and tokenises `data.train` and `data.eval`, or finds them in the cache.
 
     `tokenizer` is called only if the data needs one. It must return the same object each time, since
     `data.chat_template` is set on that. With no `config.train`, there are no training rows. `kind` is that of the
-    rows which the objective reads.
+    rows which the objective reads. `processor` loads that of a model that reads images, and is called if a row has one.
     """
     # All are found first, so that a misspelt path does not wait for the others to be tokenised.
     configs = config.train_sources, config.eval_sources
     sources = [find_source(each) for each in configs[0]], [find_source(each, held_out=True) for each in configs[1]]
     if config.chat_template:
         set_template(tokenizer(), config.chat_template)
+    images = ImageSources(processor, tokenizer, bool(config.chat_template)) if processor else None
+    for source_config, source in zip([*configs[0], *configs[1]], [*sources[0], *sources[1]], strict=True):
+        if images:
+            images.look_at(source, config.for_reading(source_config), kind)
 
     def read(own: Sequence[SourceConfig], found: list[Source]) -> list[Stored]:
         stored = []
         for source_config, source in zip(own, found, strict=True):
             with _advising(source_config, is_alone=len(configs[0]) < 2 and len(own) < 2):
-                stored.append(_open(source, config.for_reading(source_config), tokenizer, vocabulary, seq_len, kind))
+                reading = config.for_reading(source_config)
+                stored.append(_open(source, reading, Encoder(tokenizer, vocabulary, seq_len), kind, images))
         _announce([tally for _, tally in stored])
         return stored
 
-    trained, evaluated = map(read, configs, sources)
+    while True:  # each turn but the last finds one more source with images
+        with contextlib.suppress(ImagesFound):
+            trained, evaluated = map(read, configs, sources)
+            break
     tallies = [tally for _, tally in trained]
     classes = _classes(tallies or [tally for _, tally in evaluated]) if kind == CLASSES else ()
     train, held_out = ([_numbered(*each, classes or VERDICT_NAMES) for each in side] for side in (trained, evaluated))
@@ -93,7 +110,12 @@ def open_corpus(
     stop_tokens = {token for tally in tallies for token in tally.stop_tokens}
     stop_tokens -= {token for tally in tallies for token in tally.mid_turn_tokens}
     all_tallies = tuple(tally for _, tally in trained + evaluated)
-    return Corpus(rows, held_out_rows, tuple(sorted(stop_tokens)), all_tallies, classes, sections, held_out_sections)
+    has_images = any(each.image_work[each.learned].any() for each in (rows, held_out_rows)) if images else False
+    used = images.processor if images and has_images else None
+    if not used and config.train and (config.processor or config.image_folder):
+        warn_once("data.processor and data.image_folder have no effect, since no row has an image.")
+    stops = tuple(sorted(stop_tokens))
+    return Corpus(rows, held_out_rows, stops, all_tallies, classes, sections, held_out_sections, used)
 
 
 def row_limit(config: DataConfig, model: Any) -> int:
@@ -107,7 +129,7 @@ def _advising(source: SourceConfig, is_alone: bool) -> Iterator[None]:
     try:
         yield
     except HeadraceError as error:
-        key = re.search(r"data\.(columns|ignore|separator|encoding)\b", str(error))
+        key = re.search(r"data\.(columns|ignore|separator|encoding|image_folder)\b", str(error))
         if key is None or (is_alone and getattr(source, key[1]) is None):
             raise
         own = f"{{path: {source.path}, {key[1]}: ...}}"
@@ -152,18 +174,24 @@ def _numbered(rows: Rows, tally: Tally, names: tuple[str, ...]) -> Rows:
     return rows.relabelled([numbers[name] for name in tally.labels])
 
 
-def _open(
-    source: Source, config: DataConfig, tokenizer: Callable[[], Any], vocabulary: int, seq_len: int, kind: str
-) -> Stored:
-    identity = source.identity()
+def _open(source: Source, config: DataConfig, encoder: Encoder, kind: str, images: ImageSources | None) -> Stored:
+    identity, tokenizer = source.identity(), encoder.tokenizer
     asked = functools.cache(lambda: tokenizer())  # its cache tells whether the rows needed a tokenizer
+    encoder, of_images = replace(encoder, tokenizer=asked), None
+    if images and images.labels:
+        processor = images.processor
+        encoder = replace(encoder, reserved=processor.reserved_tokens)
+        if source.label in images.labels:
+            encoder = replace(encoder, expander=Expander(processor, config.image_folder))
+            of_images = processor.values, processor.backend, config.image_folder
 
     def write(writer: RowWriter) -> Tally:
-        tally = write_rows(source, config, Encoder(asked, vocabulary, seq_len), writer, kind)
+        tally = write_rows(source, config, encoder, writer, kind)
         require(source.identity() == identity, f"{source.name} changed while it was being read")
         return tally
 
-    settings = config.encoding, config.separator, config.columns, config.ignore, vocabulary, seq_len, kind
+    reading = config.encoding, config.separator, config.columns, config.ignore
+    settings = *reading, encoder.vocabulary, encoder.seq_len, kind, encoder.reserved, of_images
     tokenizer_key = functools.cache(lambda: _tokenizer_key(tokenizer()))
     maker = Maker(
         key=_key(identity, source.label, settings, _code()),
@@ -171,7 +199,12 @@ def _open(
         used_tokenizer=lambda: asked.cache_info().currsize > 0,
         write=write,
     )
-    rows, tally = cached(maker)
+    try:
+        rows, tally = cached(maker)
+    except HeadraceError as error:
+        if images:
+            images.reconsider(source, error)
+        raise
     tally.has_losses |= source.skips_files  # not stored, since such files are no part of the cache's key
     return rows, tally
 

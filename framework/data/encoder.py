@@ -3,7 +3,7 @@
 Worker processes run this too, so nothing here imports torch.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from framework.data.chat.messages import Chat, chat_of, text_of
+from framework.data.images.expansion import NEEDS_PROCESSOR, Expander, refuse_reserved
 from framework.data.labels import class_of, verdict_of
 from framework.data.pairs import encode_pair
 from framework.data.reading.shapes import (
@@ -21,7 +22,7 @@ from framework.data.reading.shapes import (
     Example,
     folded,
 )
-from framework.data.rows import IGNORE, Row
+from framework.data.rows import IGNORE, ImageRow, Row, images_of
 from framework.data.sequences import EMPTY, Encoded, SequenceEncoder, lacks_text
 from framework.errors import HeadraceError
 from framework.objectives.config import CLASSES, PAIRS, VERDICTS
@@ -34,6 +35,8 @@ class Encoder:
     tokenizer: Callable[[], Any]  # not called for rows of token ids
     vocabulary: int
     seq_len: int
+    reserved: Mapping[str, int] | None = None  # in a run with images, the tokens that stand for them, and their ids
+    expander: Expander | None = None  # of a source that has images
 
     def __call__(self, examples: Iterable[Example]) -> list[Encoded]:
         """Encodes each example. An error names the place of the example that caused it."""
@@ -41,6 +44,8 @@ class Encoder:
         for example in examples:
             try:
                 encoded.append(self._example(example))
+                for row, _ in encoded[-1].sequences if self.reserved else ():
+                    refuse_reserved(row, self.reserved or {})
             except HeadraceError as error:
                 raise HeadraceError(f"{example.where}: {error}") from error
             except UnicodeEncodeError:
@@ -58,6 +63,9 @@ class Encoder:
         if name := example.dropped_by:
             note = f"were dropped, since their {name!r} says not to learn them. data.ignore=[{folded(name)}] keeps them"
             return Encoded(None, notes=[note])
+        if (name := example.images_field) and not self.expander:
+            way = f"To train as if the field were not there, give data.ignore=[{folded(name)}]."
+            raise HeadraceError(f"{name!r} holds {NEEDS_PROCESSOR}. {way}")
         if shape.kind == PAIRS:
             return encode_pair(example, self._sequence)
         if shape.kind in (VERDICTS, CLASSES):
@@ -71,10 +79,13 @@ class Encoder:
         if example.shape.kind == VERDICTS:
             return self._judged(plain)._replace(label=verdict_of(label))
         encoded = self._classified(plain)
-        if encoded.row is None or not encoded.length:
+        if encoded.row is None:
+            return encoded
+        if not encoded.length:
             return Encoded(None, notes=[EMPTY])
         ids = encoded.row.input_ids
-        return encoded._replace(row=Row(ids, np.full_like(ids, IGNORE)), label=class_of(label))
+        row = ImageRow.of(ids, np.full_like(ids, IGNORE), images_of(encoded.row))
+        return encoded._replace(row=row, label=class_of(label))
 
     def _judged(self, example: Example) -> Encoded:
         """Tokenises a reply that has a verdict. In a chat that is the last one, and earlier ones are context."""
@@ -97,7 +108,7 @@ class Encoder:
 
     @cached_property
     def _sequence(self) -> SequenceEncoder:
-        return SequenceEncoder(self.tokenizer, self.vocabulary, self.seq_len)
+        return SequenceEncoder(self.tokenizer, self.vocabulary, self.seq_len, self.reserved is not None, self.expander)
 
 
 def _as_context(chat: Chat, count: int) -> Chat:

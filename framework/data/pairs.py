@@ -31,6 +31,7 @@ def encode_pair(example: Example, encode: SequenceEncoder) -> Encoded:
         return _of_ids(fields, encode)
     are_strings = not any(map(holds_messages, replies))
     if example.shape == IMPLICIT_PAIR and are_strings:
+        require("images" not in fields, "a pair with images needs a prompt, or two chats, and not two whole texts")
         return _of_texts(fields, encode)
     sides = sides_of(example)
     chosen, rejected = encode(sides.chosen), encode(sides.rejected)
@@ -88,7 +89,7 @@ def _with_same_prompt(side: Encoded, other: Encoded) -> Encoded:
 
 def _joined(chosen: Encoded, rejected: Encoded, seq_len: int) -> Encoded:
     if chosen.row is None or rejected.row is None:
-        return Encoded(None, notes=[EMPTY])
+        return Encoded(None, notes=[note for side in (chosen, rejected) if side.row is None for note in side.notes][:1])
     if np.array_equal(chosen.row.input_ids, rejected.row.input_ids):
         is_cut = max(chosen.length, rejected.length) > seq_len
         note = f"{_EQUAL} once cut to data.seq_len={seq_len}" if is_cut else _EQUAL

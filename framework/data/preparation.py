@@ -20,7 +20,7 @@ from framework.data.reading.files import Seen
 from framework.data.reading.formats import has_plain_text, read_examples
 from framework.data.reading.shapes import PLAIN, Example, folded
 from framework.data.reading.sources import Source
-from framework.data.rows import Row, RowWriter
+from framework.data.rows import Row, RowWriter, images_of
 from framework.data.sequences import Encoded
 from framework.data.tally import Note, Tally
 from framework.data.workers import Batch, encoded
@@ -30,6 +30,7 @@ from framework.objectives.config import CLASSES, TEXT
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024
+_IMAGE_BATCH_ROWS, _IMAGE_BATCH_BYTES = 64, 1 << 26
 _QUIET_SECONDS = 2.0  # work that ends sooner shows no progress
 
 
@@ -54,7 +55,7 @@ def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: Row
                 labels.add(example.dropped_by)
             number = 0 if result.label is None else numbers.setdefault(result.label, len(numbers))
             for row, _ in result.sequences:
-                writer.add(row, number)
+                writer.add(row, number, example.where)
             show(shares[0], tally.tokens)
     for name in sorted(labels & tally.unused.keys()):
         raise HeadraceError(
@@ -70,7 +71,8 @@ def _tokenised(
     source: Source, config: DataConfig, encoder: Encoder, seen: Seen, tally: Tally
 ) -> Iterator[Iterator[tuple[Example, Encoded]]]:
     """Gives each row of a source with its example, and ends the worker processes afterwards."""
-    results = encoded(encoder, _batches(read_examples(source, config, seen, tally)), usable_cores())
+    batches = _batches(read_examples(source, config, seen, tally), has_images=encoder.expander is not None)
+    results = encoded(encoder, batches, usable_cores())
     with contextlib.closing(results):
         yield _in_rows(results, encoder.seq_len, tally)
 
@@ -137,6 +139,8 @@ def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> Non
     tally.tokens += kept
     tally.tokens_cut += sum(lengths) - kept
     tally.longest = max(tally.longest, *lengths)
+    if images := images_of(result.row):
+        tally.count_images([image.stop - image.start for image in images.images])
     if result.label is not None:
         tally.labels.setdefault(result.label, Note(0, example.where)).count += 1
         if len(tally.labels) > MAX_CLASSES:
@@ -146,12 +150,13 @@ def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> Non
             )
 
 
-def _batches(examples: Iterable[Example]) -> Iterator[Batch]:
+def _batches(examples: Iterable[Example], has_images: bool) -> Iterator[Batch]:
     batch, size = [], 0
+    most_rows, most_size = (_IMAGE_BATCH_ROWS, _IMAGE_BATCH_BYTES) if has_images else (_BATCH_ROWS, _BATCH_CHARACTERS)
     for example in examples:
         batch.append(example)
         size += example.size
-        if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
+        if size >= most_size or len(batch) == most_rows:
             yield batch
             batch, size = [], 0
     if batch:

@@ -3,9 +3,10 @@
 import bisect
 import hashlib
 import itertools
+import json
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
@@ -16,11 +17,15 @@ from framework.objectives.config import CLASSES, PAIRS, TEXT, VERDICTS
 IGNORE = -100  # as in framework.model.batch, which would bring torch into every worker
 
 # A row's labels follow its ids among the tokens, unless they are the same. `label` is its verdict or class.
+# A row with images goes on with a record of them, which takes the room of `record` tokens.
 ENTRY = np.dtype(
-    [("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("targets", "<i4"), ("has_labels", "?"), ("label", "<i2")]
+    [
+        *(("start", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("targets", "<i4"), ("has_labels", "?")),
+        *(("label", "<i2"), ("record", "<i4"), ("image_work", "<f4")),
+    ]
 )
 TOKEN = np.dtype("<i4")
-_ENTRY = struct.Struct("<q8sii?h")  # the same layout as ENTRY
+_ENTRY = struct.Struct("<q8sii?hif")  # the same layout as ENTRY
 
 
 class Row(NamedTuple):
@@ -35,6 +40,64 @@ class Row(NamedTuple):
         return bool((self.labels[1:] != IGNORE).any())
 
 
+class StoredImage(NamedTuple):
+    """What a row keeps of an image: where it is, and how to tell that it has not changed."""
+
+    path: str | None
+    content: bytes | memoryview  # the file's bytes, if it has no path
+    digest: str  # of the file's bytes
+    stamp: list[int]  # the file's size and times
+    width: int
+    height: int
+    start: int = 0  # of its tokens in the row
+    stop: int = 0
+
+
+class RowImages(NamedTuple):
+    """A row's images, and the text that the model's processor takes with them."""
+
+    text: str  # with one token for each image
+    images: tuple[StoredImage, ...]
+    work: int  # how many values the processor makes of them
+    where: str = ""  # the row's file and line
+
+    def packed(self) -> bytes:
+        """Returns a line of JSON, and then the embedded images."""
+        images = [image._replace(content=b"") for image in self.images]
+        sizes = [len(image.content) for image in self.images]
+        line = json.dumps([self._replace(images=tuple(images)), sizes], default=lambda content: "").encode()
+        return b"".join([struct.pack("<i", len(line)), line, *(image.content for image in self.images)])
+
+    @staticmethod
+    def unpacked(record: np.ndarray) -> "RowImages":
+        """Reads what `packed` gave. Embedded images stay on disk until they are used."""
+        rest = record[1:].view(np.uint8).data
+        (text, images, work, where), sizes = json.loads(bytes(rest[: record[0]]))
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=int(record[0])))
+        stored = (StoredImage(*each)._replace(content=rest[a:b]) for each, (a, b) in zip(images, edges, strict=True))
+        return RowImages(text, tuple(stored), work, where)
+
+
+class ImageRow(Row):
+    """A row that has images."""
+
+    images: RowImages
+
+    @staticmethod
+    def of(input_ids: np.ndarray, labels: np.ndarray, images: RowImages | None) -> Row:
+        """Returns a row with these images, or a plain one if there are none."""
+        if images is None:
+            return Row(input_ids, labels)
+        row = ImageRow(input_ids, labels)
+        row.images = images
+        return row
+
+
+def images_of(document: Any) -> RowImages | None:
+    """Returns the images of a row or of a group's member, or None if it has none."""
+    return getattr(document, "images", None)
+
+
 class Rows(Sequence[Row]):
     """A sequence of rows over an index and its tokens. A row's tokens are read only when it is asked for.
 
@@ -47,6 +110,7 @@ class Rows(Sequence[Row]):
         self.unit = "pairs" if kind == PAIRS else "rows"  # what messages call the groups
         self.lengths = index["length"].astype(np.int64)
         self.targets = index["targets"]  # how many each row has
+        self.image_work = index["image_work"]  # each row's `RowImages.work`, or 0
         self.labels = index["label"] if kind in (VERDICTS, CLASSES) else None  # each row's verdict or class
 
     @staticmethod
@@ -81,9 +145,16 @@ class Rows(Sequence[Row]):
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice):
             return Rows(self._index[at], self._tokens, self.kind)
-        start, _, length, _, has_labels, _ = self._index[operator.index(at)].item()
+        start, _, length, _, has_labels, _, record, _ = self._index[operator.index(at)].item()
         labels = start + length * has_labels
-        return Row(self._tokens[start : start + length].copy(), self._tokens[labels : labels + length].copy())
+        end = labels + length
+        images = RowImages.unpacked(self._tokens[end : end + record]) if record else None
+        return ImageRow.of(self._tokens[start : start + length].copy(), self._tokens[labels:end].copy(), images)
+
+    def images(self) -> Iterator[StoredImage]:
+        """Yields the images of all the rows."""
+        for at in np.flatnonzero(self._index["record"]):
+            yield from self[at].images.images
 
     def relabelled(self, numbers: Sequence[int]) -> "Rows":
         """Returns these rows with `numbers[n]` in place of each verdict or class n."""
@@ -132,11 +203,17 @@ class RowWriter:
     def __init__(self, index: IO[bytes], tokens: IO[bytes]) -> None:
         self._index, self._tokens, self._start = index, tokens, 0
 
-    def add(self, row: Row, label: int = 0) -> None:
+    def add(self, row: Row, label: int = 0, where: str = "") -> None:
         ids, labels = (part.astype(TOKEN, copy=False).tobytes() for part in row)
         stored = ids if ids == labels else ids + labels
-        hashed = hashlib.sha256(ids + labels).digest()[:8]
+        record, digests, work = b"", "", 0
+        if images := images_of(row):
+            record = images._replace(where=where).packed()
+            record += bytes(-len(record) % TOKEN.itemsize)
+            digests, work = "".join(image.digest for image in images.images), images.work
+        hashed = hashlib.sha256(ids + labels + digests.encode()).digest()[:8]
         targets = np.count_nonzero(row.labels[1:] != IGNORE)
-        self._index.write(_ENTRY.pack(self._start, hashed, len(row.input_ids), targets, ids != labels, label))
-        self._tokens.write(stored)
-        self._start += len(stored) // TOKEN.itemsize
+        of_text = self._start, hashed, len(row.input_ids), targets, ids != labels, label
+        self._index.write(_ENTRY.pack(*of_text, len(record) // TOKEN.itemsize, work))
+        self._tokens.write(stored + record)
+        self._start += len(stored + record) // TOKEN.itemsize

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from framework.data.chat.images import MARK
 from framework.data.chat.messages import Chat, chat_of, holds_messages, listed, text_of
 from framework.data.chat.renderer import ChatRenderer, ReplySpan
+from framework.data.images.expansion import NEEDS_PROCESSOR, Expanded, Expander
 from framework.data.pieces import TextPiece, pieces
 from framework.data.reading.shapes import (
     ALPACA,
@@ -64,6 +66,8 @@ class SequenceEncoder:
     tokenizer: Callable[[], Any]  # not called for rows of token ids
     vocabulary: int
     seq_len: int
+    like_processor: bool = False  # in a run with images, chats are tokenised as the model's processor would do it
+    expander: Expander | None = None  # of a source that has images
 
     def __call__(self, example: Example) -> Encoded:
         shape, fields = example.shape, example.fields
@@ -96,8 +100,15 @@ class SequenceEncoder:
 
     def chat(self, chat: Chat) -> Encoded:
         """Renders a chat, and labels the tokens of its replies."""
+        self._check_images(chat)
         text, spans, endings, notes, losses, unused = self._renderer(chat)
-        ids, starts, stops = self._with_offsets(text)
+        expanded = self.expander(text, chat.images, chat.folder) if self.expander and chat.images else None
+        if expanded:
+            text, notes = expanded.text, [*notes, *chat.notes, *expanded.notes]
+            spans = (span._replace(start=expanded.moved(span.start), stop=expanded.moved(span.stop)) for span in spans)
+        ids, starts, stops = self._with_offsets(text, in_pieces=not expanded)
+        if self.like_processor and (bos := self._lacking_bos(text)):
+            ids, starts, stops = _joined([bos, ids]), np.insert(starts, 0, -1), np.insert(stops, 0, -1)
         labels = np.full(len(ids), IGNORE, np.int32)
         stop_tokens, mid_turn = set(), set()
         kept = stops[: self.seq_len].max(initial=0)  # how many characters are left after the cut to seq_len
@@ -115,13 +126,27 @@ class SequenceEncoder:
                     stop_tokens.add(int(labels[inside[-1]]))
             mid_turn |= {token for token in endings.ambiguous if token in text[span.start : span.stop - 1]}
         notes += [f"have a reply that goes on after {token}, so that is not made a stop token" for token in mid_turn]
-        return self.cut(ids, labels)._replace(
+        encoded = self.cut(ids, labels)._replace(
             notes=list(dict.fromkeys(notes)),
             stop_tokens=sorted(stop_tokens),
             mid_turn_tokens=sorted(map(self._id_of, mid_turn)),
             losses=losses,
             unused=[*chat.unused, *unused],
         )
+        return self._with_images(encoded, expanded, starts, stops) if expanded else encoded
+
+    def _check_images(self, chat: Chat) -> None:
+        require(self.expander or not chat.images, f"a message's parts hold {NEEDS_PROCESSOR}")
+        if self.expander and not chat.images:  # in a source with no images at all, a mark is just text
+            requests = ("".join(message["content"]) for message in chat.messages if message["role"] == "user")
+            require(not any(MARK in text for text in requests), f"the row has an {MARK} mark, but no image")
+
+    def _with_images(self, encoded: Encoded, expanded: Expanded, starts: np.ndarray, stops: np.ndarray) -> Encoded:
+        assert encoded.row is not None
+        if (row := expanded.cut(encoded.row, starts, stops)) is None:
+            note = f"were dropped, since their images do not fit in data.seq_len={self.seq_len}"
+            return Encoded(None, encoded.length, [note])
+        return encoded._replace(row=row)
 
     def _id_of(self, token: str) -> int:
         ids = np.array([self.tokenizer().convert_tokens_to_ids(token)])
@@ -160,16 +185,17 @@ class SequenceEncoder:
         context = self._ids(piece.before)
         return ids[len(context) :] if ids[: len(context)] == context else self._ids(piece.text)
 
-    def _with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _with_offsets(self, text: str, in_pieces: bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the text's token ids, and the characters at which each token starts and stops.
 
-        Offsets end with the piece that reaches `seq_len`, since later tokens are cut off.
+        Offsets end with the piece that reaches `seq_len`, since later tokens are cut off. An image's long run of
+        tokens has no safe place for a cut, so a text with images is not taken `in_pieces`.
         """
         runs: list[np.ndarray] = []
         tokenizer, offsets, done = self.tokenizer(), [np.empty((0, 2), np.int64)], 0
         require(tokenizer.is_fast, "finding the replies needs a tokenizer that gives offsets (a tokenizer.json)")
         text.encode()  # raises for a surrogate, for which the tokenizer has only a TypeError
-        for piece in pieces([text]):
+        for piece in pieces([text]) if in_pieces else [TextPiece(text, "", True)]:
             found = tokenizer(
                 piece.before + piece.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
@@ -229,6 +255,10 @@ class SequenceEncoder:
         return opening_of(self.tokenizer())
 
     @cached_property
+    def _lacking_bos(self) -> Callable[[str], list[int]]:
+        return lacking_bos(self.tokenizer())
+
+    @cached_property
     def _around(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before a text, and those that it puts after it."""
         encoded = self.tokenizer()("a", return_special_tokens_mask=True)
@@ -248,6 +278,12 @@ def opening_of(tokenizer: Any) -> list[int]:
     """Returns the special token that the tokenizer puts before a text, usually the BOS, as a list of one or none."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     return encoded["input_ids"][:1] if encoded["special_tokens_mask"][:1] == [1] else []
+
+
+def lacking_bos(tokenizer: Any) -> Callable[[str], list[int]]:
+    """Returns a function that gives the BOS which a processor puts before a rendered chat, unless the chat has it."""
+    opening, bos = opening_of(tokenizer), tokenizer.bos_token
+    return lambda text: [] if bos and text.startswith(bos) else opening
 
 
 def lacks_text(example: Example) -> bool:

@@ -42,6 +42,17 @@ class Tally:
     unused: dict[str, str] = field(default_factory=dict)  # fields, each with its first place
     labels: dict[str, Note] = field(default_factory=dict)  # verdicts or classes, in the order in which they appear
     has_losses: bool = False  # whether a note or an aside tells of text that is not in the rows
+    image_rows: int = 0  # the rows that have images
+    images: int = 0
+    image_tokens: int = 0
+    image_token_range: list[int] = field(default_factory=list)  # the fewest and the most that an image takes
+
+    def count_images(self, tokens: list[int]) -> None:
+        """Counts one more row with images, each of which takes so many tokens."""
+        self.image_rows += 1
+        self.images += len(tokens)
+        self.image_tokens += sum(tokens)
+        self.image_token_range = [extreme(tokens + self.image_token_range) for extreme in (min, max)]
 
     def note(self, text: str, where: str, is_loss: bool = False) -> None:
         """Counts one more row under a remark. `is_loss` says that some of the row's text was left out."""
@@ -81,7 +92,8 @@ class Tally:
     @property
     def headline(self) -> str:
         """A line with the source's name, shapes and size."""
-        return f"{self.name}: {' and '.join(self.shapes)}, {self.rows:,} {self.unit}, {self.tokens:,} tokens"
+        images = f", {self.images:,} images" if self.images else ""
+        return f"{self.name}: {' and '.join(self.shapes)}, {self.rows:,} {self.unit}, {self.tokens:,} tokens{images}"
 
     @property
     def remarks(self) -> list[str]:

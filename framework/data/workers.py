@@ -44,6 +44,9 @@ def encoded(encoder: Encoder, batches: Iterable[Batch], cores: int) -> Generator
 
     Only a few batches are under way at a time. Closing the iterator ends the workers.
     """
+    if encoder.expander:
+        yield from _in_threads(encoder, batches, min(cores, MAX_WORKERS))
+        return
     pending: deque[tuple[Batch, Future[Any] | None]] = deque()
     count = min(cores, MAX_WORKERS)
     characters, pool = 0, None
@@ -70,6 +73,15 @@ def encoded(encoder: Encoder, batches: Iterable[Batch], cores: int) -> Generator
             yield from oldest()
 
 
+def _in_threads(encoder: Encoder, batches: Iterable[Batch], count: int) -> Iterator[Pair]:
+    """Encodes a source with images. Most of that work is decoding them, which releases the GIL."""
+    with ThreadPoolExecutor(count, "tokenise") as threads:
+        for batch in batches:
+            # The first goes alone, since a tokenizer's first call may change its settings.
+            yield batch[0], encoder(batch[:1])[0]
+            yield from zip(batch[1:], threads.map(lambda example: encoder([example])[0], batch[1:]), strict=True)
+
+
 class _Pool:
     """Hands batches to idle workers. If one fails, its batch comes back as None, for the caller to encode."""
 
@@ -81,7 +93,7 @@ class _Pool:
         tokenizer = encoder.tokenizer()
         try:
             # Wrapped twice, so that a worker which cannot load it still reads it to the end.
-            settings = pickle.dumps((tokenizer, encoder.vocabulary, encoder.seq_len))
+            settings = pickle.dumps((tokenizer, encoder.vocabulary, encoder.seq_len, encoder.reserved))
             greeting = pickle.dumps(sys.path) + pickle.dumps(settings)
             for _ in range(count):
                 self._processes.append(_start())
@@ -149,5 +161,5 @@ def serve() -> None:
             pipe.flush()
 
 
-def _encoder(tokenizer: Any, vocabulary: int, seq_len: int) -> Encoder:
-    return Encoder(lambda: tokenizer, vocabulary, seq_len)
+def _encoder(tokenizer: Any, vocabulary: int, seq_len: int, reserved: dict[str, int] | None) -> Encoder:
+    return Encoder(lambda: tokenizer, vocabulary, seq_len, reserved)

@@ -39,6 +39,7 @@ PATH_KEYS = (
     "data.chat_template",
     "objective.reference",
     "objective.teacher",
+    "data.image_folder",
     "swap.disk",
     "output_dir",
     "plugin_dir",
@@ -47,7 +48,7 @@ _SOURCES = ("data.train", "data.eval")  # which may also be lists, of paths and 
 # Lists whose brackets may be left out.
 _LISTS = ("train.freeze", "lora.targets", "lora.train", "optimizer.betas", "data.ignore", "data.weights", "report.to")
 _TEXTS = ("model.add_tokens", "report.prompts")  # likewise, but of users' text, in which nothing is interpolated
-_OPEN = ("model.shape.", "model.config.")  # under which any key may stand
+_OPEN = ("model.shape.", "model.config.", "data.processor.")  # under which any key may stand
 _PLUGGABLE: dict[str, Callable[[str, Any], Any]] = {
     "swap": checked_policy,
     "schedule": checked_schedule,

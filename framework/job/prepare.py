@@ -10,8 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from framework.checkpoint.card import ModelCard
 from framework.checkpoint.model_files import Contents, try_model_files
 from framework.console import waiting_for
@@ -19,27 +17,27 @@ from framework.data.batching.dealing import deal
 from framework.data.batching.mixing import Mix
 from framework.data.batching.steps import Batching, Dealt
 from framework.data.corpus import Corpus, open_corpus, row_limit
+from framework.data.images.inputs import ImageInputs
 from framework.distributed.world import World
 from framework.engine.forward.teacher import StreamedTeacher
 from framework.errors import require, warn_once
-from framework.job.base_model import BaseModel, open_base
+from framework.job.base_model import BaseModel, open_base, open_chain
 from framework.job.config import Config
 from framework.job.other_models.frozen import FrozenModel
 from framework.job.precision import choose_precision
 from framework.job.sizing import Target, batching_as_before, choose_batching, settings_of, tile_if_needed
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE
-from framework.model.hf.classifier import REWARD_LABELS, head_names, labels_of
+from framework.model.hf.classifier import REWARD_LABELS, labels_of
 from framework.model.hf.heads import refuse_other_head
 from framework.model.hf.origin import Origin
 from framework.model.hf.padding import set_pad_token
 from framework.model.hf.source import DTYPES, position_limit, refuse_adapter
 from framework.model.hf.stopping import add_stop_tokens, token_ids
 from framework.model.hf.untrained_tokens import warn_of_untrained_tokens
+from framework.model.images.processing import Processor, reads_images
 from framework.model.tokens import TokenChain
 from framework.model.transforms.fp8 import require_fp8, use_fp8
-from framework.model.transforms.freezing import freeze
-from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
-from framework.model.transforms.kernels import chain_with_kernels
+from framework.model.transforms.isolation import avoid_masks, isolate_documents
 from framework.objectives.choice import objective_of
 from framework.objectives.config import CLASSES, VERDICTS
 from framework.objectives.objective import Objective
@@ -134,22 +132,25 @@ def prepare(
         require_fp8(target.device)
     base = _open_base(replace(config, train=train), began, resumed=earlier is not None)
     config, model, tokenizer = base.config, base.model, base.tokenizer
-    # A language model is tried before the data is read, which may take long. A score head depends on the data.
-    opened = None if config.objective.has_score_head else _open_chain(base, target.device)
+    # A language model is tried before the data is read, which may take long. A score head depends on the data,
+    # and so does whether a vision tower runs.
+    opened = None if config.objective.has_score_head or reads_images(model) else open_chain(base, target.device)
 
     seq_len = row_limit(data, model)
     data = replace(data, seq_len=seq_len)
-    vocabulary = model.get_input_embeddings().weight.shape[0]
     with waiting_for("Reading the data"):
-        corpus = open_corpus(data, tokenizer, vocabulary, seq_len, config.objective.rows)
-    if opened:
-        (origin, chain), exported_tokenizer = opened, tokenizer.for_export()
+        corpus = corpus_for(base)
+    images = ImageInputs(corpus.processor, tokenizer()) if corpus.processor else None
+    example = images.example() if images else None
+    if not config.objective.has_score_head:
+        origin, chain = opened or open_chain(base, target.device, example)
+        exported_tokenizer = tokenizer.for_export()
         _add_stop_tokens(origin, exported_tokenizer, corpus.stop_tokens)
     else:
         base, corpus = _classifier_for(base, corpus)
         model = base.model
         exported_tokenizer = set_pad_token(model, tokenizer.for_export(), _last_tokens(corpus))
-        origin, chain = _open_chain(base, target.device)
+        origin, chain = open_chain(base, target.device, example)
     # With no data, rows are taken to be as long as they may be.
     longest = max(int(rows.lengths.max(initial=0)) for rows in (corpus.train, corpus.held_out)) or seq_len
     _check_positions(model, longest)
@@ -160,7 +161,7 @@ def prepare(
     if data.pack and not may_pack:
         log.warning("This run began without packing, so it goes on that way.")
     packs = data.pack and may_pack and isolate_documents(chain, config.model.kernels)
-    dealt = deal(corpus, shape, seq_len if packs else None, train.seed if data.shuffle else None)
+    dealt = deal(corpus, shape, seq_len if packs else None, train.seed if data.shuffle else None, images)
     shape = dealt.shape
     if not packs and target.device.type == "cuda" and config.model.kernels:
         avoid_masks(chain, longest)
@@ -169,13 +170,27 @@ def prepare(
     config = replace(config, data=data, train=train)
 
     untrained = functools.partial(origin.untrained, list(chain.parameters))
-    contents = Contents(model, exported_tokenizer, origin.adapter, untrained, origin.files, corpus.stop_tokens)
+    files = corpus.processor.files if corpus.processor else origin.files
+    contents = Contents(model, exported_tokenizer, origin.adapter, untrained, files, corpus.stop_tokens)
     contents = replace(contents, card=ModelCard.of_job(config))
     try_model_files(contents)
     objective = objective_of(config.objective, chain.compiled, teacher)
     data_parts = corpus, dealt.rows, dealt.held_out, dealt.held_out_by_source, shape
     job = Prepared(config, chain, objective, origin, contents, *data_parts, None, other, teacher)
     return job if job.has_open_layout else arranged(job, target, earlier)
+
+
+def corpus_for(base: BaseModel) -> Corpus:
+    """Reads and tokenises a job's data for its model."""
+    config, model = base.config, base.model
+
+    def processor() -> Processor:
+        return Processor(config.model, model, base.tokenizer(), config.data.processor)
+
+    sizes = model.get_input_embeddings().weight.shape[0], row_limit(config.data, model)
+    return open_corpus(
+        config.data, base.tokenizer, *sizes, config.objective.rows, processor if reads_images(model) else None
+    )
 
 
 def arranged(job: Prepared, target: Target, earlier: Mapping[str, Any] | None = None) -> Prepared:
@@ -241,33 +256,6 @@ def _classifier_for(base: BaseModel, corpus: Corpus) -> tuple[BaseModel, Corpus]
 
 def _last_tokens(corpus: Corpus) -> set[int]:
     return {int(row.input_ids[-1]) for rows in (corpus.train, corpus.held_out) for row in rows if len(row.input_ids)}
-
-
-@waiting_for("Trying the model's layers")
-def _open_chain(opened: BaseModel, device: torch.device) -> tuple[Origin, TokenChain]:
-    """Adds adapters to the model, freezes what is asked, and divides it into layers."""
-    config, train, base, origin = opened.config, opened.config.train, opened.model, opened.origin(device)
-    freeze(origin.model, train.freeze)
-    for name in head_names(base):
-        require(
-            origin.model.get_parameter(name).requires_grad, f"train.freeze names {name}, but a score head must train"
-        )
-    if not config.model.kernels:
-        log.info("With model.kernels=false only the model's own code runs, which may take more time and memory.")
-    make_chain = chain_with_kernels if config.model.kernels else TokenChain
-    chain = make_chain(origin.model, device, bool(train.compile), origin.router_loss())
-    require_causal(chain)
-    if origin.adapter:
-        origin.adapter.keep_to(chain.structure.users, chain.head)
-    chain.pack(origin.encodings)
-    if config.optimizer.is_muon:
-        chain.use_muon()
-    total = base.num_parameters()
-    trained = sum(weight.numel() for weight in chain.parameters.values() if weight.requires_grad)
-    require(trained, "train.freeze leaves no parameter to train")
-    part = "" if trained == total else f", {trained:,} to train"
-    log.info("%s: %s parameters%s, in %s", type(base).__name__, f"{total:,}", part, train.precision)
-    return origin, chain
 
 
 def check_targets(job: Prepared) -> None:

@@ -99,6 +99,8 @@ def choose_batching(config: Config, chain: TokenChain, shape: Batching, target: 
     def of_size(size: int) -> Batching:
         return replace(shape, micro_batch_size=size)
 
+    if chain.takes_one_row:
+        return of_size(1)
     replicas = config.parallel.replicas
     depth = target.ranks // replicas
     rows = math.ceil(train.batch_size / replicas)

@@ -38,7 +38,7 @@ def test_replies_and_their_ends_are_the_only_targets(tmp_path, template, message
     ("messages", "problem"),
     [
         ([{"speaker": "human", "content": "a"}], "role is None"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "part of type 'image_url'"),
+        ([{"role": "user", "content": [{"type": "video_url"}]}], "part of type 'video_url'"),
         ([{"role": "function_call", "content": "f(1)"}], "a tool call must be a JSON object"),
         (chat("cut \ud83d", "b"), "surrogate"),
         (chat(*"ab" * 1001), "may have 2,000 messages"),

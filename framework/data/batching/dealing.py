@@ -11,6 +11,7 @@ from framework.data.batching.mixing import Mix
 from framework.data.batching.packing import Packed, pack
 from framework.data.batching.steps import Batching, Dealt, unpacked
 from framework.data.corpus import Corpus
+from framework.data.images.inputs import ImageInputs
 from framework.data.rows import Rows
 from framework.data.sections import SourceSection
 
@@ -27,23 +28,28 @@ class Deal:
     shape: Batching
 
 
-def deal(corpus: Corpus, shape: Batching, packed_to: int | None, seed: int | None) -> Deal:
+def deal(
+    corpus: Corpus, shape: Batching, packed_to: int | None, seed: int | None, images: ImageInputs | None = None
+) -> Deal:
     """Deals out a corpus, whose unpacked rows have `shape`. To pack them, give data.seq_len as `packed_to`.
 
-    `seed` shuffles the training documents before they are packed.
+    `seed` shuffles the training documents before they are packed. A corpus with images needs `images`.
     """
     size = corpus.train.group_size
     length = packed_to and packed_to * size  # so that any group fits in one row
     packed: list[Packed] = []
+    heaviest: list[tuple[float, Any]] = []  # of each part, the most image work in one of its rows, and that row
 
     def dealt(rows: Rows, section: SourceSection | None, seed: int | None = None) -> Dealt:
         own, first = (section.of(rows), section.start) if section else (rows, 0)
-        if not length:
-            return unpacked(own, first)
-        packed.append(pack(own, length, seed, first))
-        if rows is corpus.train and len(own):  # a plan may have no data
-            log.info("%s%s", f"{section.name}: " if section else "", packed[-1].description)
-        return packed[-1]
+        part = pack(own, length, seed, first) if length else unpacked(own, first)
+        if isinstance(part, Packed):
+            packed.append(part)
+            if rows is corpus.train and len(own):  # a plan may have no data
+                log.info("%s%s", f"{section.name}: " if section else "", part.description)
+        if images and len(part):
+            heaviest.append(_heaviest(own, part))
+        return part
 
     rows: Dealt | Mix
     if corpus.shares:
@@ -58,7 +64,17 @@ def deal(corpus: Corpus, shape: Batching, packed_to: int | None, seed: int | Non
     if length:
         documents = max(size, *(each.most_documents for each in packed))
         shape = replace(shape, length=length, documents=documents, longest=shape.length, group_size=1)
+    if images:
+        shape = shape.with_images(images, max(heaviest, key=lambda pair: pair[0])[1])
     return Deal(rows, _Chained(list(by_source.values())), by_source, shape)
+
+
+def _heaviest(rows: Rows, dealt: Dealt) -> tuple[float, Any]:
+    """Returns the most image work in a dealt row, and the documents of that row."""
+    work = (rows.image_work * rows.learned).reshape(-1, rows.group_size).sum(1)
+    work = dealt.sums(work) if isinstance(dealt, Packed) else work
+    row = dealt[int(work.argmax())]
+    return float(work.max()), row if isinstance(row, list) else [row]
 
 
 class _Chained(Sequence[Any]):

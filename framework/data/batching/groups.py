@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.data.rows import Rows
+from framework.data.rows import RowImages, Rows, images_of
 
 
 class Member(NamedTuple):
@@ -18,6 +18,7 @@ class Member(NamedTuple):
     labels: np.ndarray
     number: int  # among the rows of its data set
     label: int | None  # its verdict or class
+    images: RowImages | None = None
 
 
 class Groups(Sequence[list[Member]]):
@@ -38,4 +39,5 @@ class Groups(Sequence[list[Member]]):
 
     def _member(self, number: int) -> Member:
         row, labels = self._rows[number], self._rows.labels
-        return Member(row.input_ids, row.labels, self._first + number, None if labels is None else int(labels[number]))
+        label = None if labels is None else int(labels[number])
+        return Member(row.input_ids, row.labels, self._first + number, label, images_of(row))

@@ -48,6 +48,10 @@ class Packed(Sequence[list[Row]]):
     def __len__(self) -> int:
         return len(self._starts) - 1
 
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Adds up, for each packed row, a value that each document or group has."""
+        return np.add.reduceat(values[self._documents], self._starts[:-1]) if len(self) else values[:0]
+
     def __getitem__(self, index: Any) -> Any:
         start, stop = self._starts[index], self._starts[index + 1]
         packed: list[Any] = [self._rows[int(document)] for document in self._documents[start:stop]]

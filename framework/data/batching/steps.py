@@ -1,14 +1,16 @@
 """Shuffles rows, groups them into optimizer steps, and pads each step's rows into micro-batches."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from framework.data.batching.groups import Groups, Member
 from framework.data.batching.mixing import Mix, passes_over
+from framework.data.images.inputs import ImageInputs
 from framework.data.rows import Row, Rows
 from framework.model.batch import IGNORE, Limits, MicroBatch, Sequences
 from framework.objectives.config import TEXT
@@ -49,6 +51,8 @@ class Batching:
     documents: int | None = None  # the most in a row, if rows are packed
     longest: int | None = None  # the length of the longest document, if rows are packed
     group_size: int = 1  # how many rows each one that the sizes count takes: 2 for pairs, unless they are packed
+    images: ImageInputs | None = field(default=None, repr=False, compare=False)  # if the data has any
+    most_images: MicroBatch | None = field(default=None, repr=False, compare=False)  # for `Limits.with_images`
 
     @property
     def rows(self) -> int:
@@ -61,7 +65,14 @@ class Batching:
         size = min(self.micro_batch_size, self.batch_size)
         # A row's padding goes to attention as documents too.
         documents = self.documents and self.documents + 1
-        return Limits(math.ceil(self.batch_size / size), size * self.group_size, self.length, documents, self.longest)
+        sizes = math.ceil(self.batch_size / size), size * self.group_size, self.length, documents, self.longest
+        return Limits(*sizes, with_images=self.most_images)
+
+    def with_images(self, images: ImageInputs, heaviest: Sequence[Document]) -> "Batching":
+        """Returns a batching that adds rows' images. `heaviest` is the dealt row whose images are the most work."""
+        alone = replace(self, batch_size=1, micro_batch_size=1)
+        (rows,) = alone._micro_batches([heaviest])
+        return replace(self, images=images, most_images=images.added_to(alone._padded(rows), rows))
 
     def steps(self, rows: Dealt | Mix, count: int, seed: int | None = None, start: int = 0) -> Iterator[Step]:
         """Yields the steps that cover rows `start` up to `count`, which are numbered on through all epochs.
@@ -69,6 +80,15 @@ class Batching:
         With a seed, each epoch has its own shuffle. A resumed run passes the number of rows so far as `start`.
         A group counts as one row.
         """
+        dealt = map(self._micro_batches, self._taken(rows, count, seed, start))
+        if self.images is None:
+            return (_step(each, list(map(self._padded, each))) for each in dealt)
+        dealt, early = itertools.tee(dealt)
+        batches = self.images.ahead([(self._padded(own), own) for own in each] for each in early)
+        return map(_step, dealt, batches)
+
+    def _taken(self, rows: Dealt | Mix, count: int, seed: int | None, start: int) -> Iterator[list[Sequence[Document]]]:
+        """Yields what each step takes."""
         rows = unpacked(rows) if isinstance(rows, Rows) else rows
         if isinstance(rows, Mix):
             drawn = rows.drawn(seed, start)
@@ -80,10 +100,11 @@ class Batching:
                 row = [row] if row.has_targets else []  # an empty one still counts towards the step
             taken.append(row)
             if len(taken) == self.batch_size or number == count - 1:
-                yield self._step(taken)
+                yield taken
                 taken = []
 
-    def _step(self, taken: list[Sequence[Document]]) -> Step:
+    def _micro_batches(self, taken: list[Sequence[Document]]) -> list[list[Sequence[Document]]]:
+        """Returns the rows of each of a step's micro-batches."""
         # A group's sequences each get a row, unless they are packed.
         groups = [[each] if self.documents else [[document] for document in each] for each in taken if each]
         assert all(len(group) == self.group_size for group in groups), "group_size must be that of the rows"
@@ -91,9 +112,7 @@ class Batching:
         groups.sort(key=lambda group: max(map(_length, group)), reverse=True)
         rows: list[Sequence[Document]] = [row for group in groups for row in group]
         size = self.micro_batch_size * self.group_size
-        batches = [self._padded(rows[start : start + size]) for start in range(0, len(rows), size)]
-        lengths = [len(document.input_ids) for row in rows for document in row]
-        return Step(batches, sum(lengths), sum(length**2 for length in lengths))
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def _padded(self, rows: list[Sequence[Document]]) -> MicroBatch:
         """Pads rows on the right into one micro-batch."""
@@ -123,6 +142,11 @@ class Batching:
         packed = torch.from_numpy(positions) if self.documents else None
         tokens = torch.tensor(input_ids), torch.tensor(labels), torch.tensor(is_real)
         return MicroBatch(*tokens, packed, self.longest, sequences=_sequences(rows, is_real))
+
+
+def _step(rows: list[list[Sequence[Document]]], batches: list[MicroBatch]) -> Step:
+    lengths = [len(document.input_ids) for own in rows for row in own for document in row]
+    return Step(batches, sum(lengths), sum(length**2 for length in lengths))
 
 
 def _sequences(rows: list[Sequence[Document]], is_real: np.ndarray) -> Sequences | None:

@@ -3,13 +3,28 @@
 import json
 from typing import Any
 
-from framework.data.reading.fields import Meaning, meaning_of
+from framework.data.reading.fields import ONLY_TEXT_AND_IMAGES, Meaning, meaning_of
 from framework.data.reading.values import is_blank
 from framework.errors import HeadraceError, require
 
 _TEXT = ("text", "input_text", "output_text")
+_IMAGE = ("image", "image_url", "input_image")
 _THOUGHT = ("reasoning", "thinking")
 _TEXT_KEYS = ("text", "value", "content")
+_MEDIA_KEYS = (
+    "url",
+    "path",
+    "source",
+    "data",
+    "value",
+    "content",
+    "mimeType",
+    "detail",
+    "index",
+    "image_url",
+    "base64",
+    "bytes",
+)
 
 
 def content_of(content: Any, is_result: bool) -> str | list[str]:
@@ -39,15 +54,31 @@ def split_parts(parts: list[Any]) -> tuple[list[Any], list[str], list[Any]]:
     return others, thoughts, calls
 
 
+def is_image(part: Any) -> bool:
+    """Returns whether a part is an image, or the place of one."""
+    return _kind(part) in _IMAGE and _is_media(part)
+
+
+def text_in(part: Any) -> str | None:
+    """Returns the text of a part that has nothing else, and None for any other part."""
+    if isinstance(part, str):
+        return part
+    is_plain = isinstance(part, dict) and not any(meaning_of(key) and not is_blank(part[key]) for key in part)
+    return _text(part) if is_plain else None
+
+
 def _required_text(part: Any) -> str:
     text = _text(part)
     if text is None:
         require(_kind(part) not in _TEXT, "a message has a part of type 'text' with no string under `text` or `value`")
         kind = _kind(part) if isinstance(part, dict) else part
-        raise HeadraceError(f"a message has a part of type {kind!r:.40}, but only text can be trained on")
+        raise HeadraceError(f"a message has a part of type {kind!r:.40}, but {ONLY_TEXT_AND_IMAGES}")
     for key, value in part.items():
         is_media = meaning_of(key) == Meaning.MEDIA and not is_blank(value)
-        require(not is_media, f"a message has a part with {key!r}, but only text can be trained on")
+        require(
+            not is_media,
+            f"a message has a part of text with {key!r}. An image needs a part of its own, of type 'image'",
+        )
     return text
 
 
@@ -64,8 +95,8 @@ def _is_media(part: Any) -> bool:
     if not isinstance(kind, str) or meaning_of(kind) != Meaning.MEDIA:
         return False
     # A search's result may say `"type": "video"` too, but it then has other keys, such as a title.
-    keys = {key for key, value in part.items() if value is not None}
-    return keys <= {"type", kind, "url", "path", "source", "data", "value", "content", "mimeType", "detail", "index"}
+    keys = {key for key, value in part.items() if value not in (None, "")}
+    return keys <= {"type", kind, *_MEDIA_KEYS}
 
 
 def _kind(part: Any) -> Any:

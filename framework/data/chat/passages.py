@@ -15,11 +15,13 @@ import re
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
+from framework.data.chat.images import PLACE
 from framework.data.chat.messages import REASONING, Chat, Message
 from framework.data.chat.template import ChatTemplate, Options
 
 # Templates split contents at these tags, or look for them at a content's ends, so markers stay inside them.
-_CONTROL = re.compile(r"(</?(?:\w+:)?think>|</?tool_response>|\[/?THINK\]|/(?:no_?)?think\b)")
+# They stay clear of an image's place too, which must not gain a part of text beside it.
+_CONTROL = re.compile(rf"(</?(?:\w+:)?think>|</?tool_response>|\[/?THINK\]|/(?:no_?)?think\b|{PLACE})")
 _END_OF_THOUGHT = re.compile(r"</(?:\w+:)?think>|\[/THINK\]")
 _TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
 

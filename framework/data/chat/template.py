@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from framework.data.chat.images import PLACE, as_parts
 from framework.data.chat.messages import Message
 from framework.errors import HeadraceError, first_line, require
 
@@ -56,6 +57,9 @@ class ChatTemplate:
         self, messages: list[Message], tools: Any = None, prompt: bool = False, options: Options | None = None
     ) -> str:
         """Renders messages to text. With `prompt`, the text ends with the generation prompt."""
+        messages = [
+            each | {"content": as_parts(each["content"])} if PLACE in each["content"] else each for each in messages
+        ]
         if self._roles_with_parts:
             messages = list(map(self._with_parts, messages))
         try:

@@ -16,6 +16,7 @@ from framework.data.reading.values import is_blank
 from framework.errors import HeadraceError, first_line, require
 
 _BATCH_ROWS = 32
+_IMAGE_KEYS = ("image", "bytes")  # in a message's part
 _MOST_BYTES_PER_CHARACTER = 8  # a token id counts as one
 
 
@@ -93,7 +94,10 @@ def _records(name: str, batches: Iterator[Any], columns: Columns) -> Iterator[Re
                 yield batch
                 continue
             plain = {field.name: _converter(field.type) for field in batch.schema}
-            mapped = columns.find(plain).values()
+            found = columns.find(plain)
+            mapped = found.values()
+            if "images" in found:
+                plain[found["images"]] = _converter(batch.schema.field(found["images"]).type, keeps_bytes=True)
             plain |= {key: _presence for key in plain if meaning_of(folded(key)) == Meaning.MEDIA and key not in mapped}
             for row in batch.to_pylist():
                 where = f"{name}, row {number}"
@@ -117,22 +121,25 @@ def _check_sizes(name: str, metadata: Any, used: list[str]) -> None:
         first += group.num_rows
 
 
-def _converter(kind: Any) -> Callable[[Any], Any]:
-    """Makes a function that turns the values of an Arrow type into those that JSON would have given."""
+def _converter(kind: Any, keeps_bytes: bool = False) -> Callable[[Any], Any]:
+    """Makes a function that turns the values of an Arrow type into those that JSON would have given.
+
+    Bytes are taken for text, unless they are an image's.
+    """
     types = pyarrow.types
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda text: text and json.loads(text)
     if types.is_struct(kind):
         # It has the keys of all the rows, so a null means that this row lacks the key.
-        inner = {field.name: _converter(field.type) for field in kind}
+        inner = {field.name: _converter(field.type, keeps_bytes or field.name in _IMAGE_KEYS) for field in kind}
         return lambda row: row and {key: inner[key](value) for key, value in row.items() if value is not None}
     if types.is_map(kind):
         item = _converter(kind.item_type)
         return lambda pairs: None if pairs is None else {str(key): item(value) for key, value in pairs}
     if types.is_nested(kind) and hasattr(kind, "value_type"):
-        item, is_numbers = _converter(kind.value_type), types.is_integer(kind.value_type)
+        item, is_numbers = _converter(kind.value_type, keeps_bytes), types.is_integer(kind.value_type)
         return lambda values: values if is_numbers or values is None else list(map(item, values))
-    return _scalar
+    return (lambda value: value if isinstance(value, bytes) else _scalar(value)) if keeps_bytes else _scalar
 
 
 def _presence(value: Any) -> Any:

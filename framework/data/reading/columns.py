@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from framework.data.reading.fields import Meaning, meaning_of, preference_problem, verdict
+from framework.data.reading.fields import WHERE_IMAGES_GO, Meaning, holds_media, meaning_of, preference_problem, verdict
 from framework.data.reading.shapes import (
     ALPACA,
     COMPLETION,
@@ -76,15 +76,21 @@ class Columns:
         """Turns a row into an example. Raises if it has no known shape, or a field that cannot be honoured."""
         found = self.find(row)
         fields = {field: row[name] for field, name in found.items() if row[name] is not None}
+        if "images" in fields and not self._holds_images(fields["images"]):
+            del fields["images"]
         filled = any(value is not None for value in row.values())
         shape = self.shape_of(fields) or self.shape_of(found) or (None if filled else TEXT)
         if shape == IMPLICIT_PAIR:
             shape = self.shape_of(found)  # a prompt that is null is missing, and not implicit
         if shape is None:
             raise self.unknown(where, list(row))
+        if "images" in fields and "images" in self.mapping and "images" not in shape.takes:
+            raise HeadraceError(
+                f"{where}: {found['images']!r} holds images, but the row is {shape.name}. {WHERE_IMAGES_GO}"
+            )
         used = {key: fields[key] for key in shape.needs + shape.takes if key in fields}
         names = {found[key] for key in used}
-        example = Example(where, shape, used, size)
+        example = Example(where, shape, used, size, images_field=found["images"] if "images" in used else None)
         if len(names) == len(row):
             return example
         others = {name: value for name, value in row.items() if name not in names and not self.ignores(name)}
@@ -110,6 +116,9 @@ class Columns:
             f"Other names can be given, as in data.columns.{hint}.{_advice(others)}"
         )
 
+    def _holds_images(self, value: Any) -> bool:
+        return not is_blank(value) if "images" in self.mapping else holds_media(value)
+
     def _fits(self, names: list[str]) -> bool:
         return self.shape_of(self.find(names)) is not None
 
@@ -120,6 +129,7 @@ class Columns:
             fields[folded(name)].append(field)
         own = (field for shape in SHAPES if shape.kind == self.kind for field in shape.needs + shape.takes)
         usual = {field: field for field in own}
+        usual["image"] = "images"
         if self.kind == kinds.VERDICTS:
             usual |= dict.fromkeys(_VERDICTS, "label")
         free = {name: [field] for name, field in usual.items() if field not in self.mapping and not self.ignores(name)}

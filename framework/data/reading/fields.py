@@ -31,6 +31,13 @@ class Meaning(enum.Enum):
     TEMPLATE = r"chat_template"
 
 
+ONLY_TEXT_AND_IMAGES = "only text and images can be trained on"
+WHERE_IMAGES_GO = (
+    "Images are read from a message's parts, and from a field `images` (or the one that data.columns.images names) "
+    "beside a chat or a prompt and its completion."
+)
+
+_NOT_TRAINED = {"video": "video|frames", "sound": "audio|speech|wav|input_features|input_values"}
 _BAD_LABELS = ("-1", "-1.0", "bad", "rejected", "undesirable")
 _GOOD_LABELS = ("good", "chosen", "desirable")
 _FLAGS = ("chosen", "rejected")  # they hold a reply, or say which of the two the row's own is
@@ -43,14 +50,20 @@ def meaning_of(name: str) -> Meaning | None:
     return next((meaning for meaning in Meaning if re.fullmatch(meaning.value, name)), None)
 
 
-def check_media(name: str, value: Any) -> None:
-    """Refuses a field that holds images, sound or video. A count, a flag or a description passes."""
+def holds_media(value: Any) -> bool:
+    """Tells whether a field with such a name holds images, sound or video, and not a count, a flag or a description."""
     is_count = isinstance(value, int | float) or truth_of(value) is not None  # or a flag, as in "video": false
     is_prose = isinstance(value, str) and " " in value.strip() and not _FILE.search(value)
-    require(
-        is_count or is_prose or is_blank(value),
-        f"{name!r} holds images, sound or video, but only text can be trained on, and the text would lack them.",
-    )
+    return not (is_count or is_prose or is_blank(value))
+
+
+def check_media(name: str, value: Any) -> None:
+    """Refuses a field that holds sound or video, or images where they are not read."""
+    if not holds_media(value):
+        return
+    for medium, pattern in _NOT_TRAINED.items():
+        require(not re.search(pattern, name.lower()), f"{name!r} holds {medium}, but {ONLY_TEXT_AND_IMAGES}.")
+    raise HeadraceError(f"{name!r} holds images or other media, which the text would lack. {WHERE_IMAGES_GO}")
 
 
 def verdict(name: str, key: str, value: Any, used: Mapping[str, Any], names: Collection[str]) -> bool | None:

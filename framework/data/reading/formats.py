@@ -6,7 +6,9 @@ file types cannot know that a line is a header of Headrace's fields.
 """
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from framework.data.config import DataConfig
 from framework.data.pieces import pieces
@@ -29,7 +31,14 @@ from framework.data.tally import Tally
 from framework.errors import HeadraceError, require, require_extra
 from framework.objectives.config import TEXT
 
-Item = Record | Example | Aside | UnreadColumns
+
+class _Folder(NamedTuple):
+    """The folder of the file whose rows follow."""
+
+    path: str
+
+
+Item = Record | Example | Aside | UnreadColumns | _Folder
 
 
 def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) -> Iterator[Example]:
@@ -38,9 +47,12 @@ def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) 
     Only the source's slice is read, unless it `has_plain_text`.
     """
     columns = Columns(config.columns, config.ignore, tally.kind)
-    unseen = dict(config.columns)
+    unseen, folder = dict(config.columns), ""
     is_whole = source.part.takes_all or has_plain_text(source, config, tally.kind)
     for item in (_items if is_whole else _sliced_items)(source, config, columns, seen):
+        if isinstance(item, _Folder):
+            folder = item.path
+            continue
         if isinstance(item, Aside):
             tally.asides.setdefault(item.text, item.where)
             tally.has_losses |= item.is_loss
@@ -51,7 +63,7 @@ def read_examples(source: Source, config: DataConfig, seen: Seen, tally: Tally) 
         if isinstance(item, Record):
             for field in columns.find(item.fields) if unseen else ():
                 unseen.pop(field, None)
-            item = columns.example(*item)
+            item = columns.example(*item)._replace(folder=folder)
         elif tally.kind != TEXT:
             raise HeadraceError(
                 f"{item.where} is plain text, but the objective reads rows of {tally.kind}, from JSON or a table with "
@@ -109,6 +121,7 @@ def _items(source: Source, config: DataConfig, columns: Columns, seen: Seen) -> 
         def seen_here(share: float, start: int = start, size: int = size) -> None:
             seen((start + share * size) / total)
 
+        yield _Folder(os.path.dirname(name))
         yield from _file(name, config, columns, seen_here)
 
 

@@ -7,7 +7,7 @@ from framework.objectives import config as kinds
 
 MASKS = ("attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 OPTIONS = ("enable_thinking", "reasoning_effort", "documents")  # of a chat template, in fields of their own
-_CHAT = ("system", "tools", "functions", "chat_template_kwargs", *OPTIONS)
+_CHAT = ("system", "tools", "functions", "chat_template_kwargs", *OPTIONS, "images")
 SIDES = ("chosen", "rejected")
 
 
@@ -74,6 +74,8 @@ class Example(NamedTuple):
     left_out: tuple[str, ...] = ()  # fields that look like a part of the prompt, and are not used
     unused: tuple[str, ...] = ()  # the other fields that are not used
     dropped_by: str | None = None  # a label or a weight that says not to learn the row
+    folder: str = ""  # of its file, where the paths of its images start
+    images_field: str | None = None  # what the data calls `images`, if the row has that
 
 
 @lru_cache(1024)

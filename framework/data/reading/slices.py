@@ -28,10 +28,15 @@ class Slice:
     def takes_all(self) -> bool:
         return self == Slice()
 
+    @property
+    def needs_count(self) -> bool:
+        """Whether its bounds depend on how many rows there are."""
+        return any(bound.endswith("%") or bound.startswith("-") for bound in (self.start, self.stop))
+
     def bounds(self, count: Callable[[], int]) -> tuple[int, int | None]:
         """Returns the first row and the one past the last, or None for the end. `count` is called only if needed."""
         written = (self.start, self.stop)
-        total = count() if any(bound.endswith("%") or bound.startswith("-") for bound in written) else 0
+        total = count() if self.needs_count else 0
         start, stop = (_row(bound, total) if bound else None for bound in written)
         start = start or 0
         if self.max_rows is not None and (stop is None or stop > start + self.max_rows):

@@ -40,6 +40,7 @@ OTHER_SUFFIXES = (
 )
 
 DATA_SUFFIXES = (".txt", ".text", ".md", *JSON_SUFFIXES, *TABLE_SUFFIXES, *COLUMNAR_SUFFIXES)
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|eval|dev)(?![a-z])", re.IGNORECASE)
 _HASHED_BYTES = 64 << 20
@@ -139,7 +140,8 @@ def _matching(name: str, pattern: str, any_suffix: bool) -> Source:
     require(files, kinds)
     for file in files:
         require(stat.S_ISREG(_status(file).st_mode), f"{file} is not a regular file")
-    if others := sorted(set(matches) - set(files)):
+    # Images are not left out, since rows name them.
+    if others := sorted(path for path in set(matches) - set(files) if suffix_of(path) not in _IMAGE_SUFFIXES):
         some = count_of(len(others), "file of another kind is left out:", "files of other kinds are left out, such as")
         log.warning("%s: %s %r", name, some, others[0])
     shared = len(os.path.commonpath(files))
