@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from framework.data.rows import IGNORE, Row
+from framework.data.rows import IGNORE, Row, StoredImage, images_of
 from framework.report.printable import printable
+from framework.sizes import count_of
 
 _RUN_CHARACTERS = 600  # of a longer run of context or targets, only the ends are shown
 _RUNS = 24  # the most that are shown of a row
@@ -23,9 +24,14 @@ def describe_row(row: Row, tokenizer: Any) -> Iterator[Text]:
     is_target = row.labels != IGNORE
     is_target[:1] = False  # nothing comes before the first token to predict it
     changes = np.flatnonzero(np.diff(is_target)) + 1  # where context turns into targets, or back
-    edges = [0, *changes, len(is_target)] if len(is_target) else []
+    images = {image.start: image for image in own.images} if (own := images_of(row)) else {}
+    of_images = [edge for image in images.values() for edge in (image.start, image.stop)]
+    edges = sorted({0, *changes, *of_images, len(is_target)})
     runs = list(itertools.pairwise(edges))
     for start, stop in runs[:_RUNS]:
+        if start in images:
+            yield Text(printable(f"  image > {_describe_image(images[start])}"), "cyan")
+            continue
         ids = (row.labels if is_target[start] else row.input_ids)[start:stop].tolist()
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False) if tokenizer else " ".join(map(str, ids))
         # The mark is in the margin, where no text of the row can imitate it.
@@ -51,6 +57,11 @@ def describe_lengths(lengths: np.ndarray) -> Iterator[str]:
         high = min(low + width - 1, most)
         bar = "#" * math.ceil(_BAR * count / counts.max())
         yield f"  {low:>7,} to {high:>7,} {count:>9,} {bar}".rstrip()
+
+
+def _describe_image(image: StoredImage) -> str:
+    tokens = count_of(image.stop - image.start, "token", "tokens")
+    return f"{image.path or 'embedded'}, {image.width:,} x {image.height:,} pixels: {tokens}"
 
 
 def _shortened(text: str) -> list[str | int]:
