@@ -86,7 +86,8 @@ class Timeline:
 
 
 def _delay(action: Action) -> Delay | None:
-    if action.kind in (Kind.SEND, Kind.RECEIVE):
+    # The second half of a split backward pass does all of the first half's work again, so that is no progress.
+    if action.kind in (Kind.SEND, Kind.RECEIVE, Kind.BACKWARD_INPUT):
         return Delay.PIPELINE
     if action.kind is Kind.READ:
         return Delay.DISK
