@@ -14,6 +14,7 @@ from framework.plan.ownership import Owners
 from framework.plan.passes.checker import check
 from framework.plan.passes.decoding import with_decoding
 from framework.plan.passes.expand import Expansion
+from framework.plan.passes.pacing import with_paced_updates
 from framework.plan.passes.slots import assign_slots, size_of
 from framework.plan.passes.spilling import fewest_to_spill, spillable, with_reads
 from framework.plan.passes.splitting import with_weights_turns
@@ -100,6 +101,7 @@ class Planner:
     early: bool = False
     rounds: int = 1  # of a step
     trains: bool = True  # if not, the training program is that of an evaluation too
+    paces_updates: bool = False  # whether each CPU update waits until shortly before it is needed
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "profile", self.profile.sharded(self.owners))
@@ -208,16 +210,16 @@ class Planner:
 
     def plans(self, placements: Sequence[Placement]) -> list[Plan]:
         """Builds a plan for every rank from a placement for each position, and proves the programs sound."""
-        plans = []
-        for rank in self.owners.ranks:
-            placement = placements[rank // self.owners.replicas]
-            training = _with_waits(self._laid_out(rank, placement, training=True))
-            evaluation = _with_waits(self._laid_out(rank, placement, training=False))
-            footprint = self._footprint(training, slot_offsets(evaluation)[-1])
-            plans.append(Plan(training, evaluation, footprint))
+        plans = [self.plan(rank, placements[rank // self.owners.replicas]) for rank in self.owners.ranks]
         check([plan.training for plan in plans], self.profile)
         check([plan.evaluation for plan in plans], self.profile)
         return plans
+
+    def plan(self, rank: int, placement: Placement) -> Plan:
+        """Builds one rank's plan, which only `plans` checks."""
+        training = _with_waits(self._laid_out(rank, placement, training=True))
+        evaluation = _with_waits(self._laid_out(rank, placement, training=False))
+        return Plan(training, evaluation, self._footprint(training, slot_offsets(evaluation)[-1]))
 
     def _laid_out(self, rank: int, placement: Placement, training: bool) -> Program:
         """Builds the rank's program with its actions and slots, but with no waits yet."""
@@ -229,7 +231,10 @@ class Planner:
         turns = with_weights_turns(turns, self.profile, placement)
         in_rounds, fills_bubbles = self.rounds > 1, self.schedule.fills_bubbles
         expansion = Expansion(self.profile, self.owners, rank, turns, placement, training, in_rounds, fills_bubbles)
-        listed = with_decoding(expansion.by_turn(), self.profile, placement)
+        listed = expansion.by_turn()
+        if training and self.paces_updates and placement.lookahead:
+            listed = with_paced_updates(listed, self.profile, rank // self.owners.replicas / self.owners.depth)
+        listed = with_decoding(listed, self.profile, placement)
         actions, slots, slot_of = assign_slots(listed, self.profile)
         program = Program(rank, placement, tuple(actions), tuple(slots), slot_of, self.micro_batches)
         return with_reads(program, self.profile, placement.on_disk)

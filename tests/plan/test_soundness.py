@@ -39,6 +39,7 @@ def planners(draw, most_ranks=64):
         config = ScheduleConfig(schedule)  # with no room for state, which spreads the stem
         spread = choose_owners(profile, config, depth, ranks // depth, micro_batches, state_room=0)
         planner = replace(planner, owners=spread)
+    planner = replace(planner, paces_updates=planner.schedule.fills_bubbles and random.random() < 0.5)
     return replace(planner, early=random.random() < 0.5, rounds=random.choice([1, 1, 3])), random
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 import pytest
 
 from framework.plan.fixed import prefetch
+from framework.plan.ownership import Owners
 from framework.plan.passes.balance import choose_owners
 from framework.plan.passes.checker import ProgramError, check
 from framework.plan.placement import Placement
+from framework.plan.planner import Planner
 from framework.plan.program import Kind
-from framework.plan.schedules import ScheduleConfig
+from framework.plan.schedules import SCHEDULES, ScheduleConfig
 from tests.plan.models import planner_of, plans_of, profile_of, with_frozen_bases
 from tests.plan.test_layouts import step_of
 
@@ -34,6 +36,14 @@ def test_the_split_takes_the_weights_gradients_out_of_the_first_wait():
     """The first gradient crosses three other positions, and a block's weights take a second."""
     whole, split = (max(t.seconds for t in step_of(planner_in_turn(name))) for name in ("looped", "zero_bubble"))
     assert whole - split == pytest.approx(3, abs=0.01)
+
+
+def test_work_that_a_split_repeats_does_not_count_as_busy():
+    whole, split = (
+        [timeline.seconds - sum(timeline.lost().values()) for timeline in step_of(planner_in_turn(name))]
+        for name in ("looped", "zero_bubble")
+    )
+    assert split == pytest.approx(whole, abs=0.01)
 
 
 def test_what_waits_for_the_second_half_is_planned():
@@ -63,22 +73,29 @@ def test_a_lost_second_half_is_caught():
 
 
 def test_the_checker_misses_no_lost_wait():
-    planner = planner_of(profile_of(4), 2, 2, "zero_bubble", owners=[0, 0, 1, 0, 1, 0])
-    plans = plans_of(planner, lambda request: iter([Placement(offloaded=frozenset(request.blocks), lookahead=2)]))
-    first, second = (plan.training for plan in plans)
-    assert any(halves(plans))
-    for at, action in enumerate(second.actions):
-        for lost in action.waits:
-            without = replace(action, waits=tuple(wait for wait in action.waits if wait != lost))
-            broken = replace(second, actions=(*second.actions[:at], without, *second.actions[at + 1 :]))
-            with pytest.raises(ProgramError, match="races"):
-                check([first, broken], planner.profile)
+    """The programs have all that zero_bubble adds: split passes, a spread stem, a late scatter and paced updates."""
+    owners = Owners(((1, 2), (0,), (1,), (2,), (0,), (1,), (1, 2)))
+    planner = Planner(profile_of(5), owners, 2, SCHEDULES["zero_bubble"], paces_updates=True)
+    alone = replace(planner, owners=Owners.of([0, 0, 1, 0, 1, 0, 0]))  # where a rank without the stem splits
+    kinds = set()
+    for each in (planner, alone):
+        plans = plans_of(each, lambda request: iter([Placement(offloaded=frozenset(request.blocks), lookahead=2)]))
+        programs = [plan.training for plan in plans]
+        for rank, program in enumerate(programs):
+            for at, action in enumerate(program.actions):
+                for lost in action.waits:
+                    without = replace(action, waits=tuple(wait for wait in action.waits if wait != lost))
+                    broken = replace(program, actions=(*program.actions[:at], without, *program.actions[at + 1 :]))
+                    with pytest.raises(ProgramError, match="races"):
+                        check([broken, *programs[:rank], *programs[rank + 1 :]], each.profile)
+                    kinds.add((action.kind, program.actions[lost].kind))
+    assert {(Kind.SCATTER, Kind.SEND), (Kind.UPDATE, Kind.SEND), (Kind.SEND, Kind.BACKWARD_INPUT)} <= kinds
 
 
 @pytest.mark.parametrize(("depth", "replicas"), [(64, 1), (16, 4)])
 def test_64_ranks_are_sound(depth, replicas):
     planner = planner_of(profile_of(80, tied=True), depth, 4, "zero_bubble", replicas)
-    assert any(halves(plans_of(planner, prefetch)))  # which checks them
+    assert any(halves(plans_of(replace(planner, paces_updates=True), prefetch)))  # which checks them
 
 
 def ends(state_room, tied=False):
