@@ -21,6 +21,7 @@ from framework.plan.profile import Profile, Rates
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.saving import Saving
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
+from framework.plan.tuning import tuned
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
@@ -99,6 +100,7 @@ class Basis:
 
         with blaming_programs(swap=settings.swap, schedule=settings.schedule):
             planner, placements = first_that_fits(planners, place, fits_host)
+            planner, placements = tuned(planner, placements, by_position, settings.swap.name == "auto")
             plans = planner.plans(placements)
         if self.room.host is not None:
             need = sum(self.room.host_need(plan.footprint) for plan in plans)

@@ -30,6 +30,7 @@ from framework.plan.profile import Profile, Rates
 from framework.plan.rounds import require_within_limit, round_sizes
 from framework.plan.simulator import simulate
 from framework.plan.timeline import Timeline
+from framework.plan.tuning import tuned
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
@@ -297,7 +298,9 @@ def _choose_placements(
         room, placement = choose(planner, *earlier, *unchanged)
 
     rooms, placements = zip(*world.gather((room, placement)), strict=True)
-    plans = planner.plans(placements[:: world.replicas])
+    is_searched = settings.swap.name == "auto" and not earlier
+    planner, by_position = tuned(planner, placements[:: world.replicas], rooms[:: world.replicas], is_searched)
+    plans = planner.plans(by_position)
     workspace = profiler.workspace(layers, planner.micro_batches, settings.least_workspace)
     planned = Planned(planner, list(rooms), plans, workspace)
     if earlier and settings.earlier != planned.arrangement:

@@ -15,7 +15,7 @@ from framework.engine.lanes import Lanes
 from framework.ops.streams import Stream
 from framework.plan import policies
 from framework.plan.placement import Placement
-from framework.plan.program import Channel, Kind, Role
+from framework.plan.program import OPTIMIZER, Channel, Kind, Role
 
 _PATIENCE = 30
 
@@ -105,6 +105,8 @@ class Poison:
                 self.perform(lambda: perform(executor, run, action), executor, run, action)
             for buffer in action.frees:
                 executor.memory.slot(run.program, buffer).fill_(255)
+            if action.frees and action.lane == OPTIMIZER:  # which records no event that would cover the filling
+                Stream.in_use(executor.world.device).drain()
             self.after(executor, run, action)
 
         with mock.patch.object(Executor, "run", poisoned_run), mock.patch.object(Executor, "perform", poisoned_perform):
