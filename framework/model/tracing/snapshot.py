@@ -30,7 +30,8 @@ GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ran
 MISSING = object()  # the value of a key that a dict lacks
 
 _ATOMS = (bool, int, float, str, bytes, type(None))
-_MODULE_KEYS = frozenset(vars(nn.Module())) | {"forward", CALL, "__reduce_ex__"}
+# transformers notes that it has hooked a model to collect hidden states. Undoing the note would double the hooks.
+_MODULE_KEYS = frozenset(vars(nn.Module())) | {"forward", CALL, "__reduce_ex__", "_output_capturing_hooks_installed"}
 _DEPTH = 4  # of containers, objects and calls within each other
 _MOST_VISITED = 256  # items of a container. Of a larger one, only the membership is saved
 _MOST_SAVED = 1 << 16  # items of a container or an array. A larger one is taken for data, and is not saved
