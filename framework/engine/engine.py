@@ -33,6 +33,9 @@ from framework.profiling.planning import Planned
 from framework.profiling.settings import Settings
 
 _ROUNDING = 1e-6  # the relative error to allow in a sum of class weights
+_CHANGES_WEIGHT = (
+    "The model changes {} as it runs, as clamping or an embedding's max_norm does, and that would be lost."
+)
 _BEYOND_FP16 = (
     "The model's output is not finite. Some models have activations that are too large for fp16, and need a new run "
     "with train.precision=bf16 or fp32."
@@ -105,9 +108,11 @@ class Engine(StoredModel):
         if expected_targets == 0:
             return no_targets
         scale = self._open_executor().loss_scale = scaling.scale if scaling else 1.0
+        self.chain.take_changed_weights()  # those of profiling, on noise
         recorder = Recorder(self.plan.training) if self.timed else None
         with self._uncounted_on_failure(), self._shards.watching_buffers():
             run = self._run(self.plan.training, batches, scale / expected_targets, lr, recorder)
+            self._refuse_changed_weights(observer)
             if observer:
                 observer.review()
 
@@ -240,6 +245,13 @@ class Engine(StoredModel):
             self._optimizer.close()
             self._shards.close()
             release_memory(self.chain)
+
+    def _refuse_changed_weights(self, observer: StepObserver | None) -> None:
+        """Refuses a step in which the model has changed a weight. An observer does that for all ranks at once."""
+        for name in self.chain.take_changed_weights():
+            cause = _CHANGES_WEIGHT.format(name)
+            require(observer, f"{cause} Freeze it, or turn the clamping off in model.config.")
+            self.chain.refuse(f"{cause} Make the edit between steps, inside `with trainer.weights():`.")
 
     def _totals(self, scores: Sequence[Score], names: Sequence[str]) -> list[float]:
         """This rank's sums of the loss, of the terms that were not foreseen, and of the figures in `names`."""

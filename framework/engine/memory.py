@@ -1,12 +1,12 @@
 """The tensors behind a program's buffers. All memory is allocated here, once."""
 
-import math
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from framework import ops
+from framework.errors import HeadraceError
 from framework.model.batch import Feed
 from framework.model.chain import Chain
 from framework.plan.passes.slots import size_of
@@ -71,9 +71,13 @@ class Memory:
 
     def hidden(self, program: Program, buffer: Buffer, feed: Feed) -> Tensor:
         """Returns a layer's input or its gradient, in the shape that it has for this micro-batch."""
-        shape = self._chain.shape(feed, buffer.owner)
-        dtype = self._chain.structure.inputs[buffer.owner].dtype
-        return self._bytes(program, buffer)[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+        spec, room = self._chain.input_spec(feed, buffer.owner), self._bytes(program, buffer)
+        if spec.nbytes > len(room):
+            raise HeadraceError(
+                f"A micro-batch hands {spec.nbytes:,} bytes to layer {buffer.owner}, but memory is planned for "
+                f"{len(room):,}. It has longer rows, or more images, than the largest that was foreseen."
+            )
+        return room[: spec.nbytes].view(spec.dtype).view(spec.shape)
 
     def _bytes(self, program: Program, buffer: Buffer) -> Tensor:
         return self._on_host[buffer] if buffer in self._on_host else self.slot(program, buffer)

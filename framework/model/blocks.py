@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from framework.model.compiler import Compiled
 from framework.model.router import Routing
-from framework.model.tracing.probe import Traits
 from framework.model.tracing.standins import Side, hidden_state
+from framework.model.tracing.structure import Traits
 from framework.model.transforms.tiling import has_tiles
 from framework.ops.torch_private import own_buffers, unsaved_buffers
 from framework.plan.saving import PARTIAL, Saving
@@ -79,7 +79,7 @@ class BlockRunner:
         `input_only` spares the work of the latter.
         """
         weights = {} if input_only else trainable(block)
-        if not _fits_one_graph(block, traits):
+        if not fits_one_graph(block, traits):
             return self._with_autograd(block, weights, hidden, side, gradients, routing, traits.overwrites_input)
         with torch.no_grad():
             incoming = [gradient.detach() for gradient in gradients]
@@ -117,13 +117,13 @@ def differentiate(
     return None if hidden is None else results[-1], named
 
 
-def _fits_one_graph(block: nn.Module, traits: Traits) -> bool:
+def fits_one_graph(block: nn.Module, traits: Traits) -> bool:
     """Whether the block's recomputation and backward pass can be compiled as one graph.
 
     One graph would give zeros for an unused parameter, cannot write to its inputs, and cannot recompute a tile.
     """
     has_state = any(own_buffers(module).keys() - unsaved_buffers(module) for module in block.modules())
-    if not traits.uses_all_parameters:
+    if not traits.uses_all_parameters or traits.overwrites_weights:
         return False
     return not (traits.random or traits.overwrites_input or has_state or has_tiles(block))
 

@@ -1,10 +1,10 @@
 """Runs one layer of a model at a time. Layer 0 is the stem, the last is the head, and the blocks lie between."""
 
 import contextlib
-import logging
+import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -14,55 +14,51 @@ from torch import Tensor, nn
 from framework.errors import require
 from framework.model.batch import Feed, Limits
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
-from framework.model.bundle import Bundle
-from framework.model.encodings.encoding import Encoding
+from framework.model.layers import LayeredModel
 from framework.model.router import Router, Routing
-from framework.model.tensors import aliases, caches_restored, install, substituted
+from framework.model.tensors import caches_restored, substituted
 from framework.model.tracing.masks import configs_around, without_masks
-from framework.model.tracing.probe import Traits, Trial, layer_holding, probe
+from framework.model.tracing.probe import Trial, probe
 from framework.model.tracing.replay import Replay, graph_without_activations
 from framework.model.tracing.snapshot import Scope
-from framework.model.tracing.standins import Absent, Reached, Side, StandIn, standing_in
+from framework.model.tracing.standins import Absent, Reached, Side, StandIn, as_result, standing_in, with_unread
+from framework.model.tracing.structure import Traits
 from framework.model.transforms.fp8 import WeightCasts
+from framework.model.wiring.packing import Spec
+from framework.model.wiring.passes import TracedPasses
+from framework.model.wiring.runner import WiredLayer, WiredRunner, gradients_of
+from framework.model.wiring.steps import Wiring
 from framework.ops.torch_private import backward_hook_tables, unsaved_buffers
 from framework.plan.saving import Saving
-from framework.store.layout import Layout
-
-log = logging.getLogger(__name__)
 
 Batch = TypeVar("Batch")
 Fed = TypeVar("Fed", bound=Feed)
 
 
-class Chain(ABC, Generic[Batch, Fed]):
+class Chain(LayeredModel, ABC, Generic[Batch, Fed]):
     """A model as a stem, blocks and a head, each of which can run alone.
 
     `tokens.py` and `module.py` add how the model is called, and its head. `tracing/standins.py` explains how the
-    model's own `forward` runs in parts.
+    model's own `forward` runs in parts. In a *wired* chain more than the hidden state passes between layers, and their
+    inputs and outputs are then packed boundaries (`wiring/`).
     """
 
     router: Router | None = None
 
     def __init__(self, model: Any, device: torch.device, compiled: bool, trial: Trial, blocks: Sequence[str]) -> None:
-        self.model = model
-        self.device = device
+        super().__init__(model, device, probe(model, trial, blocks))
         self.compiled = compiled
-        self.structure = probe(model, trial, blocks)
-        self.blocks = [model.get_submodule(name) for name in blocks]
-        self.head = len(self.blocks) + 1
-        self.parameters: dict[str, Tensor] = {name: model.get_parameter(name) for name in self.structure.users}
-        self._encodings: Mapping[str, Encoding] = {}
-        self._muon = False
-        self.bundle(unfused=())
         self.replay = Replay()
         self.casts = WeightCasts()  # of weights to FP8. Whoever runs the passes prepares them
-        self.paused: frozenset[str] = frozenset()  # trainable parameters that get no gradient for now
-        self.overwritten: frozenset[str] = frozenset()  # trained parameters that `forward` writes to
+        self.overwritten = self.structure.overwritten  # parameters that `forward` writes to
+        self._has_changed: dict[str, Tensor] = {}  # for each of those, on the device, so that no pass waits
         self._with_autograd: set[int] = set()  # blocks that `torch.func` cannot differentiate
         self._masking_configs = configs_around(model, blocks[0])
-        self._aliases = aliases(model)
-        self._first_name = {alias: name for name, group in self._aliases.items() for alias in group}
         self._runner = BlockRunner(compiled)
+        self._wired_runner = WiredRunner(compiled and self.wired)
+        self.traced = TracedPasses(model, self.blocks, self.structure, self.replay) if self.wired else None
+        if self.traced and self.traced.traces_head:  # then attention may run outside the blocks' own passes
+            self._masking_configs = []
         # Zeros for the weights outside the blocks, and for those of them that the head does not use.
         self._absent = {
             alias: Absent.like(self.parameters[name], device)
@@ -74,17 +70,18 @@ class Chain(ABC, Generic[Batch, Fed]):
             for name, zeros in self._absent.items()
             if self.head not in self.structure.users[self._first_name[name]]
         }
-        stored = model.state_dict().keys()
-        self._stored_buffers: dict[int, list[str]] = defaultdict(list)
-        for name, _ in model.named_buffers():
-            if name in stored:
-                in_head = name.rpartition(".")[0] in self.structure.in_head
-                self._stored_buffers[self.head if in_head else self._layer_holding(name)].append(name)
         # A rotary table may grow with the longest row so far. Then a rank, or a pass, would see its own history.
         self._caches: dict[int, list[nn.Module]] = defaultdict(list)
         for name, module in model.named_modules():
             if unsaved_buffers(module):
                 self._caches[self._layer_holding(name)].append(module)
+        for layer, name in enumerate(self.structure.blocks, start=1):  # of a block that is called again
+            self._caches[layer] = self._caches[self._layer_holding(name)]
+
+    @property
+    def wired(self) -> bool:
+        """Whether more than one hidden state passes between its layers, or micro-batches may skip blocks."""
+        return self.structure.pattern is not None
 
     @property
     @abstractmethod
@@ -105,11 +102,23 @@ class Chain(ABC, Generic[Batch, Fed]):
 
     @abstractmethod
     def shape(self, feed: Fed, layer: int) -> tuple[int, ...]:
-        """Returns the shape of the layer's input for this micro-batch."""
+        """Returns the shape of the layer's input for this micro-batch, in a plain chain."""
 
     @abstractmethod
     def _call(self, feed: Fed) -> Any:
         """Calls the model's own `forward` on the micro-batch."""
+
+    def input_spec(self, feed: Fed, layer: int) -> Spec:
+        """Returns the shape and the dtype of the layer's input for this micro-batch, and of that input's gradient."""
+        if not self.wired:
+            return Spec(self.shape(feed, layer), self.structure.inputs[layer].dtype)
+        return self.wiring(feed).packings[layer].slot
+
+    def wiring(self, feed: Fed) -> Wiring:
+        """Returns what a wired chain's layers take and give for this micro-batch."""
+        self.sides(feed)
+        assert feed.wiring is not None
+        return feed.wiring
 
     def watch(self, scopes: dict[int, Scope]) -> None:
         """Starts to record and replay the Python state in these scopes, which are given by layer.
@@ -130,83 +139,16 @@ class Chain(ABC, Generic[Batch, Fed]):
         """
         self.replay.effects.refusals.append(message)
 
-    def bundle(self, unfused: Collection[str]) -> None:
-        """Groups the parameters into `self.bundles`.
-
-        `unfused` names those that the user's optimizer updates. They have no moments, and so get bundles of their own.
-        """
-        groups: dict[tuple[Any, ...], dict[str, Tensor]] = defaultdict(dict)
-        for name, parameter in self.parameters.items():
-            supported = parameter.dtype in (torch.float32, torch.bfloat16, torch.float16) or not parameter.requires_grad
-            require(supported, f"{name} is {parameter.dtype}, but only fp32, bf16 and fp16 parameters can be trained")
-            layers = self.structure.users[name]
-            gathered = name in self.structure.gathered
-            fused = name not in unfused
-            packed = name in self._encodings
-            muon = self._muon and self._is_block_matrix(name)
-            groups[layers, gathered, fused, packed, muon, parameter.dtype, parameter.requires_grad][name] = parameter
-        bundles = []
-        for (layers, gathered, fused, packed, muon, *_), members in groups.items():
-            encodings = {name: self._encodings[name] for name in members if packed}
-            bundles.append(Bundle(layers, Layout.of(members), gathered, fused, encodings, muon))
-        self.bundles = sorted(bundles, key=lambda bundle: bundle.layers)
-
-    def pack(self, encodings: Mapping[str, Encoding]) -> None:
-        """Has these frozen parameters stored packed, in bundles of their own. The engine then loads their bytes."""
-        self._encodings = encodings
-        self._bundle_again()
-
-    def use_muon(self) -> None:
-        """Gives the blocks' trained matrices bundles of their own, for Muon to update."""
-        if self._muon:
-            return
-        self._muon = True
-        self._bundle_again()
-        trained = {name: weight.numel() for name, weight in self.parameters.items() if weight.requires_grad}
-        taken = sum(count for name, count in trained.items() if self._is_block_matrix(name))
-        require(taken, "optimizer=muon updates the blocks' matrices, but none is trained. Use optimizer=adamw.")
-        log.info("Muon updates %s parameters, and AdamW %s", f"{taken:,}", f"{sum(trained.values()) - taken:,}")
-
-    def _bundle_again(self) -> None:
-        self.bundle(unfused=[name for bundle in self.bundles if not bundle.fused for name in bundle.layout.names])
-
-    def _is_block_matrix(self, name: str) -> bool:
-        """Whether it is a trained matrix that only blocks use. Fused experts' biases have two dimensions too."""
-        parameter = self.parameters[name]
-        in_blocks = all(0 < layer < self.head for layer in self.structure.users[name])
-        return in_blocks and parameter.requires_grad and parameter.ndim == 2 and not name.endswith("bias")
-
-    def bind(self, tensors: Mapping[str, Tensor]) -> None:
-        """Puts these tensors into the model, as the parameters or buffers of those names."""
-        install(self.model, tensors, self._aliases)
-        self.parameters |= {name: self.model.get_parameter(name) for name in tensors if name in self.parameters}
-
-    def unbind(self, names: Iterable[str]) -> None:
-        """Puts the named parameters back on the meta device, so that the model holds none of their memory."""
-        self.bind({name: torch.empty_like(self.parameters[name], device="meta") for name in names})
-
-    def move_buffers(self, layers: Iterable[int]) -> None:
-        """Moves these layers' buffers to the device.
-
-        Those outside the blocks move on every rank, since the side arguments come from them.
-        """
-        wanted = {0, *layers}
-        buffers = self.model.named_buffers()
-        self.bind({name: buffer.to(self.device) for name, buffer in buffers if self._layer_holding(name) in wanted})
-
-    def trained_by(self, layer: int) -> dict[str, Tensor]:
-        """Returns the parameters that get a gradient from this layer, by name."""
-        layouts = [bundle.layout for bundle in self.bundles if layer in bundle.layers and bundle.layout.trainable]
-        return {name: self.parameters[name] for layout in layouts for name in layout.names if name not in self.paused}
-
-    def stored_buffers(self, layer: int) -> dict[str, Tensor]:
-        """Returns the layer's buffers that belong in a checkpoint. Training may change them."""
-        return {name: self.model.get_buffer(name) for name in self._stored_buffers.get(layer, ())}
+    def take_changed_weights(self) -> list[str]:
+        """Names the trained weights that layers have changed since the last call. Such a change would be lost."""
+        flags, self._has_changed = self._has_changed, {}
+        return [name for name, has_changed in flags.items() if has_changed]
 
     def sides(self, feed: Fed) -> list[Side]:
         """Returns each block's side arguments, such as masks and rotary tables, and keeps them in the feed.
 
-        They come from the inputs alone, so every rank makes its own.
+        They come from the inputs alone, so every rank makes its own. In a wired chain they have marks in place of the
+        tensors that come from other layers.
         """
         if feed.sides is not None:
             return feed.sides
@@ -214,7 +156,7 @@ class Chain(ABC, Generic[Batch, Fed]):
 
         def note(index: int, hidden: Tensor, side: Side) -> Any:
             require(index == len(sides), "The model skipped a block. Turn layer dropout off in its config.")
-            sides.append(side)
+            sides.append(with_unread(side))
             output = self._in_place_of(feed, index, hidden, side)
             if len(sides) == len(self.blocks):
                 raise Reached
@@ -222,15 +164,19 @@ class Chain(ABC, Generic[Batch, Fed]):
 
         absent = self._absent | self._buffer_copies(0)
         with torch.no_grad(), substituted(self.model, absent), self.replay.recording(0) as feed.recordings[0]:
-            self._call_until_reached(feed, note)
+            if self.traced:
+                in_head = [zeros for name, zeros in self._absent.items() if name not in self._absent_in_head]
+                feed.wiring = self.traced.wiring(functools.partial(self._call_until_reached, feed), in_head)
+                sides += [step.side or Side((), {}) for step in feed.wiring.steps]
+            else:
+                self._call_until_reached(feed, note)
         require(len(sides) == len(self.blocks), "The model skipped a block. Turn layer dropout off in its config.")
         feed.sides = sides
         return sides
 
     def as_result(self, index: int, hidden: Tensor) -> Any:
         """Wraps a hidden state in the form that this block returns: bare, or first in a tuple."""
-        extras = self.structure.traits[index].extras
-        return hidden if extras is None else (hidden, *[None] * extras)
+        return as_result(self.structure.traits[index].extras, hidden)
 
     def forward(
         self, layer: int, feed: Fed, hidden: Tensor | None, keep: bool = False, saving: Saving = Saving.ALL
@@ -240,9 +186,13 @@ class Chain(ABC, Generic[Batch, Fed]):
         With `keep`, a block keeps those of its activations that `saving` names. Its input and weights must then stay
         where they are until its backward pass.
         """
+        if self.wired:
+            self.sides(feed)  # whose call must not be a part of the stem's
         feed.buffers[layer] = self._buffer_copies(layer)
         if hidden is None:
             with self._unchanged(0), self.replay.correcting(feed.recordings.get(0)):
+                if self.wired:
+                    return self.wiring(feed).packings[1].pack(self._stem_values(feed))
                 return self._stem(feed).detach()
         index = layer - 1
         block = self.blocks[index]
@@ -254,6 +204,8 @@ class Chain(ABC, Generic[Batch, Fed]):
             caches_restored(self._caches[layer]),
             self.replay.recording(layer) as feed.recordings[layer],
         ):
+            if self.wired:
+                return self._wired_forward(layer, feed, hidden, keep, saving)
             if keep:
                 feed.graphs[layer] = self._runner.keep(block, hidden, side, routing, traits.overwrites_input, saving)
                 outputs = feed.graphs[layer][0]
@@ -265,6 +217,24 @@ class Chain(ABC, Generic[Batch, Fed]):
                 outputs = self._runner.forward(block, traits, hidden, side, routing)
         feed.loads += [load.detach() for load in outputs[1:]]
         return outputs[0].detach()
+
+    def wired_forward_eagerly(self, layer: int, feed: Fed, packed: Tensor) -> Tensor:
+        """Runs a wired chain's block without its compiled graphs, which were made for other shapes."""
+        wired = replace(self._wired_layer(layer, feed), routing=None)
+        with caches_restored(self._caches[layer]):
+            results = self._wired_runner.forward(wired, packed, graph=False, eagerly=True)
+        if self.router:
+            self.router.logits.clear()  # which its hooks have collected
+        return wired.after.pack(results.outputs, (wired.before, packed))
+
+    def _wired_forward(self, layer: int, feed: Fed, packed: Tensor, keep: bool, saving: Saving) -> Tensor:
+        wired, leaks = self._wired_layer(layer, feed), layer in self.replay.leaking
+        with graph_without_activations() if leaks and not keep else contextlib.nullcontext():
+            results = self._wired_runner.forward(wired, packed, keep or leaks or wired.traits.random, saving)
+        if keep:
+            feed.graphs[layer] = results
+        feed.loads += [load.detach() for load in results.loads]
+        return wired.after.pack(results.outputs, (wired.before, packed))
 
     def backward(
         self,
@@ -302,7 +272,7 @@ class Chain(ABC, Generic[Batch, Fed]):
 
     def is_called_in_backward(self, layer: int, feed: Fed) -> bool:
         """Whether the layer's backward pass may run its code again. An eager graph does for a checkpoint within it."""
-        return layer not in feed.graphs or not self._runner.is_compiled
+        return layer not in feed.graphs or not (self._wired_runner if self.wired else self._runner).is_compiled
 
     def _backward(
         self, layer: int, feed: Fed, hidden: Tensor | None, incoming: list[Any], input_only: bool
@@ -318,16 +288,15 @@ class Chain(ABC, Generic[Batch, Fed]):
             self.replay.replaying(layer, recording),
         ):
             if hidden is None:
-                weights = self.trained_by(0)
-                output = self._stem(feed) if weights else None
-                if output is None or not output.requires_grad:
-                    return None, {}
-                return differentiate([output], incoming, None, weights)
+                return None, self._stem_gradients(feed, incoming[0])
             index = layer - 1
             block = self.blocks[index]
             traits = self._backward_traits(layer)
             side = self.sides(feed)[index]
-            if layer in feed.graphs:
+            if self.wired:
+                wired, kept = replace(self._wired_layer(layer, feed), traits=traits), feed.graphs.pop(layer, None)
+                result, gradients = self._wired_runner.backward(wired, hidden, kept, incoming, input_only)
+            elif layer in feed.graphs:
                 outputs, leaf = feed.graphs.pop(layer)
                 result, gradients = differentiate(outputs, incoming, leaf, trainable(block))
             else:
@@ -336,19 +305,33 @@ class Chain(ABC, Generic[Batch, Fed]):
         prefix = f"{self.structure.blocks[index]}."
         return result, {self._first_name[prefix + name]: value for name, value in gradients.items()}
 
+    def _stem_gradients(self, feed: Fed, gradient: Tensor) -> Gradients:
+        weights = self.trained_by(0)
+        if not weights:
+            return {}
+        if self.wired:
+            packing = self.wiring(feed).packings[1]
+            pairs = [(value, packing.view(gradient, name)) for name, value in self._stem_values(feed).items()]
+        else:
+            pairs = [(self._stem(feed), gradient)]
+        return gradients_of(pairs, {}, weights)[1]
+
+    def _wired_layer(self, layer: int, feed: Fed) -> WiredLayer:
+        index, wiring = layer - 1, self.wiring(feed)
+        before, after = wiring.packings[layer], wiring.packings[layer + 1]
+        traits, routing = self.structure.traits[index], self._routing(index, feed)
+        return WiredLayer(self.blocks[index], traits, wiring.steps[index], before, after, routing)
+
     @contextlib.contextmanager
     def _unchanged(self, layer: int) -> Iterator[None]:
-        """Has the step refused if the layer changes its weights, since it has only a copy of the store's."""
+        """Notes whether the layer changes its trained weights, of which it has only a copy."""
         names = [name for name in self.overwritten if layer in self.structure.users[name]]
-        memories = {name: self.parameters[name].data for name in sorted(names)}
+        memories = {name: self.parameters[name].data for name in sorted(names) if self.parameters[name].requires_grad}
         values = {name: memory.clone() for name, memory in memories.items()}
         yield
         for name, memory in memories.items():
-            if memory.data_ptr() != self.parameters[name].data_ptr() or not values[name].equal(memory):
-                self.refuse(
-                    f"The model changes {name} as it runs, as clamping or an embedding's max_norm does, and that "
-                    "would be lost. Make the edit between steps, inside `with trainer.weights():`."
-                )
+            is_replaced = memory.data_ptr() != self.parameters[name].data_ptr()
+            self._has_changed[name] = (values[name] != memory).any() | is_replaced | self._has_changed.get(name, False)
 
     def _backward_traits(self, layer: int) -> Traits:
         """Returns the traits by which a block's backward pass is chosen.
@@ -371,6 +354,24 @@ class Chain(ABC, Generic[Batch, Fed]):
             self._call_until_reached(feed, stop)
         return found.pop()
 
+    @torch.enable_grad()
+    def _stem_values(self, feed: Fed) -> dict[str, Tensor]:
+        """Runs a wired model's `forward` until it has made all that the blocks take from the stem."""
+        assert self.traced is not None
+        wiring = self.wiring(feed)
+        with without_masks(self._masking_configs):
+            return self.traced.stem(functools.partial(self._call_until_reached, feed), wiring)
+
+    def _past_blocks(self, states: Tensor) -> contextlib.AbstractContextManager[StandIn]:
+        """Gives a stand-in under which a language model's head gets this input, of rows x tokens x features."""
+        if self.traced:
+            return self.traced.past_blocks(states)
+
+        def skip(index: int, hidden: Tensor, side: Side) -> Any:
+            return self.as_result(index, states.clone() if index == len(self.blocks) - 1 else hidden)
+
+        return contextlib.nullcontext(skip)
+
     def _call_until_reached(self, feed: Fed, stand_in: StandIn) -> None:
         # Not inside a generator. In Python 3.12 an exception that ends there forms a cycle with every caller's frame,
         # whose tensors then fill the workspace until the collector runs.
@@ -392,9 +393,3 @@ class Chain(ABC, Generic[Batch, Fed]):
 
     def _routing(self, index: int, feed: Fed) -> Routing | None:
         return None
-
-    def _buffer_copies(self, layer: int) -> dict[str, Tensor]:
-        return {name: buffer.clone() for name, buffer in self.stored_buffers(layer).items()}
-
-    def _layer_holding(self, name: str) -> int:
-        return layer_holding(self.structure.blocks, name)

@@ -11,10 +11,13 @@ from framework.model.bundle import Bundle
 from framework.model.chain import Chain
 from framework.model.tokens import TokenChain
 from framework.model.transforms.tiling import Tiled
+from framework.model.wiring.packing import ALIGNMENT
+from framework.ops.device import own_random_state
 from framework.optim.config import OptimizerConfig
 from framework.plan.profile import BundleProfile, Cost, LayerProfile, Passes, Profile, Rates, Route
 from framework.plan.saving import Saving
 from framework.profiling.flops import Flops
+from framework.sizes import round_up
 from framework.store.state import FULL
 
 MIB = 1 << 20
@@ -126,11 +129,26 @@ def estimated_profile(chain: Chain, limits: Limits, hardware: Hardware, optimize
     return Profile(tuple(layers), tuple(bundles), pooled=chain.router is not None, head_has_state=head_has_state)
 
 
+def input_sizes(chain: Chain, limits: Limits) -> dict[int, int]:
+    """Returns the bytes of each layer's input, after the stem, for the largest micro-batch."""
+    layers = range(1, chain.head + 1)
+    if isinstance(chain, TokenChain) and not chain.wired:
+        inputs, tokens = chain.structure.inputs, limits.rows * limits.length
+        return {layer: tokens * math.prod(inputs[layer].features) * inputs[layer].dtype.itemsize for layer in layers}
+    if not chain.wired:
+        feed = chain.largest(limits)
+        return {layer: chain.input_spec(feed, layer).nbytes for layer in layers}
+    chain.move_buffers([])
+    with own_random_state(chain.device):
+        wiring = chain.wiring(chain.largest(limits))
+    # Another micro-batch may put a tensor of any dtype there.
+    return {layer: round_up(wiring.packings[layer].slot.nbytes, ALIGNMENT) for layer in layers}
+
+
 def _module_layers(chain: Chain, limits: Limits, speed: float) -> list[LayerProfile]:
     """Estimates any module's layers from their inputs' sizes. It is rough, since they are measured later."""
-    feed, layers = chain.largest(limits), [LayerProfile(input_bytes=0)]
-    for layer, boundary in sorted(chain.structure.inputs.items()):
-        size = math.prod(chain.shape(feed, layer)) * boundary.dtype.itemsize
+    layers = [LayerProfile(input_bytes=0)]
+    for layer, size in input_sizes(chain, limits).items():
         forward = size / (speed * _BYTES_PER_FLOP)
         recomputing, keeping = Passes(forward, forward * (_BACKWARD + 1)), Passes(forward, forward * _BACKWARD)
         kept_bytes = 0 if layer == chain.head else _SAVED_INPUTS * size
@@ -145,7 +163,7 @@ def _language_model_layers(chain: TokenChain, limits: Limits, speed: float) -> l
     stem = chain.stem_cost(limits)
     in_stem = Passes(stem.forward_flops / speed, stem.backward_flops / speed)
     layers = [LayerProfile(0, in_stem, in_stem)]
-    for layer, boundary in sorted(chain.structure.inputs.items()):
+    for layer, size in input_sizes(chain, limits).items():
         count = sum(bundle.layout.count for bundle in chain.bundles if layer in bundle.layers)
         forward = flops.forward(layer, 1, limits.length) * (tokens + _RAMP_TOKENS) / speed
         # The head adds each chunk's gradient to its accumulator. Other sums are actions of their own.
@@ -160,7 +178,7 @@ def _language_model_layers(chain: TokenChain, limits: Limits, speed: float) -> l
         ]
         layers.append(
             LayerProfile(
-                input_bytes=tokens * math.prod(boundary.features) * boundary.dtype.itemsize,
+                input_bytes=size,
                 recomputing=Passes(forward, backward + forward * (1 if layer == chain.head else _RECOMPUTATION)),
                 keeping=Passes(forward, backward),
                 kept_bytes=kept_bytes + cast,
@@ -194,7 +212,7 @@ def estimated_temporaries(chain: TokenChain, limits: Limits, profile: Profile) -
         for layer in range(chain.head)
     ]
     blocks[0] += chain.stem_cost(limits).temporaries
-    hidden = 4 * profile.layers[1].input_bytes
+    hidden = 4 * max(layer.input_bytes for layer in (profile.layers if chain.wired else profile.layers[:2]))
     return max(with_gaps(chain, layer, peak + hidden) for layer, peak in enumerate([*blocks, head]))
 
 

@@ -81,6 +81,7 @@ class LayerProfiler:
         self._decoding: dict[object, float | None] = {}
         self._peaks: list[tuple[object, tuple[int, int]]] = []  # of temporaries, for each kind
         self._feed_sizes: list[int] = []
+        self._passing = 0  # the most bytes that a wired layer may pack beyond what the measured one of its kind did
         if chain.device.type == "cuda":
             _claim_library_workspaces(chain.device)
 
@@ -90,7 +91,8 @@ class LayerProfiler:
             return Workspace()
         sizes = self._feed_sizes
         peaks = [(layer, *peak) for layer in layers for kind, peak in self._peaks if kind == self._kinds.get(layer)]
-        large = max(with_gaps(self._chain, layer, peak + feeds * sum(sizes)) for layer, peak, _ in peaks)
+        beside = self._passing + feeds * sum(sizes)
+        large = max(with_gaps(self._chain, layer, peak + beside) for layer, peak, _ in peaks)
         small = 2 * max(peak for _, _, peak in peaks) + feeds * sum(min(size, MIB) for size in sizes)
         return Workspace.around(max(large, least), small)
 
@@ -123,6 +125,9 @@ class LayerProfiler:
         storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
         sizes = list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         self._feed_sizes = max(self._feed_sizes, sizes, key=sum)  # a frozen tower leaves its result in the feed
+        if chain.wired:
+            sizes = [layer.input_bytes for layer in profile.layers[1:]]
+            self._passing = max(sizes) - min(sizes)
         return replace(profile, layers=tuple(measured))
 
     def _doing(self, layer: int, saving: Saving) -> str:
@@ -152,7 +157,14 @@ class LayerProfiler:
         sides = tuple(getattr(leaf, "shape", None) for leaf in tree_leaves(chain.sides(feed)[layer - 1]))
         parts = tuple((type(part).__name__, getattr(part, "sliding_window", None)) for part in block.modules())
         encodings = [encoding for bundle in self._packed(layer) for encoding in bundle.encodings.values()]
-        return parts, weights, sides, chain.shape(feed, layer), *encodings
+        if not chain.wired:
+            return parts, weights, sides, chain.shape(feed, layer), *encodings
+        # What only passes through a layer is left out, or no two would be alike.
+        wiring = chain.wiring(feed)
+        step, before, after = wiring.steps[layer - 1], wiring.packings[layer], wiring.packings[layer + 1]
+        taken = tuple(before.specs[name] for name in step.read)
+        given = tuple(after.specs.get(name) for name in step.made)
+        return parts, weights, sides, taken, given, *encodings
 
     def _packed(self, layer: int) -> list[Bundle]:
         return [bundle for bundle in self._chain.bundles if bundle.encodings and bundle.layers[0] == layer]
@@ -229,7 +241,10 @@ class LayerProfiler:
             return tensor.normal_(std=0.02) if dtype.is_floating_point else tensor
 
         def hidden_state(index: int) -> Tensor:
-            return noise(chain.shape(feed, index), chain.structure.inputs[index].dtype)
+            if not chain.wired:
+                return noise(*chain.input_spec(feed, index))
+            packing = chain.wiring(feed).packings[index]
+            return packing.pack({name: noise(*spec) for name, spec in packing.specs.items()})
 
         hidden = hidden_state(layer) if layer > 0 else None
         gradient = hidden_state(min(layer + 1, chain.head))

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 from framework.distributed.world import World
 from framework.engine.builder import build_engine
-from framework.errors import HeadraceError
 from framework.model.batch import MicroBatch, TokenFeed
 from framework.model.compiler import Compiled
 from framework.model.hf.source import skeleton
@@ -177,20 +176,6 @@ def test_side_arguments_need_no_weights():
         assert side.kwargs.keys() == kwargs.keys()
         for ours, theirs in zip(tree_leaves(side.kwargs), tree_leaves(kwargs), strict=True):
             assert torch.equal(ours, theirs) if torch.is_tensor(ours) else ours == theirs
-
-
-def test_a_model_that_computes_between_its_blocks_is_refused():
-    model = skeleton(tiny_config(), torch.float32)
-
-    def forward(input_ids, **_):
-        hidden = model.model.embed_tokens(input_ids)
-        rotary = model.model.rotary_emb(hidden, torch.arange(input_ids.shape[1])[None])
-        for block in model.model.layers:
-            hidden = 2 * block(hidden, position_embeddings=rotary)
-
-    model.model.forward = forward
-    with pytest.raises(HeadraceError, match="computes between blocks 0 and 1"):
-        TokenChain(model, CPU, compiled=False)
 
 
 def test_only_the_side_arguments_read_a_value_from_the_device():

@@ -8,18 +8,30 @@ from torch import Tensor
 from framework.ops.torch_private import saved_factors
 
 
+def sources(tensor: Tensor) -> set[int]:
+    """Returns the ids of the leaves that `tensor` was computed from, or its own if it is one that needs a gradient."""
+    if tensor.is_leaf:
+        return {id(tensor)} if tensor.requires_grad else set()
+    return {id(node.variable) for node in _nodes(tensor) if hasattr(node, "variable")}
+
+
 def leaves_and_summary(loss: Tensor) -> tuple[set[int], str]:
     """Returns the ids of the tensors that would get a gradient, and a text that changes if the loss gains a term."""
+    nodes = _nodes(loss)
+    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    kinds = Counter(_kind(node) for node in nodes if not hasattr(node, "variable"))
+    return leaves, " ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
+
+
+def _nodes(tensor: Tensor) -> set[Any]:
     nodes: set[Any] = set()
-    stack = [loss.grad_fn]
+    stack = [tensor.grad_fn]
     while stack:
         node = stack.pop()
         if node is not None and node not in nodes:
             nodes.add(node)
             stack += [parent for parent, _ in node.next_functions]
-    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    kinds = Counter(_kind(node) for node in nodes if not hasattr(node, "variable"))
-    return leaves, " ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
+    return nodes
 
 
 def _kind(node: Any) -> str:

@@ -21,9 +21,9 @@ import torch
 from torch import Tensor, nn
 
 from framework.model.tracing.custom import custom_code, custom_hooks, is_custom
-from framework.model.tracing.probe import layer_holding
 from framework.model.tracing.snapshot import Saved, Scope, Snapshot, restore, scope_of
 from framework.model.tracing.standins import Side, StandIn
+from framework.model.tracing.structure import layer_holding
 from framework.ops.torch_private import own_buffers, unsaved_buffers
 
 

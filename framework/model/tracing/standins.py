@@ -16,16 +16,18 @@ standing in for each block (`standing_in`), and zeros for the weights that the c
                                           dummy on              hidden state
 
 The first call gives the masks and rotary tables with which the real blocks then run, one by one, outside `forward`. It
-needs no weights, so every rank makes it, and only the hidden state travels between ranks. The second gives the first
+needs no weights, so every rank makes it, and they need not travel between ranks. The second gives the first
 block's input, and is repeated for the stem's backward pass. The third gives the model's output, so a final norm, a
 scale or a soft cap is the model's own code. A language model repeats it for each chunk of tokens.
 
-This is right only if the model is a chain, which `probe.py` checks. `replay.py` hides the repeated calls from a
-`forward` that changes Python state.
+This is right only if the model is a chain, which `probe.py` checks. If its blocks take more from the stem or from each
+other than one hidden state, the same three calls are traced (`wiring/tracer.py`). `replay.py` hides the repeated calls
+from a `forward` that changes Python state.
 """
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,19 +49,21 @@ StandIn = Callable[[int, Tensor, Side], Any]  # given a block's index and its ar
 
 
 class Unread:
-    """Replaces an empty dict in which blocks may leave things for later ones.
+    """Replaces an empty dict in which a plain chain's blocks may leave things that no later one reads.
 
-    It drops writes and refuses reads, since a model whose blocks read from it is not a chain.
+    It drops writes and refuses reads.
     """
 
     def __setitem__(self, key: Any, value: Any) -> None:
         pass
 
     def __getitem__(self, key: Any) -> Any:
-        raise LookupError("a block reads what an earlier one has left for it, such as shared keys and values")
+        raise LookupError("a block has begun to read what an earlier one left for it, which none did on the example")
 
 
 _UNREAD = Unread()
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined, unused-ignore]
+_CLAMPS = (Tensor.clamp_, Tensor.clip_, Tensor.clamp_min_, Tensor.clamp_max_)
 _ENTRIES = ("forward", CALL)  # a model may call a block either way
 
 
@@ -84,12 +88,32 @@ def hidden_state(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
+def as_result(extras: int | None, hidden: Tensor) -> Any:
+    """Wraps a hidden state in the form that a block returns: bare, or in a tuple with so many more values."""
+    return hidden if extras is None else (hidden, *[None] * extras)
+
+
+def with_unread(side: Side) -> Side:
+    """Replaces each empty dict among the side arguments, so that nothing piles up in it."""
+
+    def passed(value: Any) -> Any:
+        return _UNREAD if isinstance(value, MutableMapping) and not value else value
+
+    return Side(tuple(map(passed, side.args)), {key: passed(value) for key, value in side.kwargs.items()})
+
+
 @contextlib.contextmanager
 def standing_in(blocks: Sequence[nn.Module], stand_in: StandIn) -> Iterator[None]:
-    """Calls `stand_in` in place of each block and its hooks. The modules stay, since models read their attributes."""
+    """Calls `stand_in` in place of each block and its hooks. The modules stay, since models read their attributes.
+
+    A block that is listed several times has its next index at each call.
+    """
+    indices: dict[nn.Module, list[int]] = {}
+    for index, block in enumerate(blocks):
+        indices.setdefault(block, []).append(index)
     try:
-        for index, block in enumerate(blocks):
-            _CallOverride(block, index, stand_in).enter()
+        for block, own in indices.items():
+            _CallOverride(block, itertools.cycle(own), stand_in).enter()
         yield
     finally:
         for block in blocks:
@@ -111,9 +135,9 @@ def call_real_block(block: nn.Module, hidden: Tensor, side: Side) -> Any:
 class _CallOverride:
     """Takes over the calls of one block, by shadowing its methods with attributes of the instance."""
 
-    def __init__(self, block: nn.Module, index: int, stand_in: StandIn) -> None:
+    def __init__(self, block: nn.Module, indices: Iterator[int], stand_in: StandIn) -> None:
         self._block = block
-        self._index = index
+        self._indices = indices
         self._stand_in = stand_in
         self._shadowed = {key: vars(block)[key] for key in _ENTRIES if key in vars(block)}
 
@@ -127,8 +151,7 @@ class _CallOverride:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.pop(self._hidden_keyword(kwargs))
-        side = Side(args[1:], {key: _passed(value) for key, value in kwargs.items()})
-        return self._stand_in(self._index, hidden, side)
+        return self._stand_in(next(self._indices), hidden, Side(args[1:], kwargs))
 
     def _hidden_keyword(self, kwargs: dict[str, Any]) -> str:
         if "hidden_states" in kwargs:
@@ -136,15 +159,13 @@ class _CallOverride:
         return list(inspect.signature(type(self._block).forward).parameters)[1]
 
 
-def _passed(value: Any) -> Any:
-    return _UNREAD if isinstance(value, MutableMapping) and not value else value
-
-
 class Absent(Tensor):
     """Zeros in place of a weight. They take no memory, and lookups and projections through them cost little."""
 
     used = False  # whether an operation has made a tensor from it
     only_gathered = True  # whether every such operation was an embedding's lookup
+    overwritten = False  # whether the model has clamped it in place, which leaves it as it is
+    owner: "Absent | None" = None  # the weight whose `data` it is
 
     @staticmethod
     def like(weight: Tensor, device: torch.device, requires_grad: bool = False, value: float = 0) -> "Absent":
@@ -162,6 +183,12 @@ class Absent(Tensor):
             elif func is functional.linear and len(args) >= 2 and not kwargs:
                 bias = args[2] if len(args) > 2 and args[2] is not None else 0
                 result = args[0][..., :1] * args[1][:, 0] + bias
+            elif func == _DATA:
+                result = func(*args).as_subclass(Absent)
+                result.owner = args[0]
+            elif func in _CLAMPS and isinstance(args[0], Absent):
+                result = args[0]
+                (result if result.owner is None else result.owner).overwritten = True
             elif func is Tensor.transpose:
                 result = func(*args, **kwargs).as_subclass(Absent)
             elif func is grouped_mm and args[0].ndim == 2 and kwargs.get("bias") is None:
