@@ -26,13 +26,19 @@ _RULES = {
 }
 _NEEDED = "head_dim|num_key_value_heads|num_experts_per_tok|n_routed_experts"  # some configs leave these open
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+# Each type of layer that shares keys needs one before it that makes them.
+_SHARING_KEYS = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 # Where sizes depend on one another, or the defaults leave out what makes the type special.
 _OWN: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"num_experts": 4, "n_group": 1, "topk_group": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "gemma4_unified_text": {"num_kv_shared_layers": 0},
-    "gemma4_text": {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "gemma3n_text": _SHARING_KEYS,
+    "gemma4_unified_text": _SHARING_KEYS,
+    "gemma4_text": _SHARING_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "inkling2_loop_text": {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
+    "inkling2_text": {"n_layers_per_attn_res_block": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"qk_head_dim": 32},
     "mamba2": {"num_heads": 8},
@@ -60,6 +66,11 @@ def toy(kind: str) -> Any:
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.02)
+        for module in model.modules():
+            # Gemma 4 does not scale its scores. Untrained, it is then so chaotic that plain PyTorch's own attention
+            # kernels end percents apart in three steps.
+            if getattr(module, "scaling", None) == 1 and kind.startswith("gemma4") and hasattr(module, "q_norm"):
+                module.q_norm.weight *= module.head_dim**-0.5
         if (padding := getattr(model.get_input_embeddings(), "padding_idx", None)) is not None:
             model.get_input_embeddings().weight[padding] = 0  # from_pretrained does that to some
     return model

@@ -11,6 +11,7 @@ from torch import Tensor
 from framework.model.tracing.replay import Recording
 from framework.model.tracing.standins import Side
 from framework.model.transforms import attention
+from framework.model.wiring.steps import Wiring
 
 IGNORE = -100
 COMPILED_LENGTH_MULTIPLE = 64
@@ -121,9 +122,10 @@ class Feed:
     """A micro-batch on the device, and what its layers keep between their passes."""
 
     sides: list[Side] | None = None
+    wiring: Wiring | None = None  # of a wired chain, made with the sides
     buffers: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # as each layer's forward pass found them
     recordings: dict[int, Recording | None] = field(default_factory=dict)  # the same for its Python state
-    graphs: dict[int, tuple[list[Tensor], Tensor]] = field(default_factory=dict)  # the outputs and input of kept blocks
+    graphs: dict[int, Any] = field(default_factory=dict)  # the outputs and input of kept blocks
     loads: list[Tensor] = field(default_factory=list)  # of the experts, from each block that has a router loss
 
 

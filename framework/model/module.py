@@ -179,7 +179,8 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
             substituted(self.model, weights | self._buffer_copies(self.head)),
             contextlib.suppress(HeadraceError),  # the first step refuses it
         ):
-            self.mean_loss(feed, self._zeros(feed, self.head).clone().requires_grad_())
+            shape, dtype = self.input_spec(feed, self.head)
+            self.mean_loss(feed, torch.zeros(shape, dtype=dtype, device=self.device, requires_grad=True))
         return self.replay.take_effects().graphs
 
     def sides(self, feed: ModuleFeed) -> list[Side]:
@@ -229,9 +230,13 @@ class ModuleChain(Chain[ModuleBatch, ModuleFeed]):
             same_modes = torch.is_grad_enabled() and torch.is_autocast_enabled(self.device.type) == with_autocast
             if with_grad and not same_modes:
                 raise HeadraceError(f"The model has begun to call block {index} under no_grad or autocast.")
-            if _needs_gradient(side.args) or _needs_gradient(side.kwargs.values()):
+            if self.traced:
+                result = self.traced.passing(self.wiring(feed), index, given, side)
+                if index < self.wiring(feed).last:
+                    return result
+            elif _needs_gradient(side.args) or _needs_gradient(side.kwargs.values()):
                 raise HeadraceError(f"An argument of block {index} has begun to come from weights or another block.")
-            if index < len(self.blocks) - 1:
+            elif index < len(self.blocks) - 1:
                 passed_on.append(self._zeros(feed, index + 2).requires_grad_(with_grad))
                 return self.as_result(index, passed_on[-1])
             catch_up()

@@ -17,7 +17,7 @@ from framework.model.router import Router, Routing
 from framework.model.tensors import caches_restored, substituted
 from framework.model.tracing.masks import without_masks
 from framework.model.tracing.probe import Trial, blocks_in, blocks_path, device_markers
-from framework.model.tracing.standins import Side, StandIn, call_model, hidden_state
+from framework.model.tracing.standins import StandIn, call_model, hidden_state
 from framework.model.transforms.attention import is_variable_length
 
 _MANY_TOKENS = 16384
@@ -98,12 +98,12 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
         tensors = self._absent_in_head | self._buffer_copies(0) | self._buffer_copies(self.head)
         # The head treats each token alone, so tokens go in as rows of length one, and no mask grows with them.
         input_ids = torch.zeros(len(states), 1, dtype=torch.int64, device=self.device)
-
-        def skip(index: int, hidden: Tensor, side: Side) -> Any:
-            is_last = index == len(self.blocks) - 1
-            return self.as_result(index, states[:, None].clone() if is_last else hidden)
-
-        with substituted(self.model, tensors), without_masks(self._masking_configs), self._standing_in(skip):
+        with (
+            substituted(self.model, tensors),
+            without_masks(self._masking_configs),
+            self._past_blocks(states[:, None]) as skip,
+            self._standing_in(skip),
+        ):
             return call_model(self.model, input_ids).logits.flatten(0, -2)  # a classifier's have no length
 
     def forward_eagerly(self, layer: int, feed: TokenFeed, hidden: Tensor) -> Tensor:

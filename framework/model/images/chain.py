@@ -72,7 +72,8 @@ class ImageChain(TokenChain):
             own, lambda: images | {"position_ids": multimodal_positions(model, vision.example)}
         )
         without_pixels = {key: value for key, value in images.items() if not is_pixels(key, value)}
-        self._sides_need_pixels = not self._gives(own, lambda: without_pixels)
+        has_glue = bool(self.structure.pattern and self.structure.pattern.glue)  # such as adding image features
+        self._sides_need_pixels = has_glue or not self._gives(own, lambda: without_pixels)
         # With cross-attention, a token that may see no image sees all, even the blanks that pad its row.
         self.takes_one_row = "cross_attention_mask" in images
         self._in_stem = False

@@ -15,6 +15,7 @@ from framework.model.tensors import aliases, caches_restored, in_mode, substitut
 from framework.model.tokens import TokenChain
 from framework.model.tracing.noise import Noise
 from framework.model.tracing.standins import Reached, Side, call_real_block, hidden_state, standing_in
+from framework.model.wiring.head import tokens_at, tokens_first
 
 _CPU = torch.device("cpu")
 
@@ -33,9 +34,23 @@ def on_noise(chain: TokenChain, length: int) -> Iterator[Tensor]:
 
 @torch.no_grad()
 def additions(chain: TokenChain, batch: MicroBatch, given: Tensor) -> dict[str, Tensor]:
-    """Returns the stem's output, and what one block of each kind adds to the given hidden state."""
+    """Returns the stem's output, and what one block of each kind adds to the given hidden state.
+
+    A wired chain runs all its blocks, since they need each other's results. Rows and tokens come first.
+    """
     found: dict[str, Tensor] = {}
     chosen = _one_of_each_kind(chain.model, chain.blocks)
+
+    def run_wired(index: int, hidden: Tensor, side: Side) -> Any:
+        axis = chain.structure.inputs[index + 1].axis
+        found.setdefault("the stem", tokens_first(hidden, axis))
+        start = given if tokens_first(hidden, axis).shape == given.shape else tokens_first(hidden, axis)
+        result = call_real_block(chain.blocks[index], tokens_at(start, axis).clone(), side)
+        output = tokens_first(hidden_state(result), axis)
+        found[f"block {index}"] = output - start if output.shape == start.shape else output
+        if index == len(chain.blocks) - 1:
+            raise Reached
+        return result
 
     def run(index: int, hidden: Tensor, side: Side) -> Any:
         found.setdefault("the stem", hidden)
@@ -48,7 +63,12 @@ def additions(chain: TokenChain, batch: MicroBatch, given: Tensor) -> dict[str, 
         return chain.as_result(index, hidden)
 
     feed = chain.feed(batch, _CPU)
-    with standing_in(chain.blocks, run), caches_restored(list(chain.model.modules())), contextlib.suppress(Reached):
+    stand_in = run_wired if chain.wired else run
+    with (
+        standing_in(chain.blocks, stand_in),
+        caches_restored(list(chain.model.modules())),
+        contextlib.suppress(Reached),
+    ):
         chain.call(feed)
     return found
 

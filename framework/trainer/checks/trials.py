@@ -3,6 +3,7 @@
 The probe only follows gradients. These trials also follow values, writes and hooks.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 
 from framework.errors import require
 from framework.model.chain import Chain
-from framework.model.tracing.graph import leaves_and_summary
+from framework.model.tracing.graph import leaves_and_summary, sources
 from framework.model.tracing.probe import Trial, dry_run
 from framework.model.tracing.replay import graph_without_activations
 from framework.model.tracing.standins import Side, call_model, call_real_block, hidden_state
+from framework.model.wiring.arguments import tensors_among
 from framework.ops.torch_private import backward_hook_tables, has_storage, tree_leaves, version_of
 
 _WRITING = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
@@ -50,7 +52,15 @@ def _nans(chain: Chain, trial: Trial, between: float, weights: dict[str, float])
         # Batch norm's kernels write without counting a version, but its counter does.
         return {name: (id(buffer), version_of(buffer)) for name, buffer in chain.stored_buffers(0).items()}
 
+    tracer = chain.traced.tracer(between, last=0.5) if chain.traced else None
+
     def stand_in(index: int, hidden: Tensor, side: Side) -> Any:
+        if tracer:
+            result = tracer.block(index, hidden, side)
+            if any(leaf.isnan().any() for leaf in tracer.steps[index].constants if isinstance(leaf, Tensor)):
+                found.append(f"an argument of block {index}")
+            before.update(marks())
+            return result
         if any(leaf.isnan().any() for leaf in tree_leaves(side) if isinstance(leaf, Tensor)):
             found.append(f"an argument of block {index}")
         boundary, last = chain.structure.inputs[index + 2], index == len(chain.blocks) - 1
@@ -59,7 +69,8 @@ def _nans(chain: Chain, trial: Trial, between: float, weights: dict[str, float])
         return chain.as_result(index, output)
 
     def run() -> Tensor:
-        result = trial.run()
+        with tracer.following() if tracer else contextlib.nullcontext():
+            result = trial.run()
         changed.extend(name for name, mark in marks().items() if mark != before[name])
         return result
 
@@ -75,9 +86,10 @@ def require_self_contained(chain: Chain, trial: Trial) -> None:
 
     def stand_in(index: int, hidden: Tensor, side: Side) -> Any:
         block, leaf = chain.blocks[index], hidden.detach().requires_grad_()
+        carried = [source for tensor in tensors_among(side) for source in sources(tensor)] if chain.wired else []
         result = call_real_block(block, leaf.clone(), side)
         leaves, _ = leaves_and_summary(hidden_state(result))
-        if leaves - {id(leaf), *map(id, block.parameters())}:
+        if leaves - {id(leaf), *map(id, block.parameters()), *carried}:
             faults.append(f"block {index} uses a tensor with a gradient that is neither its input nor its own weight")
         return result
 
