@@ -32,12 +32,13 @@ _ONLY_THE_LAST = (
 
 @dataclass(frozen=True)
 class ModuleBatch:
-    """A batch for any module, or a part of one. Every tensor's first dimension counts its rows."""
+    """A batch for any module, or a part of one."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     labels: Any
     targets: float = 0  # how many terms its loss is the mean of
+    by_rows: bool = True  # whether every tensor's first dimension counts rows. If not, it cannot be cut
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -45,17 +46,22 @@ class ModuleBatch:
 
     @property
     def size(self) -> int:
-        """The number of rows."""
-        return next(len(tensor) for tensor in self.tensors if tensor.ndim)
+        """The number of rows. If the tensors disagree, it is that of the tokens, or else of the labels."""
+        leaves = tree_leaves((self.kwargs.get("input_ids"), self.labels, self.args, self.kwargs))
+        return next(len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim)
+
+    def checked(self) -> "ModuleBatch":
+        """Returns the batch with `by_rows` as its tensors show it."""
+        return replace(self, by_rows=len({len(tensor) for tensor in self.tensors if tensor.ndim}) == 1)
 
     def taken(self, which: slice | list[int]) -> "ModuleBatch":
-        """Selects some of the rows."""
-        return self.mapped(lambda tensor: tensor[which] if tensor.ndim else tensor)
+        """Selects some of the rows. A batch that cannot be cut stays whole."""
+        return self.mapped(lambda tensor: tensor[which] if tensor.ndim else tensor) if self.by_rows else self
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "ModuleBatch":
         """Returns a batch with `change` applied to every tensor."""
         args, kwargs, labels = tree_map_only(Tensor, change, (self.args, self.kwargs, self.labels))
-        return ModuleBatch(args, kwargs, labels, self.targets)
+        return replace(self, args=args, kwargs=kwargs, labels=labels)
 
 
 @dataclass

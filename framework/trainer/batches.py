@@ -35,11 +35,14 @@ def rows_of(batch: Any) -> ModuleBatch:
         named = len(args) == 1 and isinstance(args[0], Mapping)
         rows = ModuleBatch((), dict(args[0]), labels) if named else ModuleBatch(tuple(args), {}, labels)
     # Sorted, so that tensors compare with the example's whatever the order of the keys.
-    rows = replace(rows, kwargs=dict(sorted(rows.kwargs.items()))).mapped(Tensor.detach)
-    sizes = {len(tensor) for tensor in rows.tensors if tensor.ndim}
-    shapes = [list(tensor.shape) for tensor in rows.tensors]
-    require(len(sizes) == 1 and 0 not in sizes, f"A batch's tensors must all begin with its rows, but are {shapes}")
+    rows = replace(rows, kwargs=dict(sorted(rows.kwargs.items()))).mapped(Tensor.detach).checked()
+    has_rows = any(tensor.ndim for tensor in rows.tensors) and rows.size
+    require(has_rows, f"A batch's tensors must begin with its rows, but are {_shapes(rows)}")
     return rows
+
+
+def require_by_rows(rows: ModuleBatch) -> None:
+    require(rows.by_rows, f"A batch's tensors must all begin with its rows, but are {_shapes(rows)}")
 
 
 def uncut_parts(rows: ModuleBatch) -> list[str]:
@@ -64,8 +67,12 @@ class ModuleDealer:
     count: Count | None
     extra: Mapping[str, Any]  # keyword inputs that every call gets, whatever the batch says
     own_loss: bool  # whether the model takes the labels itself
+    by_rows: bool = True  # as in the example. If not, a batch is never cut, even where its sizes agree by chance
 
     def __call__(self, rows: ModuleBatch) -> list[ModuleBatch]:
+        if not self.by_rows:
+            return [self.ready(replace(rows, by_rows=False))]
+        require_by_rows(rows)
         uncut = uncut_parts(rows)
         require(
             not uncut or rows.size <= self.size,
@@ -98,16 +105,21 @@ class TokenDealer:
 
     def __call__(self, rows: ModuleBatch) -> list[MicroBatch]:
         require(is_tokens(rows), f"As the example, a batch must be a dict of {', '.join(sorted(TOKEN_KEYS))}")
+        require_by_rows(rows)
         ids, labels = rows.kwargs["input_ids"].cpu(), rows.labels.cpu()
         mask = rows.kwargs.get("attention_mask", torch.ones_like(ids)).cpu()
         require(ids.shape == labels.shape == mask.shape, "input_ids, labels and attention_mask must have one shape")
-        known = torch.cat([ids.flatten(), labels[labels != IGNORE]])
+        known = torch.cat([self._words(ids), labels[labels != IGNORE]])
         require(0 <= known.min() <= known.max() < self.vocabulary, f"Token ids must be from 0 to {self.vocabulary - 1}")
         length = min(round_up(ids.shape[1], self.multiple), max(self.length, ids.shape[1]))
         padding = 0, length - ids.shape[1]
         padded = pad(ids, padding), pad(labels, padding, value=IGNORE), pad(mask, padding).bool()
         splits = [tensor.split(self.size) for tensor in padded]
         return [_micro_batch(*parts) for parts in zip(*splits, strict=True)]
+
+    def _words(self, ids: Tensor) -> Tensor:
+        """Returns the tokens that must lie in the vocabulary."""
+        return ids.flatten()
 
 
 def is_tokens(rows: ModuleBatch) -> bool:
@@ -122,6 +134,10 @@ def _micro_batch(ids: Tensor, labels: Tensor, real: Tensor) -> MicroBatch:
     next_matters = real[:, 1:] | (labels[:, 1:] != IGNORE)
     needs_mask = (~real[:, :-1] & next_matters).any()
     return MicroBatch(ids, labels, real, mask=real.long() if needs_mask else None)
+
+
+def _shapes(rows: ModuleBatch) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in rows.tensors]
 
 
 def _is_list_of_values(value: Any) -> bool:

@@ -17,13 +17,14 @@ from framework.distributed.causes import Refusal
 from framework.engine.engine import Engine
 from framework.engine.replanning import Replanning
 from framework.errors import HeadraceError, require
-from framework.model.batch import COMPILED_LENGTH_MULTIPLE, Limits
+from framework.model.batch import COMPILED_LENGTH_MULTIPLE, Limits, MicroBatch
 from framework.model.hf.source import position_limit
 from framework.model.module import ModuleBatch, ModuleChain
 from framework.ops.device import own_random_state
 from framework.sizes import round_up
 from framework.trainer.batches import ModuleDealer, TokenDealer, uncut_parts
 from framework.trainer.checks.shapes import Shapes, ShapeTrial, lengths, resized
+from framework.trainer.images import pixels_in
 from framework.trainer.opening import Opened, TrainerOptions, may_split, micro_batch_size
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class _Candidate:
 
     needed: ModuleBatch
     planned: ModuleBatch
+    images: MicroBatch | None = None  # the row with the most pixels
 
 
 class Growth:
@@ -54,10 +56,11 @@ class Growth:
         self._modes = {module: module.training for module in opened.chain.model.modules()}
         self._first = self._needed = self._planned = self._shapes(example)
 
-    def is_outgrown_by(self, batch: ModuleBatch, all_rows: bool) -> bool:
+    def is_outgrown_by(self, batch: ModuleBatch, all_rows: bool, images: MicroBatch | None = None) -> bool:
         """Whether the batch exceeds the plan. Without `all_rows` it may run in parts, so any number of rows fits.
 
-        It refuses a batch of another form than the example's.
+        `images` is its row with the most pixels, for a language model. It refuses a batch of another form than the
+        example's.
         """
         shapes, limits = self._shapes(batch), self.opened.limits
         if list(map(len, shapes)) != list(map(len, self._planned)):
@@ -67,22 +70,24 @@ class Growth:
                 0,
             )
         pairs = zip(shapes, self._planned, strict=True)
-        longer = any(any(map(operator.gt, shape[1:], most[1:])) for shape, most in pairs)
+        first = 1 if batch.by_rows else 0  # of the dimensions that no cut makes smaller
+        longer = any(any(map(operator.gt, shape[first:], most[first:])) for shape, most in pairs)
+        longer = longer or pixels_in(images) > pixels_in(limits.with_images)
         return longer or (all_rows and batch.size > limits.micro_batches * limits.rows)
 
-    def grow(self, batch: ModuleBatch, all_rows: bool) -> None:
+    def grow(self, batch: ModuleBatch, all_rows: bool, images: MicroBatch | None = None) -> None:
         """Plans for the batch. If that cannot be done, it raises on all ranks, and the earlier plan holds."""
-        before, told = self._planned, _described(self._shapes(batch))
+        before, told = self._described_plan, _described(self._shapes(batch), images)
         if not all_rows:
             batch = batch.taken(slice(_rows_in(self._needed)))
         try:
             with self._as_at_opening():
-                self._plan_for_one_of(self._candidates(batch))
+                self._plan_for_one_of([self._with_images(each, images) for each in self._candidates(batch)])
         except HeadraceError as error:
             if not self._engines[-1].sound:
                 raise
             raise Refusal(
-                f"A batch of {told} exceeds the {_described(before)} that memory is planned for, and no plan could be "
+                f"A batch of {told} exceeds the {before} that memory is planned for, and no plan could be "
                 f"made for it. The Trainer is as it was. {_in_the_trainers_words(str(error))}",
                 0,
             ) from error
@@ -90,14 +95,27 @@ class Growth:
             log.warning(
                 "A batch of %s exceeds the %s that memory was planned for, so it is planned again, for %s. "
                 "To spare that time, give the largest batch as the example.",
-                *(told, _described(before), _described(self._planned)),
+                *(told, before, self._described_plan),
             )
+
+    @property
+    def _described_plan(self) -> str:
+        return _described(self._planned, self.opened.limits.with_images)
+
+    def _with_images(self, candidate: _Candidate, images: MicroBatch | None) -> _Candidate:
+        """Gives a candidate the heavier row of the batch's and the plan's, unless the plan's is too long for it."""
+        earlier = self.opened.limits.with_images
+        if earlier and earlier.input_ids.shape[1] <= self._shapes(candidate.planned)[0][1]:
+            images = max(images, earlier, key=pixels_in)
+        return replace(candidate, images=images)
 
     def _candidates(self, batch: ModuleBatch) -> list[_Candidate]:
         """Lists what to plan for, best first. It refuses a batch that the model itself cannot take."""
         trial, shapes = ShapeTrial(self.opened.splitting, batch, self._first, self._world), self._shapes(batch)
         fault = trial.fault_at(shapes)
         require(not fault, f"The model fails on it: {fault}")
+        if not batch.by_rows:  # its sizes depend on each other, so no larger one can be made up
+            return [_Candidate(batch, batch)]
         needed = [list(map(max, new, old)) for new, old in zip(shapes, self._needed, strict=True)]
         margins = self._with_margin(needed)
         only_rows = [margin[:1] + shape[1:] for margin, shape in zip(margins, needed, strict=True)]
@@ -167,7 +185,7 @@ class Growth:
         if isinstance(dealer, TokenDealer):
             length = self._shapes(candidate.planned)[0][1]
             dealer = replace(dealer, length=length)
-        return replace(opened, dealer=dealer, limits=Limits(count, size, length))
+        return replace(opened, dealer=dealer, limits=Limits(count, size, length, with_images=candidate.images))
 
     def _attempt(self, replanning: Replanning, opened: Opened, candidate: _Candidate) -> str | None:
         """Plans for a candidate, and takes it on. If it does not fit, this says why, and changes nothing."""
@@ -182,7 +200,9 @@ class Growth:
         self.opened = opened
         self._needed = self._shapes(candidate.needed)
         rows = limits.micro_batches * limits.rows
-        self._planned = [[rows, *shape[1:]] if shape else [] for shape in self._shapes(candidate.planned)]
+        self._planned = self._shapes(candidate.planned)
+        if candidate.planned.by_rows:
+            self._planned = [[rows, *shape[1:]] if shape else [] for shape in self._planned]
         if limits.micro_batches > 1:
             opened.splitting.count_once_a_step()
         return None
@@ -222,8 +242,9 @@ def _rows_in(shapes: Shapes) -> int:
     return next(shape[0] for shape in shapes if shape)
 
 
-def _described(shapes: Shapes) -> str:
-    return " x ".join(map(str, max(shapes, key=math.prod)))
+def _described(shapes: Shapes, images: MicroBatch | None) -> str:
+    pixels = f" with {pixels_in(images):,} pixel values in a row" if images else ""
+    return " x ".join(map(str, max(shapes, key=math.prod))) + pixels
 
 
 def _in_the_trainers_words(message: str) -> str:

@@ -15,6 +15,7 @@ from framework.model.tokens import TokenChain
 from framework.objectives.outputs import Outputs
 from framework.objectives.sequences import REFERENCE
 from framework.trainer.batches import LABELS, TokenDealer
+from framework.trainer.images import ImageDealer
 from framework.trainer.opening import Dealer
 from framework.trainer.sequences import numbered, reference_of, tokens_of
 from framework.trainer.setup import Setup
@@ -66,6 +67,8 @@ def _as_tokens(setup: Setup, batch: Any) -> Sequence[Any]:
 
     def cut(dealer: Dealer, rows: ModuleBatch) -> Sequence[Any]:
         assert isinstance(dealer, TokenDealer)
+        if isinstance(dealer, ImageDealer):
+            return dealer(rows)
         return TokenDealer(dealer.size, dealer.length, dealer.multiple, dealer.vocabulary)(tokens_of(rows))
 
     return setup.deal(batch, cut=cut)

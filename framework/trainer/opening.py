@@ -19,15 +19,16 @@ from framework.errors import HeadraceError, require, require_choice, warn_once
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE, Limits, usual_micro_batch_size
 from framework.model.chain import Chain
 from framework.model.hf.source import DTYPES
+from framework.model.images.vision import Vision
 from framework.model.module import LossFunction, ModuleBatch, ModuleChain, Task, configs_in
 from framework.model.router import configured_coefficient
 from framework.model.tensors import in_mode
-from framework.model.tokens import TokenChain
 from framework.model.tracing.probe import Trial, blocks_in, blocks_path
 from framework.model.tracing.replay import scopes_of
 from framework.model.tracing.snapshot import restore
 from framework.model.tracing.standins import asks_for_router_logits
 from framework.model.transforms.isolation import require_causal
+from framework.model.transforms.kernels import plain_chain
 from framework.objectives.distillation import Distill
 from framework.objectives.loss_reduction import LabelCount, observed_count, require_mean
 from framework.objectives.objective import Objective
@@ -49,6 +50,7 @@ from framework.trainer.checks.trials import (
     require_self_contained,
     require_usable_hooks,
 )
+from framework.trainer.images import PIXELS, ImageDealer, heaviest_row, image_token_of, trial_row, without_images
 from framework.trainer.sequences import SequenceDealer, tokens_of
 
 Dealer = ModuleDealer | TokenDealer
@@ -111,7 +113,14 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
     example = tokens_of(example) if isinstance(options.objective, SequenceObjective) else example
     rows = example.size
     plain = options.loss is None and options.count is None and options.blocks is None
-    tokens = plain and _is_causal(model) and is_tokens(example)
+    is_language = plain and _is_causal(model)
+    require(
+        not options.objective or PIXELS not in example.kwargs,
+        f"The example has images, which the objective {type(options.objective).__name__} does not take",
+    )
+    image_token = image_token_of(model, example) if is_language else None
+    tokens = is_language and (is_tokens(example) or image_token is not None)
+    require(example.by_rows or not is_tokens(example), "input_ids, labels and attention_mask must have one shape")
     length = example.kwargs["input_ids"].shape[1] if tokens else 1
     size = micro_batch_size(rows, length, options, world)
     limits = Limits(math.ceil(rows / size), size, length)
@@ -119,13 +128,14 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
     # It is tried in training mode, where it draws the most random numbers.
     with in_mode(model, training=True):
         with _state_restored(model, options.loss):
-            opened = _of_tokens(model, options, limits, world) if tokens else None
+            opened = _of_tokens(model, example, image_token, options, limits, world) if tokens else None
             require(
                 opened or not options.objective,
                 "An objective needs a transformers causal language model with its usual loss, and a dict of input_ids, "
                 "labels and attention_mask as the example",
             )
             opened = opened or _of_module(model, example, options, limits, world)
+        example = without_images(example) if isinstance(opened.dealer, ImageDealer) else example
         splitting = opened.splitting
         require_usable_hooks(model, opened.chain.structure.blocks)
         splitting.asked = options.micro_batch_size is not None
@@ -150,8 +160,13 @@ def micro_batch_size(rows: int, length: int, options: TrainerOptions, world: Wor
     return min((options.micro_batch_size or usual) * group, rows)
 
 
-def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World) -> Opened | None:
-    """Opens a causal language model as a `TokenChain`. Returns None, with a warning, if its loss is its own."""
+def _of_tokens(
+    model: Any, example: ModuleBatch, image_token: int | None, options: TrainerOptions, limits: Limits, world: World
+) -> Opened | None:
+    """Opens a causal language model as a `TokenChain`. Returns None, with a warning, if its loss is its own.
+
+    With an `image_token`, the chain takes images like the example's.
+    """
     compiled = world.device.type == "cuda" if options.compile is None else options.compile
     consequence = "a micro-batch's logits are made at once, and blocks are compiled only with compile=True"
     blocks = blocks_in(model, blocks_path(model, _trial_with_labels(model)))
@@ -159,7 +174,8 @@ def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World
         warn_once(f"The model's own loss is used, since {reason}. So {consequence}.")
         return None
     router_loss = configured_coefficient(model) if asks_for_router_logits(model) else 0
-    chain = TokenChain(model, world.device, compiled, router_loss)
+    vision = None if image_token is None else Vision.of(model, trial_row(example, image_token))
+    chain = plain_chain(model, world.device, compiled, router_loss, vision)
     if not has_usual_loss(chain):
         warn_once(f"The model's loss is not the usual one over next tokens, so {consequence}.")
         return None
@@ -171,6 +187,9 @@ def _of_tokens(model: Any, options: TrainerOptions, limits: Limits, world: World
         chain.overwritten = overwritten_weights(chain, Trial.on_tokens(model))
     vocabulary = min(chain.vocabulary, model.get_input_embeddings().weight.shape[0])
     dealer = TokenDealer(limits.rows, limits.length, COMPILED_LENGTH_MULTIPLE if compiled else 1, vocabulary)
+    if image_token is not None:
+        dealer = ImageDealer(**vars(dealer), image_token=image_token)
+        limits = replace(limits, with_images=heaviest_row(example, image_token))
     splitting = Splitting(chain, noisy, limits.rows, world.size)
     return Opened(chain, Supervised(compiled), dealer, limits, splitting, known=set())
 
@@ -179,9 +198,8 @@ def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits
     """Opens any module as a `ModuleChain`, under the user's loss or the one that the model returns."""
     device = world.device
     configs = configs_in(model)
-    dealer = ModuleDealer(
-        limits.rows, options.count, _uncached(model, example, bool(configs)), own_loss=options.loss is None
-    )
+    extra = _uncached(model, example, bool(configs))
+    dealer = ModuleDealer(limits.rows, options.count, extra, options.loss is None, example.by_rows)
     task = Task(model, options.loss or _own_loss, options.dtype, counts=options.count is None, configs=configs)
     pair = _pair(example)
     trial = task.trial(dealer.ready(pair), device)
@@ -205,6 +223,7 @@ def may_split(splitting: Splitting, example: ModuleBatch, modes: dict[nn.Module,
     """
     asked, noisy = splitting.asked, splitting.model
     try:
+        require(example.by_rows, "The batch cannot be split, since not all of its tensors begin with its rows.")
         if isinstance(splitting.chain, ModuleChain) and not splitting.state.obstacle:
             with _state_restored(noisy.task.model, noisy.task.loss) as restore_state:
                 require_mean(noisy.task, _pair(example), noisy.dealer, noisy.device, restore_state)

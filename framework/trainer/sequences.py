@@ -15,7 +15,7 @@ from framework.model.transforms.adapters_off import adapters_off, is_lora_layer
 from framework.objectives.config import VERDICTS
 from framework.objectives.mismatch import Tokens, in_micro_batches, joined, partner_of
 from framework.objectives.sequences import REFERENCE, LogProbs, SequenceObjective, sequences_of, with_values
-from framework.trainer.batches import TokenDealer
+from framework.trainer.batches import TokenDealer, require_by_rows
 
 DESIRABLE = "desirable"  # a batch's further key, besides REFERENCE
 _FINDER = LogProbs()
@@ -29,6 +29,7 @@ class SequenceDealer(TokenDealer):
 
     def __call__(self, rows: ModuleBatch) -> list[MicroBatch]:
         labels, reference = rows.kwargs.get(DESIRABLE), rows.kwargs.get(REFERENCE)
+        require_by_rows(rows)
         batches = numbered(super().__call__(tokens_of(rows)))
         require(rows.size % self.objective.group_size == 0, "A batch of pairs must alternate chosen and rejected rows")
         require((rows.labels[:, 1:] != IGNORE).any(1).all(), "Every row of the batch needs a target among its labels")
@@ -48,7 +49,8 @@ class SequenceDealer(TokenDealer):
 
 def tokens_of(rows: ModuleBatch) -> ModuleBatch:
     """Returns the batch without the keys that are for the objective."""
-    return replace(rows, kwargs={key: value for key, value in rows.kwargs.items() if key not in (DESIRABLE, REFERENCE)})
+    kwargs = {key: value for key, value in rows.kwargs.items() if key not in (DESIRABLE, REFERENCE)}
+    return replace(rows, kwargs=kwargs).checked()
 
 
 def numbered(batches: Sequence[MicroBatch]) -> list[MicroBatch]:

@@ -36,6 +36,7 @@ from framework.trainer.batches import TokenDealer, digest, rows_of
 from framework.trainer.borrowing.access import Access
 from framework.trainer.borrowing.borrowed_model import BorrowedModel, without_shortcuts
 from framework.trainer.growing import Growth
+from framework.trainer.images import ImageDealer, heaviest_row, without_images
 from framework.trainer.opening import Dealer, Opened, TrainerOptions, open_chain
 from framework.trainer.process import entered
 from framework.trainer.sequences import BatchPasses, is_its_base, tokens_of
@@ -70,9 +71,11 @@ class Setup:
         return BatchPasses(self.engine, multiple, self.began_as_base, self.example_length)
 
     def model_inputs(self, batch: Any) -> ModuleBatch:
-        """Returns the batch without what only the objective reads."""
-        rows = rows_of(batch)
-        return tokens_of(rows) if isinstance(self.opened.dealer, TokenDealer) else rows
+        """Returns the batch as trials take it: without what only the objective reads, or a `TokenChain`'s images."""
+        rows, dealer = rows_of(batch), self.opened.dealer
+        if isinstance(dealer, TokenDealer):
+            return without_images(tokens_of(rows))
+        return replace(rows, by_rows=dealer.by_rows)
 
     def deal(self, batch: Any, all_rows: bool = False, cut: Cut | None = None) -> Sequence[Any]:
         """Cuts a batch into micro-batches, and refuses it unless every rank has the same.
@@ -91,11 +94,12 @@ class Setup:
             "use no DistributedSampler.",
         )
         inputs = self.model_inputs(batch)
-        if self.growth.is_outgrown_by(inputs, all_rows):
+        images = heaviest_row(rows, dealer.image_token) if isinstance(dealer, ImageDealer) else None
+        if self.growth.is_outgrown_by(inputs, all_rows, images):
             with uninterrupted(), self.access.driving():
                 with world.together():
                     self.supervisor.before_run()
-                self.growth.grow(inputs, all_rows)
+                self.growth.grow(inputs, all_rows, images)
         elif size == dealer.size:
             return micro_batches
         with world.together():

@@ -21,7 +21,7 @@ from torch.nn.attention import sdpa_kernel
 from framework.model.batch import Limits, MicroBatch, TokenFeed
 from framework.model.images.calls import Remembered, Work, checkpointed, hollow, remembering, shadowing, tensors_in
 from framework.model.images.examples import copies_within, is_pixels, packed_twice, with_images_of
-from framework.model.images.positions import has_rope_index, multimodal_positions
+from framework.model.images.positions import multimodal_positions, rope_index_of
 from framework.model.images.vision import Vision, run_stem, without_weights
 from framework.model.tokens import ANY_LENGTH_ATTENTION, StemCost, TokenChain
 from framework.model.tracing.probe import Trial
@@ -68,9 +68,11 @@ class ImageChain(TokenChain):
         super().__init__(model, device, compiled, router_loss, Trial(run, _CPU, tuple(ids.shape)))
         # Each shortcut is taken only if the blocks then get what they get in the model's own call.
         own = self._side_tensors(images)
-        self._makes_positions = has_rope_index(model) and self._gives(
-            own, lambda: images | {"position_ids": multimodal_positions(model, vision.example)}
-        )
+        self._rope_index = rope_index = rope_index_of(model)
+        if rope_index and not self._gives(
+            own, lambda: images | {"position_ids": multimodal_positions(rope_index, vision.example)}
+        ):
+            self._rope_index = None
         without_pixels = {key: value for key, value in images.items() if not is_pixels(key, value)}
         has_glue = bool(self.structure.pattern and self.structure.pattern.glue)  # such as adding image features
         self._sides_need_pixels = has_glue or not self._gives(own, lambda: without_pixels)
@@ -90,8 +92,8 @@ class ImageChain(TokenChain):
     def feed(self, batch: MicroBatch, device: torch.device | None = None) -> TokenFeed:
         device = device or self.device
         feed = super().feed(batch, device)
-        if self._makes_positions:  # also with no image, so that the blocks' compiled graphs serve both
-            feed.inputs["position_ids"] = multimodal_positions(self.model, batch).to(device)
+        if self._rope_index:  # also with no image, so that the blocks' compiled graphs serve both
+            feed.inputs["position_ids"] = multimodal_positions(self._rope_index, batch).to(device)
         if not batch.image_inputs:
             return feed
         pixels = {key: value for key, value in batch.image_inputs.items() if is_pixels(key, value)}

@@ -5,20 +5,22 @@ nothing of packed documents.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.model.batch import MicroBatch
 
 
-def has_rope_index(model: Any) -> bool:
-    """Whether the model has transformers' method for such positions."""
-    return hasattr(model.base_model, "get_rope_index")
+def rope_index_of(model: nn.Module) -> Callable[..., Any] | None:
+    """Returns the model's own method for such positions, if it has one."""
+    methods = (getattr(module, "get_rope_index", None) for module in model.modules())
+    return next(filter(None, methods), None)
 
 
-def multimodal_positions(model: Any, batch: MicroBatch) -> Tensor:
+def multimodal_positions(rope_index: Callable[..., Any], batch: MicroBatch) -> Tensor:
     """Returns the `position_ids` of a micro-batch, as 3 x rows x tokens, on the CPU.
 
     Packed rows get their plain positions in front of those three, by which transformers tells documents apart.
@@ -27,10 +29,9 @@ def multimodal_positions(model: Any, batch: MicroBatch) -> Tensor:
     places = torch.arange(length)
     positions = places.expand(3, rows, length)
     if batch.image_inputs:
-        method = model.base_model.get_rope_index
-        taken = inspect.signature(method).parameters
+        taken = inspect.signature(rope_index).parameters
         inputs = {**batch.image_inputs, "attention_mask": batch.mask}
-        positions, _ = method(batch.input_ids, **{key: value for key, value in inputs.items() if key in taken})
+        positions, _ = rope_index(batch.input_ids, **{key: value for key, value in inputs.items() if key in taken})
     if batch.position_ids is None:
         return positions.contiguous()
     document_starts = places - batch.position_ids

@@ -32,6 +32,9 @@ class ShapeTrial:
 
     def fault_at(self, shapes: Shapes) -> str | None:
         """Returns the error that the model raises on the batch at these shapes, if that can be found out."""
+        if not self._batch.by_rows:  # it can be tried only as it is
+            errors = [self._error_of(model, shapes) for model in self._forms]
+            return errors[0] if all(errors) else None
         model = None if self._is_known_to_pass(shapes) else self._working_form
         return self._error_of(model, shapes) if model else None
 
@@ -56,9 +59,10 @@ class ShapeTrial:
 
     def _error_of(self, model: NoisyModel, shapes: Shapes) -> str | None:
         rows, error_here = self._batch.size if uncut_parts(self._batch) else 2, None
+        few_rows = [[rows, *shape[1:]] if shape else [] for shape in shapes]
         try:
             with model.running(), model.undone():
-                model.loss(resized(self._batch, [[rows, *shape[1:]] if shape else [] for shape in shapes]))
+                model.loss(resized(self._batch, few_rows) if self._batch.by_rows else self._batch)
         except Exception as error:  # a model's code may raise anything
             error_here = first_line(error)
         return next(filter(None, self._world.gather(error_here)), None)
