@@ -20,7 +20,9 @@ def batches_for(family, folder, side="right"):
     batches = [dict(own_inputs(processor, path, numbers)) for numbers in ([1, 0, 2], [0, 3], [5, 4, 3])]
     for batch in batches:
         real = batch["attention_mask"].bool()
-        batch["labels"] = batch["input_ids"].masked_fill(~real | (real.cumsum(1) <= real.sum(1, keepdim=True) - 10), -100)
+        batch["labels"] = batch["input_ids"].masked_fill(
+            ~real | (real.cumsum(1) <= real.sum(1, keepdim=True) - 10), -100
+        )
         if side == "left":
             for key in batch.keys() & {"input_ids", "labels", "attention_mask", "mm_token_type_ids"}:
                 batch[key] = torch.stack([row.roll(int(n)) for row, n in zip(batch[key], (~real).sum(1), strict=True)])
@@ -124,5 +126,6 @@ def test_such_a_batch_is_refused_if_a_split_was_asked_for_or_the_example_was_by_
     with pytest.raises(HeadraceError, match="cannot be split, since not all of its tensors begin with its rows"):
         Trainer(model, adamw(model), bags(2, 3), micro_batch_size=1, **options)
     with Trainer(model, adamw(model), bags(1, 1), **options) as trainer:
+        assert not trainer.step(bags(0, 2)).skipped
         with pytest.raises(HeadraceError, match="must all begin with its rows"):
             trainer.step(bags(2, 3))
