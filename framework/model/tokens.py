@@ -39,7 +39,7 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
     An objective calls `logits` to run its head.
     """
 
-    takes_images = False
+    image_example: MicroBatch | None = None  # one short row with an image, for trials, if the chain takes images
     takes_one_row = False  # whether a row's result would depend on the other rows of its micro-batch
 
     def __init__(
@@ -57,9 +57,8 @@ class TokenChain(Chain[MicroBatch, TokenFeed]):
         return config_values(self.model)
 
     @property
-    def image_trials(self) -> tuple[MicroBatch, MicroBatch] | None:
-        """If the chain takes images: a document with one, and a packed row of that document twice."""
-        return None
+    def takes_images(self) -> bool:
+        return self.image_example is not None
 
     def feed(self, batch: MicroBatch, device: torch.device | None = None) -> TokenFeed:
         return TokenFeed.of(batch, device or self.device, is_variable_length(self.model))

@@ -20,7 +20,7 @@ from torch.nn.attention import sdpa_kernel
 
 from framework.model.batch import Limits, MicroBatch, TokenFeed
 from framework.model.images.calls import Remembered, Work, checkpointed, hollow, remembering, shadowing, tensors_in
-from framework.model.images.examples import copies_within, is_pixels, packed_twice, with_images_of
+from framework.model.images.examples import copies_within, is_pixels, with_images_of
 from framework.model.images.positions import multimodal_positions, rope_index_of
 from framework.model.images.vision import Vision, run_stem, without_weights
 from framework.model.tokens import ANY_LENGTH_ATTENTION, StemCost, TokenChain
@@ -52,12 +52,11 @@ class ImageFeed(TokenFeed):
 class ImageChain(TokenChain):
     """A `TokenChain` whose micro-batches may have images."""
 
-    takes_images = True
-
     def __init__(self, model: Any, device: torch.device, compiled: bool, router_loss: float, vision: Vision) -> None:
         self.vision = vision
         self._tower_blocks = {name: model.get_submodule(name) for name in vision.blocks}
         self._image_modules = {name: model.get_submodule(name) for name in vision.modules}
+        self.image_example = vision.example
         ids, images = vision.example.input_ids, dict(vision.example.image_inputs or {})
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
@@ -84,10 +83,6 @@ class ImageChain(TokenChain):
     @property
     def facts(self) -> object:
         return super().facts, sorted(self.trained_by(0))
-
-    @property
-    def image_trials(self) -> tuple[MicroBatch, MicroBatch] | None:
-        return self.vision.example, packed_twice(self.vision.example)
 
     def feed(self, batch: MicroBatch, device: torch.device | None = None) -> TokenFeed:
         device = device or self.device

@@ -1,5 +1,6 @@
 """Makes larger micro-batches with images out of a real one, for trials and for profiling."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -8,15 +9,19 @@ from torch import Tensor
 from framework.model.batch import MicroBatch
 
 
-def packed_twice(row: MicroBatch) -> MicroBatch:
-    """Returns a packed row with two copies of this one as its documents."""
-    length = row.input_ids.shape[1]
+def packed_twice(row: MicroBatch, before: Sequence[int]) -> MicroBatch:
+    """Returns a packed row of a document of the tokens `before`, and then two copies of this one."""
+
+    def twice(value: Tensor) -> Tensor:
+        return torch.cat([value.new_zeros(1, len(before), *value.shape[2:]), value, value], 1)
+
     images = {
-        key: torch.cat([value, value], 1 if _follows_tokens(key, value, row) else 0)
+        key: twice(value) if _follows_tokens(key, value, row) else torch.cat([value, value])
         for key, value in (row.image_inputs or {}).items()
     }
-    ids = row.input_ids.repeat(1, 2)
-    return MicroBatch(ids, ids, position_ids=torch.arange(length).repeat(1, 2), image_inputs=images)
+    ids, positions = twice(row.input_ids), twice(torch.arange(row.input_ids.shape[1])[None])
+    ids[0, : len(before)], positions[0, : len(before)] = torch.tensor(before), torch.arange(len(before))
+    return MicroBatch(ids, ids, position_ids=positions, image_inputs=images)
 
 
 def copies_within(rows: int, real: MicroBatch) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from framework.errors import first_line, require, warn_once
 from framework.model.batch import MicroBatch
+from framework.model.images.examples import packed_twice
 from framework.model.tokens import TokenChain
 from framework.model.transforms import attention
 from framework.model.transforms.on_noise import additions, on_noise
@@ -87,8 +88,8 @@ def _change_of_result(chain: TokenChain) -> str:
     """Says where variable-length attention gives another result than the model's own, or returns ""."""
     ids = torch.tensor([_DOCUMENT])
     trials = {"": MicroBatch(ids, ids)}
-    if chain.image_trials:
-        trials[" for an image, whose tokens may attend both ways"] = chain.image_trials[0]
+    if chain.image_example:
+        trials[" for an image, whose tokens may attend both ways"] = chain.image_example
     for about, batch in trials.items():
         try:
             with on_noise(chain, batch.input_ids.shape[1]) as hidden:
@@ -105,7 +106,9 @@ def _change_of_result(chain: TokenChain) -> str:
 def _leak(chain: TokenChain) -> str:
     """Returns why the model cannot keep packed documents apart, or "" if it can."""
     try:
-        layer = _first_changed(chain, _NEIGHBOUR, []) or _first_changed_with_images(chain)
+        layer = _first_changed(chain, _NEIGHBOUR, [])
+        if not layer and (with_images := _first_changed_with_images(chain)):
+            return f"in {with_images}, a document with an image is changed by packing"
     except attention.Unsupported as error:
         return str(error)
     except Exception as error:
@@ -131,13 +134,13 @@ def _first_changed(chain: TokenChain, before: list[int], after: list[int]) -> st
 
 def _first_changed_with_images(chain: TokenChain) -> str | None:
     """Names the first layer whose result for a document with an image changes when it is packed, if any does."""
-    if not chain.image_trials:
+    if not (document := chain.image_example):
         return None
-    document, packed = chain.image_trials
-    length = document.input_ids.shape[1]
-    with on_noise(chain, 2 * length) as hidden:
+    # Text comes first, since a mask may look for each document's images where the row's first document has them.
+    packed, length = packed_twice(document, _NEIGHBOUR), document.input_ids.shape[1]
+    with on_noise(chain, packed.input_ids.shape[1]) as hidden:
         among = additions(chain, packed, hidden)
-        for part in (slice(length), slice(length, None)):
+        for part in (slice(-2 * length, -length), slice(-length, None)):
             alone = additions(chain, document, hidden[:, part])
             if layer := _first_difference(alone, {layer: values[:, part] for layer, values in among.items()}):
                 return layer

@@ -151,14 +151,16 @@ def test_other_layouts_do_too(on_ranks, tmp_path, family, more, replicas):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name == "qwen2_5_vl" else pytest.mark.slow) for name in FAMILIES]
+    "family",
+    [pytest.param(name, marks=() if name in ("qwen2_5_vl", "gemma3") else pytest.mark.slow) for name in FAMILIES],
 )
 @pytest.mark.parametrize("kernels", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_packed_documents_get_their_own_positions_and_images(tmp_path, warnings_logged, family, kernels):
     case = Case(family, f"model.kernels={kernels}")
     run_here(case.words(tmp_path, "data.pack=true", "data.seq_len=400", "train.batch_size=9", "train.epochs=1"))
     is_off = any(text.startswith("Packing is off") for text in warnings_logged())
-    assert is_off == (family == "mllama" or (family == "qwen3_5" and not kernels))
+    if not family.startswith("gemma"):  # whose packed masks are right in only some releases of transformers
+        assert is_off == (family == "mllama" or (family == "qwen3_5" and not kernels))
     assert_as_plain(case, tmp_path, steps=[...], exports=False)
 
 
