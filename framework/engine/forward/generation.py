@@ -10,7 +10,7 @@ from torch import Tensor
 from framework.engine.engine import Engine
 from framework.errors import warn_once
 from framework.model.generation.cache import SequenceCache
-from framework.model.generation.layers import CachedLayers, NewTokens, with_own_code
+from framework.model.generation.layers import CachedLayers, NewTokens, WiredLayers, with_own_code
 from framework.model.generation.trial import Caching, caching_of
 from framework.model.hf.source import position_limit
 from framework.model.tokens import TokenChain
@@ -42,21 +42,25 @@ class Continuation:
 
 
 class LastLogits(Finder):
-    """Finds the logits that follow each of the sequences that lie end to end in a row."""
+    """Finds the logits that follow each of the sequences that lie end to end in a row. By default that is one."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: Sequence[int] = ()) -> None:
         self._lengths = lengths
 
     def find(self, chain: Any, feed: Any, hidden: Tensor) -> Tensor:
-        last = torch.stack([states[-1] for states in hidden[0].split(list(self._lengths))])
+        last = torch.stack([states[-1] for states in hidden[0].split(list(self._lengths) or hidden.shape[1])])
         return chain.logits(last).float()
 
 
 class Generator:
     """Continues prompts with a chain's model. Every rank makes the same calls, and gets the same tokens."""
 
-    def __init__(self, chain: TokenChain, pass_tokens: int) -> None:
-        """Tries the model's cache, which needs no weights. `pass_tokens` is the size of the engine's micro-batch."""
+    def __init__(self, chain: TokenChain, pass_tokens: int, row_length: int | None = None) -> None:
+        """Tries the model's cache, which needs no weights.
+
+        `pass_tokens` is the size of the engine's micro-batch, and `row_length` that of its rows, if it has several.
+        """
+        self._row_length = row_length
         self._chain = chain
         self._pass_tokens = pass_tokens
         has_mamba = any("Mamba" in type(module).__name__ for module in chain.model.modules())
@@ -78,6 +82,8 @@ class Generator:
             limits.append(rotary.get("original_max_position_embeddings"))
         if self.caching is Caching.NONE:
             limits.append(self._pass_tokens)
+        if self._chain.wired:  # a boundary may grow faster than the row, and its slot is for the planned one
+            limits.append(self._row_length)
         return min(filter(None, limits), default=None)
 
     def start(self, prompt: Sequence[int], cache_bytes: int, earlier: Continuation | None = None) -> Continuation:
@@ -117,6 +123,10 @@ class Generator:
     def _take(self, engine: Engine, counts: dict[Continuation, int]) -> Tensor:
         """Takes so many of each one's unread tokens across the model. Returns the logits that follow them."""
         parts = [NewTokens(each.unread[:count], each.cache) for each, count in counts.items()]
+        if self._chain.wired:
+            apart = WiredLayers(self._chain, parts)
+            with with_own_code(self._chain):
+                return torch.cat(engine.find(apart.batches, LastLogits(), apart))
         layers = CachedLayers(self._chain, parts)
         with with_own_code(self._chain):
             [logits] = engine.find([layers.batch], LastLogits(layers.lengths), layers)

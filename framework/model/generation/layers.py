@@ -62,6 +62,25 @@ class CachedLayers:
         return torch.cat(outputs, 1)
 
 
+class WiredLayers:
+    """Takes a wired chain's place in one forward pass over whole sequences. Each is a micro-batch, and runs eagerly."""
+
+    def __init__(self, chain: TokenChain, parts: Sequence[NewTokens]) -> None:
+        self._chain = chain
+        self.batches = [_one_row(part.ids) for part in parts]
+
+    def feed(self, batch: MicroBatch) -> TokenFeed:
+        return self._chain.feed(batch)
+
+    def sides(self, feed: TokenFeed) -> None:
+        self._chain.sides(feed)
+
+    def forward(self, layer: int, feed: TokenFeed, hidden: Tensor | None, keep: bool, saving: Saving) -> Tensor:
+        if hidden is None:
+            return self._chain.forward(layer, feed, None)
+        return self._chain.wired_forward_eagerly(layer, feed, hidden)
+
+
 @contextlib.contextmanager
 def with_own_code(chain: TokenChain) -> Iterator[None]:
     """Gives the model its own attention and recurrences back for a while, since training's kernels keep no cache."""

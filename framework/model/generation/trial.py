@@ -38,6 +38,8 @@ _PASSES = {Caching.ANY_TOKENS: (5, 3, 1, 1), Caching.ONE_TOKEN: (7, 1, 1, 1)}  #
 
 def caching_of(chain: TokenChain) -> tuple[Caching, str]:
     """Returns how far the cache serves this model and, if it does not, the reason."""
+    if chain.wired:  # keys that blocks share would have the cache's length, and outgrow their slots
+        return Caching.NONE, "more than the hidden state passes between its blocks"
     obstacle = ""
     for caching, counts in _PASSES.items():
         try:

@@ -149,9 +149,11 @@ class Observer:
         if not torch.is_grad_enabled() or torch.is_autocast_enabled(self._device.type) != self._autocast:
             raise NotAChain(f"it calls block {index} under no_grad or autocast. Freeze it, or choose a precision")
         _require_floats(hidden)
-        self._note_users(0, home=0)
         watched = self._watched(index, side)
-        own, block = with_arguments(side, watched), self.modules[module]
+        # A weight that is handed to a block is the stem's, and the block gets its value.
+        own = mapped(with_arguments(side, watched), lambda leaf: leaf.clone() if isinstance(leaf, Absent) else leaf)
+        self._note_users(0, home=0)
+        block = self.modules[module]
         block_input = hidden.detach().requires_grad_().clone()
         entries = [dict(shared.data) for shared in watched.values()]
         before = _snapshot((own, entries))
@@ -245,7 +247,7 @@ class Observer:
         alone = all(len(packing.specs) == 1 for packing in wiring.packings.values())
         direct = all(step.side and not step.glue and len(step.inputs) == 1 for step in wiring.steps)
         unmarked = all(len(step.constants) == len(leaves(step.side)) for step in wiring.steps)
-        return alone and direct and unmarked and not any(traits.reads for traits in self._traits)
+        return alone and direct and unmarked and not any(own.reads or own.overwrites_weights for own in self._traits)
 
     def _pattern(self, wiring: Wiring, head: dict[str, Boundary]) -> Pattern:
         """Returns what later traces need to know. Refuses what a layer could not repeat by itself."""
