@@ -42,7 +42,7 @@ class Sampler:
         shapes = {shape for tally in job.corpus.tallies for shape in tally.shapes}
         as_chat = bool(tokenizer.chat_template and shapes - {TEXT.name, PLAIN.name})
         self._prompter = Prompter(job.origin.base, tokenizer, as_chat, job.corpus.stop_tokens)
-        self._generator = Generator(job.chain, limits.rows * limits.length)
+        self._generator = Generator(job.chain, limits.rows * limits.length, limits.length)
         self._tokens = [self._checked(index, job.config.data.seq_len) for index in range(len(self._prompts))]
 
     def answers(self, engine: Engine) -> list[Answer]:
