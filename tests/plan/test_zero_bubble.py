@@ -98,9 +98,11 @@ def test_64_ranks_are_sound(depth, replicas):
     assert any(halves(plans_of(replace(planner, paces_updates=True), prefetch)))  # which checks them
 
 
-def ends(state_room, tied=False):
+def ends(state_room, tied=False, **rates):
     """Returns the positions of the stem and the head, where six blocks leave two of four positions short of one."""
-    owners = choose_owners(profile_of(6, tied, 8), ScheduleConfig("zero_bubble"), 4, 1, 16, state_room=state_room)
+    owners = choose_owners(
+        profile_of(6, tied, 8), ScheduleConfig("zero_bubble"), 4, 1, 16, state_room=state_room, **rates
+    )
     assert owners.positions[1:-1] == ((0,), (1,), (2,), (3,), (0,), (1,))
     return owners.positions[0], owners.positions[-1]
 
@@ -108,6 +110,11 @@ def ends(state_room, tied=False):
 def test_the_stem_goes_last_or_is_spread_if_the_cpu_must_update_it():
     assert ends(state_room=1e9) == ends(state_room=0, tied=True) == ((3,), (2, 3))
     assert ends(state_room=0) == ((2, 3), (2, 3))
+
+
+def test_the_stem_is_not_spread_if_its_transfers_would_outlast_a_fast_cpu():
+    assert ends(state_room=0, peer_rate=1e5, update_rate=1e4)[0] == (2, 3)
+    assert ends(state_room=0, peer_rate=1e5, update_rate=4e5)[0] == (3,)
 
 
 @pytest.mark.parametrize(("schedule", "waits"), [("looped", False), ("zero_bubble", True)])

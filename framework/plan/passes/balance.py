@@ -16,6 +16,7 @@ from framework.sizes import count_of
 
 _SPREADS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # the numbers of positions that may share the head
 _STATE_SHARE = 0.5  # of a device's memory: about what slots and temporaries leave for optimizer state
+_WORTH_SPREADING = 2  # a spread stem costs memory too, so it must spare this many times the seconds of its transfers
 _NEAR = 1.01  # a wider head costs memory on more ranks, so it must be faster by more than this
 
 
@@ -27,10 +28,12 @@ def choose_owners(
     micro_batches: int,
     peer_rate: float = math.inf,
     state_room: float = math.inf,
+    update_rate: float = 0.0,
 ) -> Owners:
     """Decides which positions run each layer: as the config says, or else so that their work is even.
 
-    `state_room` is the device memory in which a rank might keep weights and optimizer state.
+    `state_room` is the device memory in which a rank might keep weights and optimizer state. `update_rate` is the
+    bytes of state that a rank's CPU updates in a second, or 0 if that is unknown.
     """
     count, schedule = len(profile.layers), config.schedule
     layers = f"{count} layers (a stem, {count - 2} blocks and a head)"
@@ -73,7 +76,11 @@ def choose_owners(
     narrowest = next(owners for owners in times if times[owners] <= _NEAR * fastest)
     chosen = replace(narrowest, replicas=replicas)
     if fills_bubbles and _stem_holds_up_the_start(profile, chosen, state_room):
-        return replace(chosen, positions=(chosen.positions[-1], *chosen.positions[1:]))
+        shared = replace(chosen, positions=(chosen.positions[-1], *chosen.positions[1:]))
+        spared = _trained_state(profile, [0]) * (1 - 1 / len(shared.positions[0])) / replicas
+        sending = (_shared_bytes(profile, shared) - _shared_bytes(profile, chosen)) / peer_rate
+        if not update_rate or spared > _WORTH_SPREADING * sending * update_rate:
+            return shared
     return chosen
 
 
