@@ -130,9 +130,9 @@ def planners_for(
         owners = Owners(settings.earlier.positions, replicas)
     else:
         widest = 1 if profile.head_has_state and not settings.schedule.owners else count
-        peer_rate = rates.peer if rates else math.inf
+        peer_rate, update_rate = (rates.peer, rates.host_update) if rates else (math.inf, 0.0)
         state_room = device_budget if device_budget and settings.swap.searches else math.inf
-        owners = choose_owners(profile, settings.schedule, depth, replicas, widest, peer_rate, state_room)
+        owners = choose_owners(profile, settings.schedule, depth, replicas, widest, peer_rate, state_room, update_rate)
     schedule = settings.schedule.schedule
     require(
         not profile.pooled or schedule.forwards_first(owners, max(count, depth + 1)),
