@@ -120,6 +120,12 @@ def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
     for rank in planned.planner.owners.first_replica:
         lines += describe_rank(planned, rank, on_gpu=on_gpu, lora=config.lora.rank is not None)
     lines += describe_forecast(planned, Flops.of(job.chain), limits, job.batching.batch_size, job.batching.group_size)
+    if job.chain.takes_images:
+        seconds = sum(planned.planner.profile.layers[0].recomputing)
+        lines.append(
+            "That gives every row the images of the heaviest. The vision tower counts with the embedding, and takes "
+            f"{seconds:.2g} s for a micro-batch."
+        )
     if job.teacher:
         lines.append(
             "That leaves out the teacher: its forward pass, its weights in host memory, and its head on the GPU."
