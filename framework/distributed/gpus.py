@@ -14,13 +14,16 @@ WORK_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 _MOST_WORK_QUEUES = 32  # CUDA allows no more, and has 8 by default
 
 
-def widen_work_queues(ranks: int) -> None:
+def widen_work_queues(ranks: int, share_gpu: bool) -> None:
     """Asks CUDA for a work queue for each stream, unless the user has chosen a number. Call it before CUDA starts.
 
     Streams that share a queue wait for each other. A single rank has up to 7, so the default serves it. Several ranks
     each add one for their messages, and torch and NCCL add their own for each communicator.
+
+    Ranks that may share a GPU keep the default. A GPU has only so many queues for all its processes, and past them
+    CUDA fails to start with "out of memory".
     """
-    if ranks == 1 or WORK_QUEUES in os.environ:
+    if ranks == 1 or share_gpu or WORK_QUEUES in os.environ:
         return
     if torch.cuda.is_initialized():
         warn_once(

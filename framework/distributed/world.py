@@ -173,7 +173,7 @@ def join(device_name: str, config: ParallelConfig) -> World:
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     _require_whole_pipelines(size, config.replicas)
     if device_name != "cpu":
-        gpus.widen_work_queues(size)
+        gpus.widen_work_queues(size, config.share_gpu)
     membership.begin(rank, size, config.timeout)
     return settled(device_name, config, rank, size)
 

@@ -137,9 +137,15 @@ def test_several_ranks_get_more_work_queues_unless_the_user_chose(warnings_logge
         mock.patch.dict("os.environ", {gpus.WORK_QUEUES: given} if given else {}, clear=True),
         mock.patch.object(torch.cuda, "is_initialized", lambda: started),
     ):
-        gpus.widen_work_queues(ranks)
+        gpus.widen_work_queues(ranks, share_gpu=False)
         assert os.environ.get(gpus.WORK_QUEUES) == expected
     assert [f"{gpus.WORK_QUEUES}=32" in text for text in warnings_logged()] == [True] * (started and not given)
+
+
+def test_ranks_that_share_a_gpu_keep_the_default_work_queues():
+    with mock.patch.dict("os.environ", clear=True), mock.patch.object(torch.cuda, "is_initialized", lambda: False):
+        gpus.widen_work_queues(4, share_gpu=True)
+        assert gpus.WORK_QUEUES not in os.environ
 
 
 STOPPING_WHERE_CUDA_STARTS = """
