@@ -1,6 +1,6 @@
 """Orthogonalises a matrix as `torch.optim.Muon` does, with the same ops in the same order, but in given memory."""
 
-import functools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -12,6 +12,9 @@ from framework.ops.streams import Event, Stream
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _EPS = 1e-7
+
+_workers: dict[torch.device, tuple[ThreadPoolExecutor, Stream]] = {}
+_workers_lock = threading.Lock()
 
 
 class Products(NamedTuple):
@@ -44,6 +47,14 @@ def claim_workspace(device: torch.device) -> None:
         Stream.in_use(device).drain()
 
 
+def stop_workers() -> None:
+    """Ends the workers' threads. The next matrix on a side lane starts one again."""
+    with _workers_lock:
+        while _workers:
+            thread, _ = _workers.popitem()[1]
+            thread.shutdown()
+
+
 def _on_worker(matrix: Tensor, products: Products, steps: int) -> None:
     """Iterates on the one thread and stream that all side lanes share.
 
@@ -62,10 +73,12 @@ def _on_worker(matrix: Tensor, products: Products, steps: int) -> None:
     caller.wait(thread.submit(work).result())
 
 
-@functools.cache
 def _worker(device: torch.device) -> tuple[ThreadPoolExecutor, Stream]:
-    thread = ThreadPoolExecutor(1, "headrace newton-schulz", initializer=use_in_this_thread, initargs=(device,))
-    return thread, Stream.on(device)
+    with _workers_lock:
+        if device not in _workers:
+            thread = ThreadPoolExecutor(1, "headrace newton-schulz", use_in_this_thread, (device,))
+            _workers[device] = thread, Stream.on(device)
+        return _workers[device]
 
 
 def _iterate(matrix: Tensor, products: Products, steps: int) -> None:

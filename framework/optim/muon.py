@@ -18,7 +18,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from framework.ops.newton_schulz import Products, orthogonalize_
+from framework.ops.newton_schulz import Products, orthogonalize_, stop_workers
 from framework.optim.adamw import AdamW, Update
 from framework.optim.config import OptimizerConfig
 from framework.plan.passes import matrices
@@ -36,6 +36,7 @@ class Muon(AdamW):
 
     def close(self) -> None:
         self._idle = None
+        stop_workers()
 
     def apply(self, bundle: int, update: Update, gradient: Tensor | None = None, staging: Tensor | None = None) -> None:
         state = self._states[bundle]

@@ -1,5 +1,6 @@
 """`optimizer=muon` gives the result of `torch.optim.Muon` with `torch.optim.AdamW`, in every placement and layout."""
 
+import threading
 from dataclasses import replace
 
 import pytest
@@ -100,7 +101,7 @@ def test_the_plan_counts_its_state_and_its_time_and_gives_the_cpu_no_matrix(devi
 
 
 @pytest.mark.gpu
-def test_the_lanes_new_threads_take_no_more_gpu_memory_in_later_steps():
+def test_the_lanes_new_threads_take_no_more_gpu_memory_in_later_steps_and_closing_ends_the_worker():
     job = replace(MUON, dtype=torch.bfloat16)
     with job.engine(World(torch.device("cuda", 0))) as engine:
         allocated = []
@@ -108,6 +109,7 @@ def test_the_lanes_new_threads_take_no_more_gpu_memory_in_later_steps():
             engine.step(job.steps()[0], job.lr)
             allocated.append(torch.cuda.memory_allocated())
     assert max(allocated) - allocated[0] < 1 << 20  # a workspace of cuBLAS has several MiB
+    assert not [thread for thread in threading.enumerate() if "newton-schulz" in thread.name]
 
 
 def test_lora_factors_match_torch(device, tmp_path):

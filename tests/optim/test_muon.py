@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from framework.ops.newton_schulz import stop_workers
 from framework.ops.streams import Stream
 from framework.optim.config import OptimizerConfig
 from framework.optim.muon import Muon
@@ -16,6 +17,13 @@ from tests.support.jobs import plain_muon
 SHAPES = {"tall": (40, 16), "wide": (8, 72), "square": (24, 24), "odd": (5, 3), "row": (1, 9), "unused": (8, 8)}
 OTHER_KEYS = {"nesterov": False, "ns_steps": 4, "momentum": 0.8, "adjust_lr_fn": "original", "muon_lr": 0.03}
 FORM = Form(second_moment=False)
+
+
+@pytest.fixture(autouse=True)
+def no_worker_left():
+    """An engine ends the worker when it closes, but these tests have none."""
+    yield
+    stop_workers()
 
 
 def layout_of(shapes, dtype=torch.float32):
