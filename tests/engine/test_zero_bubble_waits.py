@@ -15,6 +15,7 @@ from tests.support.faults import Delays, MissingWait, waits_that_alone_keep_orde
 from tests.support.jobs import assert_matches, finish, merged, train_plainly
 
 JOB = dataclasses.replace(test_waits.JOB, schedule="zero_bubble", tied=False, rows=8)
+NEW_WAITERS = {Kind.SCATTER, Kind.UPDATE}
 
 
 @contextlib.contextmanager
@@ -41,10 +42,10 @@ def test_paced_updates_match_plain_pytorch(on_ranks, device):
 
 
 class MissingWaitForSend(MissingWait):
-    """Holds a paced update back until the send's data is there. Sooner, it would spoil a slot that is still empty."""
+    """Holds the waiter back until the send's data is there. Sooner, it would spoil a slot that is still empty."""
 
     def before(self, executor, run, action):
-        if action is self.waiter and (action.kind, self.awaited.kind) == (Kind.UPDATE, Kind.SEND):
+        if action is self.waiter and action.kind in NEW_WAITERS and self.awaited.kind is Kind.SEND:
             assert all(self.done[id(self.actions[at])].wait(30) for at in self.awaited.waits)
         super().before(executor, run, action)
 
@@ -56,7 +57,7 @@ def removals(world, job, only_new):
     def chosen(programs):
         for rank, waiter, awaited in waits_that_alone_keep_order(programs):
             kind, awaited_kind = (programs[rank].actions[at].kind for at in (waiter, awaited))
-            if is_new := kind in (Kind.SCATTER, Kind.UPDATE) and awaited_kind is Kind.SEND:
+            if is_new := kind in NEW_WAITERS and awaited_kind is Kind.SEND:
                 kinds.add(kind)
             if is_new or not only_new:
                 yield rank, waiter, awaited
@@ -73,5 +74,5 @@ def removals(world, job, only_new):
 @pytest.mark.parametrize("only_new", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_taking_out_a_wait_spoils_the_result(on_ranks, only_new):
     kinds, missed = on_ranks(3, torch.device("cpu"), removals, JOB, only_new)[0]
-    assert kinds == {Kind.SCATTER, Kind.UPDATE}
+    assert kinds == NEW_WAITERS
     assert missed == []
