@@ -123,7 +123,7 @@ def fits_one_graph(block: nn.Module, traits: Traits) -> bool:
     One graph would give zeros for an unused parameter, cannot write to its inputs, and cannot recompute a tile.
     """
     has_state = any(own_buffers(module).keys() - unsaved_buffers(module) for module in block.modules())
-    if not traits.uses_all_parameters or traits.overwrites_weights:
+    if not traits.uses_all_parameters or traits.clamps:
         return False
     return not (traits.random or traits.overwrites_input or has_state or has_tiles(block))
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from framework.errors import require, warn_once
+from framework.errors import require
 from framework.model.batch import Feed, Limits
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
 from framework.model.layers import LayeredModel
@@ -229,12 +229,8 @@ class Chain(LayeredModel, ABC, Generic[Batch, Fed]):
 
     def _wired_forward(self, layer: int, feed: Fed, packed: Tensor, keep: bool, saving: Saving) -> Tensor:
         wired, leaks = self._wired_layer(layer, feed), layer in self.replay.leaking
-        # A compiled clamp counts as a change of the weights, which would spoil the other micro-batches' kept graphs.
-        eagerly = keep and self.compiled and wired.traits.overwrites_weights
-        if eagerly:
-            warn_once("Blocks that keep their activations run eagerly and slower, since they clamp their own weights.")
         with graph_without_activations() if leaks and not keep else contextlib.nullcontext():
-            results = self._wired_runner.forward(wired, packed, keep or leaks or wired.traits.random, saving, eagerly)
+            results = self._wired_runner.forward(wired, packed, keep or leaks or wired.traits.random, saving)
         if keep:
             feed.graphs[layer] = results
         feed.loads += [load.detach() for load in results.loads]
@@ -276,9 +272,7 @@ class Chain(LayeredModel, ABC, Generic[Batch, Fed]):
 
     def is_called_in_backward(self, layer: int, feed: Fed) -> bool:
         """Whether the layer's backward pass may run its code again. An eager graph does for a checkpoint within it."""
-        if layer not in feed.graphs or self.structure.traits[layer - 1].overwrites_weights:
-            return True
-        return not (self._wired_runner if self.wired else self._runner).is_compiled
+        return layer not in feed.graphs or not (self._wired_runner if self.wired else self._runner).is_compiled
 
     def _backward(
         self, layer: int, feed: Fed, hidden: Tensor | None, incoming: list[Any], input_only: bool

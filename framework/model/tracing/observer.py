@@ -172,7 +172,7 @@ class Observer:
             extras=None if isinstance(result, Tensor) else len(result) - 1,
             random=not torch.equal(random_state, generator(self._device).get_state()),
             overwrites_input=version_of(block_input) > 0,
-            overwrites_weights=any(getattr(weight, "overwritten", False) for weight in block.parameters()),
+            clamps=tuple(name for name, weight in block.named_parameters() if getattr(weight, "overwritten", False)),
             uses_all_parameters={id(weight) for weight in block.parameters()} <= sources(output),
             shared=tuple(watched),
             reads=tuple((argument, key) for argument, shared in watched.items() for key in shared.read),
@@ -247,7 +247,7 @@ class Observer:
         alone = all(len(packing.specs) == 1 for packing in wiring.packings.values())
         direct = all(step.side and not step.glue and len(step.inputs) == 1 for step in wiring.steps)
         unmarked = all(len(step.constants) == len(leaves(step.side)) for step in wiring.steps)
-        return alone and direct and unmarked and not any(own.reads or own.overwrites_weights for own in self._traits)
+        return alone and direct and unmarked and not any(own.reads or own.clamps for own in self._traits)
 
     def _pattern(self, wiring: Wiring, head: dict[str, Boundary]) -> Pattern:
         """Returns what later traces need to know. Refuses what a layer could not repeat by itself."""

@@ -29,7 +29,7 @@ class Traits:
     extras: int | None = None  # how many values it returns after the hidden state; None if it returns that bare
     random: bool = False
     overwrites_input: bool = False
-    overwrites_weights: bool = False
+    clamps: tuple[str, ...] = ()  # those of its parameters that it changes in place
     uses_all_parameters: bool = False
     shared: tuple[Argument, ...] = ()  # its arguments that are dicts in which blocks leave things for later ones
     reads: tuple[Entry, ...] = ()  # of those dicts

@@ -3,7 +3,8 @@
 The block is compiled, and like blocks share their graphs. Glue and packing run eagerly.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from framework.model.blocks import Gradients, fits_one_graph, trainable
 from framework.model.compiler import Compiled
 from framework.model.router import Routing
+from framework.model.tensors import substituted
 from framework.model.tracing.standins import Side
 from framework.model.tracing.structure import Entry, Traits
 from framework.model.wiring.arguments import leaves
@@ -77,7 +79,8 @@ class WiredRunner:
                 if layer.traits.overwrites_input:
                     given[0] = given[0].clone()
                 call: Callable[..., list[Tensor]] = _call if eagerly else self._saving_part.get(saving, self._call)
-                results = call(layer.block, given, _signature(layer), layer.routing)
+                with _clamping_copies(layer.block, layer.traits.clamps):
+                    results = call(layer.block, given, _signature(layer), layer.routing)
                 values.update(zip(step.outputs.values(), results, strict=False))
                 loads = results[len(step.outputs) :]
             for operation in step.glue:
@@ -149,6 +152,19 @@ def gradients_of(
         return {name: found[id(tensor)] for name, tensor in tensors.items() if id(tensor) in found}
 
     return named(inputs), named(weights)
+
+
+@contextlib.contextmanager
+def _clamping_copies(block: nn.Module, names: Sequence[str]) -> Iterator[None]:
+    """Has a block clamp copies of these weights, and writes their values back in a way that autograd does not see.
+
+    It would take a compiled clamp for a change of all the weights in the slot, and refuse the backward pass.
+    """
+    copies = {name: block.get_parameter(name).clone() for name in names}
+    with substituted(block, copies):
+        yield
+    for name, copy in copies.items():
+        block.get_parameter(name).data.copy_(copy.detach())
 
 
 def _signature(layer: WiredLayer) -> _Signature:

@@ -96,7 +96,7 @@ def test_compiled(device, architecture, warnings_logged):
     job = WiredJob(architecture, compiled=True, rows=12, length_multiple=24)
     torch.compiler.reset()
     assert_matches(job, train_mixed(World(device), job)[0], train_plainly(job))
-    assert [warning for warning in warnings_logged() if "clamp their own weights" not in warning] == []
+    assert warnings_logged() == []
 
 
 @pytest.mark.gpu
