@@ -1,46 +1,38 @@
 """Runs one layer of a model at a time. Layer 0 is the stem, the last is the head, and the blocks lie between."""
 
 import contextlib
-import functools
-from abc import ABC, abstractmethod
-from collections import defaultdict
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from framework.errors import require
-from framework.model.batch import Feed, Limits
+from framework.model.batch import Limits
 from framework.model.blocks import BlockRunner, Gradients, differentiate, trainable
-from framework.model.layers import LayeredModel
+from framework.model.calls import Fed, PartialCalls
 from framework.model.router import Router, Routing
 from framework.model.tensors import caches_restored, substituted
-from framework.model.tracing.masks import configs_around, without_masks
 from framework.model.tracing.probe import Trial, probe
-from framework.model.tracing.replay import Replay, graph_without_activations
+from framework.model.tracing.replay import graph_without_activations
 from framework.model.tracing.snapshot import Scope
-from framework.model.tracing.standins import Absent, Reached, Side, StandIn, as_result, standing_in, with_unread
 from framework.model.tracing.structure import Traits
 from framework.model.transforms.fp8 import WeightCasts
 from framework.model.wiring.packing import Spec
-from framework.model.wiring.passes import TracedPasses
 from framework.model.wiring.runner import WiredLayer, WiredRunner, gradients_of
-from framework.model.wiring.steps import Wiring
-from framework.ops.torch_private import backward_hook_tables, unsaved_buffers
+from framework.ops.torch_private import backward_hook_tables
 from framework.plan.saving import Saving
 
 Batch = TypeVar("Batch")
-Fed = TypeVar("Fed", bound=Feed)
 
 
-class Chain(LayeredModel, ABC, Generic[Batch, Fed]):
+class Chain(PartialCalls[Fed], Generic[Batch, Fed]):
     """A model as a stem, blocks and a head, each of which can run alone.
 
-    `tokens.py` and `module.py` add how the model is called, and its head. `tracing/standins.py` explains how the
-    model's own `forward` runs in parts. In a *wired* chain more than the hidden state passes between layers, and their
-    inputs and outputs are then packed boundaries (`wiring/`).
+    `tokens.py` and `module.py` add how the model is called, and its head. `calls.py` runs the parts of the model's own
+    `forward` that are no block. In a *wired* chain more than the hidden state passes between layers, and their inputs
+    and outputs are then packed boundaries (`wiring/`).
     """
 
     router: Router | None = None
@@ -48,40 +40,12 @@ class Chain(LayeredModel, ABC, Generic[Batch, Fed]):
     def __init__(self, model: Any, device: torch.device, compiled: bool, trial: Trial, blocks: Sequence[str]) -> None:
         super().__init__(model, device, probe(model, trial, blocks))
         self.compiled = compiled
-        self.replay = Replay()
         self.casts = WeightCasts()  # of weights to FP8. Whoever runs the passes prepares them
         self.overwritten = self.structure.overwritten  # parameters that `forward` writes to
         self._has_changed: dict[str, Tensor] = {}  # for each of those, on the device, so that no pass waits
         self._with_autograd: set[int] = set()  # blocks that `torch.func` cannot differentiate
-        self._masking_configs = configs_around(model, blocks[0])
         self._runner = BlockRunner(compiled)
         self._wired_runner = WiredRunner(compiled and self.wired)
-        self.traced = TracedPasses(model, self.blocks, self.structure, self.replay) if self.wired else None
-        if self.traced and self.traced.traces_head:  # then attention may run outside the blocks' own passes
-            self._masking_configs = []
-        # Zeros for the weights outside the blocks, and for those of them that the head does not use.
-        self._absent = {
-            alias: Absent.like(self.parameters[name], device)
-            for alias, name in self._first_name.items()
-            if name in self.parameters and self._layer_holding(alias) == 0
-        }
-        self._absent_in_head = {
-            name: zeros
-            for name, zeros in self._absent.items()
-            if self.head not in self.structure.users[self._first_name[name]]
-        }
-        # A rotary table may grow with the longest row so far. Then a rank, or a pass, would see its own history.
-        self._caches: dict[int, list[nn.Module]] = defaultdict(list)
-        for name, module in model.named_modules():
-            if unsaved_buffers(module):
-                self._caches[self._layer_holding(name)].append(module)
-        for layer, name in enumerate(self.structure.blocks, start=1):  # of a block that is called again
-            self._caches[layer] = self._caches[self._layer_holding(name)]
-
-    @property
-    def wired(self) -> bool:
-        """Whether more than one hidden state passes between its layers, or micro-batches may skip blocks."""
-        return self.structure.pattern is not None
 
     @property
     @abstractmethod
@@ -104,21 +68,11 @@ class Chain(LayeredModel, ABC, Generic[Batch, Fed]):
     def shape(self, feed: Fed, layer: int) -> tuple[int, ...]:
         """Returns the shape of the layer's input for this micro-batch, in a plain chain."""
 
-    @abstractmethod
-    def _call(self, feed: Fed) -> Any:
-        """Calls the model's own `forward` on the micro-batch."""
-
     def input_spec(self, feed: Fed, layer: int) -> Spec:
         """Returns the shape and the dtype of the layer's input for this micro-batch, and of that input's gradient."""
         if not self.wired:
             return Spec(self.shape(feed, layer), self.structure.inputs[layer].dtype)
         return self.wiring(feed).packings[layer].slot
-
-    def wiring(self, feed: Fed) -> Wiring:
-        """Returns what a wired chain's layers take and give for this micro-batch."""
-        self.sides(feed)
-        assert feed.wiring is not None
-        return feed.wiring
 
     def watch(self, scopes: dict[int, Scope]) -> None:
         """Starts to record and replay the Python state in these scopes, which are given by layer.
@@ -143,40 +97,6 @@ class Chain(LayeredModel, ABC, Generic[Batch, Fed]):
         """Names the trained weights that layers have changed since the last call. Such a change would be lost."""
         flags, self._has_changed = self._has_changed, {}
         return [name for name, has_changed in flags.items() if has_changed]
-
-    def sides(self, feed: Fed) -> list[Side]:
-        """Returns each block's side arguments, such as masks and rotary tables, and keeps them in the feed.
-
-        They come from the inputs alone, so every rank makes its own. In a wired chain they have marks in place of the
-        tensors that come from other layers.
-        """
-        if feed.sides is not None:
-            return feed.sides
-        sides: list[Side] = []
-
-        def note(index: int, hidden: Tensor, side: Side) -> Any:
-            require(index == len(sides), "The model skipped a block. Turn layer dropout off in its config.")
-            sides.append(with_unread(side))
-            output = self._in_place_of(feed, index, hidden, side)
-            if len(sides) == len(self.blocks):
-                raise Reached
-            return self.as_result(index, output)
-
-        absent = self._absent | self._buffer_copies(0)
-        with torch.no_grad(), substituted(self.model, absent), self.replay.recording(0) as feed.recordings[0]:
-            if self.traced:
-                in_head = [zeros for name, zeros in self._absent.items() if name not in self._absent_in_head]
-                feed.wiring = self.traced.wiring(functools.partial(self._call_until_reached, feed), in_head)
-                sides += [step.side or Side((), {}) for step in feed.wiring.steps]
-            else:
-                self._call_until_reached(feed, note)
-        require(len(sides) == len(self.blocks), "The model skipped a block. Turn layer dropout off in its config.")
-        feed.sides = sides
-        return sides
-
-    def as_result(self, index: int, hidden: Tensor) -> Any:
-        """Wraps a hidden state in the form that this block returns: bare, or first in a tuple."""
-        return as_result(self.structure.traits[index].extras, hidden)
 
     def forward(
         self, layer: int, feed: Fed, hidden: Tensor | None, keep: bool = False, saving: Saving = Saving.ALL
@@ -340,56 +260,6 @@ class Chain(LayeredModel, ABC, Generic[Batch, Fed]):
         """
         traits = self.structure.traits[layer - 1]
         return replace(traits, random=True) if layer in self._with_autograd or layer in self.replay.stateful else traits
-
-    @torch.enable_grad()
-    def _stem(self, feed: Fed) -> Tensor:
-        """Runs the model's `forward` up to the first block, and returns that block's input."""
-        found: list[Tensor] = []
-
-        def stop(index: int, hidden: Tensor, side: Side) -> None:
-            found.append(hidden)
-            raise Reached
-
-        with without_masks(self._masking_configs):
-            self._call_until_reached(feed, stop)
-        return found.pop()
-
-    @torch.enable_grad()
-    def _stem_values(self, feed: Fed) -> dict[str, Tensor]:
-        """Runs a wired model's `forward` until it has made all that the blocks take from the stem."""
-        assert self.traced is not None
-        wiring = self.wiring(feed)
-        with without_masks(self._masking_configs):
-            return self.traced.stem(functools.partial(self._call_until_reached, feed), wiring)
-
-    def _past_blocks(self, states: Tensor) -> contextlib.AbstractContextManager[StandIn]:
-        """Gives a stand-in under which a language model's head gets this input, of rows x tokens x features."""
-        if self.traced:
-            return self.traced.past_blocks(states)
-
-        def skip(index: int, hidden: Tensor, side: Side) -> Any:
-            return self.as_result(index, states.clone() if index == len(self.blocks) - 1 else hidden)
-
-        return contextlib.nullcontext(skip)
-
-    def _call_until_reached(self, feed: Fed, stand_in: StandIn) -> None:
-        # Not inside a generator. In Python 3.12 an exception that ends there forms a cycle with every caller's frame,
-        # whose tensors then fill the workspace until the collector runs.
-        with self._standing_in(stand_in), contextlib.suppress(Reached):
-            self._call(feed)
-
-    @contextlib.contextmanager
-    def _standing_in(self, stand_in: StandIn) -> Iterator[None]:
-        with (
-            standing_in(self.blocks, self.replay.past_the_stem(stand_in)),
-            caches_restored(self._caches[0]),
-            self.replay.noting_reads(),
-        ):
-            yield
-
-    def _in_place_of(self, feed: Fed, index: int, hidden: Tensor, side: Side) -> Tensor:
-        """Returns what stands in for a block's output while side arguments are made: any tensor of its shape."""
-        return hidden
 
     def _routing(self, index: int, feed: Fed) -> Routing | None:
         return None
