@@ -31,7 +31,7 @@ def leaves(value: Any) -> list[Any]:
 
 def by_argument(side: Side) -> dict[Argument, Any]:
     """Returns the side arguments by position, from 1, or by keyword."""
-    return {**{place + 1: value for place, value in enumerate(side.args)}, **side.kwargs}
+    return dict([*enumerate(side.args, start=1), *side.kwargs.items()])
 
 
 def tensors_among(side: Side) -> list[Tensor]:

@@ -61,12 +61,12 @@ class Step:
 
     @property
     def made(self) -> list[str]:
-        return [name for part in (self, *self.glue) for name in part.outputs.values()]
+        return [*self.outputs.values(), *(name for operation in self.glue for name in operation.outputs.values())]
 
     @property
     def read(self) -> list[str]:
         """The values that it takes from earlier layers."""
-        names, made = [name for part in (self, *self.glue) for name in part.inputs], set(self.made)
+        names, made = self.inputs + [name for operation in self.glue for name in operation.inputs], set(self.made)
         return [name for name in dict.fromkeys(names) if name not in made]
 
     @property
