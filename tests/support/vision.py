@@ -49,8 +49,18 @@ def _settings(family):
     return {"cross_attention_layers": [1]}, vision, {"image_token_index": token("<|image|>")}
 
 
-def vision_config(family, **text_changes):
-    text, vision, others = _settings(family)
+def family_of(name):
+    """The family whose processor a toy model takes. Two more of them pass tensors between their blocks."""
+    return {"gemma4_small": "gemma4", "qwen3_vl": "qwen3_5"}.get(name, name)
+
+
+def vision_config(name, **text_changes):
+    text, vision, others = _settings(family := family_of(name))
+    if name == "gemma4_small":
+        text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 304, "num_kv_shared_layers": 1}
+    if name == "qwen3_vl":
+        family, vision = name, vision | {"deepstack_visual_indexes": [0, 1]}
+        text = {key: text[key] for key in ("head_dim", "rope_parameters")}
     text = _TEXT | text | text_changes
     return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **others)
 
@@ -59,14 +69,16 @@ def vision_model(family, **text_changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(vision_config(family, **text_changes))
     with torch.no_grad():
-        for weight in model.parameters():  # gates and projectors that start at zero would hide the images
+        for name, weight in model.named_parameters():  # gates and projectors that start at zero would hide the images
             weight += torch.randn_like(weight) * (0.1 if weight.numel() > 1 else 1)
+            if family.startswith("gemma4") and "q_norm" in name:
+                weight /= len(weight) ** 0.5  # as training leaves it. Its attention has no other scale
     return model
 
 
 def save_vision_model(family, folder, **text_changes):
     vision_model(family, **text_changes).save_pretrained(folder)
-    return save_processor(family, folder)
+    return save_processor(family_of(family), folder)
 
 
 def micro_batch(processor, path, numbers):

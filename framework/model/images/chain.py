@@ -9,7 +9,6 @@ the head             no images      does not run
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -58,11 +57,10 @@ class ImageChain(TokenChain):
         self._image_modules = {name: model.get_submodule(name) for name in vision.modules}
         self.image_example = vision.example
         ids, images = vision.example.input_ids, dict(vision.example.image_inputs or {})
-        last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
         def run() -> Tensor:
             with hollow(self._tower_blocks):
-                return call_model(model, ids, **images, **last_only).logits
+                return call_model(model, ids, **images).logits
 
         super().__init__(model, device, compiled, router_loss, Trial(run, _CPU, tuple(ids.shape)))
         # Each shortcut is taken only if the blocks then get what they get in the model's own call.

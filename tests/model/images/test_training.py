@@ -17,14 +17,14 @@ from framework.optim.adamw import AdamWConfig
 from tests.support.jobs import plain_optimizers
 from tests.support.launching import assert_same_tensors, metrics, run_here, run_on, stored
 from tests.support.processors import FAMILIES, own_inputs, toy_processor, write_image_rows
-from tests.support.vision import save_vision_model
+from tests.support.vision import family_of, save_vision_model
 
 LOAD = transformers.AutoModelForImageTextToText.from_pretrained
 CPU, TOLERANCE = torch.device("cpu"), 2e-4
 COUNTS, BATCH = (1, 0, 2, 0, 0, 0, 2, 1, 1), 3  # the second step has no image
 LORA = "lora.rank=4 lora.alpha=6"
 _TOWER = (".visual.", ".vision_tower.", ".vision_model.")
-_PROJECTOR = (".merger.", ".multi_modal_projector.", ".connector.", ".embed_vision.")
+_PROJECTOR = (".merger.", ".deepstack_merger_list.", ".multi_modal_projector.", ".connector.", ".embed_vision.")
 
 
 def part_of(name):
@@ -69,7 +69,7 @@ class Case:
 
     def rows(self, folder):
         """The processor's own inputs for each row, with the job's choice of targets."""
-        processor, path = toy_processor(self.family), folder / "data" / "rows.jsonl"
+        processor, path = toy_processor(family_of(self.family)), folder / "data" / "rows.jsonl"
         rows = [dict(own_inputs(processor, path, [number])) for number in range(len(COUNTS))]
         for inputs, row in zip(
             rows, corpus_for(open_base(compose(self.words(folder)), torch.float32)).train, strict=True
@@ -127,7 +127,9 @@ def assert_as_plain(case, folder, steps=None, tolerance=TOLERANCE, exports=True)
 KEYS = ("", LORA, "model.train_vision=all", f"{LORA} lora.vision=true")
 MORE_KEYS = ("model.train_vision=projector", f"{LORA} model.train_vision=all", "model.kernels=false")
 BY_DEFAULT = {("qwen2_5_vl", KEYS[3], 1), ("gemma3", "", 2), ("mllama", KEYS[2], 1)}
-CASES = [(family, keys, ranks) for family in FAMILIES for keys in KEYS for ranks in (1, 2)]
+CASES = [
+    (family, keys, ranks) for family in (*FAMILIES, "gemma4_small", "qwen3_vl") for keys in KEYS for ranks in (1, 2)
+]
 CASES += [(family, keys, 1) for family in FAMILIES for keys in MORE_KEYS]
 
 
