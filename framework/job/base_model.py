@@ -34,11 +34,13 @@ from framework.model.transforms.freezing import freeze, matches
 from framework.model.transforms.isolation import require_causal
 from framework.model.transforms.kernels import chain_with_kernels, plain_chain
 from framework.model.transforms.lora import Adapter, base_name
+from framework.plan.plugins.plugin import plugin_of
 
 log = logging.getLogger(__name__)
 
 ADD_TOKENS = "model.add_tokens"  # in the identity of a run that has any
 _MOST_PADDING = 1024  # rows that a table may have past its tokenizer's last token
+_TAKE_IMAGES = ("sft", "dpo", "orpo", "simpo")
 _CPU = torch.device("cpu")
 
 
@@ -149,7 +151,14 @@ def _vision_of(opened: BaseModel, example: MicroBatch | None) -> Vision | None:
             require(not value, f"{key} trains the parts that read images, but the data has none. Leave it out.")
         return None
     name = config.objective.name
-    require(name == "sft", f"The data has images, which objective={name} does not take. Only objective=sft does.")
+    require(
+        name in _TAKE_IMAGES and not plugin_of(config.objective),
+        f"The data has images, which objective={name} does not take. Those that do are {', '.join(_TAKE_IMAGES)}.",
+    )
+    require(
+        not config.objective.reference,
+        "The data has images, which objective.reference does not take. Without it, the reference is the first model.",
+    )
     return Vision.of(opened.model, example)
 
 

@@ -91,6 +91,8 @@ def passes_for(job: Prepared, world: World, rows_in_run: int) -> tuple[JobPasses
         return both
     model, batching = job.other_model or FrozenModel(job.chain, job.origin), job.batching
     facts = facts_of(model) | {"batching": batching} | job.corpus.mix
+    if processor := job.corpus.processor:
+        facts["processor"] = processor.backend, processor.values
 
     def with_table(passes: JobPasses) -> JobPasses:
         order = {"rows": passes.rows.digest, "seed": passes.seed}
