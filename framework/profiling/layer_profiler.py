@@ -243,8 +243,10 @@ class LayerProfiler:
         def hidden_state(index: int) -> Tensor:
             if not chain.wired:
                 return noise(*chain.input_spec(feed, index))
-            packing = chain.wiring(feed).packings[index]
-            return packing.pack({name: noise(*spec) for name, spec in packing.specs.items()})
+            wiring = chain.wiring(feed)
+            packing = wiring.packings[index]
+            values = {name: wiring.selectors.get(name, noise(*spec)) for name, spec in packing.specs.items()}
+            return packing.pack(values)
 
         hidden = hidden_state(layer) if layer > 0 else None
         gradient = hidden_state(min(layer + 1, chain.head))

@@ -40,24 +40,15 @@ class TracedPasses:
 
     def wiring(self, call: Call, head_weights: Collection[Tensor]) -> Wiring:
         """Traces a call that has zeros for all weights. `head_weights` are the head's among those."""
-        tracer = SideTracer(self._outlines.of, self._traits, self._pattern)
-        tracer.head_weights = {id(weight) for weight in head_weights}
+        tracer = SideTracer(self._outlines.of, self._traits, self._pattern, head_weights)
         with self._refusing():
             with tracer.following():
                 call(tracer.block)
             if faults := tracer.faults + tracer.looks:
                 raise NotAChain(faults[0])
-            steps = tracer.all_steps(len(self._traits))
-            names = self._read_by_head(tracer)
-            parts = list(self._pattern.head.values())
-            if len(parts) == 1 and parts[0].axis == 0:
-                return Wiring.of(steps, tracer.specs, names)
-            arguments = Side(tuple(map(Input, range(len(names)))), {})
-            joining = Glue(functools.partial(head.join, parts), arguments, names, {0: _JOINED})
-            steps[-1] = replace(steps[-1], glue=[joining])
-            tokens = tracer.specs[names[0]].shape[parts[0].axis :][:2]
-            joined = Spec((*tokens, *self._joined.features), self._joined.dtype)
-            return Wiring.of(steps, tracer.specs | {_JOINED: joined}, [_JOINED])
+            wiring = self._wiring_of(tracer)
+        carried = tracer.selectors.keys() & wiring.packings[1].specs.keys()
+        return replace(wiring, selectors={name: tracer.selectors[name] for name in carried})
 
     def stem(self, call: Call, wiring: Wiring) -> dict[str, Tensor]:
         """Returns the values that the stem gives the blocks, from a call on its real weights."""
@@ -128,6 +119,19 @@ class TracedPasses:
             return self._outlines.of(index, hidden, side, last if index == self._pattern.last else inner)
 
         return Tracer(run_block, self._traits, self._pattern)
+
+    def _wiring_of(self, tracer: Tracer) -> Wiring:
+        """Returns a trace's wiring. The last layer joins what the head reads, unless that has the form already."""
+        steps, names = tracer.all_steps(len(self._traits)), self._read_by_head(tracer)
+        parts = list(self._pattern.head.values())
+        if len(parts) == 1 and parts[0].axis == 0:
+            return Wiring.of(steps, tracer.specs, names)
+        arguments = Side(tuple(map(Input, range(len(names)))), {})
+        joining = Glue(functools.partial(head.join, parts), arguments, names, {0: _JOINED})
+        steps[-1] = replace(steps[-1], glue=[joining])
+        tokens = tracer.specs[names[0]].shape[parts[0].axis :][:2]
+        joined = Spec((*tokens, *self._joined.features), self._joined.dtype)
+        return Wiring.of(steps, tracer.specs | {_JOINED: joined}, [_JOINED])
 
     def _read_by_head(self, tracer: Tracer) -> list[str]:
         last = max(tracer.steps)

@@ -90,6 +90,8 @@ class Wiring:
 
     steps: list[Step]  # of each block
     packings: dict[int, Packing]  # of each layer's input
+    # The stem's values that are no floats, as the trace found them. A profile needs them, since they decide shapes.
+    selectors: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
     def of(steps: Sequence[Step], specs: Mapping[str, Spec], head: Sequence[str]) -> "Wiring":

@@ -208,7 +208,16 @@ class Tracer(TorchFunctionMode):
 class SideTracer(Tracer):
     """Traces a micro-batch, and stops where the blocks end. If the last is skipped, that is in the head."""
 
-    head_weights: Collection[int] = ()  # their identities
+    def __init__(
+        self, run_block: RunBlock, traits: Sequence[Traits], pattern: Pattern, head_weights: Collection[Tensor]
+    ) -> None:
+        super().__init__(run_block, traits, pattern)
+        self.selectors: dict[str, Tensor] = {}  # the stem's masks and indices
+        self._head_weights = set(map(id, head_weights))
+
+    def found_in_stem(self, place: str, tensor: Tensor) -> None:
+        if not tensor.is_floating_point():
+            self.selectors[place] = tensor
 
     def block(self, index: int, hidden: Tensor, side: Side) -> Any:
         result = super().block(index, hidden, side)
@@ -221,7 +230,7 @@ class SideTracer(Tracer):
         kind = getattr(function, "__name__", "")
         operands = leaves(_read_by(kind, arguments))
         is_glue = (self._last, kind) in self._pattern.glue
-        uses_head = any(id(leaf) in self.head_weights for leaf in operands)
+        uses_head = any(id(leaf) in self._head_weights for leaf in operands)
         if uses_head and not is_glue and any(map(self.is_from_block, operands)):
             raise Reached
         return arguments
