@@ -7,6 +7,7 @@ from typing import Any
 from framework.errors import require
 from framework.importing import sources, training, tuning
 from framework.importing.draft import Draft
+from framework.importing.images import carry_images
 from framework.importing.keys import Keys
 from framework.importing.reading import read_keys
 from framework.importing.sources import MESSAGE_FIELDS, ROLES, Source
@@ -15,7 +16,7 @@ DEFAULTS = training.DEFAULTS | {"cutoff_len": 2048, "lora_rank": 8, "pref_beta":
 _STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
 _OBJECTIVE_KEYS = "pref_beta pref_ftx dpo_label_smoothing simpo_gamma kto_chosen_weight kto_rejected_weight ref_model"
 # For each `formatting`, their names for the fields in dataset_info.json, and ours.
-_SHARED_COLUMNS = {"system": "system", "tools": "tools", "chosen": "chosen", "rejected": "rejected", "kto_tag": "label"}
+_SHARED_COLUMNS = {name: name for name in ("system", "tools", "chosen", "rejected", "images")} | {"kto_tag": "label"}
 _COLUMNS = {
     "alpaca": {"prompt": "instruction", "query": "input", "response": "output", "history": "history"} | _SHARED_COLUMNS,
     "sharegpt": {"messages": "messages"} | _SHARED_COLUMNS,
@@ -118,6 +119,7 @@ def _data(draft: Draft, stage: str, file: Path | None) -> None:
     for name in dict.fromkeys((*names, *eval_names)):
         require(isinstance(catalogue.get(name), dict), f"{file} does not describe the data set {name}")
         found[name] = _source(theirs.including(catalogue[name], f"dataset_info.json: {name}."), folder, stage)
+    carry_images(draft, folder, [source for name, source in found.items() if _has_images(catalogue[name])])
     train, validation = ([dict(found[name]) for name in each] for each in (names, eval_names))
     if most := theirs.take("max_samples", int):
         draft.carry("max_samples", int)
@@ -136,6 +138,10 @@ def _data(draft: Draft, stage: str, file: Path | None) -> None:
         draft.set("data.shuffle", False, "disable_shuffling")
     draft.carry("cutoff_len", int)
     _packing(draft, stage)
+
+
+def _has_images(entry: dict[str, Any]) -> bool:
+    return bool((entry.get("columns") or {}).get("images"))
 
 
 def _mix(draft: Draft, count: int) -> None:
@@ -183,7 +189,7 @@ def _source(entry: Keys, folder: str, stage: str) -> Source:
 
 def _with_columns(source: Source, entry: Keys, stage: str) -> Source:
     formatting, given = entry.take("formatting", str, "alpaca"), entry.within("columns")
-    given.lost("images videos audios", "Only text is trained on, and rows that have these are refused.")
+    given.lost("videos audios", "Only text and images are trained on, and rows that have these are refused.")
     if stage == "pt":
         return sources.with_columns([source], {"text": given.take("prompt", str, "instruction")})[0]
     fields = _COLUMNS["alpaca" if formatting == "alpaca" else "sharegpt"]

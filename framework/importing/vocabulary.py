@@ -19,12 +19,15 @@ _BATCH = (
     "Gradient accumulation is automatic: train.batch_size counts all the rows of a step, so give "
     "per-device batch x accumulation steps x GPUs."
 )
+_FROZEN_TOWER = "The vision tower and the projector are frozen unless it, or lora.vision, says otherwise."
 
 # Their names, our key, and what else a user has to know.
 _COUNTERPARTS = (
     ("base_model model_name_or_path model_name model_id pretrained_model_name_or_path", "model.path", ""),
     ("revision_of_model model_revision", "model.revision", ""),
     ("tokenizer_config tokenizer_name tokenizer_name_or_path", "model.tokenizer", ""),
+    ("freeze_vision_tower freeze_multi_modal_projector freeze_mm_modules", "model.train_vision", _FROZEN_TOWER),
+    ("media_dir", "data.image_folder", ""),
     ("trust_remote_code", "model.trust_remote_code", ""),
     ("train_from_scratch reinit_weights", "model.init", "Give model.init=random."),
     (
@@ -117,6 +120,7 @@ _COUNTERPARTS = (
 
 # Keys that have no counterpart, and no effect on what is learned beyond rounding.
 _NEEDLESS = (
+    ("video_* audio_*", "Rows with video or sound are refused."),
     (
         "gradient_checkpointing* activation_checkpointing* disable_gradient_checkpointing selective_checkpointing "
         "use_reentrant_gc use_unsloth_gc activation_offloading layer_offloading",
@@ -145,7 +149,7 @@ _NEEDLESS = (
     (
         "dataset_prepared_path dataset_num_proc dataset_processes preprocessing_* overwrite_cache cache_dir "
         "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers "
-        "remove_unused_columns",
+        "remove_unused_columns skip_prepare_dataset",
         "Data is tokenised once, into Headrace's cache.",
     ),
     (
@@ -226,7 +230,8 @@ _UNSUPPORTED = (
     ("streaming dataset_streaming", "The data is read whole before training. data.max_rows limits it."),
     ("max_prompt_length max_prompt_len max_completion_length", "Only the whole row is cut, at data.seq_len."),
     ("metric_for_best_model greater_is_better", "The best checkpoint is the one with the lowest evaluation loss."),
-    ("image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_projector", "Only text is trained on."),
+    ("image_*", "Only the model's own processor resizes images, and data.processor changes its settings."),
+    ("freeze_language_model", "Name the language model's parameters in train.freeze."),
 )
 
 

@@ -24,6 +24,7 @@ CATALOGUE = {
         "tags": {"role_tag": "role", "content_tag": "text", "user_tag": "customer", "assistant_tag": "assistant"},
         "num_samples": 50,
     },
+    "photos": {"file_name": "photos/rows.json", "formatting": "sharegpt", "columns": {"images": "shots"}},
     "pages": {"file_name": "pages.jsonl", "columns": {"prompt": "body"}},
     "elsewhere": {"ms_hub_url": "mill/elsewhere"},
 }

@@ -48,6 +48,28 @@ def test_llama_factorys_defaults_are_written_out():
     assert flagged(draft) == set()
 
 
+@pytest.mark.parametrize(
+    ("changes", "trained", "to_check"),
+    [
+        ("freeze_vision_tower: true, video_max_pixels: 9", {}, set()),
+        ("freeze_vision_tower: false", {"lora.vision": True}, {"freeze_vision_tower"}),
+        ("finetuning_type: full, freeze_multi_modal_projector: false", {"model.train_vision": "projector"}, set()),
+        (
+            "finetuning_type: full, freeze_vision_tower: false",
+            {"model.train_vision": "all"},
+            {"freeze_multi_modal_projector"},
+        ),
+    ],
+)
+def test_llama_factorys_images_and_frozen_parts_are_carried_over(changes, trained, to_check):
+    draft = imported(LLAMA_FACTORY, f"dataset: photos, {changes}")
+    assert draft.settings["data.train"][0]["columns"] == {"images": "shots"}
+    assert draft.settings["data.image_folder"] == "data"
+    assert {key: value for key, value in draft.settings.items() if "vision" in key} == trained
+    assert flagged(draft) == {"image_max_pixels", *to_check}
+    assert flagged(imported(LLAMA_FACTORY, changes)) == set()
+
+
 def test_trls_defaults_are_written_out():
     draft = imported(TRL, "use_peft: true", gpus=None)
     assert draft.settings == SHARED | {
