@@ -13,6 +13,7 @@ from framework.model.hf.source import open_model
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.support.jobs import tiny_model
 from tests.support.launching import ROOT, metrics, run_here, stored
+from tests.support.vision import save_vision_model
 
 EXAMPLES = ROOT / "examples"
 
@@ -88,6 +89,27 @@ def test_a_custom_policy_is_found_beside_its_recipe(run):
 def test_the_demonstration_trains(tmp_path):
     first, second = metrics(run_here(["train.steps=2", "data.seq_len=16", f"output_dir={tmp_path}"]))
     assert second["loss"] < first["loss"]
+
+
+def test_the_shapes_recipe_trains_on_its_drawings(run, tmp_path):
+    runpy.run_path(str(EXAMPLES / "shapes.py"))["draw"](tmp_path, count=9)
+    sizes = "size.longest_edge=16 max_image_size.longest_edge=16 image_seq_len=4"
+    toy = " ".join(f"data.processor.{word}" for word in sizes.split())
+    base = save_vision_model("idefics3", tmp_path / "base", num_hidden_layers=1)
+    folder = run(
+        "shapes.yaml", f"{toy} model.path={base} data.train={tmp_path / 'rows.jsonl'} train.batch_size=8 train.epochs=2"
+    )
+    for export in ("model", "adapter"):
+        images = transformers.AutoProcessor.from_pretrained(folder / export).image_processor
+        assert (images.do_image_splitting, images.size["longest_edge"]) == (False, 16)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_smolvlm_learns_the_shapes_names_and_its_export_gives_them_for_new_drawings(run, tmp_path):
+    script = runpy.run_path(str(EXAMPLES / "shapes.py"))
+    script["draw"](tmp_path)
+    assert script["ask"](run("shapes.yaml", f"data.train={tmp_path / 'rows.jsonl'}") / "model") >= 0.9
 
 
 def test_the_image_classifier_learns():

@@ -30,7 +30,7 @@ from framework.objectives.config import CLASSES, TEXT
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 1024
-_IMAGE_BATCH_ROWS, _IMAGE_BATCH_BYTES = 64, 1 << 26
+_IMAGE_BATCH_ROWS, _IMAGE_BATCH_CHARACTERS = 64, 1 << 26  # which has room for images in base64
 _QUIET_SECONDS = 2.0  # work that ends sooner shows no progress
 
 
@@ -152,7 +152,8 @@ def _count(tally: Tally, example: Example, result: Encoded, seq_len: int) -> Non
 
 def _batches(examples: Iterable[Example], has_images: bool) -> Iterator[Batch]:
     batch, size = [], 0
-    most_rows, most_size = (_IMAGE_BATCH_ROWS, _IMAGE_BATCH_BYTES) if has_images else (_BATCH_ROWS, _BATCH_CHARACTERS)
+    most_rows = _IMAGE_BATCH_ROWS if has_images else _BATCH_ROWS
+    most_size = _IMAGE_BATCH_CHARACTERS if has_images else _BATCH_CHARACTERS
     for example in examples:
         batch.append(example)
         size += example.size

@@ -7,6 +7,8 @@ from framework.cli.data import show_data
 from framework.job.compose import compose
 from tests.data.support import CHATML, chat, tokenizer_with, write
 from tests.support.launching import ROOT, run_launch
+from tests.support.processors import save_processor, write_image_rows
+from tests.support.vision import vision_config
 
 
 @pytest.fixture
@@ -107,3 +109,20 @@ def test_pairs_verdicts_and_classes_are_shown_with_their_counts(model, capsys, o
     shown = capsys.readouterr().out
     assert all(line in shown for line in lines) and "nothing was cut or dropped," in shown
     assert ("learn >" in shown) == (objective != "classify")
+
+
+def test_images_are_shown_in_their_places_with_their_tokens(tmp_path, model, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_image_rows(tmp_path, [2, 0])
+    vision_config("qwen2_5_vl").save_pretrained(model)
+    save_processor("qwen2_5_vl", model)
+    show_data(compose(["model.path=model", "data.train=rows.jsonl"]), samples=1)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[2:7] == [
+        "        | <|vision_start|>",
+        "  image > 0-0.png, 24 x 16 pixels: 6 tokens",
+        "        | <|vision_end|>and<|vision_start|>",
+        "  image > 0-1.png, 16 x 40 pixels: 10 tokens",
+        r"        | <|vision_end|>Row 0?<|im_end|>\n",
+    ]
+    assert "  2 images in 1 of the rows: 6 to 10 tokens each, and 16 in all (17%)" in lines

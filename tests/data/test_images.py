@@ -15,7 +15,7 @@ from framework.data.rows import images_of
 from framework.errors import HeadraceError
 from tests.data.images import Model, asking, saved
 from tests.data.support import chat, corpus_of, shown, write
-from tests.support.processors import FAMILIES, noise, own_inputs, toy_processor, write_image_rows
+from tests.support.processors import FAMILIES, noise, own_inputs, save_processor, toy_processor, write_image_rows
 
 A, B = noise(1, (16, 8)), noise(2, (8, 24))  # of 2 and 3 tokens
 IMAGE = {"type": "image"}
@@ -186,3 +186,13 @@ def test_settings_reach_their_part_of_the_processor_and_its_files(tmp_path):
     assert Model(tmp_path / "model").corpus(path).train.digest == corpus.train.digest
     with pytest.raises(HeadraceError, match=r"no setting of Idefics3Processor\. Did you mean do_image_splitting"):
         Model(tmp_path / "model", image_splitting=False).corpus(path)
+
+
+def test_a_part_of_a_size_may_be_changed_unless_another_setting_overrules_it(tmp_path):
+    path, smaller = write_image_rows(tmp_path / "data", [1]), {"size": {"longest_edge": 128}}
+    for settings in (smaller, {"max_pixels": 128}):
+        (image,) = Model(tmp_path / "model", **settings).corpus(path).train.images()
+        assert image.stop - image.start == 1
+    save_processor("qwen2_5_vl", tmp_path / "model", min_pixels=64, max_pixels=1024)
+    with pytest.raises(HeadraceError, match=r"data\.processor\.size has no effect"):
+        Model(tmp_path / "model", **smaller).corpus(path)

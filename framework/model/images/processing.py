@@ -47,6 +47,7 @@ class Processor:
             if settings:
                 self._change(settings)
                 self._own = self._built(kind, model, tokenizer)
+                self._require_in_force(settings)
         except HeadraceError:
             raise
         except Exception as error:  # processors raise errors of many types
@@ -116,7 +117,8 @@ class Processor:
     def _change(self, settings: Mapping[str, Any]) -> None:
         """Puts each setting into the files of the part that knows it: the processor, or its image processor."""
         own, images = _arguments_of(type(self._own)), self._own.image_processor
-        of_images = {*images.to_dict(), *getattr(images.valid_kwargs, "__annotations__", ())}
+        earlier = images.to_dict()
+        of_images = {*earlier, *getattr(images.valid_kwargs, "__annotations__", ())}
         defaults = getattr(self._own.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
         fixed = {*defaults, *getattr(self._own, "images_kwargs", ())}
         for key, value in settings.items():
@@ -124,11 +126,24 @@ class Processor:
             nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(key, own | of_images, 1))
             require(key in own | of_images, f"data.processor has {key}, which is no setting of {name}.{nearest}")
             require(key not in fixed, f"data.processor has {key}, but {name} sets that itself in every call")
+            if isinstance(value, dict) and isinstance(earlier.get(key), dict):
+                value = {name: part for name, part in (earlier[key] | value).items() if part is not None}
             if key in own:
                 self.values.setdefault(_OWN, {})[key] = value
             for values in (self.values.get(_OF_IMAGES), self.values.get(_OWN, {}).get("image_processor")):
                 if key in of_images and values is not None:
                     values[key] = value
+
+    def _require_in_force(self, settings: Mapping[str, Any]) -> None:
+        """Refuses a size that the image processor has replaced by another of its settings, such as `max_pixels`."""
+        now = self._own.image_processor.to_dict()
+        for key, value in settings.items():
+            if isinstance(value, dict) and isinstance(now.get(key), dict):
+                require(
+                    all(now[key].get(name) == part for name, part in value.items()),
+                    f"data.processor.{key} has no effect, since the processor's other settings make it {now[key]}. "
+                    "Change those, such as max_pixels.",
+                )
 
 
 def blank_image(size: tuple[int, int] = (64, 64)) -> Any:
