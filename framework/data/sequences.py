@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.data.chat.images import MARK
 from framework.data.chat.messages import Chat, chat_of, holds_messages, listed, text_of
 from framework.data.chat.renderer import ChatRenderer, ReplySpan
-from framework.data.images.expansion import NEEDS_PROCESSOR, Expanded, Expander
+from framework.data.images.expansion import Expanded, Expander, check_chat
 from framework.data.pieces import TextPiece, pieces
 from framework.data.reading.shapes import (
     ALPACA,
@@ -100,7 +99,7 @@ class SequenceEncoder:
 
     def chat(self, chat: Chat) -> Encoded:
         """Renders a chat, and labels the tokens of its replies."""
-        self._check_images(chat)
+        check_chat(chat, has_expander=self.expander is not None)
         text, spans, endings, notes, losses, unused = self._renderer(chat)
         expanded = self.expander(text, chat.images, chat.folder) if self.expander and chat.images else None
         if expanded:
@@ -134,12 +133,6 @@ class SequenceEncoder:
             unused=[*chat.unused, *unused],
         )
         return self._with_images(encoded, expanded, starts, stops) if expanded else encoded
-
-    def _check_images(self, chat: Chat) -> None:
-        require(self.expander or not chat.images, f"a message's parts hold {NEEDS_PROCESSOR}")
-        if self.expander and not chat.images:  # in a source with no images at all, a mark is just text
-            requests = ("".join(message["content"]) for message in chat.messages if message["role"] == "user")
-            require(not any(MARK in text for text in requests), f"the row has an {MARK} mark, but no image")
 
     def _with_images(self, encoded: Encoded, expanded: Expanded, starts: np.ndarray, stops: np.ndarray) -> Encoded:
         assert encoded.row is not None

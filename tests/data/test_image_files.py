@@ -64,6 +64,7 @@ def model(tmp_path_factory):
         (asking("<image>", ["huge.png"]), "is 9,000 x 8,000, but an image may have 67,108,864 pixels"),
         (asking("<image>", ["long.png"]), "larger than 64 MiB"),
         (asking("<image>", ["thin.png"]), "processor refuses images of 900 x 1 pixels"),
+        (asking([{"type": "image", "max_pixels": 9}], []), "an image part has 'max_pixels', which is not read"),
         (asking("<image>", [["a.png"]]), "must be a path or bytes"),
         (asking("<image>", ["data:image/png;base64,A"]), "not valid base64"),
         (asking("<image>" * 257, ["a.png"] * 257), "may have 256 images"),

@@ -83,9 +83,9 @@ class Batching:
         dealt = map(self._micro_batches, self._taken(rows, count, seed, start))
         if self.images is None:
             return (_step(each, list(map(self._padded, each))) for each in dealt)
-        dealt, early = itertools.tee(dealt)
+        late, early = itertools.tee(dealt)
         batches = self.images.ahead([(self._padded(own), own) for own in each] for each in early)
-        return map(_step, dealt, batches)
+        return map(_step, late, batches)
 
     def _taken(self, rows: Dealt | Mix, count: int, seed: int | None, start: int) -> Iterator[list[Sequence[Document]]]:
         """Yields what each step takes."""

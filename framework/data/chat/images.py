@@ -45,7 +45,7 @@ def place_images(turns: list[dict[str, Any]], roles: list[str | None], field: An
             turn | {"content": _with_places(turn["content"], places, bool(listed))} if "content" in turn else turn
         )
         require(role != "assistant" or len(places) == count, "a reply has an image, but a model can only write text")
-    notes = ()
+    notes: tuple[str, ...] = ()
     if listed and not places and "user" in roles:
         first = roles.index("user")
         content = placed[first].get("content", "")

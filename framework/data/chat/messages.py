@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from framework.data.chat.calls import call_of, tool_of, words_and_calls
-from framework.data.chat.images import has_image_parts, place_images
+from framework.data.chat.images import PlacedImages, has_image_parts, place_images
 from framework.data.chat.parts import content_of, split_parts
 from framework.data.chat.switches import SWITCHES, switches_of
 from framework.data.reading.fields import Meaning, check_media, label_of, meaning_of, preference_problem
@@ -50,10 +50,10 @@ class Chat(NamedTuple):
 def chat_of(example: Example) -> Chat:
     """Converts an example to a `Chat`, and refuses one whose messages are malformed."""
     fields = example.fields
-    turns, images, notes = turns_of(example), (), ()
-    if "images" in fields or has_image_parts(turns):
-        turns, images, notes = place_images(turns, list(map(role_of, turns)), fields.get("images"))
-    messages = _linked(turns)
+    turns = turns_of(example)
+    has_images = "images" in fields or has_image_parts(turns)
+    placed = place_images(turns, list(map(role_of, turns)), fields.get("images")) if has_images else PlacedImages(turns)
+    messages = _linked(placed.turns)
     if (system := text_of(fields, "system")).strip() and messages[0] != _turn("system", system):
         messages.insert(0, _turn("system", system))
     options = _options(fields)
@@ -63,7 +63,7 @@ def chat_of(example: Example) -> Chat:
     offers = {key: list(map(tool_of, tools)) for key, tools in given.items() if tools}
     tools = next(iter(offers.values()), [])
     unused = [key for key, others in offers.items() if others != tools]
-    return Chat(messages, tools, options, tuple(unused), images, example.folder, notes)
+    return Chat(messages, tools, options, tuple(unused), placed.images, example.folder, placed.notes)
 
 
 def turns_of(example: Example) -> list[Message]:

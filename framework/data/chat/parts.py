@@ -72,6 +72,9 @@ def _required_text(part: Any) -> str:
     if text is None:
         require(_kind(part) not in _TEXT, "a message has a part of type 'text' with no string under `text` or `value`")
         kind = _kind(part) if isinstance(part, dict) else part
+        if isinstance(part, dict) and kind in _IMAGE and not is_image(part):
+            others = sorted(_filled_keys(part) - {"type", kind, *_MEDIA_KEYS})
+            raise HeadraceError(f"an image part has {others[0]!r:.40}, which is not read. data.processor sets sizes.")
         raise HeadraceError(f"a message has a part of type {kind!r:.40}, but {ONLY_TEXT_AND_IMAGES}")
     for key, value in part.items():
         is_media = meaning_of(key) == Meaning.MEDIA and not is_blank(value)
@@ -95,8 +98,11 @@ def _is_media(part: Any) -> bool:
     if not isinstance(kind, str) or meaning_of(kind) != Meaning.MEDIA:
         return False
     # A search's result may say `"type": "video"` too, but it then has other keys, such as a title.
-    keys = {key for key, value in part.items() if value not in (None, "")}
-    return keys <= {"type", kind, *_MEDIA_KEYS}
+    return _filled_keys(part) <= {"type", kind, *_MEDIA_KEYS}
+
+
+def _filled_keys(part: dict[str, Any]) -> set[str]:
+    return {key for key, value in part.items() if value not in (None, "")}
 
 
 def _kind(part: Any) -> Any:

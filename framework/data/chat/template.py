@@ -57,9 +57,8 @@ class ChatTemplate:
         self, messages: list[Message], tools: Any = None, prompt: bool = False, options: Options | None = None
     ) -> str:
         """Renders messages to text. With `prompt`, the text ends with the generation prompt."""
-        messages = [
-            each | {"content": as_parts(each["content"])} if PLACE in each["content"] else each for each in messages
-        ]
+        if has_images := any(PLACE in each["content"] for each in messages):
+            messages = list(map(_with_image_parts, messages))
         if self._roles_with_parts:
             messages = list(map(self._with_parts, messages))
         try:
@@ -74,7 +73,8 @@ class ChatTemplate:
                 **{**self._options, **(options or {})},
             )
         except Exception as error:  # a template is code, and may raise anything
-            raise HeadraceError(f"the chat template refuses this conversation: {first_line(error)}") from error
+            what = "this conversation, which has images" if has_images else "this conversation"
+            raise HeadraceError(f"the chat template refuses {what}: {first_line(error)}") from error
 
     def attempt(
         self, messages: list[Message], tools: Any = None, prompt: bool = False, options: Options | None = None
@@ -121,6 +121,10 @@ class ChatTemplate:
         if message["role"] in self._roles_with_parts and isinstance(message["content"], str):
             return message | {"content": [{"type": "text", "text": message["content"]}]}
         return message
+
+
+def _with_image_parts(message: Message) -> Message:
+    return message | {"content": as_parts(message["content"])} if PLACE in message["content"] else message
 
 
 def thinking_options(on: bool) -> dict[str, bool]:

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from framework.data.chat.images import MARK
+from framework.data.chat.messages import Chat
 from framework.data.images.files import MAX_BYTES, MAX_PIXELS, inspect_image
 from framework.data.rows import IGNORE, ImageRow, Row, RowImages, StoredImage
 from framework.errors import HeadraceError, require
@@ -109,6 +111,14 @@ class Expander:
             require(pixels <= MAX_ROW_PIXELS, f"a row's images may have {MAX_ROW_PIXELS:,} pixels together")
             require(size <= MAX_ROW_BYTES, f"a row's embedded images may have {MAX_ROW_BYTES >> 20} MiB together")
         return images, notes
+
+
+def check_chat(chat: Chat, has_expander: bool) -> None:
+    """Refuses images in a source that is read as text, and a mark with no image in one that is not."""
+    require(has_expander or not chat.images, f"a message's parts hold {NEEDS_PROCESSOR}")
+    if has_expander and not chat.images:
+        requests = ("".join(message["content"]) for message in chat.messages if message["role"] == "user")
+        require(not any(MARK in text for text in requests), f"the row has an {MARK} mark, but no image")
 
 
 def refuse_reserved(row: Row, reserved: Mapping[str, int]) -> None:
