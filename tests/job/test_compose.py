@@ -22,10 +22,10 @@ def test_the_manual_lists_exactly_the_keys_and_choices_that_there_are():
 
 KEYS = {
     "model": "path init tokenizer shape shape_of trust_remote_code router_loss kernels quantize revision config "
-    "add_tokens",
-    "lora": "rank alpha dropout targets merge experts train adapter dora rslora",
+    "add_tokens train_vision",
+    "lora": "rank alpha dropout targets merge experts train adapter dora rslora vision",
     "data": "train eval eval_fraction encoding separator columns chat_template seq_len shuffle pack ignore "
-    "weights max_rows",
+    "weights max_rows image_folder processor",
     "train": "steps epochs batch_size micro_batch_size seed precision clip_norm freeze update compile eval_every "
     "trace_step time_limit eval_first early_stopping",
     "optimizer": "name lr betas eps weight_decay moments weights muon_lr momentum nesterov ns_steps adjust_lr_fn",
