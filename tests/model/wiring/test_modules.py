@@ -4,12 +4,14 @@ import functools
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from framework.distributed.world import World
 from framework.errors import HeadraceError
 from tests.support.faults import placing
 from tests.trainer.loops import CPU, Block, Loop, Net, assert_same, streamed
+from tests.trainer.models import Case, assert_alike, text, train, train_plainly
 
 
 class Sharing(nn.Linear):
@@ -93,6 +95,22 @@ def test_kept_blocks(device):
 def test_skipped_blocks_get_no_gradient():
     loop = Loop(Skipping, between=toggle_skipping)
     assert_same(streamed(CPU, loop), loop.plainly())
+
+
+def t5():
+    sizes = {"vocab_size": 20, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def translations(rows, step):
+    return text(rows, 0) | {"labels": torch.randint(3, 20, (rows, 6))}
+
+
+def test_an_encoder_decoder():
+    """The encoder is the stem. The decoder's first block makes the position biases of the others."""
+    case = Case(t5, translations, {"micro_batch_size": 3})
+    assert_alike(case, train(CPU, case), train_plainly(case))
 
 
 def overwrite_a_view(model, x):
