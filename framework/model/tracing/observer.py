@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from framework.errors import warn_once
 from framework.model.tensors import aliases
 from framework.model.tracing.graph import sources
 from framework.model.tracing.standins import Absent, Side, call_real_block, hidden_state
@@ -18,7 +19,7 @@ from framework.model.wiring.arguments import WatchedDict, by_argument, leaves, m
 from framework.model.wiring.head import joined_boundary
 from framework.model.wiring.packing import Spec
 from framework.model.wiring.steps import Step, Wiring, output_name
-from framework.model.wiring.tracer import Tracer
+from framework.model.wiring.tracers import TrialTracer
 from framework.ops.device import generator
 from framework.ops.torch_private import VERSION, own_buffers, tree_leaves, version_of
 
@@ -27,18 +28,12 @@ _NO_CACHE = (
     "Training needs no cache of keys and values, so call the model with use_cache=False, and pass it no cache. "
     "Prefix tuning works through one, so use LoRA in its place"
 )
+_FEW_WEIGHTS = 1 << 20
+_CARRIES_WEIGHTS = (
+    "The model uses {:,} parameters between its blocks, or hands them to blocks. They travel with each micro-batch, "
+    "which is slower and takes more memory than if the blocks held them."
+)
 _ONLY_THE_LAST = "its result depends on more than the last block's output"
-
-
-class _TrialTracer(Tracer):
-    """Also keeps the stem's values, so that their graphs can be read afterwards."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.values: dict[str, Tensor] = {}
-
-    def found_in_stem(self, place: str, tensor: Tensor) -> None:
-        self.values[place] = tensor
 
 
 class Observer:
@@ -68,7 +63,9 @@ class Observer:
         self._last_hidden = 0  # the identity of the last block's hidden state among those
         self._shared: list[Any] = []  # the dicts that were empty when a block was first given them
         self._calls: dict[str, set[int]] = {}
-        self._tracer = _TrialTracer(self._run_block, self._traits, None)
+        self._random_state: Tensor | None = None  # of the CPU, after the last block
+        self._draws_between = False
+        self._tracer = TrialTracer(self._run_block, self._traits)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -88,7 +85,10 @@ class Observer:
             self._require_repeatable(module)
         self._skip_to(module)
         self._order.append(module)
-        return self._tracer.block(len(self._traits), hidden, side)
+        self._draws_between |= self._random_state is not None and not self._random_state.equal(torch.get_rng_state())
+        result = self._tracer.block(len(self._traits), hidden, side)
+        self._random_state = torch.get_rng_state()
+        return result
 
     def structure(self, result: Tensor) -> Structure:
         """Returns what the trial has shown, given its result."""
@@ -96,6 +96,8 @@ class Observer:
             raise NotAChain(self._tracer.faults[0])
         called = len(self._traits)
         self._skip_to(len(self.modules))
+        if self._draws_between and len(self._tracer.steps) < len(self._traits):
+            raise NotAChain("it skips blocks at random. Turn layer dropout off in its config")
         count, head = len(self._traits), len(self._traits) + 1
         steps = self._tracer.all_steps(count)
         self._note_users(head, home=0)
@@ -249,14 +251,17 @@ class Observer:
         unmarked = all(len(step.constants) == len(leaves(step.side)) for step in wiring.steps)
         return alone and direct and unmarked and not any(own.reads or own.clamps for own in self._traits)
 
-    def _pattern(self, wiring: Wiring, head: dict[str, Boundary]) -> Pattern:
-        """Returns what later traces need to know. Refuses what a layer could not repeat by itself."""
+    def _require_repeatable_work(self, wiring: Wiring) -> None:
+        """Refuses what a layer could not repeat by itself."""
         if self._tracer.looks:
             raise NotAChain(self._tracer.looks[0])
         cuts = set(map(id, self._cuts))
         for name in wiring.packings[1].specs:
             if sources(self._tracer.values[name]) & cuts:
                 raise NotAChain(f"{name} comes from a block in a way that could not be traced")
+        carried = [self._tracer.values[name] for name in wiring.packings[1].specs]
+        if (count := sum(value.numel() for value in carried if isinstance(value, Absent))) > _FEW_WEIGHTS:
+            warn_once(_CARRIES_WEIGHTS.format(count))
         stored = self._model.state_dict(keep_vars=True).keys()
         for name, stages in self._calls.items():
             has_state = any(f"{name}.{key}" in stored for key in own_buffers(self._model.get_submodule(name)))
@@ -266,6 +271,10 @@ class Observer:
             later = [*wiring.packings[index + 2].specs, *(name for glue in step.glue for name in glue.inputs)]
             if self._traits[index].overwrites_input and step.inputs[0] in later:
                 raise NotAChain(f"block {index} overwrites its input, which is used again")
+
+    def _pattern(self, wiring: Wiring, head: dict[str, Boundary]) -> Pattern:
+        """Returns what later traces need to know."""
+        self._require_repeatable_work(wiring)
         glue = [(index, operation) for index, step in enumerate(wiring.steps) for operation in step.glue]
         extras = {name for step in wiring.steps for position, name in step.outputs.items() if position}
         reads_extras = any(not extras.isdisjoint(operation.inputs) for _, operation in glue)

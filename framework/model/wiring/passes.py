@@ -17,7 +17,8 @@ from framework.model.wiring.arguments import by_argument, leaves, mapped, narrow
 from framework.model.wiring.packing import Spec
 from framework.model.wiring.shapes import Outlines, constants
 from framework.model.wiring.steps import Glue, Input, Wiring, output_name
-from framework.model.wiring.tracer import HeadTracer, SideTracer, StemTracer, Tracer
+from framework.model.wiring.tracer import Tracer
+from framework.model.wiring.tracers import HeadTracer, SideTracer, StemTracer
 
 Call = Callable[[StandIn], None]  # calls the model with this in place of its blocks, until `Reached` is raised
 

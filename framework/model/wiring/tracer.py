@@ -13,10 +13,11 @@ operation, and repeated by the layer that it follows. What it computes from the 
 
 The probe traces its trial with real blocks. After that each micro-batch is traced with zeros in their place, since it
 has shapes of its own, and may skip blocks. That needs no weights, so every rank does it and finds the same layout.
+`tracers.py` has a subclass for each of these calls.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from framework.model.tracing.standins import Reached, Side
+from framework.model.tracing.standins import Side
 from framework.model.tracing.structure import NotAChain, Pattern, Traits
 from framework.model.wiring.arguments import by_argument, leaves, mapped, narrowed, with_arguments
 from framework.model.wiring.packing import Spec
@@ -107,7 +108,7 @@ class Tracer(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         arguments = self.operands(func, Side(args, kwargs or {}))
         name = getattr(func, "__name__", "")
-        if not any(map(self.is_from_block, leaves(_read_by(name, arguments)))):
+        if not any(map(self.is_from_block, leaves(read_by(name, arguments)))):
             return func(*arguments.args, **arguments.kwargs)
         return self._glue(func, name, arguments)
 
@@ -205,78 +206,7 @@ class Tracer(TorchFunctionMode):
         return name
 
 
-class SideTracer(Tracer):
-    """Traces a micro-batch, and stops where the blocks end. If the last is skipped, that is in the head."""
-
-    def __init__(
-        self, run_block: RunBlock, traits: Sequence[Traits], pattern: Pattern, head_weights: Collection[Tensor]
-    ) -> None:
-        super().__init__(run_block, traits, pattern)
-        self.selectors: dict[str, Tensor] = {}  # the stem's masks and indices
-        self._head_weights = set(map(id, head_weights))
-
-    def found_in_stem(self, place: str, tensor: Tensor) -> None:
-        if not tensor.is_floating_point():
-            self.selectors[place] = tensor
-
-    def block(self, index: int, hidden: Tensor, side: Side) -> Any:
-        result = super().block(index, hidden, side)
-        if index == len(self._traits) - 1:
-            raise Reached
-        return result
-
-    def operands(self, function: Callable[..., Any], arguments: Side) -> Side:
-        assert self._pattern is not None
-        kind = getattr(function, "__name__", "")
-        operands = leaves(_read_by(kind, arguments))
-        is_glue = (self._last, kind) in self._pattern.glue
-        uses_head = any(id(leaf) in self._head_weights for leaf in operands)
-        if uses_head and not is_glue and any(map(self.is_from_block, operands)):
-            raise Reached
-        return arguments
-
-
-class StemTracer(Tracer):
-    """Collects the stem's values from a call on its real weights, and stops once it has them all."""
-
-    def __init__(
-        self, run_block: RunBlock, traits: Sequence[Traits], pattern: Pattern, wanted: Collection[str]
-    ) -> None:
-        super().__init__(run_block, traits, pattern)
-        self.values: dict[str, Tensor] = {}
-        self._wanted = wanted
-        self._copies = bool(pattern.glue)  # which may overwrite them
-
-    def found_in_stem(self, place: str, tensor: Tensor) -> None:
-        if place in self._wanted:
-            self.values[place] = tensor.clone() if self._copies else tensor
-            if len(self.values) == len(self._wanted):
-                raise Reached
-
-
-class HeadTracer(Tracer):
-    """Gives the head the real values that it reads, in place of the zeros that have their names."""
-
-    def __init__(
-        self, run_block: RunBlock, traits: Sequence[Traits], pattern: Pattern, real: dict[str, Tensor]
-    ) -> None:
-        super().__init__(run_block, traits, pattern)
-        self.unread = set(real)
-        self._real = real
-        self._end = pattern.last
-
-    def operands(self, function: Callable[..., Any], arguments: Side) -> Side:
-        return mapped(arguments, self._replaced) if self._last == self._end else arguments
-
-    def _replaced(self, leaf: Any) -> Any:
-        name = self.name_of(leaf)
-        if name is None or name not in self._real:
-            return leaf
-        self.unread.discard(name)
-        return self._real[name]
-
-
-def _read_by(kind: str, arguments: Side) -> Any:
+def read_by(kind: str, arguments: Side) -> Any:
     """Returns the arguments whose values an operation reads, without those that give only a shape or a dtype."""
     if kind.startswith("new_") or kind.endswith("_like"):
         return arguments.args[1:], arguments.kwargs

@@ -12,10 +12,12 @@ from framework.errors import HeadraceError
 from framework.model.batch import Limits
 from framework.model.hf.source import skeleton
 from framework.model.tokens import TokenChain
+from framework.model.tracing.observer import Observer
 from framework.profiling.estimates import input_sizes
 from tests.engine.test_placements import train_mixed
 from tests.engine.test_zero_bubble import split_outcome
-from tests.support.jobs import VOCABULARY, Job, assert_matches, merged, tiny_config, train, train_plainly
+from tests.support.faults import placing
+from tests.support.jobs import VOCABULARY, Job, assert_matches, finish, merged, tiny_config, train, train_plainly
 
 CPU = torch.device("cpu")
 _COMMON = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
@@ -57,7 +59,7 @@ slow = pytest.mark.slow
     ("architecture", "ranks", "waves"),
     [
         ("gemma4_text", 2, ()),
-        ("gemma3n_text", 1, (1, 5)),
+        pytest.param("gemma3n_text", 1, (1, 5), marks=slow),
         pytest.param("gemma4_text", 1, (2, 0), marks=slow),
         pytest.param("gemma3n_text", 2, (), marks=slow),
         pytest.param("glm_moe_dsa", 2, (), marks=slow),
@@ -99,6 +101,16 @@ def test_compiled(device, architecture, warnings_logged):
     assert warnings_logged() == []
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])
+def test_a_router_loss(monkeypatch, compiled):
+    """Only models with images have both, so a plain chain is taken for a wired one."""
+    monkeypatch.setattr(Observer, "_is_plain", lambda *_: False)
+    job = Job("mixtral", {"num_hidden_layers": 2}, rows=6, router_loss=0.1, compiled=compiled, length_multiple=24)
+    with placing(kept=[2], held=lambda request: request.profile.bundles_of([2])), job.engine(World(CPU)) as engine:
+        assert engine.chain.wired
+        assert_matches(job, finish(engine, job), train_plainly(job))
+
+
 @pytest.mark.gpu
 def test_with_the_defaults_of_a_gpu(warnings_logged):
     job = WiredJob(dtype=torch.bfloat16, compiled=True, rows=12, packed=64, length_multiple=64, policy="direct")
@@ -125,6 +137,13 @@ def test_a_model_that_shares_nothing_stays_a_plain_chain():
     unshared = WiredJob(changes={"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0})
     assert not chain_of(unshared.model().config).wired
     assert not chain_of(tiny_config()).wired
+
+
+def test_layer_dropout_is_refused():
+    sizes = {"hidden_size": 8, "word_embed_proj_dim": 8, "ffn_dim": 8, "num_attention_heads": 1, "vocab_size": 16}
+    torch.manual_seed(0)
+    with pytest.raises(HeadraceError, match="skips blocks at random"):
+        chain_of(transformers.OPTConfig(**sizes, num_hidden_layers=24, layerdrop=0.5))
 
 
 def test_a_clamp_that_changes_a_trained_weight_is_refused():

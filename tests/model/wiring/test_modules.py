@@ -97,6 +97,12 @@ def test_skipped_blocks_get_no_gradient():
     assert_same(streamed(CPU, loop), loop.plainly())
 
 
+def test_many_weights_between_blocks_are_warned_of(monkeypatch, warnings_logged):
+    monkeypatch.setattr("framework.model.tracing.observer._FEW_WEIGHTS", 16)
+    streamed(CPU, Loop(Wired))
+    assert any("uses 24 parameters between its blocks" in warning for warning in warnings_logged())
+
+
 def t5():
     sizes = {"vocab_size": 20, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
     config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
