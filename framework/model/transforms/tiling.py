@@ -40,7 +40,7 @@ def tiles_for(tokens: int) -> int:
 
 def tile_mlps(blocks: list[nn.Module], features: tuple[int, ...], tiles: int) -> int:
     """Makes the blocks' MLPs run in tiles, and returns how many do. One that mixes tokens is left as it is."""
-    mlps = [child for block in blocks for name, child in block.named_children() if name in _NAMES]
+    mlps = [child for block in dict.fromkeys(blocks) for name, child in block.named_children() if name in _NAMES]
     examples = {type(mlp): mlp for mlp in mlps}
     alone = {kind: _treats_tokens_alone(mlp, features) for kind, mlp in examples.items()}
     mlps = [mlp for mlp in mlps if alone[type(mlp)]]
