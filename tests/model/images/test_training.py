@@ -57,7 +57,8 @@ class Case:
         if "lora.rank" in self.keys:
             parts = ({"text", "tower", "projector"} if "lora.vision" in self.keys else {"text"}) - whole
             linear = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
-            targets = [name for name in linear if part_of(name) in parts and name != "lm_head"]
+            linear = [name for name in linear if part_of(name) != "text" or ".layers." in name]
+            targets = [name for name in linear if part_of(name) in parts]
             model = peft.inject_adapter_in_model(peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets), model)
         else:
             whole.add("text")
@@ -223,5 +224,6 @@ def test_on_a_gpu_a_trained_tower_gives_the_same_in_fp32(on_ranks, tmp_path):
 def test_the_defaults_of_a_gpu_follow_it_within_rounding(on_ranks, tmp_path, kind):
     case, device = Case("qwen2_5_vl", LORA), torch.device("cuda", 0) if kind == "cuda" else CPU
     defaults = f"device={device.type}", "train.precision=bf16", "train.compile=true", "swap=auto"
+    defaults += ("train.micro_batch_size=3",)  # which leaves few shapes to compile
     on_ranks(1, device, run_on, case.words(tmp_path, *defaults))
     assert_as_plain(case, tmp_path, tolerance=3e-2, exports=False)
