@@ -42,7 +42,7 @@ def export_model(setup: Setup, folder: Path, merge: bool, overwrite: bool, token
             adapter or isinstance(model, PreTrainedModel),
             "Only a transformers model or a peft model is exported. For any other, use `state_dict` or `close`.",
         )
-        is_tokenizer = tokenizer is None or hasattr(tokenizer, "added_tokens_decoder")
+        is_tokenizer = tokenizer is None or hasattr(getattr(tokenizer, "tokenizer", tokenizer), "added_tokens_decoder")
         require(is_tokenizer, f"tokenizer is a {type(tokenizer).__name__}, and not a transformers tokenizer.")
     card = card_of(setup, adapter)
     if adapter is None:

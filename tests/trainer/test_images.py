@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -85,6 +86,18 @@ def test_images_that_do_not_match_their_tokens_are_refused_and_so_are_those_of_a
         with pytest.raises(HeadraceError, match="pixel_values has 7 entries"):
             trainer.step(batch | {"pixel_values": batch["pixel_values"][:7]})
         assert not trainer.step(batch).skipped
+
+
+def test_an_export_takes_the_processor(tmp_path):
+    model, (batch, *_) = vision_model("llava"), batches_for("llava", tmp_path)
+    with Trainer(model, adamw(model), batch, device="cpu") as trainer:
+        trainer.step(batch)
+        trainer.export(tmp_path / "export", tokenizer=toy_processor("llava"))
+    inputs = own_inputs(
+        transformers.AutoProcessor.from_pretrained(tmp_path / "export"), tmp_path / "rows.jsonl", [1, 0, 2]
+    )
+    exported = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "export")
+    assert_same(exported(**inputs).logits, model(**batch).logits)
 
 
 class Bags(Net):

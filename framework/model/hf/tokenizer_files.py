@@ -10,8 +10,13 @@ _SPECIAL_TOKENS = "special_tokens_map.json"
 
 
 def write_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Writes what `save_pretrained` does, and the vocabulary files that it drops, such as tokenizer.model."""
+    """Writes what `save_pretrained` does, and the vocabulary files that it drops, such as tokenizer.model.
+
+    A processor, which holds a tokenizer, is written as it writes itself.
+    """
     tokenizer.save_pretrained(folder)
+    if hasattr(tokenizer, "image_processor"):
+        return
     path = folder / "tokenizer_config.json"
     if not path.exists():  # Mistral's own tokenizers have a single file
         return
