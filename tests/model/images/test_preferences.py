@@ -44,14 +44,15 @@ def pair_loss(name, model, reference, pair):
     return -logsigmoid(0.5 * (gains[0] - gains[1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "case", "ranks"),
     [
         ("dpo", Case("qwen2_5_vl", "model.train_vision=projector"), 1),
-        pytest.param("dpo", Case("gemma3", f"{LORA} lora.vision=true"), 2, marks=pytest.mark.slow),
-        pytest.param("dpo", Case("mllama", LORA), 1, marks=pytest.mark.slow),
-        pytest.param("orpo", Case("idefics3", "data.pack=true data.seq_len=900"), 1, marks=pytest.mark.slow),
-        pytest.param("simpo", Case("llava", "model.train_vision=all"), 2, marks=pytest.mark.slow),
+        ("dpo", Case("gemma3", f"{LORA} lora.vision=true"), 2),
+        ("dpo", Case("mllama", LORA), 1),
+        ("orpo", Case("idefics3", "data.pack=true data.seq_len=900"), 1),
+        ("simpo", Case("llava", "model.train_vision=all"), 2),
     ],
 )
 def test_pairs_with_images_train_as_in_plain_transformers(on_ranks, tmp_path, name, case, ranks):

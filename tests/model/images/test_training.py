@@ -167,9 +167,8 @@ def test_packed_documents_get_their_own_positions_and_images(tmp_path, warnings_
     assert_as_plain(case, tmp_path, steps=[...], exports=False)
 
 
-@pytest.mark.parametrize(
-    "keys", [f"{LORA} lora.vision=true model.train_vision=projector", pytest.param("", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [f"{LORA} lora.vision=true model.train_vision=projector", ""])
 def test_a_run_resumes_and_its_checkpoint_exports_the_same(tmp_path, keys):
     case, run = Case("llava", keys), tmp_path / "run"
     run_here(case.words(tmp_path, "train.steps=1", "data.eval=null"))
