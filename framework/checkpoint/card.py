@@ -63,6 +63,8 @@ class ModelCard:
         sections = {name: section for name, section in asdict(config).items() if name not in _NOT_OF_THE_MODEL}
         if not config.lora.rank:
             del sections["lora"]
+        elif not config.lora.vision:  # which would mean nothing to a model of text
+            del sections["lora"]["vision"]
         if not config.model.uses_shape:  # a preset's, which the model's own config overrules
             sections["model"] |= {"shape": None, "shape_of": None}
         data = sections.pop("data")
