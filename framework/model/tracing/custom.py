@@ -15,7 +15,8 @@ from framework.ops.torch_private import (
     global_forward_hook_tables,
 )
 
-_KNOWN = frozenset({"torch", "transformers", "peft", "framework", "builtins"})
+# `kernels` wraps the attention of transformers' models. Its bare name is left out, since a user's file may have it.
+_KNOWN = ("torch.", "transformers.", "peft.", "kernels._internals.", "framework.", "builtins.")
 
 
 def is_custom(code: Any) -> bool:
@@ -26,11 +27,11 @@ def is_custom(code: Any) -> bool:
         return is_custom(code.__func__)
     if inspect.isfunction(code):
         # `functools.wraps` copies `__module__`, but not the globals.
-        package = code.__globals__.get("__name__", "").partition(".")[0]
+        module = code.__globals__.get("__name__", "")
         wrapped = getattr(code, "__wrapped__", None)
-        return package not in _KNOWN or (wrapped is not None and is_custom(wrapped))
+        return not f"{module}.".startswith(_KNOWN) or (wrapped is not None and is_custom(wrapped))
     kind = code if isinstance(code, type) else type(code)
-    return kind.__module__.partition(".")[0] not in _KNOWN
+    return not f"{kind.__module__}.".startswith(_KNOWN)
 
 
 def hook_tables(module: nn.Module) -> list[Hooks]:
