@@ -9,6 +9,7 @@ loads the tokenizer only if an existing entry shows that this source needs one.
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import os
@@ -108,12 +109,14 @@ def _look_up(folder: Path, maker: Maker) -> Stored | None:
     if not names:
         return None
     stored = _open(folder / (NO_TOKENIZER if NO_TOKENIZER in names else maker.tokenizer_key()))
-    return stored if stored and _has_same_images(stored[0]) else None
+    return stored if stored and _has_same_images(*stored) else None
 
 
-def _has_same_images(rows: Rows) -> bool:
-    """Whether the image files that the rows name are as they were. The key covers only the data's own files."""
-    return all(stamp_of(image.path) == image.stamp for image in rows.images() if image.path)
+def _has_same_images(rows: Rows, tally: Tally) -> bool:
+    """Whether the image files that the data names are as they were. The key covers only the data's own files."""
+    kept = ((image.path, image.stamp) for image in rows.images() if image.path)
+    # One that did not fit in its row may have been scaled down since.
+    return all(stamp_of(path) == stamp for path, stamp in itertools.chain(kept, tally.left_out_images.items()))
 
 
 def _open(entry: Path) -> Stored | None:

@@ -56,7 +56,11 @@ def write_rows(source: Source, config: DataConfig, encoder: Encoder, writer: Row
             number = 0 if result.label is None else numbers.setdefault(result.label, len(numbers))
             for row, _ in result.sequences:
                 writer.add(row, number, example.where)
+                if encoder.expander:
+                    encoder.expander.note_kept(row)
             show(shares[0], tally.tokens)
+    if encoder.expander:
+        tally.left_out_images = encoder.expander.left_out
     for name in sorted(labels & tally.unused.keys()):
         raise HeadraceError(
             f"{tally.unused[name]}: {name!r} is neither true nor false here, though in other rows it says not to "

@@ -138,6 +138,7 @@ class SequenceEncoder:
         assert encoded.row is not None
         if (row := expanded.cut(encoded.row, starts, stops)) is None:
             note = f"were dropped, since their images do not fit in data.seq_len={self.seq_len}"
+            note += ". Raise that, or give images fewer tokens with data.processor"
             return Encoded(None, encoded.length, [note])
         return encoded._replace(row=row)
 
@@ -280,9 +281,11 @@ def lacking_bos(tokenizer: Any) -> Callable[[str], list[int]]:
 
 
 def lacks_text(example: Example) -> bool:
-    """Tells whether an example's text, prompt or reply is empty."""
+    """Tells whether an example's text, prompt or reply is empty. A prompt that has images needs no words."""
 
     def blank(key: str) -> bool:
+        if key in ("prompt", "instruction") and "images" in example.fields:
+            return False
         value = example.fields.get(key, "")
         if isinstance(value, str):
             return not value.strip()

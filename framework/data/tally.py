@@ -46,6 +46,7 @@ class Tally:
     images: int = 0
     image_tokens: int = 0
     image_token_range: list[int] = field(default_factory=list)  # the fewest and the most that an image takes
+    left_out_images: dict[str, list[int]] = field(default_factory=dict)  # files that were cut or dropped, with stamps
 
     def count_images(self, tokens: list[int]) -> None:
         """Counts one more row with images, each of which takes so many tokens."""

@@ -66,7 +66,8 @@ class Loop:
         self._evaluate_if_due(progress, last.step)
         seed = config.train.seed if config.data.shuffle else None
         start, stopped = time.perf_counter(), False
-        for taken, step in enumerate(job.batching.steps(job.rows, last.rows, seed, progress.rows)):
+        steps = job.batching.steps(job.rows, last.rows, seed, progress.rows, (world.replica, world.replicas))
+        for taken, step in enumerate(steps):
             if self.selection.has_stalled:
                 self._stop_early(progress, last.step)
                 break

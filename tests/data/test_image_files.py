@@ -49,6 +49,16 @@ def test_exif_rotation_is_applied():
     assert files.inspect_image(content, "")[0][4:6] == (24, 8)
 
 
+def test_a_path_may_have_backslashes_a_home_or_the_scheme_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my 猫").mkdir()
+    RED.save(file := tmp_path / "my 猫/a.png")
+    for given in ("my 猫/a.png", "my 猫\\a.png", "~/my 猫/a.png", f"file://{file}", file.as_uri()):
+        assert files.inspect_image(given, str(tmp_path))[0].path == str(file)
+    RED.save(literal := tmp_path / "my 猫\\a.png")
+    assert files.inspect_image(literal.name, str(tmp_path))[0].path == str(literal)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return Model(tmp_path_factory.mktemp("images") / "model")
@@ -59,6 +69,12 @@ def model(tmp_path_factory):
     [
         (asking("<image>", ["gone.png"]), r"gone\.png' does not exist.*data\.image_folder"),
         (asking("<image>", ["half.png"]), r"half\.png' is broken"),
+        (asking("<image>", ["empty.png"]), r"empty\.png' is empty"),
+        (asking("<image>", ["deep.tif"]), "has 32-bit or signed pixels"),
+        (asking("<image>", ["C:\\me\\a.png"]), "is on a Windows drive"),
+        (asking("What?", [{"file": "a.png"}]), "needs `path` or `bytes`, and this one is {'file'"),
+        (asking([{"type": "image", "path": "a.png"}, "<image>"], []), "has an <image> mark, but no image for it"),
+        (asking([{"image": "a.png"}], []), "a part with no `type`"),
         (asking("<image>", ["a.jsonl"]), "in none of the formats JPEG, PNG"),
         (asking("<image>", ["pipe"]), "is not a regular file"),
         (asking("<image>", ["huge.png"]), "is 9,000 x 8,000, but an image may have 67,108,864 pixels"),
@@ -87,6 +103,8 @@ def test_a_bad_row_is_refused_by_file_and_line(tmp_path, model, record, message)
     (tmp_path / "half.png").write_bytes(saved(noise(0))[:600])
     Image.new("1", (9000, 8000) if "huge" in name else (1, 1)).save(tmp_path / "huge.png")
     Image.new("L", (900, 1)).save(tmp_path / "thin.png")
+    Image.new("I", (8, 8), 200).save(tmp_path / "deep.tif")
+    (tmp_path / "empty.png").touch()
     os.mkfifo(tmp_path / "pipe")
     with (tmp_path / "long.png").open("wb") as file:
         file.truncate(files.MAX_BYTES + 1)

@@ -4,6 +4,7 @@ import base64
 import csv
 import json
 import threading
+from dataclasses import replace
 
 import pyarrow
 import pyarrow.parquet
@@ -64,6 +65,8 @@ def test_every_shape_gives_the_same_row(tmp_path, model):
         asking([text(marked)], [str(tmp_path / "a.png"), url.partition(",")[2]]),
         asking([part | {"index": None, "text": part.get("text")} for part in parts], names),
         {"messages": chat([*inline, text("?")], "Yes.")},
+        asking([*inline, text("?")], ["a.png", url]),
+        asking([IMAGE | {"index": 1}, text("Is it"), IMAGE | {"index": 0}, text("?")], names[::-1]),
         {"conversations": [{"from": "human", "value": marked}, {"from": "gpt", "value": "Yes."}], "image": names},
         {"instruction": marked, "output": "Yes.", "Images": names},
         {"prompt": chat(parts), "completion": [{"role": "assistant", "content": [text("Yes.")]}], "images": names},
@@ -93,6 +96,34 @@ def test_images_with_no_place_open_the_first_request(tmp_path, model, warnings_l
     assert rows[:1].digest == rows[1:].digest
     (warning,) = warnings_logged()
     assert "1 of 2 rows have images but no <image> mark" in warning
+
+
+def test_an_image_is_prompt_enough(tmp_path, model):
+    records = [asking("<image>", "a.png"), {"prompt": "", "completion": "Yes.", "image": "a.png"}]
+    rows = model.corpus(write(tmp_path, [*records, {"instruction": "", "output": "Yes.", "image": "a.png"}])).train
+    assert [rows[at : at + 1].digest for at in range(len(rows))] == [rows[:1].digest] * 3
+
+
+def test_marks_in_a_source_whose_images_are_not_found_get_a_warning(tmp_path, model, warnings_logged):
+    assert model.corpus(write(tmp_path, [{"messages": chat("<image>", "a"), "photo": "a.png"}])).processor is None
+    (warning,) = warnings_logged()
+    assert "line 1 has an <image> mark, but no image" in warning and "data.columns.images" in warning
+
+
+def test_a_dropped_row_comes_back_once_its_image_is_scaled_down(tmp_path, model):
+    noise(3, (32, 32)).save(tmp_path / "b.png")
+    path = write(tmp_path, [asking("<image>", ["a.png"], "a"), asking("And now<image>", ["b.png"], "a")])
+    seq_len = 26  # which the larger image ends after
+    before = model.corpus(path, seq_len)
+    assert len(before.train) == 1 and list(before.tallies[0].left_out_images) == [str(tmp_path / "b.png")]
+    A.save(tmp_path / "b.png")
+    assert len(model.corpus(path, seq_len).train) == 2
+
+
+def test_a_replica_decodes_only_the_images_of_its_own_micro_batches(tmp_path, model):
+    dealt = model.dealt(model.corpus(write(tmp_path, [asking("<image>", ["a.png"])] * 5)), 5)
+    (step,) = replace(dealt.shape, micro_batch_size=1).steps(dealt.rows, 5, share=(1, 2))
+    assert [batch.image_inputs is not None for batch in step.batches] == [False, True, False, True, False]
 
 
 def test_an_image_is_never_cut(tmp_path, model):

@@ -74,18 +74,22 @@ class Batching:
         (rows,) = alone._micro_batches([heaviest])
         return replace(self, images=images, most_images=images.added_to(alone._padded(rows), rows))
 
-    def steps(self, rows: Dealt | Mix, count: int, seed: int | None = None, start: int = 0) -> Iterator[Step]:
+    def steps(
+        self, rows: Dealt | Mix, count: int, seed: int | None = None, start: int = 0, share: tuple[int, int] = (0, 1)
+    ) -> Iterator[Step]:
         """Yields the steps that cover rows `start` up to `count`, which are numbered on through all epochs.
 
         With a seed, each epoch has its own shuffle. A resumed run passes the number of rows so far as `start`.
-        A group counts as one row.
+        A group counts as one row. `share` is this rank's replica and the number of replicas: only the micro-batches
+        that it runs get their images.
         """
         dealt = map(self._micro_batches, self._taken(rows, count, seed, start))
         if self.images is None:
             return (_step(each, list(map(self._padded, each))) for each in dealt)
         late, early = itertools.tee(dealt)
-        batches = self.images.ahead([(self._padded(own), own) for own in each] for each in early)
-        return map(_step, late, batches)
+        padded = ([(self._padded(own), own) for own in each] for each in early)
+        replica, replicas = share
+        return map(_step, late, self.images.ahead(padded, slice(replica, None, replicas)))
 
     def _taken(self, rows: Dealt | Mix, count: int, seed: int | None, start: int) -> Iterator[list[Sequence[Document]]]:
         """Yields what each step takes."""

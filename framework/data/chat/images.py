@@ -8,8 +8,7 @@ package sees only text, and becomes a part again when the chat template is calle
 from typing import Any, NamedTuple
 
 from framework.data.chat.parts import is_image, text_in
-from framework.data.images.files import given_in
-from framework.data.reading.values import parsed
+from framework.data.images.files import given_in, listed_in
 from framework.errors import require
 from framework.sizes import count_of
 
@@ -30,13 +29,12 @@ class PlacedImages(NamedTuple):
 
 def has_image_parts(turns: list[dict[str, Any]]) -> bool:
     """Whether any of the turns has a part that is an image."""
-    return any(isinstance(turn.get("content"), list) and any(map(is_image, turn["content"])) for turn in turns)
+    return bool(_image_parts(turns))
 
 
 def place_images(turns: list[dict[str, Any]], roles: list[str | None], field: Any) -> PlacedImages:
     """Matches the images of a row's `images` field with their places. Without any, a mark is ordinary text."""
-    listed = parsed(field)
-    listed = list(filter(None, map(given_in, listed if isinstance(listed, list) else [listed])))
+    listed = listed_in(field)
     places: list[str | bytes | None] = []  # None takes the next one that is listed
     placed = []
     for turn, role in zip(turns, roles, strict=True):
@@ -52,11 +50,15 @@ def place_images(turns: list[dict[str, Any]], roles: list[str | None], field: An
         content = [*[{"type": "image"}] * len(listed), *(content if isinstance(content, list) else [content])]
         placed[first] = placed[first] | {"content": _with_places(content, places, False)}
         notes = (_UNPLACED,)
+    if places == listed:  # the parts hold the images, and the field repeats them
+        listed = []
     wanted = places.count(None)
     given = count_of(len(listed), "image", "images")
     require(wanted == len(listed), f"the row lists {given}, but its {MARK} marks and image parts ask for {wanted}")
     require(len(places) <= MAX_IMAGES, f"a row may have {MAX_IMAGES} images, and this one has {len(places):,}")
-    following = iter(listed)
+    indexes = [part.get("index") for part in _image_parts(turns) if not given_in(part)]
+    is_numbered = all(number in indexes for number in range(wanted))
+    following = iter([listed[int(index)] for index in indexes] if is_numbered else listed)
     return PlacedImages(placed, tuple(place or next(following) for place in places), notes)
 
 
@@ -66,6 +68,11 @@ def as_parts(content: str) -> list[dict[str, str]]:
     for at, text in enumerate(content.split(PLACE)):
         parts += [{"type": "image"}] * bool(at) + [{"type": "text", "text": text}] * bool(text)
     return parts
+
+
+def _image_parts(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    contents = (turn["content"] for turn in turns if isinstance(turn.get("content"), list))
+    return [part for content in contents for part in content if is_image(part)]
 
 
 def _with_places(content: Any, places: list[str | bytes | None], has_marks: bool) -> Any:

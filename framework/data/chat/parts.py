@@ -75,6 +75,7 @@ def _required_text(part: Any) -> str:
         if isinstance(part, dict) and kind in _IMAGE and not is_image(part):
             others = sorted(_filled_keys(part) - {"type", kind, *_MEDIA_KEYS})
             raise HeadraceError(f"an image part has {others[0]!r:.40}, which is not read. data.processor sets sizes.")
+        require(kind is not None or not isinstance(part, dict), "a message has a part with no `type`, such as 'image'")
         raise HeadraceError(f"a message has a part of type {kind!r:.40}, but {ONLY_TEXT_AND_IMAGES}")
     for key, value in part.items():
         is_media = meaning_of(key) == Meaning.MEDIA and not is_blank(value)

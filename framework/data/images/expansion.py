@@ -81,6 +81,12 @@ class Expander:
         self._others = [token for token in processor.reserved_tokens if token != self._token]
         # An image's tokens follow from its size, and processing it would take many times as long as decoding it.
         self._expansions = functools.lru_cache(_KEPT_SIZES)(processor.expansions)
+        self.left_out: dict[str, list[int]] = {}  # the stamps of the files that were read, and that no row has kept
+
+    def note_kept(self, row: Row) -> None:
+        """Takes the files of a stored row off `left_out`, since the row has their stamps."""
+        for image in row.images.images if isinstance(row, ImageRow) else ():
+            self.left_out.pop(image.path or "", None)
 
     def __call__(self, rendered: str, given: Sequence[str | bytes], folder: str) -> Expanded:
         places = [found.start() for found in re.finditer(re.escape(self._token), rendered)]
@@ -106,6 +112,8 @@ class Expander:
         for each in given:
             image, is_animated = inspect_image(each, folder)
             images.append(image)
+            if image.path:
+                self.left_out[image.path] = image.stamp
             notes += [_ANIMATED] * is_animated
             pixels, size = sum(one.width * one.height for one in images), sum(len(one.content) for one in images)
             require(pixels <= MAX_ROW_PIXELS, f"a row's images may have {MAX_ROW_PIXELS:,} pixels together")
@@ -116,9 +124,9 @@ class Expander:
 def check_chat(chat: Chat, has_expander: bool) -> None:
     """Refuses images in a source that is read as text, and a mark with no image in one that is not."""
     require(has_expander or not chat.images, f"a message's parts hold {NEEDS_PROCESSOR}")
-    if has_expander and not chat.images:
+    if has_expander:
         requests = ("".join(message["content"]) for message in chat.messages if message["role"] == "user")
-        require(not any(MARK in text for text in requests), f"the row has an {MARK} mark, but no image")
+        require(not any(MARK in text for text in requests), f"the row has an {MARK} mark, but no image for it")
 
 
 def refuse_reserved(row: Row, reserved: Mapping[str, int]) -> None:

@@ -7,8 +7,9 @@ import os
 import re
 import stat
 from typing import Any
+from urllib.parse import unquote
 
-from framework.data.reading.values import is_blank
+from framework.data.reading.values import is_blank, parsed
 from framework.data.rows import StoredImage
 from framework.errors import HeadraceError, first_line, require
 
@@ -18,6 +19,7 @@ MAX_PIXELS = 8192 * 8192
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 _ADDRESS = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_DRIVE = re.compile(r"[a-z]:[/\\]", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{24}")  # the starts of JPEG, PNG, GIF and WebP
 _ENCODED_KEYS = ("bytes", "base64", "data")
@@ -39,13 +41,24 @@ def given_in(value: Any) -> str | bytes | None:
     return value
 
 
+def listed_in(field: Any) -> list[str | bytes]:
+    """Returns the paths and bytes in a row's `images`, which may be one image or a list. Blanks are left out."""
+    values = parsed(field)
+    images = []
+    for value in values if isinstance(values, list) else [values]:
+        if image := given_in(value):
+            images.append(image)
+        else:
+            require(is_blank(value), f"an image needs `path` or `bytes`, and this one is {value!r:.80}")
+    return images
+
+
 def inspect_image(given: str | bytes, folder: str) -> tuple[StoredImage, bool]:
     """Decodes an image once, to be sure that it can be. Returns what a row keeps of it, and whether it is animated."""
     if isinstance(given, bytes):
         path, content, stamp = None, given, []
     else:
-        require(not _ADDRESS.match(given), f"{given[:200]!r} is a URL, and none is fetched. Give the path of a file.")
-        path = os.path.join(folder, given)
+        path = _path_of(given, folder)
         stamp = stamp_of(path)
         content = _read(path)
     image, is_animated = _decoded(content, _name(path))
@@ -66,6 +79,18 @@ def stamp_of(path: str) -> list[int]:
     except (OSError, ValueError):
         return []
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _path_of(given: str, folder: str) -> str:
+    """Returns the file that a row names. It may do so with `~`, with Windows' backslashes, or as Qwen's `file:///`."""
+    if given.startswith("file:///"):
+        return unquote(given.removeprefix("file://"))
+    require(not _ADDRESS.match(given), f"{given[:200]!r} is a URL, and none is fetched. Give the path of a file.")
+    as_written = os.path.join(folder, given)
+    if os.path.lexists(as_written):
+        return as_written
+    require(not _DRIVE.match(given), f"{given[:200]!r} is on a Windows drive. Give its path from the data's folder.")
+    return os.path.join(folder, os.path.expanduser(given.replace("\\", "/")))
 
 
 def _name(path: str | None) -> str:
@@ -100,6 +125,7 @@ def _decoded(content: bytes, name: str) -> tuple[Any, bool]:
     """Returns the image as a viewer shows it on a white page, and whether it has further frames."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
+    require(content, f"{name} is empty")
     require(len(content) <= MAX_BYTES, f"{name} is larger than {MAX_BYTES >> 20} MiB, which is the limit")
     limit = f"an image may have {MAX_PIXELS:,} pixels. Scale it down."
     try:
@@ -109,7 +135,8 @@ def _decoded(content: bytes, name: str) -> tuple[Any, bool]:
         # Many cameras add a preview to a JPEG, which makes it an MPO.
         is_animated = file.format != "MPO" and getattr(file, "is_animated", False)
         image = ImageOps.exif_transpose(file)
-        require(image.mode != "F", f"{name} has floating-point pixels, of no known range. Save it with 8 or 16 bits.")
+        is_deep = image.mode == "F" or (image.mode, file.format) == ("I", "TIFF")  # other formats mean 16 bits by I
+        require(not is_deep, f"{name} has 32-bit or signed pixels, of no known range. Save it with 8 or 16 bits.")
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
             image = image.convert("I").point(lambda value: value / 257).convert("L")
         if image.has_transparency_data:

@@ -69,13 +69,15 @@ class ImageInputs:
                 inputs[name][at, start : start + length] = made[name][number, :length]
         return replace(batch, image_inputs=inputs)
 
-    def ahead(self, steps: Iterable[Sequence[tuple[MicroBatch, Documents]]]) -> Iterator[list[MicroBatch]]:
-        """Yields each step's micro-batches with their images. Threads meanwhile work on those of the next."""
+    def ahead(self, steps: Iterable[Sequence[tuple[MicroBatch, Documents]]], own: slice) -> Iterator[list[MicroBatch]]:
+        """Yields each step's micro-batches, the `own` ones with their images. Threads meanwhile work on the next."""
         threads = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "images")
         try:
             pending: list[list[Future[MicroBatch]]] = []
             for step in steps:
-                pending.append([threads.submit(self.added_to, *each) for each in step])
+                wanted = range(len(step))[own]
+                tasks = [(batch, rows if at in wanted else []) for at, (batch, rows) in enumerate(step)]
+                pending.append([threads.submit(self.added_to, *task) for task in tasks])
                 if len(pending) > 1:
                     yield [future.result() for future in pending.pop(0)]
             for futures in pending:

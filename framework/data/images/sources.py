@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from framework.data.chat.images import has_image_parts
+from framework.data.chat.images import MARK, has_image_parts
 from framework.data.chat.messages import holds_messages, side_of
 from framework.data.config import DataConfig
 from framework.data.images.expansion import NEEDS_PROCESSOR
@@ -19,7 +19,7 @@ from framework.data.reading.formats import read_examples
 from framework.data.reading.shapes import PLAIN, SIDES, Example
 from framework.data.reading.sources import Source
 from framework.data.tally import Tally
-from framework.errors import HeadraceError
+from framework.errors import HeadraceError, warn_once
 from framework.model.images.processing import Processor
 
 log = logging.getLogger(__name__)
@@ -56,9 +56,19 @@ class ImageSources:
             return
         examples = read_examples(source, config, lambda share: None, Tally(source.label, kind))
         rows = itertools.takewhile(lambda example: example.shape != PLAIN, itertools.islice(examples, _FIRST_ROWS))
+        marked = None  # the first row with a mark
         with contextlib.suppress(HeadraceError, RecursionError):  # the real reading reports it
-            if any(map(_has_images, rows)):
-                self.labels.add(source.label)
+            for example in rows:
+                if _has_images(example):
+                    self.labels.add(source.label)
+                    return
+                if not marked and not example.dropped_by and MARK in str(example.fields):
+                    marked = example.where
+        if marked:
+            warn_once(
+                f"{marked} has an {MARK} mark, but no image, so the mark is taken as text. If a field holds the "
+                "images, name it with data.columns.images."
+            )
 
     def reconsider(self, source: Source, error: HeadraceError) -> None:
         """Raises `ImagesFound` if a source failed only because it was taken for text."""

@@ -33,9 +33,10 @@ class Evaluator:
         job, engine, sources = self.job, self.engine, self.job.held_out_by_source
         batches = sum(math.ceil(len(rows) / job.batching.batch_size) for rows in sources.values())
         sums: dict[str, list[list[float]]] = {name: [] for name in sources}
+        share = engine.world.replica, engine.world.replicas
         with waiting_for("Evaluating, in batches", batches) as work:
             for name, rows in sources.items():
-                for step in work.counting(job.batching.steps(rows, len(rows))):
+                for step in work.counting(job.batching.steps(rows, len(rows), share=share)):
                     sums[name].append(engine.evaluation_sums(job.objective.before_step(step.batches, self.passes)))
         with_targets = {name: own for name, own in sums.items() if any(terms for _, terms, *_ in own)}
         by_source = {f"loss/{name}": engine.mean_of(own) for name, own in with_targets.items() if len(sources) > 1}
