@@ -78,7 +78,7 @@ class SequenceEncoder:
             require(isinstance(fields["text"], str), "text must be a string")
             ids = self.document(pieces([fields["text"]]))
             return self.cut(ids, ids)
-        if shape == COMPLETION and not self.tokenizer().chat_template:
+        if shape == COMPLETION and "images" not in fields and not self.tokenizer().chat_template:
             extras = {key for key in shape.takes if not is_blank(fields.get(key))}
             if extras <= {"chat_template_kwargs", *OPTIONS} and not any(holds_messages(fields[k]) for k in shape.needs):
                 encoded = self._continuation(text_of(fields, "prompt"), text_of(fields, "completion"))

@@ -49,12 +49,14 @@ def test_exif_rotation_is_applied():
     assert files.inspect_image(content, "")[0][4:6] == (24, 8)
 
 
-def test_a_path_may_have_backslashes_a_home_or_the_scheme_of_a_file(tmp_path, monkeypatch):
+def test_a_path_may_be_spelt_as_other_systems_and_tools_do(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "my 猫").mkdir()
     RED.save(file := tmp_path / "my 猫/a.png")
     for given in ("my 猫/a.png", "my 猫\\a.png", "~/my 猫/a.png", f"file://{file}", file.as_uri()):
         assert files.inspect_image(given, str(tmp_path))[0].path == str(file)
+    RED.save(accented := tmp_path / "\xe9.png")
+    assert files.inspect_image(" e\u0301.png", str(tmp_path))[0].path == str(accented)
     RED.save(literal := tmp_path / "my 猫\\a.png")
     assert files.inspect_image(literal.name, str(tmp_path))[0].path == str(literal)
 

@@ -99,9 +99,9 @@ def test_images_with_no_place_open_the_first_request(tmp_path, model, warnings_l
 
 
 def test_an_image_is_prompt_enough(tmp_path, model):
-    records = [asking("<image>", "a.png"), {"prompt": "", "completion": "Yes.", "image": "a.png"}]
+    records = [{"prompt": prompt, "completion": "Yes.", "image": "a.png"} for prompt in ("<image>", "", None)]
     rows = model.corpus(write(tmp_path, [*records, {"instruction": "", "output": "Yes.", "image": "a.png"}])).train
-    assert [rows[at : at + 1].digest for at in range(len(rows))] == [rows[:1].digest] * 3
+    assert [rows[at : at + 1].digest for at in range(len(rows))] == [rows[:1].digest] * 4
 
 
 def test_marks_in_a_source_whose_images_are_not_found_get_a_warning(tmp_path, model, warnings_logged):

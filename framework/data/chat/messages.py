@@ -138,9 +138,9 @@ def _turn(role: str, content: str) -> Message:
 
 def side_of(fields: dict[str, Any], key: str, role: str) -> list[Message]:
     """Returns a prompt or a completion as messages. Plain text becomes one message of that role."""
-    if _is_turn(fields[key]):
+    if _is_turn(fields.get(key)):
         return [_keyed(fields[key])]
-    if holds_messages(fields[key]):
+    if holds_messages(fields.get(key)):
         return [_keyed(turn) for turn in listed(fields, key)]
     return [_turn(role, text_of(fields, key))]
 

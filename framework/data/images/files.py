@@ -7,6 +7,7 @@ import os
 import re
 import stat
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from framework.data.reading.values import is_blank, parsed
@@ -90,7 +91,10 @@ def _path_of(given: str, folder: str) -> str:
     if os.path.lexists(as_written):
         return as_written
     require(not _DRIVE.match(given), f"{given[:200]!r} is on a Windows drive. Give its path from the data's folder.")
-    return os.path.join(folder, os.path.expanduser(given.replace("\\", "/")))
+    plain = os.path.expanduser(given.strip().replace("\\", "/"))
+    # macOS opens a name whether its accents are composed or not, and Linux does not.
+    paths = [os.path.join(folder, name) for name in (plain, normalize("NFC", plain), normalize("NFD", plain))]
+    return next(filter(os.path.lexists, paths), paths[0])
 
 
 def _name(path: str | None) -> str:
