@@ -56,7 +56,7 @@ def place_images(turns: list[dict[str, Any]], roles: list[str | None], field: An
     given = count_of(len(listed), "image", "images")
     require(wanted == len(listed), f"the row lists {given}, but its {MARK} marks and image parts ask for {wanted}")
     require(len(places) <= MAX_IMAGES, f"a row may have {MAX_IMAGES} images, and this one has {len(places):,}")
-    indexes = [part.get("index") for part in _image_parts(turns) if not given_in(part)]
+    indexes = [part.get("index", -1) for part in _image_parts(turns) if not given_in(part)]
     is_numbered = all(number in indexes for number in range(wanted))
     following = iter([listed[int(index)] for index in indexes] if is_numbered else listed)
     return PlacedImages(placed, tuple(place or next(following) for place in places), notes)
