@@ -46,6 +46,7 @@ class Chain(PartialCalls[Fed], Generic[Batch, Fed]):
         self._with_autograd: set[int] = set()  # blocks that `torch.func` cannot differentiate
         self._runner = BlockRunner(compiled)
         self._wired_runner = WiredRunner(compiled and self.wired)
+        self._undifferentiated = self.structure.pattern.undifferentiated if self.structure.pattern else frozenset()
 
     @property
     @abstractmethod
@@ -230,8 +231,9 @@ class Chain(PartialCalls[Fed], Generic[Batch, Fed]):
         if not weights:
             return {}
         if self.wired:
-            packing = self.wiring(feed).packings[1]
-            pairs = [(value, packing.view(gradient, name)) for name, value in self._stem_values(feed).items()]
+            packing, values = self.wiring(feed).packings[1], self._stem_values(feed)
+            names = [name for name in values if name not in self._undifferentiated]
+            pairs = [(values[name], packing.view(gradient, name)) for name in names]
         else:
             pairs = [(self._stem(feed), gradient)]
         return gradients_of(pairs, {}, weights)[1]
@@ -240,7 +242,9 @@ class Chain(PartialCalls[Fed], Generic[Batch, Fed]):
         index, wiring = layer - 1, self.wiring(feed)
         before, after = wiring.packings[layer], wiring.packings[layer + 1]
         traits, routing = self.structure.traits[index], self._routing(index, feed)
-        return WiredLayer(self.blocks[index], traits, wiring.steps[index], before, after, routing)
+        return WiredLayer(
+            self.blocks[index], traits, wiring.steps[index], before, after, routing, self._undifferentiated
+        )
 
     @contextlib.contextmanager
     def _unchanged(self, layer: int) -> Iterator[None]:

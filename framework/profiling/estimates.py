@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -21,6 +22,7 @@ from framework.sizes import round_up
 from framework.store.state import FULL
 
 MIB = 1 << 20
+_TRACED_SIZES: WeakKeyDictionary[Chain, dict[str, dict[int, int]]] = WeakKeyDictionary()
 LINKS = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 55e9}  # bytes a second, each way, in an x16 slot
 LINK_WIDTHS = (1, 2, 4, 8, 16)
 
@@ -139,10 +141,15 @@ def input_sizes(chain: Chain, limits: Limits) -> dict[int, int]:
         feed = chain.largest(limits)
         return {layer: chain.input_spec(feed, layer).nbytes for layer in layers}
     chain.move_buffers([])
-    with own_random_state(chain.device):
-        wiring = chain.wiring(chain.largest(limits))
-    # Another micro-batch may put a tensor of any dtype there.
-    return {layer: round_up(wiring.packings[layer].slot.nbytes, ALIGNMENT) for layer in layers}
+    # A trace at full size takes seconds on a CPU. Only a language model's largest micro-batch follows from the limits.
+    known = _TRACED_SIZES.setdefault(chain, {}) if isinstance(chain, TokenChain) else {}
+    key = repr(replace(limits, micro_batches=1))
+    if key not in known:
+        with own_random_state(chain.device):
+            wiring = chain.wiring(chain.largest(limits))
+        # Another micro-batch may put a tensor of any dtype there.
+        known[key] = {layer: round_up(wiring.packings[layer].slot.nbytes, ALIGNMENT) for layer in layers}
+    return known[key]
 
 
 def _module_layers(chain: Chain, limits: Limits, speed: float) -> list[LayerProfile]:

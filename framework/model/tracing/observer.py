@@ -15,7 +15,8 @@ from framework.model.tensors import aliases
 from framework.model.tracing.graph import sources
 from framework.model.tracing.standins import Absent, Side, call_real_block, hidden_state
 from framework.model.tracing.structure import Boundary, NotAChain, Pattern, Structure, Traits, layer_holding
-from framework.model.wiring.arguments import WatchedDict, by_argument, leaves, mapped, with_arguments
+from framework.model.wiring.arguments import WatchedDict, by_argument, leaves, mapped, tensors_among, with_arguments
+from framework.model.wiring.audit import Audit
 from framework.model.wiring.head import joined_boundary
 from framework.model.wiring.packing import Spec
 from framework.model.wiring.steps import Step, Wiring, output_name
@@ -60,12 +61,14 @@ class Observer:
         self._order: list[int] = []  # each block of the chain, as an index of `modules`
         self._traits: list[Traits] = []
         self._cuts: list[Tensor] = []  # what the blocks gave, as leaves, which show who depends on it
+        self._behind: dict[int, set[int]] = {}  # the leaves that each of those was computed from, by its identity
         self._last_hidden = 0  # the identity of the last block's hidden state among those
         self._shared: list[Any] = []  # the dicts that were empty when a block was first given them
         self._calls: dict[str, set[int]] = {}
         self._random_state: Tensor | None = None  # of the CPU, after the last block
         self._draws_between = False
-        self._tracer = TrialTracer(self._run_block, self._traits)
+        self._audit = Audit()
+        self._tracer = TrialTracer(self._run_block, self._traits, self._audit)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -76,7 +79,7 @@ class Observer:
                     stages = self._calls[name] = set()
                     hook = module.register_forward_pre_hook(lambda *_, stages=stages: stages.add(len(self._traits)))
                     hooks.enter_context(hook)
-            with self._tracer.following():
+            with self._audit, self._tracer.following():
                 yield
 
     def block(self, module: int, hidden: Tensor, side: Side) -> Any:
@@ -107,11 +110,9 @@ class Observer:
         inputs = {head: joined_boundary(list(read.values()))}
         for index, step in reversed(list(enumerate(wiring.steps))):
             inputs[index + 1] = self._boundary(step.inputs[0]) if step.inputs else inputs[index + 2]
-        pattern = None if self._is_plain(wiring, [*inputs.values(), *read.values()]) else self._pattern(wiring, read)
-        traits = [
-            replace(own, hands_on=own.hands_on or len(step.outputs) > 1)
-            for own, step in zip(self._traits, wiring.steps, strict=True)
-        ]
+        is_plain = self._is_plain(wiring, [*inputs.values(), *read.values()])
+        pattern = None if is_plain else self._pattern(wiring, read, result)
+        traits = [replace(own, hands_on=len(wiring.steps[at].outputs) > 1) for at, own in enumerate(self._traits)]
         users = {}
         for name, layers in self._users.items():
             # Other tokens may use the rest of a block, such as its other experts.
@@ -156,7 +157,8 @@ class Observer:
         own = mapped(with_arguments(side, watched), lambda leaf: leaf.clone() if isinstance(leaf, Absent) else leaf)
         self._note_users(0, home=0)
         block = self.modules[module]
-        block_input = hidden.detach().requires_grad_().clone()
+        start = hidden.detach().requires_grad_()
+        block_input = start.clone()
         entries = [dict(shared.data) for shared in watched.values()]
         before = _snapshot((own, entries))
         random_state = generator(self._device).get_state()
@@ -181,12 +183,20 @@ class Observer:
             writes=tuple(written),
             shapes=tuple(tuple(leaf.shape) for leaf in given if isinstance(leaf, Tensor)),
             keeps_shape=Spec.of(output) == Spec.of(hidden),
-            hands_on=any(not isinstance(leaf, Tensor | None) for leaf in given),
         )
+        if others := [type(leaf).__name__ for leaf in given if not isinstance(leaf, Tensor | None)]:
+            self._audit.faults.append(f"block {index} gives a Python {others[0]}, and only tensors can be handed on")
         self._traits.append(traits)
         first = len(self._cuts)
         cut = mapped((result, list(written.values())), self._cut)
         self._last_hidden = id(self._cuts[first])
+        pairs = [pair for pair in zip(given, leaves(cut), strict=True) if isinstance(pair[0], Tensor)]
+        for (tensor, _), leaf in zip(pairs, self._cuts[first:], strict=True):
+            behind = sources(tensor)
+            self._behind[id(leaf)] = behind - {id(start)} | sources(hidden) if id(start) in behind else behind
+        pairs += [(block_input, hidden), *((tensor, tensor) for tensor in tensors_among(side))]
+        self._audit.note_copies(pairs, hidden if traits.overwrites_input else None)
+        self._audit.note_results(cut)
         return cut
 
     def _cut(self, leaf: Any) -> Any:
@@ -253,11 +263,11 @@ class Observer:
 
     def _require_repeatable_work(self, wiring: Wiring) -> None:
         """Refuses what a layer could not repeat by itself."""
-        if self._tracer.looks:
-            raise NotAChain(self._tracer.looks[0])
+        if faults := self._tracer.looks + self._audit.faults:
+            raise NotAChain(faults[0])
         cuts = set(map(id, self._cuts))
         for name in wiring.packings[1].specs:
-            if sources(self._tracer.values[name]) & cuts:
+            if self._tracer.sources[name] & cuts or name in self._tracer.untraced:
                 raise NotAChain(f"{name} comes from a block in a way that could not be traced")
         carried = [self._tracer.values[name] for name in wiring.packings[1].specs]
         if (count := sum(value.numel() for value in carried if isinstance(value, Absent))) > _FEW_WEIGHTS:
@@ -272,14 +282,25 @@ class Observer:
             if self._traits[index].overwrites_input and step.inputs[0] in later:
                 raise NotAChain(f"block {index} overwrites its input, which is used again")
 
-    def _pattern(self, wiring: Wiring, head: dict[str, Boundary]) -> Pattern:
+    def _pattern(self, wiring: Wiring, head: dict[str, Boundary], result: Tensor) -> Pattern:
         """Returns what later traces need to know."""
         self._require_repeatable_work(wiring)
         glue = [(index, operation) for index, step in enumerate(wiring.steps) for operation in step.glue]
         extras = {name for step in wiring.steps for position, name in step.outputs.items() if position}
         reads_extras = any(not extras.isdisjoint(operation.inputs) for _, operation in glue)
         kinds = frozenset((index, getattr(operation.function, "__name__", "")) for index, operation in glue)
-        return Pattern(frozenset(self._tracer.carried), kinds, reads_extras, wiring.last, head)
+        undifferentiated = self._undifferentiated(wiring, sources(result))
+        return Pattern(frozenset(self._tracer.carried), kinds, reads_extras, wiring.last, head, undifferentiated)
+
+    def _undifferentiated(self, wiring: Wiring, reached: set[int]) -> frozenset[str]:
+        """Finds the values with a source that no gradient reaches, given the leaves of the result's graph."""
+        of = self._tracer.sources
+        reached = reached.union(*(of[name] for name in wiring.packings[len(wiring.steps) + 1].specs))
+        for cut in reversed(self._cuts):
+            if id(cut) in reached:
+                reached |= self._behind[id(cut)]
+        names = [name for step in wiring.steps for name in (*step.read, *step.made)]
+        return frozenset(name for name in names if not of[name] <= reached)
 
     def _axis(self, name: str) -> int | None:
         """Finds where a value's shape has the trial's rows, followed by its tokens."""

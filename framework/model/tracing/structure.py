@@ -48,6 +48,7 @@ class Pattern:
     glue_reads_extras: bool  # whether any of them reads more of a block's result than the hidden state
     last: int  # the last block that the trial calls
     head: dict[str, Boundary]  # the values that the head reads, by name
+    undifferentiated: frozenset[str]  # values that get no gradient, so that their weights get none either, not zeros
 
 
 @dataclass(frozen=True)

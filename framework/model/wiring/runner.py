@@ -11,16 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from framework.errors import HeadraceError
 from framework.model.blocks import Gradients, fits_one_graph, trainable
 from framework.model.compiler import Compiled
 from framework.model.router import Routing
 from framework.model.tensors import substituted
 from framework.model.tracing.standins import Side
 from framework.model.tracing.structure import Entry, Traits
-from framework.model.wiring.arguments import leaves
+from framework.model.wiring.arguments import WatchedDict, by_argument, leaves, with_arguments
 from framework.model.wiring.packing import Packing
 from framework.model.wiring.steps import Step, filled
 from framework.plan.saving import PARTIAL, Saving
+
+_GIVE_AN_EXAMPLE = "It must do so on the example too, which runs with zeros for all weights."
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class WiredLayer:
     before: Packing
     after: Packing
     routing: Routing | None
+    undifferentiated: frozenset[str]  # the chain's values that get no gradient
 
 
 class Results(NamedTuple):
@@ -49,14 +53,16 @@ class _Signature(NamedTuple):
     side: Side
     writes: tuple[Entry, ...]
     outputs: tuple[int, ...]
+    detached: tuple[int, ...]  # those outputs that get no gradient
+    traits: Traits  # which compiled code does not read
 
 
 class WiredRunner:
     """Runs any layer between two packed boundaries, forward or backward."""
 
     def __init__(self, compiled: bool) -> None:
-        self._call = Compiled("the blocks", _call, _call, compiled)
-        self._saving_part = {level: Compiled("the blocks", _call, _call, compiled, saving=level) for level in PARTIAL}
+        self._call = Compiled("the blocks", _call, _eager, compiled)
+        self._saving_part = {level: Compiled("the blocks", _call, _eager, compiled, saving=level) for level in PARTIAL}
         self._in_one_graph = Compiled("the blocks' backward pass", _in_one_graph, lambda *_: None, compiled)
 
     @property
@@ -78,7 +84,7 @@ class WiredRunner:
                 given = [values[name] for name in step.inputs]
                 if layer.traits.overwrites_input:
                     given[0] = given[0].clone()
-                call: Callable[..., list[Tensor]] = _call if eagerly else self._saving_part.get(saving, self._call)
+                call: Callable[..., list[Tensor]] = _eager if eagerly else self._saving_part.get(saving, self._call)
                 with _clamping_copies(layer.block, layer.traits.clamps):
                     results = call(layer.block, given, _signature(layer), layer.routing)
                 values.update(zip(step.outputs.values(), results, strict=False))
@@ -103,14 +109,18 @@ class WiredRunner:
         step = layer.step
         weights = {} if input_only or step.side is None else trainable(layer.block)
         is_whole = step.side is not None and not step.glue and fits_one_graph(layer.block, layer.traits)
+        is_whole &= layer.undifferentiated.isdisjoint([*step.read, *step.made])  # one graph would give zeros
         found = None
         if kept is None and is_whole and self._in_one_graph.in_use:
             found = self._recompute_in_one_graph(layer, packed, gradient, by_load, weights)
         if found is None:
             inputs, outputs, loads = kept or self.forward(layer, packed, graph=True)
-            pairs = [(output, layer.after.view(gradient, name)) for name, output in outputs.items()]
+            names = [name for name in outputs if name not in layer.undifferentiated]
+            pairs = [(outputs[name], layer.after.view(gradient, name)) for name in names]
             found = gradients_of([*pairs, *zip(loads, by_load, strict=False)], inputs, weights)
         own, gradients = found
+        if begun := own.keys() & layer.undifferentiated:
+            raise HeadraceError(f"The model has begun to differentiate {min(begun)}. {_GIVE_AN_EXAMPLE}")
 
         # A value that later layers read too has a gradient from them already.
         for name, spec in layer.before.specs.items():
@@ -170,7 +180,29 @@ def _clamping_copies(block: nn.Module, names: Sequence[str]) -> Iterator[None]:
 def _signature(layer: WiredLayer) -> _Signature:
     assert layer.step.side is not None
     writes = layer.traits.writes if layer.traits.hands_on else ()
-    return _Signature(layer.step.side, writes, tuple(layer.step.outputs))
+    detached = tuple(position for position, name in layer.step.outputs.items() if name in layer.undifferentiated)
+    return _Signature(layer.step.side, writes, tuple(layer.step.outputs), detached, layer.traits)
+
+
+def _eager(block: nn.Module, inputs: list[Tensor], signature: _Signature, routing: Routing | None) -> list[Tensor]:
+    """Calls a block, and refuses it if it uses other entries of a shared dict than it did in the probe."""
+    traits = signature.traits
+
+    def watching(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        side = Side(args, kwargs)
+        shared = {argument: value for argument, value in by_argument(side).items() if argument in traits.shared}
+        watched = {argument: WatchedDict(value) for argument, value in shared.items()}
+        side = with_arguments(side, watched)
+        result = block(hidden, *side.args, **side.kwargs)
+        for argument, entries in watched.items():
+            new = [key for key in entries.read if (argument, key) not in traits.reads]
+            new += [key for key in entries.written if (argument, key) not in traits.writes]
+            if new:
+                raise HeadraceError(f"A block has begun to use entry {new[0]!r} of a shared dict. {_GIVE_AN_EXAMPLE}")
+            shared[argument].update(entries.data)
+        return result
+
+    return _call(watching, inputs, signature, routing)
 
 
 def _call(
@@ -182,7 +214,7 @@ def _call(
     result = block(inputs[0], *args, **kwargs)
     written = [(kwargs[at] if isinstance(at, str) else args[at - 1])[key] for at, key in signature.writes]
     given = leaves((result if isinstance(result, Tensor) else tuple(result), written))
-    outputs = [given[position] for position in signature.outputs]
+    outputs = [given[at].detach() if at in signature.detached else given[at] for at in signature.outputs]
     return outputs if routing is None else [*outputs, routing.take_load()]
 
 

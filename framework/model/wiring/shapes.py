@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from framework.model.wiring.packing import Spec
 from framework.ops.device import own_random_state
 
 _META = torch.device("meta")
+_LARGE = 1 << 20  # bytes
 
 
 def constants(like: Any, device: torch.device, value: float = 0) -> Any:
@@ -23,6 +25,8 @@ def constants(like: Any, device: torch.device, value: float = 0) -> Any:
     def constant(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
+        if device.type == "cpu" and value == 0 and leaf.nbytes > _LARGE:  # NumPy's zeros cost nothing until written
+            return torch.from_numpy(np.zeros(leaf.nbytes, np.uint8)).view(leaf.dtype).view(leaf.shape).detach()
         return torch.full(leaf.shape, value if leaf.is_floating_point() else 0, dtype=leaf.dtype, device=device)
 
     return mapped(like, constant)

@@ -37,9 +37,10 @@ from framework.ops.torch_private import tree_leaves, version_of
 # Gives a block's result, and the values of its `writes`.
 RunBlock = Callable[[int, Tensor, Side], tuple[Any, list[Any]]]
 
-_DESCRIBING = {"__get__", "__len__", "__hash__", "size", "dim", "ndimension", "numel", "nelement", "stride", "type"}
-_DESCRIBING |= {"element_size", "get_device", "is_contiguous", "is_floating_point", "is_complex"}
+DESCRIBING = {"__get__", "__len__", "__hash__", "size", "dim", "ndimension", "numel", "nelement", "stride", "type"}
+DESCRIBING |= {"element_size", "get_device", "is_contiguous", "is_floating_point", "is_complex"}
 _LIKE_ANOTHER = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_SELECTING = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"})
 
 
 class Tracer(TorchFunctionMode):
@@ -58,6 +59,7 @@ class Tracer(TorchFunctionMode):
         self._pattern = pattern
         self._names = WeakIdKeyDictionary()  # of tensors, each with the version that it was given for
         self._of_stem: set[str] = set()
+        self._selections: set[str] = set()  # values whose sizes depend on blocks' results
         self._new_faults: list[str] = []  # these count once another block is called, since they may be the head's
         self._new_looks: list[str] = []
         self._last = -1
@@ -171,12 +173,16 @@ class Tracer(TorchFunctionMode):
         new = {at: leaf for at, leaf in enumerate(results) if isinstance(leaf, Tensor) and id(leaf) not in positions}
         new |= {len(results) + number: tensors[at] for number, at in enumerate(changed)}
         if not new:
-            if kind not in _DESCRIBING and not isinstance(result, Tensor):
+            counts = inputs[0] in self._selections and type(result) in (int, torch.Size) and kind != "dim"
+            if counts or (kind not in DESCRIBING and not isinstance(result, Tensor)):
                 self._new_looks.append(f"it calls {kind} on a result of block {self._last}, before the next block")
             return result
         self._new_faults += faults
         template = mapped(arguments, lambda leaf: Input(positions[id(leaf)]) if isinstance(leaf, Tensor) else leaf)
         outputs = {at: self._name(tensor, f"result {at} of {label}") for at, tensor in new.items()}
+        by_mask = kind == "__getitem__" and any(t.dtype == torch.bool and self.is_from_block(t) for t in tensors[1:])
+        if by_mask or kind in _SELECTING or (kind == "where" and len(tensors) == 1 and isinstance(result, tuple)):
+            self._selections.update(outputs.values())
         glue.append(Glue(function, template, inputs, outputs, changed, self._fault(kind, tensors[0])))
         return result
 

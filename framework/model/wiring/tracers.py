@@ -5,21 +5,38 @@ from typing import Any
 
 from torch import Tensor
 
+from framework.model.tracing.graph import sources
 from framework.model.tracing.standins import Reached, Side
 from framework.model.tracing.structure import Pattern, Traits
 from framework.model.wiring.arguments import leaves, mapped
+from framework.model.wiring.audit import Audit
 from framework.model.wiring.tracer import RunBlock, Tracer, read_by
 
 
 class TrialTracer(Tracer):
-    """Keeps the stem's values, so that the probe can read their graphs afterwards."""
+    """Keeps the stem's values, and where each value came from, for the probe to read afterwards."""
 
-    def __init__(self, run_block: RunBlock, traits: Sequence[Traits]) -> None:
+    def __init__(self, run_block: RunBlock, traits: Sequence[Traits], audit: Audit) -> None:
         super().__init__(run_block, traits, None)
         self.values: dict[str, Tensor] = {}
+        self.sources: dict[str, set[int]] = {}  # the leaves of each value's graph
+        self.untraced: set[str] = set()  # values that seem to be the stem's, but hold what a block gave
+        self._audit = audit
 
     def found_in_stem(self, place: str, tensor: Tensor) -> None:
         self.values[place] = tensor
+        if self._audit.is_from_block(tensor):
+            self.untraced.add(place)
+
+    def _block(self, index: int, hidden: Tensor, side: Side) -> Any:
+        with self._audit.in_block(index, hidden, side):
+            result = super()._block(index, hidden, side)
+            self._audit.note_constants(self.steps[index].constants)
+        return result
+
+    def _name(self, tensor: Tensor, name: str) -> str:
+        self.sources[name] = sources(tensor)
+        return super()._name(tensor, name)
 
 
 class SideTracer(Tracer):
