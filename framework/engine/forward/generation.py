@@ -69,7 +69,8 @@ class Generator:
         if obstacle:
             warn_once(
                 f"{type(chain.model).__name__} generates without a key-value cache, since {obstacle}. Each new token "
-                f"recomputes all before it, which is slower, and a text may have {self.longest:,} tokens."
+                f"recomputes all before it, which is slower. A prompt and its reply may have {self.longest:,} tokens "
+                "together. For longer texts, load the export in transformers or vLLM."
             )
 
     @property

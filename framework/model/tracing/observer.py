@@ -79,7 +79,7 @@ class Observer:
                     stages = self._calls[name] = set()
                     hook = module.register_forward_pre_hook(lambda *_, stages=stages: stages.add(len(self._traits)))
                     hooks.enter_context(hook)
-            with self._audit, self._tracer.following():
+            with self._audit.following(), self._tracer.following():
                 yield
 
     def block(self, module: int, hidden: Tensor, side: Side) -> Any:

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -18,6 +19,7 @@ from framework.ops.torch_private import has_storage, tree_leaves, version_of
 
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined, unused-ignore]
 _ASKING = DESCRIBING - {"__get__"} | {"untyped_storage"}  # for what a tensor is, and not for its values
+_TO_NUMBERS = frozenset({"item", "tolist", "numpy", "__float__"})
 
 
 class Audit(TorchFunctionMode):
@@ -36,6 +38,12 @@ class Audit(TorchFunctionMode):
         self._readers = WeakIdKeyDictionary()  # a block that is given it later, and as it is by then
 
     @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Wraps the model's call. Compiled functions outside the blocks run eagerly, so that they can be followed."""
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
+
+    @contextlib.contextmanager
     def in_block(self, index: int, hidden: Tensor, side: Side) -> Iterator[None]:
         """Takes note of a block's call, whose own operations are not followed."""
         self._is_in_block = True
@@ -43,7 +51,8 @@ class Audit(TorchFunctionMode):
             self._read((hidden, side))
             self.faults += self._new_faults
             self._new_faults, self._last = [], index
-            yield
+            with torch.compiler.set_stance("default"):
+                yield
         finally:
             self._is_in_block = False
 
@@ -107,8 +116,11 @@ class Audit(TorchFunctionMode):
     def _note_origin(self, kind: str, origin: int, made: list[Any], read: list[Tensor], written: list[Tensor]) -> None:
         unchanged = set(map(id, _memories(read))) - set(map(id, _memories(written)))
         self._origins.update({memory: origin for memory in made if id(memory) not in unchanged})
-        if not made and origin < 0 <= self._last:
-            self._new_faults.append(f"it calls {kind} on a value from its weights, after block {self._last}")
+        if made or origin >= 0:  # the tracer refuses looks at blocks' results
+            return
+        # The stem itself runs on real weights, and so may branch on them. But a number may reach a block.
+        if self._last >= 0 or (kind in _TO_NUMBERS and read[0].is_floating_point()):
+            self._new_faults.append(f"it calls {kind} on a value from its weights. Keep that a tensor")
 
     def _note_write(self, kind: str, memory: Any) -> None:
         edit = f"after block {self._last} it overwrites ({kind})"

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from framework import Trainer
 from framework.errors import HeadraceError
 from tests.support.faults import placing
-from tests.trainer.loops import CPU, Block, Loop, Net, assert_same, streamed
+from tests.trainer.loops import CPU, Block, Loop, Net, assert_same, batch_of, streamed
 
 slow = pytest.mark.slow
 
@@ -119,6 +120,11 @@ def branch_on_a_weight(model, x, first, second, third):
     return third(second(hidden) if model.gate < 0.5 else hidden)
 
 
+def number_from_a_weight(model, x, first, second, third):
+    scale = model.gate.item()
+    return third(second(first(model.stem(x) + model.gate) * scale))
+
+
 def size_of_a_selection(model, x, first, second, third):
     hidden = first(model.stem(x))
     return third(second(hidden / (1 + len(hidden[hidden > 0]))))
@@ -159,6 +165,7 @@ REFUSED = {
     "a constant is edited": (edited_constant, ADDING, r"overwrites \(add_\) an argument of block 0"),
     "indices": (indices_from_weights, ADDING, "an argument of block 1 comes from the stem's weights"),
     "a branch": (branch_on_a_weight, ADDING, "calls __bool__ on a value from its weights"),
+    "a weight's number": (number_from_a_weight, ADDING, "calls item on a value from its weights"),
     "a size": (size_of_a_selection, ADDING, "calls __len__ on a result of block 0"),
     "an alias": (unseen_alias, ADDING, "in a way that could not be traced"),
     "a number": (skip_and_context, (gives_a_number, adds, adds), "block 0 gives a Python float"),
@@ -194,6 +201,46 @@ def test_nor_do_they_in_compiled_blocks(kept, warnings_logged):
     assert not [warning for warning in warnings_logged() if "torch.compile" in warning]
 
 
+@slow
+@pytest.mark.parametrize("between", [False, True])
+def test_functions_that_the_user_has_compiled(between):
+    wave = torch.compile(lambda x: 2 * x.sin(), backend="eager")
+
+    def script(model, x, first, second, third):
+        hidden = first(model.stem(wave(x)))
+        return wave(third(second(wave(hidden) if between else hidden)))
+
+    loop = loop_of(script, (adds, lambda block, hidden: adds(block, wave(hidden)), adds))
+    assert_same(streamed(CPU, loop), loop.plainly())
+
+
 def test_a_sum_in_place_over_blocks():
     loop = loop_of(running_sum, ADDING)
     assert_same(streamed(CPU, loop), loop.plainly())
+
+
+class Dropping(Net):
+    """Is linear in `gate`, so its loss shows the gradient that the forward pass's own noise gives."""
+
+    def __init__(self):
+        super().__init__(lambda: Flexible(lambda block, hidden: hidden + 0 * block.other(hidden)))
+        self.gate = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        hidden = self.gate * x.repeat(1, 2).abs()
+        for block in self.blocks[:2]:
+            hidden = nn.functional.dropout(block(hidden), 0.5, self.training)
+            hidden = hidden * (torch.rand_like(hidden) + 0.5) if self.training else hidden
+        return self.blocks[2](hidden)
+
+
+@slow
+def test_dropout_between_blocks_is_drawn_alike_in_both_passes_and_not_in_evaluation():
+    model, batch = Dropping(), batch_of(0)
+    options = {"loss": lambda output, labels: output.mean(), "device": "cpu", "compile": False, "micro_batch_size": 3}
+    with Trainer(model, torch.optim.SGD([model.gate], lr=0.1), batch, swap="prefetch", **options) as trainer:
+        loss = trainer.step(batch).loss
+        evaluated = trainer.evaluate([batch])
+    assert loss != pytest.approx(2 * batch[0].abs().mean().item())
+    assert model.gate.item() == pytest.approx(2 - 0.1 * loss / 2)
+    assert evaluated == pytest.approx(model.eval()(batch[0]).mean().item())
