@@ -25,6 +25,8 @@ from framework.ops.device import generator
 from framework.ops.torch_private import VERSION, own_buffers, tree_leaves, version_of
 
 _PLAIN = (Tensor, bool, int, float, str, torch.dtype, torch.device, type(None))
+# A Python value that a block returns gets one of these types, by which it is known if a later block is given it.
+_MARKS = {kind: type("FromBlock", (kind,), {}) for kind in (int, float, str)}
 _NO_CACHE = (
     "Training needs no cache of keys and values, so call the model with use_cache=False, and pass it no cache. "
     "Prefix tuning works through one, so use LoRA in its place"
@@ -111,6 +113,8 @@ class Observer:
         for index, step in reversed(list(enumerate(wiring.steps))):
             inputs[index + 1] = self._boundary(step.inputs[0]) if step.inputs else inputs[index + 2]
         is_plain = self._is_plain(wiring, [*inputs.values(), *read.values()])
+        if self._audit.edited_arguments:
+            raise NotAChain(self._audit.edited_arguments[0])
         pattern = None if is_plain else self._pattern(wiring, read, result)
         traits = [replace(own, hands_on=len(wiring.steps[at].outputs) > 1) for at, own in enumerate(self._traits)]
         users = {}
@@ -201,7 +205,7 @@ class Observer:
 
     def _cut(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
-            return leaf
+            return next((mark(leaf) for kind, mark in _MARKS.items() if isinstance(leaf, kind)), leaf)
         self._cuts.append(leaf.detach().requires_grad_(leaf.is_floating_point()))
         return self._cuts[-1].clone(memory_format=torch.contiguous_format)
 
@@ -216,6 +220,8 @@ class Observer:
             for leaf in tree_leaves(value):
                 if isinstance(leaf, Cache):
                     raise NotAChain(f"block {index} takes a {type(leaf).__name__}, which carries state. {_NO_CACHE}")
+                if type(leaf) in _MARKS.values():
+                    raise NotAChain(f"block {index} takes a Python value ({name}) from another. Make that a tensor")
                 if not isinstance(leaf, _PLAIN):
                     raise NotAChain(f"block {index} takes a {type(leaf).__name__} ({name}), which may carry state")
         return watched

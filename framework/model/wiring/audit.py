@@ -28,6 +28,7 @@ class Audit(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.faults: list[str] = []
+        self._edits: set[str] = set()  # the faults in which a block's argument is overwritten
         self._new_faults: list[str] = []  # these count once another block is called, since they may be the head's
         self._last = -1
         self._is_in_block = False
@@ -36,6 +37,11 @@ class Audit(TorchFunctionMode):
         self._twins = WeakIdKeyDictionary()  # what plain PyTorch would overwrite along with it
         self._stale = WeakIdKeyDictionary()  # why it no longer holds what it would in plain PyTorch
         self._readers = WeakIdKeyDictionary()  # a block that is given it later, and as it is by then
+
+    @property
+    def edited_arguments(self) -> list[str]:
+        """The faults that make a plain chain wrong too, since all side arguments are made before any block runs."""
+        return [fault for fault in self.faults if fault in self._edits]
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -128,6 +134,7 @@ class Audit(TorchFunctionMode):
             self._stale[other] = f"{edit} memory that another tensor shares, which is used again"
         if memory in self._readers:
             self._new_faults.append(f"{edit} an argument of block {self._readers[memory]}")
+            self._edits.add(self._new_faults[-1])
 
     def _read(self, value: Any) -> None:
         self._new_faults += [self._stale[memory] for memory in _memories(value) if memory in self._stale]

@@ -110,6 +110,23 @@ def edited_constant(model, x, first, second, third):
     return third(second(first(model.stem(x), column) + model.gate, column.add_(1)))
 
 
+def edited_constant_of_a_plain_chain(model, x, first, second, third):
+    column = x[:, :1].clone()
+    return third(second(first(model.stem(x), column), column.add_(1)))
+
+
+def number_in_a_plain_chain(model, x, first, second, third):
+    return third(second(*first(model.stem(x))))
+
+
+def unread_number(model, x, first, second, third):
+    return third(second(first(model.stem(x))[0]))
+
+
+def unread_number_and_context(model, x, first, second, third):
+    return third(second(first(model.stem(x))[0], model.context(x)))
+
+
 def indices_from_weights(model, x, first, second, third):
     context = model.context(x)
     return third(second(first(model.stem(x), context), context.argmax(1, keepdim=True)))
@@ -168,7 +185,10 @@ REFUSED = {
     "a weight's number": (number_from_a_weight, ADDING, "calls item on a value from its weights"),
     "a size": (size_of_a_selection, ADDING, "calls __len__ on a result of block 0"),
     "an alias": (unseen_alias, ADDING, "in a way that could not be traced"),
-    "a number": (skip_and_context, (gives_a_number, adds, adds), "block 0 gives a Python float"),
+    "a number": (skip_and_context, (gives_a_number, adds, adds), "block 2 takes a Python value"),
+    "an unread number": (unread_number_and_context, (gives_a_number, adds, adds), "block 0 gives a Python float"),
+    "a plain chain's number": (number_in_a_plain_chain, (gives_a_number, adds, adds), "block 1 takes a Python value"),
+    "a plain chain's constant": (edited_constant_of_a_plain_chain, ADDING, r"overwrites \(add_\) an argument"),
     "a new entry": (shared_dict, (leaves_keys, sometimes_reads, adds), "begun to use entry 'keys'"),
     "a new gradient": (skip_connection, (gives_two, adds, detaches_zeros), "begun to differentiate output 1"),
 }
@@ -179,6 +199,11 @@ def test_what_would_differ_from_plain_pytorch_is_refused(case):
     script, functions, reason = REFUSED[case]
     with pytest.raises(HeadraceError, match=reason):
         streamed(CPU, loop_of(script, functions))
+
+
+def test_a_plain_chain_may_return_a_number_that_nothing_reads():
+    loop = loop_of(unread_number, (gives_a_number, adds, adds))
+    assert_same(streamed(CPU, loop), loop.plainly())
 
 
 @pytest.mark.parametrize(
