@@ -19,7 +19,7 @@ from framework.model.wiring.arguments import WatchedDict, by_argument, leaves, m
 from framework.model.wiring.audit import Audit
 from framework.model.wiring.head import joined_boundary
 from framework.model.wiring.packing import Spec
-from framework.model.wiring.steps import Step, Wiring, output_name
+from framework.model.wiring.steps import LayerStep, Wiring, output_name
 from framework.model.wiring.tracers import TrialTracer
 from framework.ops.device import generator
 from framework.ops.torch_private import VERSION, own_buffers, tree_leaves, version_of
@@ -235,12 +235,12 @@ class Observer:
                 if home not in {self._home(alias) for alias in self._aliases[name]}:
                     raise NotAChain(f"{name} is used outside the layer that holds it")
 
-    def _read_by_head(self, result: Tensor, steps: list[Step]) -> dict[str, Boundary]:
+    def _read_by_head(self, result: Tensor, steps: list[LayerStep]) -> dict[str, Boundary]:
         """Finds the values that the result is computed from, beside the head's weights."""
         tracer, last = self._tracer, max(self._tracer.steps)
         hidden, in_stem, in_head = output_name(last), self._used_by(0), self._used_by(len(steps) + 1)
         operations = tracer.steps[last].giving([tracer.name_of(result) or ""]).glue
-        names = Step(glue=operations).read
+        names = LayerStep(glue=operations).read
         of_tokens = {name for name in names if self._tokens and self._axis(name) is not None}
         handed = {name for step in steps for name in step.read}
         read = [name for name in names if name not in tracer.values or name in handed & of_tokens]

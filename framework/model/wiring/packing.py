@@ -31,7 +31,7 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Packing:
+class SlotLayout:
     """The layout of one boundary for one micro-batch. A single tensor stays as it is."""
 
     def __init__(self, specs: Mapping[str, Spec]) -> None:
@@ -55,7 +55,7 @@ class Packing:
         return {name: self.view(packed, name) for name in names}
 
     @torch.no_grad()
-    def pack(self, values: Mapping[str, Tensor], rest: "tuple[Packing, Tensor] | None" = None) -> Tensor:
+    def pack(self, values: Mapping[str, Tensor], rest: "tuple[SlotLayout, Tensor] | None" = None) -> Tensor:
         """Packs the values. Those that only pass through a layer come from `rest`, its boundary on the other side."""
         for name, value in values.items():
             if value.shape != self.specs[name].shape:  # a copy would broadcast
@@ -73,7 +73,7 @@ class Packing:
                 packed[target].copy_(rest[1][source])
         return packed
 
-    def _runs(self, other: "Packing", names: Iterable[str]) -> list[tuple[slice, slice]]:
+    def _runs(self, other: "SlotLayout", names: Iterable[str]) -> list[tuple[slice, slice]]:
         """Returns the places of these tensors here and in `other`. Neighbours are joined, so one copy moves them."""
         runs: list[tuple[slice, slice]] = []
         for name in names:

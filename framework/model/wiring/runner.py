@@ -19,8 +19,8 @@ from framework.model.tensors import substituted
 from framework.model.tracing.standins import Side
 from framework.model.tracing.structure import Entry, Traits
 from framework.model.wiring.arguments import WatchedDict, by_argument, leaves, with_arguments
-from framework.model.wiring.packing import Packing
-from framework.model.wiring.steps import Step, filled
+from framework.model.wiring.packing import SlotLayout
+from framework.model.wiring.steps import LayerStep, filled
 from framework.plan.saving import PARTIAL, Saving
 
 _GIVE_AN_EXAMPLE = "It must do so on the example too, which runs with zeros for all weights."
@@ -32,9 +32,9 @@ class WiredLayer:
 
     block: nn.Module
     traits: Traits
-    step: Step
-    before: Packing
-    after: Packing
+    step: LayerStep
+    before: SlotLayout
+    after: SlotLayout
     routing: Routing | None
     undifferentiated: frozenset[str]  # the chain's values that get no gradient
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from framework.model.tracing.standins import Side
 from framework.model.tracing.structure import NotAChain
 from framework.model.wiring.arguments import leaves, mapped
-from framework.model.wiring.packing import Packing, Spec
+from framework.model.wiring.packing import SlotLayout, Spec
 from framework.ops.torch_private import tree_leaves
 
 
@@ -50,7 +50,7 @@ class Glue:
 
 
 @dataclass(frozen=True)
-class Step:
+class LayerStep:
     """One layer's work: a call of its block, unless the model skips that, and then the glue that follows it."""
 
     side: Side | None = None
@@ -74,7 +74,7 @@ class Step:
         """The block's arguments that every rank makes for itself."""
         return [leaf for leaf in leaves(self.side) if not isinstance(leaf, Input)]
 
-    def giving(self, wanted: Collection[str]) -> "Step":
+    def giving(self, wanted: Collection[str]) -> "LayerStep":
         """Returns the step without the glue and the outputs that lead to none of the wanted values."""
         live, glue = set(wanted), list[Glue]()
         for operation in reversed(self.glue):
@@ -88,17 +88,17 @@ class Step:
 class Wiring:
     """One micro-batch's way through the layers."""
 
-    steps: list[Step]  # of each block
-    packings: dict[int, Packing]  # of each layer's input
+    steps: list[LayerStep]  # of each block
+    packings: dict[int, SlotLayout]  # of each layer's input
     # The stem's values that are no floats, as the trace found them. A profile needs them, since they decide shapes.
     selectors: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
-    def of(steps: Sequence[Step], specs: Mapping[str, Spec], head: Sequence[str]) -> "Wiring":
+    def of(steps: Sequence[LayerStep], specs: Mapping[str, Spec], head: Sequence[str]) -> "Wiring":
         """Works back from the values that the head reads. Each boundary gets those that a later layer reads."""
         live = list(head)  # the longest-lived come first, so those that pass through a layer lie together
-        packings = {len(steps) + 1: Packing({name: specs[name] for name in live})}
-        needed: list[Step] = []
+        packings = {len(steps) + 1: SlotLayout({name: specs[name] for name in live})}
+        needed: list[LayerStep] = []
         for index in reversed(range(len(steps))):
             step = steps[index].giving(live)
             if step.side is not None and 0 not in step.outputs:
@@ -108,7 +108,7 @@ class Wiring:
                     raise NotAChain(f"after block {index} it {operation.fault}")
             made = set(step.made)
             live = [name for name in dict.fromkeys(live + step.read) if name not in made]
-            packings[index + 1] = Packing({name: specs[name] for name in live})
+            packings[index + 1] = SlotLayout({name: specs[name] for name in live})
             needed.insert(0, step)
         return Wiring(needed, packings)
 

@@ -31,7 +31,7 @@ from framework.model.tracing.structure import NotAChain, Pattern, Traits
 from framework.model.wiring.arguments import by_argument, leaves, mapped, narrowed, with_arguments
 from framework.model.wiring.packing import Spec
 from framework.model.wiring.shapes import outline
-from framework.model.wiring.steps import Glue, Input, Step, output_name
+from framework.model.wiring.steps import Glue, Input, LayerStep, output_name
 from framework.ops.torch_private import tree_leaves, version_of
 
 # Gives a block's result, and the values of its `writes`.
@@ -49,7 +49,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, run_block: RunBlock, traits: Sequence[Traits], pattern: Pattern | None) -> None:
         """Without a pattern it is the probe's, for which what needs a gradient comes from the stem's weights."""
         super().__init__()
-        self.steps: dict[int, Step] = {}  # of the blocks that were called
+        self.steps: dict[int, LayerStep] = {}  # of the blocks that were called
         self.specs: dict[str, Spec] = {}
         self.faults: list[str] = []  # why the layers could not repeat this call
         self.looks: list[str] = []  # at the values of blocks' results, which are zeros in all calls but the probe's
@@ -74,13 +74,13 @@ class Tracer(TorchFunctionMode):
     def name_of(self, tensor: Any) -> str | None:
         return self._names.get(tensor, (None,))[0] if isinstance(tensor, Tensor) else None
 
-    def all_steps(self, count: int) -> list[Step]:
+    def all_steps(self, count: int) -> list[LayerStep]:
         """Returns a step for each of `count` blocks. What followed the last call is the head, and is left out."""
         if not self.steps:
             raise NotAChain("it calls none of its blocks")
         last = self.steps[self._last]
         steps = self.steps | {self._last: replace(last, glue=[])}
-        return [steps.get(index, Step()) for index in range(count)]
+        return [steps.get(index, LayerStep()) for index in range(count)]
 
     def block(self, index: int, hidden: Tensor, side: Side) -> Any:
         """Stands in for a block: notes what it is given, and names what it gives."""
@@ -132,7 +132,9 @@ class Tracer(TorchFunctionMode):
             shared[argument][key] = value
         given = {at: leaf for at, leaf in enumerate(leaves((result, written))) if isinstance(leaf, Tensor)}
         outputs = {at: self._name(tensor, output_name(index, at)) for at, tensor in given.items()}
-        self.steps[index] = Step(with_arguments(own, templates), inputs, outputs, outline=outline((result, written)))
+        self.steps[index] = LayerStep(
+            with_arguments(own, templates), inputs, outputs, outline=outline((result, written))
+        )
         return result
 
     def _template(self, value: Any, argument: str, inputs: list[str]) -> Any:
