@@ -25,7 +25,7 @@ from workload import Workload
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 
 SIDE, PATCH, MERGE = 448, 16, 2
 TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "num_position_embeddings": 2304}

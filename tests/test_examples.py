@@ -10,7 +10,7 @@ import transformers
 
 from framework.job.compose import compose
 from framework.model.hf.source import open_model
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 from tests.support.jobs import tiny_model
 from tests.support.launching import ROOT, metrics, run_here, stored
 from tests.support.vision import save_vision_model

@@ -16,7 +16,7 @@ from framework.checkpoint.card import ModelCard
 from framework.errors import HeadraceError, first_line
 from framework.model.hf.classifier import is_classifier, settings_for_base
 from framework.model.hf.config_file import write_config
-from framework.model.hf.tokenizer_files import write_tokenizer
+from framework.model.hf.vocabulary.tokenizer_files import write_tokenizer
 from framework.model.transforms.lora import Adapter
 
 

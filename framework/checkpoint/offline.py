@@ -24,12 +24,12 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.model.config import LoraConfig, ModelConfig
 from framework.model.encodings.encoding import Encoding
-from framework.model.hf.added_tokens import AddedTokens
 from framework.model.hf.conversion import stored_together
 from framework.model.hf.fingerprint import WeightDigests
 from framework.model.hf.origin import Origin
 from framework.model.hf.source import DTYPES, open_as, open_model, saved_labels
-from framework.model.hf.tokenizer import pretrained_tokenizer
+from framework.model.hf.vocabulary.added_tokens import AddedTokens
+from framework.model.hf.vocabulary.tokenizer import pretrained_tokenizer
 from framework.model.tensors import named_tensors
 from framework.model.tracing.probe import blocks_in, blocks_path, layer_holding
 from framework.model.transforms.adapters.parts import AdaptedParts

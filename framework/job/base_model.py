@@ -18,12 +18,12 @@ from framework.errors import require, warn_once
 from framework.job.config import Config
 from framework.model.batch import MicroBatch
 from framework.model.config import ModelConfig
-from framework.model.hf.added_tokens import AddedTokens, add_tokens, as_key, marks_in_template, token_id
 from framework.model.hf.classifier import head_names
 from framework.model.hf.origin import Origin
 from framework.model.hf.source import lasting_name, open_model
-from framework.model.hf.tokenizer import Tokenizer, has_tokenizer
-from framework.model.hf.untrained_tokens import untrained_in
+from framework.model.hf.vocabulary.added_tokens import AddedTokens, add_tokens, as_key, marks_in_template, token_id
+from framework.model.hf.vocabulary.tokenizer import Tokenizer, has_tokenizer
+from framework.model.hf.vocabulary.untrained_tokens import untrained_in
 from framework.model.images.vision import Vision
 from framework.model.tensors import named_tensors
 from framework.model.tokens import TokenChain

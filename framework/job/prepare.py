@@ -32,8 +32,8 @@ from framework.model.hf.heads import refuse_other_head
 from framework.model.hf.origin import Origin
 from framework.model.hf.padding import set_pad_token
 from framework.model.hf.source import DTYPES, position_limit, refuse_adapter
-from framework.model.hf.stopping import add_stop_tokens, token_ids
-from framework.model.hf.untrained_tokens import warn_of_untrained_tokens
+from framework.model.hf.vocabulary.stopping import add_stop_tokens, token_ids
+from framework.model.hf.vocabulary.untrained_tokens import warn_of_untrained_tokens
 from framework.model.images.processing import Processor, reads_images
 from framework.model.tokens import TokenChain
 from framework.model.transforms.fp8 import require_fp8, use_fp8

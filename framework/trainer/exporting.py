@@ -18,7 +18,7 @@ from framework.checkpoint.model_files import Contents
 from framework.checkpoint.replacing import ListedStaging
 from framework.errors import require
 from framework.model.hf.conversion import as_stored, stored_together
-from framework.model.hf.tokenizer_files import write_tokenizer
+from framework.model.hf.vocabulary.tokenizer_files import write_tokenizer
 from framework.model.tensors import named_tensors
 from framework.trainer.adapters import PeftAdapter, has_adapters, merged
 from framework.trainer.setup import Setup

@@ -9,7 +9,7 @@ from framework.data.config import DataConfig
 from framework.data.corpus import open_corpus
 from framework.data.images.inputs import ImageInputs
 from framework.model.config import ModelConfig
-from framework.model.hf.tokenizer import Tokenizer
+from framework.model.hf.vocabulary.tokenizer import Tokenizer
 from framework.model.images.processing import Processor
 from tests.data.support import chat
 from tests.support.processors import save_processor

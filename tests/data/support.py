@@ -7,7 +7,7 @@ import tokenizers
 
 from framework.data.config import DataConfig
 from framework.data.corpus import open_corpus
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 
 EOS, BOS, STOP = 256, 257, 259
 

@@ -8,7 +8,7 @@ import pytest
 
 from framework.data.reading import files, formats
 from framework.errors import HeadraceError
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 from tests.data.support import corpus_of
 
 TOKENIZER = byte_tokenizer()

@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 from framework.errors import HeadraceError
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 from tests.data.support import CHATML, EOS, INSTRUCT, chat, corpus_of, read, shown, tokenizer_with, write
 
 MESSAGES = [{"role": "system", "content": "S"}, *chat("1?", "a", "2?", "b")]

@@ -11,7 +11,7 @@ from framework.cli import commands
 from framework.errors import HeadraceError
 from framework.importing.convert import convert
 from framework.job.compose import compose
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 from tests.importing.recipes import AXOLOTL, LLAMA_FACTORY, TRL, save
 from tests.support.jobs import tiny_model
 from tests.support.launching import ROOT, metrics, run_here

@@ -15,7 +15,7 @@ from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
 from framework.job.talking import samples
 from framework.job.talking.samples import Sampler
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 from framework.ops.torch_private import graphs_compiled
 from framework.profiling import budget
 from tests.support.jobs import tiny_model

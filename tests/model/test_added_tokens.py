@@ -10,8 +10,8 @@ from framework.job import run as jobs
 from framework.job.base_model import open_base
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
-from framework.model.hf.added_tokens import add_tokens, marks_in_template
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.added_tokens import add_tokens, marks_in_template
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 from tests.data.support import CHATML, EOS, chat, tokenizer_with, write
 from tests.support import scoring
 from tests.support.adapters import word_tokenizer

@@ -15,8 +15,8 @@ from framework.job.prepare import Target, prepare
 from framework.model.config import ModelConfig
 from framework.model.hf.padding import set_pad_token
 from framework.model.hf.source import open_model
-from framework.model.hf.tokenizer import byte_tokenizer
-from framework.model.hf.tokenizer_files import write_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer_files import write_tokenizer
 from framework.profiling.estimates import Hardware
 from tests.model.test_families import _TEXT, _TOWERS
 from tests.support.jobs import tiny_config

@@ -9,8 +9,8 @@ import pytest
 import transformers
 
 from framework.model.hf.config_file import write_config
-from framework.model.hf.tokenizer import pretrained_tokenizer
-from framework.model.hf.tokenizer_files import write_tokenizer
+from framework.model.hf.vocabulary.tokenizer import pretrained_tokenizer
+from framework.model.hf.vocabulary.tokenizer_files import write_tokenizer
 from tests.data.support import CHATML, STOP, tokenizer_with
 
 LINEAR = {"rope_type": "linear", "factor": 8.0}

@@ -9,9 +9,9 @@ from framework.checkpoint.offline import export_checkpoint
 from framework.job.compose import compose
 from framework.job.identity import identity_of
 from framework.job.prepare import Target, prepare
-from framework.model.hf.stopping import add_stop_tokens
-from framework.model.hf.tokenizer import pretrained_tokenizer
-from framework.model.hf.tokenizer_files import write_tokenizer
+from framework.model.hf.vocabulary.stopping import add_stop_tokens
+from framework.model.hf.vocabulary.tokenizer import pretrained_tokenizer
+from framework.model.hf.vocabulary.tokenizer_files import write_tokenizer
 from tests.data.support import CHATML, EOS, INSTRUCT, STOP, chat, tokenizer_with, write
 from tests.support.jobs import tiny_model
 from tests.support.launching import run_here

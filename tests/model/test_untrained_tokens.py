@@ -7,7 +7,7 @@ import torch
 
 from framework.job.compose import compose
 from framework.job.prepare import Target, check_targets, prepare
-from framework.model.hf.untrained_tokens import untrained_rows
+from framework.model.hf.vocabulary.untrained_tokens import untrained_rows
 from tests.data.support import CHATML, EOS, STOP, chat, tokenizer_with, write
 from tests.support.jobs import tiny_model
 from tests.support.launching import ROOT, run_here, stored

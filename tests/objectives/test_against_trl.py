@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 from tests.support.jobs import tiny_model
 from tests.support.launching import metrics, run_here
 

@@ -21,7 +21,7 @@ import tokenizers
 import transformers
 from PIL import Image
 
-from framework.model.hf.tokenizer import byte_tokenizer
+from framework.model.hf.vocabulary.tokenizer import byte_tokenizer
 
 
 class Family(NamedTuple):

@@ -7,7 +7,7 @@ from framework.data.chat.template import ChatTemplate
 from framework.data.reading.files import read_text
 from framework.data.sequences import opening_of
 from framework.errors import HeadraceError, first_line, require
-from framework.model.hf.tokenizer import pretrained_tokenizer
+from framework.model.hf.vocabulary.tokenizer import pretrained_tokenizer
 
 PLAIN = "plain"
 MAX_TEMPLATE_CHARACTERS = 1 << 20

@@ -10,7 +10,7 @@ from framework.model.config import ModelConfig
 from framework.model.hf.heads import refuse_other_head
 from framework.model.hf.origin import Origin
 from framework.model.hf.source import DTYPES, open_model, position_limit, refuse_adapter
-from framework.model.hf.tokenizer import pretrained_tokenizer
+from framework.model.hf.vocabulary.tokenizer import pretrained_tokenizer
 from framework.model.tokens import TokenChain
 from framework.model.transforms.isolation import avoid_masks, isolate_documents, require_causal
 from framework.model.transforms.kernels import chain_with_kernels

@@ -7,7 +7,7 @@ from framework.data.chat.messages import Message
 from framework.data.chat.template import ChatTemplate
 from framework.data.sequences import opening_of
 from framework.errors import HeadraceError, require
-from framework.model.hf.stopping import token_ids
+from framework.model.hf.vocabulary.stopping import token_ids
 
 _MOST_CHARACTERS = 1 << 22
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import warn_once
-from framework.model.hf.stopping import token_ids
+from framework.model.hf.vocabulary.stopping import token_ids
 
 # Version 4's names for the base and for the rotated share, where they are not the usual ones.
 _NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}

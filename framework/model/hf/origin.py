@@ -15,12 +15,12 @@ from framework.errors import warn_once
 from framework.model.config import ModelConfig
 from framework.model.encodings.encoding import Encoding
 from framework.model.encodings.quantize import encode
-from framework.model.hf.added_tokens import AddedTokens
 from framework.model.hf.classifier import is_classifier, new_head_names
 from framework.model.hf.conversion import StoredWeights, as_stored, stored_together
 from framework.model.hf.fingerprint import fingerprint_of
 from framework.model.hf.initialize import random_weights
 from framework.model.hf.source import find_file, lasting_name, open_model, weight_files
+from framework.model.hf.vocabulary.added_tokens import AddedTokens
 from framework.model.router import configured_coefficient
 from framework.model.tracing.standins import asks_for_router_logits
 from framework.model.transforms.lora import Adapter, base_name

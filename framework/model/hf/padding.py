@@ -19,7 +19,7 @@ import tokenizers
 
 from framework.errors import HeadraceError
 from framework.model.hf.classifier import new_head_names
-from framework.model.hf.stopping import token_ids
+from framework.model.hf.vocabulary.stopping import token_ids
 
 log = logging.getLogger(__name__)
 

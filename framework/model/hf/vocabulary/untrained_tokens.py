@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.model.hf.added_tokens import as_key, token_id
 from framework.model.hf.origin import Origin
+from framework.model.hf.vocabulary.added_tokens import as_key, token_id
 
 log = logging.getLogger(__name__)
 

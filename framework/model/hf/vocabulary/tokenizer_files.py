@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from framework.model.hf.tokenizer import REPLACED_EOS, source_files
+from framework.model.hf.vocabulary.tokenizer import REPLACED_EOS, source_files
 
 _SPECIAL_TOKENS = "special_tokens_map.json"
 

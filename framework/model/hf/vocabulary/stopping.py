@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from framework.model.hf.tokenizer import replace_eos_on_export
+from framework.model.hf.vocabulary.tokenizer import replace_eos_on_export
 
 _REPLY = "Qreply"
 _CHAT = [{"role": "user", "content": "Qmessage"}, {"role": "assistant", "content": _REPLY}]
