@@ -1,7 +1,8 @@
 """Cuts a user's batches into micro-batches."""
 
+import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from framework.errors import require
+from framework.errors import HeadraceError, require
 from framework.model.batch import IGNORE, MicroBatch
 from framework.model.module import ModuleBatch
 from framework.ops.torch_private import tree_leaves, tree_map_only
@@ -43,6 +44,18 @@ def rows_of(batch: Any) -> ModuleBatch:
 
 def require_by_rows(rows: ModuleBatch) -> None:
     require(rows.by_rows, f"A batch's tensors must all begin with its rows, but are {_shapes(rows)}")
+
+
+@contextlib.contextmanager
+def suspecting_rows(example: ModuleBatch) -> Iterator[None]:
+    """Adds the example's shapes to a refusal if their first dimensions differ, which few models allow."""
+    try:
+        yield
+    except HeadraceError as refusal:
+        if example.by_rows:
+            raise
+        hint = f"Not all of the example's tensors begin with its rows: they are {_shapes(example)}"
+        raise HeadraceError(f"{str(refusal).removesuffix('.')}. {hint}") from refusal
 
 
 def uncut_parts(rows: ModuleBatch) -> list[str]:

@@ -38,7 +38,7 @@ from framework.objectives.user_loss import UserLoss
 from framework.ops.device import own_random_state
 from framework.plan.policies import SwapConfig
 from framework.plan.schedules import ScheduleConfig
-from framework.trainer.batches import USE_CACHE, Count, ModuleDealer, TokenDealer, is_tokens
+from framework.trainer.batches import USE_CACHE, Count, ModuleDealer, TokenDealer, is_tokens, suspecting_rows
 from framework.trainer.borrowing.borrowed_model import listed_blocks
 from framework.trainer.checks.noisy import NoisyModel, differs, snapshots_of
 from framework.trainer.checks.own_loss import why_not_usual
@@ -204,8 +204,9 @@ def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits
     pair = _pair(example)
     trial = task.trial(dealer.ready(pair), device)
     path = "" if options.blocks is None and isinstance(model, nn.Sequential) else options.blocks
-    blocks = listed_blocks(model, blocks_path(model, trial) if path is None else path)
-    chain = ModuleChain(task, trial, blocks, dealer(example)[0], bool(options.compile))
+    with suspecting_rows(example):
+        blocks = listed_blocks(model, blocks_path(model, trial) if path is None else path)
+        chain = ModuleChain(task, trial, blocks, dealer(example)[0], bool(options.compile))
     require_independent(chain, trial)
     require_self_contained(chain, trial)
     chain.overwritten = overwritten_weights(chain, trial)

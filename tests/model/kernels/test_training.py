@@ -9,7 +9,7 @@ import torch
 
 from framework.distributed.world import World
 from framework.errors import HeadraceError
-from framework.job import identity, prepare
+from framework.job import base_model, identity, prepare
 from framework.model.batch import MicroBatch
 from framework.model.hf.source import skeleton
 from framework.model.kernels import experts, linear_attention
@@ -130,7 +130,7 @@ def test_the_trials_pass_in_bf16_with_no_word_from_transformers(device, architec
 
 def test_kernels_can_be_turned_off(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(prepare, "chain_with_kernels", None)
+    monkeypatch.setattr(base_model, "chain_with_kernels", None)
     monkeypatch.setattr(isolation, "_use_variable_length", None)
     words, check = base_job(tmp_path, dataclasses.replace(PACKED, architecture="qwen3_moe"))
     check(run_here([*words, "model.kernels=false", "data.pack=true", "data.seq_len=96"]))
