@@ -177,7 +177,9 @@ class Planner:
         request = Request(self.profile, layers, waves, self.micro_batches, self.early, *questions, may_spill, size)
         for placement in policy(request):
             if request.fits(placement):
-                return laid_out(placement).placement if may_spill else settled(placement)
+                chosen = laid_out(placement).placement if may_spill else settled(placement)
+                laid_out.cache_clear()  # or the collector would scan these programs before it freed them
+                return chosen
             refused.append(placement)
         need = min(self.footprint(rank, settled(placement)).device for placement in refused) + room.workspace
         remedies = "use swap=auto, " if refused[-1].resident else ""
@@ -274,14 +276,20 @@ def _most_kept(program: Program, profile: Profile) -> int:
     """
     held = most = 0
     sizes = [layer.cost(program.placement.saving(index)).kept_bytes for index, layer in enumerate(profile.layers)]
+    part_sizes = [size_of(Buffer(Role.PART, bundle), profile) for bundle in range(len(profile.bundles))]
+
+    def parts_in(buffers: tuple[Buffer, ...]) -> int:
+        return sum([part_sizes[buffer.owner] for buffer in buffers if buffer.role is Role.PART])
+
     for action in program.actions:
-        if action.kind in (Kind.SUM, Kind.FINISH):
-            held -= sum(size_of(buffer, profile) for buffer in action.reads if buffer.role is Role.PART)
-        elif action.kind in (Kind.FORWARD, Kind.BACKWARD):
-            kept = sizes[action.index]
-            most = max(most, held + kept * (action.kind is Kind.FORWARD))
-            held += kept if action.kind is Kind.FORWARD else -kept
-            held += sum(size_of(buffer, profile) for buffer in action.writes if buffer.role is Role.PART)
+        if action.kind is Kind.FORWARD:
+            held += sizes[action.index]
+            most = max(most, held)
+        elif action.kind is Kind.BACKWARD:
+            most = max(most, held)
+            held += parts_in(action.writes) - sizes[action.index]
+        elif action.kind in (Kind.SUM, Kind.FINISH):
+            held -= parts_in(action.reads)
     return most
 
 

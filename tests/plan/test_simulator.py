@@ -1,5 +1,7 @@
 """The simulator against steps that can be worked out by hand."""
 
+import gc
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -32,6 +34,16 @@ def test_with_a_fast_machine_a_step_is_its_compute():
     (timeline,) = step(prefetch, INSTANT)
     assert timeline.seconds == pytest.approx(COMPUTE, abs=0.01)
     assert_lost(timeline)
+
+
+def test_a_program_is_freed_without_the_collector():
+    """A search simulates hundreds while the collector is paused."""
+    gc.disable()
+    try:
+        program = weakref.ref(step(prefetch, INSTANT, planner_of(profile_of(4), 2))[0].program)
+        assert program() is None
+    finally:
+        gc.enable()
 
 
 def test_on_demand_pays_for_every_upload_and_prefetch_for_the_first():

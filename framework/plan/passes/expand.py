@@ -129,7 +129,7 @@ class Expansion(Usage):
         `summed` collects the bundles that have an accumulator.
         """
         turn = self.turns[turn_index]
-        bundles = {layer: self.profile.bundles_of([layer]) for layer in turn.layers}
+        bundles = {layer: self._bundles_of((layer,)) for layer in turn.layers}
         weights = {
             layer: [buffer for bundle in bundles[layer] for buffer in self._weights(bundle, turn_index)]
             for layer in bundles
@@ -163,9 +163,9 @@ class Expansion(Usage):
         starts_gradient = self._gradient_turns.get(bundle, [None])[0] == turn_index
         if starts_gradient and self.in_rounds and not self._overlaps_rounds:
             yield _restore_accumulator(bundle, COMPUTE)
-        if not self._streamed(bundle) and self._updates_on_device(bundle, turn_index):
+        if bundle not in self._streamed and self._updates_on_device(bundle, turn_index):
             yield self._resident_update(bundle, COMPUTE)
-        if self._streamed(bundle) and self._visit(bundle, turn_index)[0] == turn_index:
+        if self._arrives(bundle, turn_index):
             binding = Buffer(Role.BINDING, bundle)
             yield Action(Kind.ACQUIRE, COMPUTE, bundle, reads=(*self._weights(bundle, turn_index), binding))
 
@@ -205,7 +205,7 @@ class Expansion(Usage):
 
     def _departure(self, bundle: int, turn_index: int, parts: list[Buffer], summed: set[int]) -> Iterator[Action]:
         """Yields what follows a turn's last pass over a bundle: its release, and its gradient's sum or finish."""
-        if self._streamed(bundle) and self._visit(bundle, turn_index)[-1] == turn_index:
+        if self._leaves(bundle, turn_index):
             binding = Buffer(Role.BINDING, bundle)
             yield Action(Kind.RELEASE, COMPUTE, bundle, reads=self._weights(bundle, turn_index), writes=(binding,))
         complete = self._gradient_turns.get(bundle, [None])[-1] == turn_index

@@ -1,7 +1,8 @@
 """When a rank's turns use each bundle, and which buffers they find it in. `expand.py` makes actions from that."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
@@ -10,6 +11,15 @@ from framework.plan.program import COMPUTE, RELAYS, UPLOAD, Buffer, Channel, Kin
 from framework.plan.turns import Turn
 
 _STAGED_GRADIENTS = 4  # of each size: how far early updates may fall behind
+
+
+@dataclass(slots=True)
+class _Visit:
+    """One upload of a bundle: the first and the last turn that use it, and the buffer that it goes to."""
+
+    first: int
+    last: int
+    weights: tuple[Buffer]
 
 
 @dataclass(frozen=True)
@@ -53,9 +63,11 @@ class Usage:
     def _on_host(self, bundle: int) -> bool:
         return bundle not in self.placement.resident
 
-    def _streamed(self, bundle: int) -> bool:
-        """Whether its weights pass through a slot."""
-        return self._sharded(bundle) or (self._on_host(bundle) and bundle not in self.placement.direct)
+    @cached_property
+    def _streamed(self) -> set[int]:
+        """The bundles whose weights pass through a slot."""
+        staying = self.placement.resident | self.placement.direct
+        return {bundle for bundle in self._uses if self._sharded(bundle) or bundle not in staying}
 
     def _sharded(self, bundle: int) -> bool:
         return self.profile.bundles[bundle].shards > 1
@@ -82,20 +94,28 @@ class Usage:
 
     def _weights(self, bundle: int, turn_index: int) -> tuple[Buffer, ...]:
         """The buffers from which the turn's passes read the bundle's weights."""
-        if not self._streamed(bundle):
-            return self._stored(bundle)
-        return (Buffer(Role.WEIGHTS, bundle, visit=self._visit(bundle, turn_index)[0]),)
+        visit = self._visits.get((bundle, turn_index))
+        return visit.weights if visit else self._stored(bundle)
+
+    def _arrives(self, bundle: int, turn_index: int) -> bool:
+        """Whether the turn is the first to use an upload of the bundle."""
+        visit = self._visits.get((bundle, turn_index))
+        return visit is not None and visit.first == turn_index
+
+    def _leaves(self, bundle: int, turn_index: int) -> bool:
+        """Whether the turn is the last to use an upload of the bundle."""
+        visit = self._visits.get((bundle, turn_index))
+        return visit is not None and visit.last == turn_index
 
     def _arriving(self, turn_index: int) -> list[int]:
         """The bundles whose weights must be uploaded for this turn."""
-        bundles = (b for b in self.profile.bundles_of(self.turns[turn_index].layers) if b not in self._fetched_first)
-        return [
-            bundle for bundle in bundles if self._streamed(bundle) and self._visit(bundle, turn_index)[0] == turn_index
-        ]
+        bundles = self._bundles_of(self.turns[turn_index].layers)
+        return [bundle for bundle in bundles if self._arrives(bundle, turn_index) and bundle not in self._fetched_first]
 
-    def _visit(self, bundle: int, turn_index: int) -> list[int]:
-        """The turns that use the same upload of the bundle as this one."""
-        return next(visit for visit in self._visits[bundle] if turn_index in visit)
+    @cached_property
+    def _bundles_of(self) -> Callable[[tuple[int, ...]], list[int]]:
+        """`Profile.bundles_of` with a cache, since thousands of turns cross the same few stages."""
+        return cache(self.profile.bundles_of)
 
     @property
     def _upload_lane(self) -> str:
@@ -132,21 +152,22 @@ class Usage:
         """The turns in which each bundle is used."""
         uses: dict[int, list[int]] = {}
         for turn_index, turn in enumerate(self.turns):
-            for bundle in self.profile.bundles_of(turn.layers):
+            for bundle in self._bundles_of(turn.layers):
                 uses.setdefault(bundle, []).append(turn_index)
         return uses
 
     @cached_property
-    def _visits(self) -> dict[int, list[list[int]]]:
-        """Each bundle's turns, grouped by upload. Weights stay if they would be fetched again before they leave."""
-        visits: dict[int, list[list[int]]] = {}
+    def _visits(self) -> dict[tuple[int, int], _Visit]:
+        """By streamed bundle and turn. Weights stay if they would be fetched again before they leave."""
+        visits: dict[tuple[int, int], _Visit] = {}
         held = self.placement.held | self._spanning
-        for bundle, turns in self._uses.items():
-            visits[bundle] = [[turns[0]]]
-            for turn_index in turns[1:]:
-                if turn_index - visits[bundle][-1][-1] > self.placement.lookahead + 1 and bundle not in held:
-                    visits[bundle].append([])
-                visits[bundle][-1].append(turn_index)
+        for bundle in self._streamed:
+            visit = None
+            for turn_index in self._uses[bundle]:
+                if not visit or (bundle not in held and turn_index - visit.last > self.placement.lookahead + 1):
+                    visit = _Visit(turn_index, turn_index, (Buffer(Role.WEIGHTS, bundle, visit=turn_index),))
+                visit.last = turn_index
+                visits[bundle, turn_index] = visit
         return visits
 
     @cached_property
@@ -171,9 +192,10 @@ class Usage:
     def _gradient_turns(self) -> dict[int, list[int]]:
         """The turns that add to each bundle's gradient."""
         found: dict[int, list[int]] = {}
+        head = self.profile.head
         for turn_index, turn in enumerate(self.turns if self.training else []):
-            layers = [layer for layer in turn.layers if not turn.forward or layer == self.profile.head]
-            for bundle in self.profile.bundles_of(layers):
+            layers = turn.layers if not turn.forward else (head,) if head in turn.layers else ()
+            for bundle in self._bundles_of(layers):
                 if self.profile.bundles[bundle].trainable:
                     found.setdefault(bundle, []).append(turn_index)
         return found

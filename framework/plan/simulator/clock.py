@@ -38,6 +38,12 @@ class _Rank:
     needless: set[int] = field(default_factory=set)
     in_message: bool = False
 
+    def forget_lanes(self) -> None:
+        """Breaks the reference cycles, which would keep every program of a search alive for the collector to scan."""
+        for lane in self.lanes.values():
+            lane.party = []
+        self.lanes, self.idle = {}, {}
+
 
 @dataclass(eq=False, slots=True)
 class _Lane:
@@ -102,6 +108,8 @@ def simulate(programs: Sequence[Program], profile: Profile, rates: Sequence[Rate
                     running.append(_stage(task.party, task.start, task.later))
                 else:
                     woken += _end(task, now)
+    for rank in ranks:
+        rank.forget_lanes()
     return [Timeline(rank.program, tuple(rank.spans[at] for at in range(len(rank.program.actions)))) for rank in ranks]
 
 
