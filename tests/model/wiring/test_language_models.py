@@ -40,6 +40,10 @@ class WiredJob(Job):
     architecture: str = "gemma4_text"
     rows: int = 9
 
+    def __post_init__(self):
+        if self.architecture not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"transformers {transformers.__version__} has no {self.architecture}")
+
     def model(self):
         sizes = _COMMON | _SHAPES[self.architecture] | self.changes
         config = transformers.AutoConfig.for_model(self.architecture, tie_word_embeddings=self.tied, **sizes)
