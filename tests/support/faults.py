@@ -15,7 +15,7 @@ from framework.engine.lanes import Lanes
 from framework.ops.streams import Stream
 from framework.plan import policies
 from framework.plan.placement import Placement
-from framework.plan.program import OPTIMIZER, Channel, Kind, Role
+from framework.plan.program import COMPUTE, OPTIMIZER, Channel, Kind, Role
 
 _PATIENCE = 30
 
@@ -169,6 +169,10 @@ class MissingWait(Poison):
     def before(self, executor, run, action):
         if action is self.awaited:
             assert self.done[id(self.racer)].wait(_PATIENCE)
+        if action.kind is Kind.FINISH and action.lane != COMPUTE:
+            # It is of a shard, so if it overtook a sum, it would end the step with an error on meeting whole parts.
+            sums = [other for other in self.actions if other.kind is Kind.SUM and other.index == action.index]
+            assert all(self.done[id(other)].wait(_PATIENCE) for other in sums)
 
     def perform(self, perform, executor, run, action):
         if action.kind is not Kind.ACQUIRE:
