@@ -136,7 +136,9 @@ VARIANTS = {
     "compiled": sft_words("train.compile=true"),
     **{name: preference_words(name, beta=0.1) for name in ("orpo", "simpo", "kto")},
     "distill": preference_words("distill", "objective.teacher={}/base", sft_weight=1),
-    **{name: ScoringJob(name).saved for name in ("reward", "classify")},
+    # At the job's own rate, noise of the size of fp16's rounding moves the third norm by over 1% in fp32 too.
+    "reward": lambda folder: [*ScoringJob("reward").saved(folder), "optimizer.lr=3e-3"],
+    "classify": ScoringJob("classify").saved,
 }
 
 

@@ -117,7 +117,7 @@ def test_one_process_measures_for_described_hardware_with_replicas(tmp_path):
     (tmp_path / "echoed.py").write_text(ECHOED)
     words = "plan model=tiny device=cpu parallel.data=2 --gpus 4 --peer-link 300 --measure"
     result = run_launch(words.split(), tmp_path, script=tmp_path / "echoed.py")
-    assert result.stdout == "2 {'gpus': 4, 'peer_link': 300.0} 1\n"
+    assert result.stdout == "2 {'gpus': 4, 'peer_link': 300.0, 'p2p': True} 1\n"
 
 
 def run_expecting_a_refusal(world, config):

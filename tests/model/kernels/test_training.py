@@ -20,6 +20,8 @@ from tests.support.launching import base_job, metrics, run_here
 
 CPU = torch.device("cpu")
 PACKED = Job(packed=96, rows=32, batch_size=4)
+# With the usual small weights, A_log moves by so few units of its last place that one rounding is 7% of its update.
+RAGGED = Job("qwen3_5_text", {"initializer_range": 0.2}, lengths=(4, 200), rows=12, length_multiple=64)
 ARCHITECTURES = ["qwen3_5_moe_text", "bamba", "gpt_oss"]
 
 
@@ -73,7 +75,7 @@ def test_no_block_waits_for_the_host_on_a_gpu_without_a_grouped_matmul(architect
         Job("qwen3_5_moe_text", router_loss=0.1, rows=6, length_multiple=24),
         pytest.param(dataclasses.replace(PACKED, architecture="bamba", length_multiple=96), marks=pytest.mark.slow),
         pytest.param(dataclasses.replace(PACKED, architecture="gpt_oss", length_multiple=96), marks=pytest.mark.slow),
-        pytest.param(Job("qwen3_5_text", lengths=(4, 200), rows=12, length_multiple=64), marks=pytest.mark.slow),
+        pytest.param(RAGGED, marks=pytest.mark.slow),
     ],
     ids=["router loss", "state space", "sinks", "ragged delta net"],
 )
