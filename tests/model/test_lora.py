@@ -98,3 +98,32 @@ def test_frozen_parameters_stay_as_they_were_and_the_others_move(tmp_path):
 def test_a_mistake_is_named(words, message):
     with pytest.raises(HeadraceError, match=message):
         prepare(compose(["model=tiny", *words.split()]), Target(False, 1, None))
+
+
+@pytest.fixture
+def older_peft(monkeypatch):
+    """Before 0.22, each MLP's projection in such a family became a target among the fused experts."""
+
+    def convert(config, model):
+        fused = {name for name in config.target_modules if ".mlp." in name}
+        config.target_modules = set(config.target_modules) - fused
+        config.target_parameters = {"gate_up_proj", "down_proj"} if fused else set()
+
+    monkeypatch.setattr("peft.utils.transformers_weight_conversion._convert_peft_config_moe", convert)
+
+
+def test_what_an_older_peft_takes_for_fused_experts_is_left_out(older_peft, tmp_path, warnings_logged):
+    class Attention(Job):
+        def model(self):
+            return with_pefts_lora(super().model(), self.seed, target_modules=[f"{name}_proj" for name in "qkvo"])
+
+    run_on(World(CPU), saved(tmp_path, Job("glm4_moe", lr=1e-2), "lora.rank=4", "lora.alpha=6"))
+    (warning,) = warnings_logged()
+    assert "model.layers.0.mlp.down_proj and its like" in warning and "peft 0.22" in warning
+    with_adapter = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/adapter")
+    assert_run_matches(Attention("glm4_moe", lr=1e-2), tmp_path / "run", 1e-5, [with_adapter])
+
+
+def test_and_is_refused_if_it_is_asked_for(older_peft, tmp_path):
+    with pytest.raises(HeadraceError, match=r"up_proj and its like for fused experts\. Install peft 0\.22"):
+        run_on(World(CPU), saved(tmp_path, Job("glm4_moe"), "lora.rank=4", "lora.targets=[q_proj,up_proj]"))

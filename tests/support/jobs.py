@@ -44,6 +44,7 @@ _SHAPES = {
     "gpt_oss": _ATTENTION | {"sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "glm4_moe": _ATTENTION | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "qwen3_moe": _ATTENTION | _EXPERTS,
     "llama": _ATTENTION,
     "qwen3": _ATTENTION,

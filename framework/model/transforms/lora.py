@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from framework.errors import HeadraceError, first_line, require, require_extra
+from framework.errors import require, require_extra
 from framework.model.config import LoraConfig
 from framework.model.hf.classifier import HEAD, head_names
 from framework.model.hf.initialize import seed_from
@@ -22,7 +21,8 @@ from framework.model.kernels.experts import LORA_A, LORA_B
 from framework.model.tensors import aliases
 from framework.model.tracing.probe import blocks_path
 from framework.model.transforms import expert_lora
-from framework.model.transforms.adapters.dora import MAGNITUDE, rescaled, row_norms, use_own_magnitudes
+from framework.model.transforms.adapters.dora import MAGNITUDE, rescaled, row_norms
+from framework.model.transforms.adapters.injection import with_adapters
 from framework.model.transforms.adapters.parts import AdaptedParts, choose_parts, last_name, lies_in
 from framework.model.transforms.adapters.saved import MERGE_IT, PREFIX, ROWS_KEY, TENSORS, SavedAdapter
 from framework.model.transforms.adapters.token_rows import ROWS, add_token_rows, token_tables, untied_tables
@@ -57,12 +57,8 @@ class Adapter:
         require_extra("lora", "LoRA")
         self.base, self.config, self.saved, self._seed = base, config, saved, seed
         parts = parts or choose_parts(base, config)
-        self.model, self._config, targets = _adapted_where_possible(base, config, parts.targets)
+        self.model, self._config, targets = with_adapters(base, config, parts.targets)
         self.parts = replace(parts, targets=targets)
-        require(
-            not self._config.target_parameters,
-            "peft would adapt fused experts too. Name fewer lora.targets, and use lora.experts=true for those.",
-        )
         if config.experts:
             self._config.target_parameters = expert_lora.add_expert_adapters(self.model, blocks_path(base), config)
         # These train in place. peft's own way, a copy beside each, is only for those who load the adapter.
@@ -236,34 +232,3 @@ def first_factor(name: str, shape: Sequence[int], seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed_from(seed, name))
     rows = torch.empty(shape).flatten(0, -2)  # those of all experts, if there are several
     return nn.init.kaiming_uniform_(rows, math.sqrt(5), generator=generator).view(*shape)
-
-
-def _adapted_where_possible(base: Any, config: LoraConfig, targets: list[str]) -> tuple[Any, Any, list[str]]:
-    """Returns the adapted model, peft's config, and the targets without those defaults that peft refuses."""
-    try:
-        try:
-            return *_adapted(base, config, targets), targets
-        except ValueError as error:
-            # peft names what it refuses in a family, such as projections that fused kernels bypass.
-            rest = [name for name in targets if repr(last_name(name)) not in str(error)]
-            if config.patterns or not 0 < len(rest) < len(targets):
-                raise
-            return *_adapted(base, config, rest), rest
-    except (ValueError, TypeError) as error:
-        raise HeadraceError(f"peft cannot adapt this model; try other lora.targets: {first_line(error)}") from error
-
-
-def _adapted(base: Any, config: LoraConfig, targets: list[str]) -> tuple[Any, Any]:
-    import peft  # a slow import
-
-    options = {"r": config.rank, "lora_alpha": config.scaled_alpha, "lora_dropout": config.dropout}
-    kind = {"use_dora": config.dora, "use_rslora": config.rslora}
-    settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **options, **kind)
-    with torch.device("meta"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it sets right by itself
-        model = peft.inject_adapter_in_model(settings, copy.deepcopy(base))
-    for layer in model.modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
-            layer.to(layer.get_base_layer().weight.dtype)  # the store keeps fp32 masters under bf16 too
-    use_own_magnitudes(model)
-    return model, settings
