@@ -43,7 +43,7 @@ def row(name: str, system: Headrace | Peer, work: Workload) -> str:
         except (Failed, PackageNotFoundError) as error:
             return f"| {name} | {system.name} | {error} |"
     outcome = timing.outcome
-    tokens = sum(step.get("tokens", work.batch * work.length) for step in outcome.steps[work.warm_up :])
+    tokens = sum(step.get("tokens", work.batch * work.length) for step in outcome.steps[timing.work.warm_up :])
     memory = f"{timing.gpu_gib:.1f} | {outcome.peak_host_bytes / 2**30:.1f}"
     speed = tokens / sum(timing.seconds)
     return f"| {name} | {timing.name} | {speed:,.0f} | {memory} | {outcome.first_step_seconds:.0f} |"
