@@ -8,6 +8,8 @@ from torch import Tensor
 
 from framework.model.kernels import recurrences
 from framework.model.kernels.differentiable import as_one_op
+from framework.model.kernels.linear_attention import linear_attention
+from framework.ops.device import has_bf16_kernels
 
 # A document's first token gets this logarithm for its decay, which leaves less of the state than fp32 resolves.
 # The library's own `cu_seqlens` is read back by the host, and that read would wait behind every queued transfer.
@@ -20,7 +22,13 @@ def is_installed() -> bool:
 
 def gated_delta_rule(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     """Replaces transformers' `torch_chunk_gated_delta_rule`."""
-    return recurrences.gated_delta_rule(*args, **kwargs, mixer=_with_library)
+    return recurrences.gated_delta_rule(*args, **kwargs, mixer=_mix)
+
+
+def _mix(inputs: list[Tensor], documents: Tensor) -> Tensor:
+    """The library runs only on a GPU, and the trials of a model, such as whether it packs, run on the CPU."""
+    mixer = _with_library if has_bf16_kernels(inputs[2].dtype, inputs[2].device) else linear_attention
+    return mixer(inputs, documents)
 
 
 def _call_library(inputs: list[Tensor], documents: Tensor) -> Tensor:

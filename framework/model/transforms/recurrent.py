@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 Arguments = dict[str, Any]
 _SLOWER_DECAY = 32  # with noise for weights, a state would be forgotten before it reached the next chunk
+_DOCUMENT_BOUNDS = (0, 37, 38, 101, TRIAL_LENGTH)
 
 
 class _Replacement(NamedTuple):
@@ -108,6 +109,9 @@ def _tried_kernel(name: str, own: Function, arguments: Arguments, chain: TokenCh
         obstacle = "it is not installed"
         if fla.is_installed():
             obstacle = disagreement(own, fla.gated_delta_rule, arguments, device, dtype)
+            # The model's own code knows no documents, so on a packed row the library is held to Headrace's.
+            packed = arguments | {"cu_seqlens": torch.tensor(_DOCUMENT_BOUNDS, dtype=torch.int32)}
+            obstacle = obstacle or disagreement(kernel, fla.gated_delta_rule, packed, device, dtype)
         if not obstacle:
             log.info("The gated delta rule runs on flash-linear-attention.")
             return fla.gated_delta_rule
