@@ -1,6 +1,7 @@
 """Gives each rank its GPU, and sets CUDA and NCCL up for the way that the ranks have theirs."""
 
 import os
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -47,6 +48,8 @@ def choose_device(name: str, local_rank: int) -> torch.device:
         return torch.device("cpu")
     fault = driver_fault()
     require(not fault, f"{fault} To do without the GPU, set device=cpu.")
+    # torch says this if autograd's thread begins with a matmul, and then sets the context itself.
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
     return torch.device("cuda", local_rank % gpus)
 
 

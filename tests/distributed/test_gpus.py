@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -180,3 +181,11 @@ def test_ranks_on_one_gpu_train_through_nccls_shared_memory(tmp_path):
     log = run_launch(words, tmp_path, ranks=2, CUDA_VISIBLE_DEVICES=first_gpu, **nccl).stdout
     assert "via SHM" in log and "via NET" not in log
     check(tmp_path / "run")
+
+
+def test_torchs_note_on_a_missing_context_stays_off_the_console(recwarn):
+    with mock.patch.multiple(torch.cuda, init=lambda: None, device_count=lambda: 1):
+        assert gpus.choose_device("cuda", 0) == GPU
+    for text in ("Attempting to run cuBLAS, but there was no current CUDA context! Attempting to set", "Another"):
+        warnings.warn(text, stacklevel=1)
+    assert [str(warning.message) for warning in recwarn] == ["Another"]
