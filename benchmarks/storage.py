@@ -18,8 +18,9 @@ CASES = {
     "32b_nf4": ("qwen3_32b", 8, "model.quantize=nf4"),
     "120b_mxfp4": ("gpt_oss_120b", 32, "model.quantize=mxfp4"),
     "235b_disk": ("qwen3_235b_a22b", 32, "model.quantize=mxfp4 swap.disk={folder}"),
-    "32b_memory": ("qwen3_32b", 48, ""),
-    "32b_disk": ("qwen3_32b", 48, "swap.disk={folder} swap.host_memory=96GiB"),
+    # The saved inputs of this batch leave a third of the weights no room. Without the disk, it runs in rounds.
+    "32b_memory": ("qwen3_32b", 64, "train.micro_batch_size=2"),
+    "32b_disk": ("qwen3_32b", 64, "train.micro_batch_size=2 swap.disk={folder}"),
 }
 _PATIENCE = 600  # seconds, since the start writes to the disk
 

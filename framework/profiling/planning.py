@@ -84,24 +84,6 @@ class Planned:
         assert self.forecast is not None
         return self.planner.rounds * max(timeline.seconds for timeline in self.forecast)
 
-    @property
-    def micro_batches_to_hide_uploads(self) -> int:
-        """How many micro-batches a step needs for every rank's forward passes to outlast its uploads of weights.
-
-        That includes their reads from the disk.
-        """
-        profile, counts = self.planner.profile, [1]
-        for rank in self.planner.owners.first_replica:
-            rates, placement = self.rooms[rank].rates, self.plans[rank].training.placement
-            blocks = profile.blocks_of(self.planner.owners.layers_of(rank))
-            streamed = set(profile.bundles_of(blocks)) - placement.resident
-            forward = sum(profile.layers[block].recomputing.forward for block in blocks)
-            if rates and forward:
-                size = sum(profile.bundles[bundle].shard_bytes for bundle in streamed)
-                seconds = max(size / (rates.upload * rates.busy_link), self.disk_bytes(rank) / rates.disk)
-                counts.append(math.ceil(seconds / forward))
-        return max(counts)
-
     @cached_property
     def forecast(self) -> list[Timeline] | None:
         """The simulated timeline of one round at each position, if speeds were measured or described.

@@ -9,6 +9,7 @@ from framework.plan.profile import Profile
 from framework.plan.timeline import Delay, Timeline
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned
+from framework.report.batch_advice import micro_batches_to_hide_uploads, spills_only_for_inputs
 from framework.sizes import count_of, format_size
 
 _NOTABLE = 0.05  # the share of a step that a delay must take to be called the bottleneck
@@ -183,7 +184,8 @@ def describe_forecast(
     bottleneck = DELAYS[delay] if delay else "compute"
     yield _line("bottleneck", f"{bottleneck}. To go faster: {_remedies(planned, delay, limits.rows // group_size)}")
     if delay in (Delay.TRANSFERS, Delay.DISK) and planned.planner.rounds == 1:
-        hiding = planned.micro_batches_to_hide_uploads * limits.rows * planned.planner.owners.replicas // group_size
+        micro_batches = micro_batches_to_hide_uploads(planned) or 0
+        hiding = micro_batches * limits.rows * planned.planner.owners.replicas // group_size
         if hiding > batch_size:
             what = "the disk" if delay is Delay.DISK else "the weights' uploads"
             yield _line("", f"a train.batch_size of about {hiding} would hide {what} behind compute")
@@ -198,10 +200,11 @@ def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> s
     recomputes = len(kept) < planner.profile.head - 1
     smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""
     may_be_early = not planner.early and not any(bundle.matrices for bundle in planner.profile.bundles)  # Muon's
+    fewer_inputs = "a smaller train.batch_size, whose saved inputs leave more memory to the weights"
     remedies = {
         Delay.UPDATES: ["more CPU cores", "more GPU memory", larger, "train.update=early" * may_be_early],
         Delay.TRANSFERS: [larger, "more GPU memory", "a faster PCIe link"],
-        Delay.DISK: [larger, "more host memory", "a faster disk"],
+        Delay.DISK: [fewer_inputs if spills_only_for_inputs(planned) else larger, "more host memory", "a faster disk"],
         Delay.PIPELINE: [larger, smaller, "a larger parallel.data"],
         None: ["more GPU memory, to recompute less" if recomputes else "", "more or faster GPUs"],
     }

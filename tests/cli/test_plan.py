@@ -48,6 +48,18 @@ def test_a_described_disk_takes_the_overflow_and_a_slow_one_is_the_bottleneck(tm
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_larger_batch_is_not_advised_where_its_inputs_push_weights_to_the_disk(tmp_path):
+    def plan(rows):
+        words = [*QWEN, "lora.rank=8", "swap=prefetch", "swap.gpu_memory=5GiB", "swap.host_memory=12GiB"]
+        words += [f"swap.disk={tmp_path}", f"train.batch_size={rows}", "train.micro_batch_size=1"]
+        text = "\n".join(preview_for(compose(words), Hardware(disk_rate=0.3)))
+        return text, int(re.search(r"([\d,]+) tokens/s", text)[1].replace(",", ""))
+
+    (_, smaller), (text, speed), (_, larger) = map(plan, (8, 12, 16))
+    assert smaller > speed > larger
+    assert "the disk. To go faster: a smaller train.batch_size" in text and "would hide" not in text
+
+
 @pytest.mark.slow
 def test_few_micro_batches_on_many_ranks_name_the_pipeline_as_the_bottleneck():
     lines = preview_for(compose(["model=qwen3_8b", "model.init=random", "swap.gpu_memory=24GiB"]), Hardware(gpus=8))

@@ -16,6 +16,7 @@ from framework.plan.simulator import simulate
 from framework.plan.timeline import Delay
 from framework.profiling.layer_profiler import Workspace
 from framework.profiling.planning import Planned
+from framework.report.batch_advice import micro_batches_to_hide_uploads
 from tests.plan.models import planner_of, plans_of, profile_of
 
 RATES = Rates(upload=2e4, download=2e4, host_update=4e3, device_update=1e6, busy_link=0.8, busy_update=0.6)
@@ -164,5 +165,5 @@ def test_the_batch_that_is_said_to_hide_the_uploads_does():
         return planned.forecast[0].lost()[Delay.TRANSFERS] / planned.step_seconds
 
     small = planned_in(170_000, frozen_planner(1))
-    count = small.micro_batches_to_hide_uploads
+    count = micro_batches_to_hide_uploads(small)
     assert lost(small) > 0.3 and count <= 4 and lost(planned_in(170_000, frozen_planner(count))) < 0.05
