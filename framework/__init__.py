@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from framework.inference import Streamed, stream
     from framework.objectives.distillation import Distill
     from framework.objectives.preferences import DPO, KTO, ORPO, SimPO
+    from framework.objectives.scoring import Classify, Reward
     from framework.objectives.sequences import Scored, SequenceObjective
     from framework.plan.ownership import Owners
     from framework.plan.placement import Placement, Request
@@ -24,11 +25,13 @@ __all__ = [
     "DPO",
     "KTO",
     "ORPO",
+    "Classify",
     "Distill",
     "HeadraceError",
     "Owners",
     "Placement",
     "Request",
+    "Reward",
     "Schedule",
     "Scored",
     "SequenceObjective",
@@ -48,6 +51,8 @@ _HOMES = {
     "ORPO": "objectives.preferences",
     "SimPO": "objectives.preferences",
     "Distill": "objectives.distillation",
+    "Classify": "objectives.scoring",
+    "Reward": "objectives.scoring",
     "Scored": "objectives.sequences",
     "SequenceObjective": "objectives.sequences",
     "HeadraceError": "errors",

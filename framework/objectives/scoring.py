@@ -15,7 +15,7 @@ from framework.objectives.sequences import sequences_of
 from framework.sizes import round_up
 
 
-class _Scoring(Objective[TokenChain, TokenFeed]):
+class ScoreObjective(Objective[TokenChain, TokenFeed]):
     """Runs the model's head on the last token of each sequence. The loss has a term for each group of sequences."""
 
     @abstractmethod
@@ -61,7 +61,7 @@ class _Scoring(Objective[TokenChain, TokenFeed]):
         return _summed(losses, figures)
 
 
-class Reward(_Scoring):
+class Reward(ScoreObjective):
     """The Bradley-Terry loss, by which a chosen reply should score above the rejected one.
 
     That fixes only the difference of the scores. `center` weighs a penalty that draws their sum to zero.
@@ -80,7 +80,7 @@ class Reward(_Scoring):
         return losses, {"accuracy": margin > 0, "margin": margin, "chosen_score": chosen, "rejected_score": rejected}
 
 
-class Classify(_Scoring):
+class Classify(ScoreObjective):
     """The cross-entropy of each sequence's class."""
 
     figures = ("accuracy",)

@@ -14,9 +14,10 @@ from framework.model.module import ModuleBatch
 from framework.model.tokens import TokenChain
 from framework.objectives.outputs import Outputs
 from framework.objectives.sequences import REFERENCE
-from framework.trainer.batches import LABELS, TokenDealer
+from framework.trainer.batches import LABELS, TokenDealer, rows_of
 from framework.trainer.images import ImageDealer
 from framework.trainer.opening import Dealer
+from framework.trainer.scores import ScoreDealer
 from framework.trainer.sequences import numbered, reference_of, tokens_of
 from framework.trainer.setup import Setup
 
@@ -31,14 +32,19 @@ def predict(setup: Setup, batch: Any) -> Tensor:
     require(isinstance(batch, Mapping) and "input_ids" in batch, "A language model's batch is a dict with input_ids")
     ids = batch["input_ids"]
     dealt = _as_tokens(setup, {**batch, LABELS: torch.full_like(ids, IGNORE)})
+    dealer = setup.opened.dealer
+    with setup.engine.world.together():
+        scored = dealer.scored_tokens(rows_of(batch)) if isinstance(dealer, ScoreDealer) else None
     with _running(setup, dealt):
         outputs = setup.engine.find(dealt, Outputs())
-    return torch.cat(outputs)[:, : ids.shape[1]]
+    logits = torch.cat(outputs)
+    return logits[:, : ids.shape[1]] if scored is None else logits[torch.arange(len(ids)), scored]
 
 
 def log_probs(setup: Setup, batch: Any) -> Tensor:
     """Returns the log-probability of each row's targets."""
-    require(isinstance(setup.engine.chain, TokenChain), "Only a causal language model gives log-probabilities")
+    is_language = isinstance(setup.engine.chain, TokenChain) and not isinstance(setup.opened.dealer, ScoreDealer)
+    require(is_language, "Only a causal language model gives log-probabilities")
     dealt = numbered(_as_tokens(setup, batch))
     with _running(setup, dealt):
         found = setup.passes.log_probs(dealt)

@@ -32,6 +32,7 @@ from framework.model.transforms.kernels import plain_chain
 from framework.objectives.distillation import Distill
 from framework.objectives.loss_reduction import LabelCount, observed_count, require_mean
 from framework.objectives.objective import Objective
+from framework.objectives.scoring import ScoreObjective
 from framework.objectives.sequences import SequenceObjective, require_own_objective
 from framework.objectives.supervised import Supervised
 from framework.objectives.user_loss import UserLoss
@@ -51,6 +52,7 @@ from framework.trainer.checks.trials import (
     require_usable_hooks,
 )
 from framework.trainer.images import PIXELS, ImageDealer, heaviest_row, image_token_of, trial_row, without_images
+from framework.trainer.scores import ScoreDealer, mean_score, require_scorer, unlabelled
 from framework.trainer.sequences import SequenceDealer, tokens_of
 
 Dealer = ModuleDealer | TokenDealer
@@ -71,14 +73,14 @@ class TrainerOptions:
     schedule: ScheduleConfig
     parallel: ParallelConfig
     device: str
-    objective: SequenceObjective | Distill | None = None
+    objective: SequenceObjective | ScoreObjective | Distill | None = None
 
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cuda", "cpu"))
         require_choice("precision", self.precision or "fp32", tuple(DTYPES))
         if self.objective is not None:
             require(not (self.loss or self.count or self.blocks), "An objective takes no loss, count or blocks")
-            if not isinstance(self.objective, Distill):
+            if not isinstance(self.objective, ScoreObjective | Distill):
                 require_own_objective(self.objective)
         size, limit = self.micro_batch_size, self.clip_norm
         require(
@@ -111,9 +113,12 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
     """
     whole_example = example
     example = tokens_of(example) if isinstance(options.objective, SequenceObjective) else example
+    if scores := isinstance(options.objective, ScoreObjective):
+        require_scorer(model, options.objective)
+        example = unlabelled(example)
     rows = example.size
     plain = options.loss is None and options.count is None and options.blocks is None
-    is_language = plain and _is_causal(model)
+    is_language = plain and (scores or _is_causal(model))
     require(
         not options.objective or PIXELS not in example.kwargs,
         f"The example has images, which the objective {type(options.objective).__name__} does not take",
@@ -121,6 +126,7 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
     image_token = image_token_of(model, example) if is_language else None
     tokens = is_language and (is_tokens(example) or image_token is not None)
     require(example.by_rows or not is_tokens(example), "input_ids, labels and attention_mask must have one shape")
+    require(tokens or not scores, "A batch to be scored has input_ids as rows x tokens, an attention_mask and no more")
     length = example.kwargs["input_ids"].shape[1] if tokens else 1
     size = micro_batch_size(rows, length, options, world)
     limits = Limits(math.ceil(rows / size), size, length)
@@ -128,7 +134,10 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
     # It is tried in training mode, where it draws the most random numbers.
     with in_mode(model, training=True):
         with _state_restored(model, options.loss):
-            opened = _of_tokens(model, example, image_token, options, limits, world) if tokens else None
+            if isinstance(options.objective, ScoreObjective):
+                opened: Opened | None = _of_scores(model, options.objective, options, limits, world)
+            else:
+                opened = _of_tokens(model, example, image_token, options, limits, world) if tokens else None
             require(
                 opened or not options.objective,
                 "An objective needs a transformers causal language model with its usual loss, and a dict of input_ids, "
@@ -148,8 +157,9 @@ def open_chain(model: Any, example: ModuleBatch, options: TrainerOptions, world:
         opened = replace(opened, known=splitting.state.written | _first_graph(opened, example))
     if isinstance(options.objective, SequenceObjective):
         dealer = SequenceDealer(**vars(opened.dealer), objective=options.objective)
-        dealer(whole_example)  # which refuses one that does not suit the objective
-        return replace(opened, objective=options.objective, dealer=dealer)
+        opened = replace(opened, objective=options.objective, dealer=dealer)
+    if isinstance(opened.dealer, SequenceDealer | ScoreDealer):
+        opened.dealer(whole_example)  # which refuses one that does not suit the objective
     return opened
 
 
@@ -167,7 +177,7 @@ def _of_tokens(
 
     With an `image_token`, the chain takes images like the example's.
     """
-    compiled = world.device.type == "cuda" if options.compile is None else options.compile
+    compiled = _compiles(options, world)
     consequence = "a micro-batch's logits are made at once, and blocks are compiled only with compile=True"
     blocks = blocks_in(model, blocks_path(model, _trial_with_labels(model)))
     if reason := why_not_usual(model, blocks):
@@ -181,17 +191,40 @@ def _of_tokens(
         return None
     require_causal(chain)
     whole = ModuleDealer(limits.rows, LabelCount(first=1), {USE_CACHE: False, **_without_router(model)}, True)
-    noisy = NoisyModel(Task(model, _own_loss, options.dtype), whole, chain.structure.blocks, world.device)
-    if noisy.scopes():
-        require_self_contained(chain, Trial.on_tokens(model))
-        chain.overwritten = overwritten_weights(chain, Trial.on_tokens(model))
+    splitting = _splitting_of(chain, Task(model, _own_loss, options.dtype), whole, world)
     vocabulary = min(chain.vocabulary, model.get_input_embeddings().weight.shape[0])
     dealer = TokenDealer(limits.rows, limits.length, COMPILED_LENGTH_MULTIPLE if compiled else 1, vocabulary)
     if image_token is not None:
         dealer = ImageDealer(**vars(dealer), image_token=image_token)
         limits = replace(limits, with_images=heaviest_row(example, image_token))
-    splitting = Splitting(chain, noisy, limits.rows, world.size)
     return Opened(chain, Supervised(compiled), dealer, limits, splitting, known=set())
+
+
+def _of_scores(model: Any, objective: ScoreObjective, options: TrainerOptions, limits: Limits, world: World) -> Opened:
+    """Opens a sequence classifier as a `TokenChain`, whose head runs only on each row's last token."""
+    reason = why_not_usual(model, blocks_in(model, blocks_path(model)))
+    require(not reason, f"{type(objective).__name__} cannot be used, since {reason}. Give the Trainer a loss instead.")
+    chain = plain_chain(model, world.device, _compiles(options, world))
+    require_causal(chain)
+    whole = ModuleDealer(limits.rows, len, {USE_CACHE: False, **_without_router(model)}, False)
+    splitting = _splitting_of(chain, Task(model, mean_score, options.dtype), whole, world)
+    multiple = COMPILED_LENGTH_MULTIPLE if chain.compiled else 1
+    words, pad_token = model.get_input_embeddings().weight.shape[0], model.config.get_text_config().pad_token_id
+    dealer = ScoreDealer(limits.rows, limits.length, multiple, words, objective, chain.vocabulary, pad_token)
+    return Opened(chain, objective, dealer, limits, splitting, known=set())
+
+
+def _compiles(options: TrainerOptions, world: World) -> bool:
+    return world.device.type == "cuda" if options.compile is None else options.compile
+
+
+def _splitting_of(chain: Chain, task: Task, whole: ModuleDealer, world: World) -> Splitting:
+    """Readies the trials of a transformers model, and tries any code of the user's that is in it."""
+    noisy = NoisyModel(task, whole, chain.structure.blocks, world.device)
+    if noisy.scopes():
+        require_self_contained(chain, Trial.on_tokens(chain.model))
+        chain.overwritten = overwritten_weights(chain, Trial.on_tokens(chain.model))
+    return Splitting(chain, noisy, whole.size, world.size)
 
 
 def _of_module(model: Any, example: ModuleBatch, options: TrainerOptions, limits: Limits, world: World) -> Opened:

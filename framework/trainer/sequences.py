@@ -44,7 +44,7 @@ class SequenceDealer(TokenDealer):
             reference is None or getattr(reference, "shape", None) == shape,
             f"A batch's {REFERENCE!r} must have the shape {list(shape)}, as `Trainer.with_reference` gives it",
         )
-        return [_with_fields(batch, labels, reference) for batch in batches]
+        return [with_fields(batch, labels, reference) for batch in batches]
 
 
 def tokens_of(rows: ModuleBatch) -> ModuleBatch:
@@ -66,7 +66,8 @@ def numbered(batches: Sequence[MicroBatch]) -> list[MicroBatch]:
     return result
 
 
-def _with_fields(batch: MicroBatch, labels: Tensor | None, reference: Tensor | None) -> MicroBatch:
+def with_fields(batch: MicroBatch, labels: Tensor | None, reference: Tensor | None) -> MicroBatch:
+    """Gives a micro-batch its own rows of the whole batch's labels and reference."""
     sequences = sequences_of(batch)
     if labels is not None:
         batch = replace(batch, sequences=replace(sequences, labels=labels.cpu().long()[sequences.numbers]))

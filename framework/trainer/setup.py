@@ -39,6 +39,7 @@ from framework.trainer.growing import Growth
 from framework.trainer.images import ImageDealer, heaviest_row, without_images
 from framework.trainer.opening import Dealer, Opened, TrainerOptions, open_chain
 from framework.trainer.process import entered
+from framework.trainer.scores import ScoreDealer, unlabelled
 from framework.trainer.sequences import BatchPasses, is_its_base, tokens_of
 from framework.trainer.supervisor import Supervisor
 
@@ -73,6 +74,8 @@ class Setup:
     def model_inputs(self, batch: Any) -> ModuleBatch:
         """Returns the batch as trials take it: without what only the objective reads, or a `TokenChain`'s images."""
         rows, dealer = rows_of(batch), self.opened.dealer
+        if isinstance(dealer, ScoreDealer):
+            return unlabelled(rows)
         if isinstance(dealer, TokenDealer):
             return without_images(tokens_of(rows))
         return replace(rows, by_rows=dealer.by_rows)

@@ -17,6 +17,7 @@ from framework.engine.interrupts import uninterrupted
 from framework.errors import HeadraceError, require
 from framework.model.module import LossFunction
 from framework.objectives.distillation import Distill
+from framework.objectives.scoring import ScoreObjective
 from framework.objectives.sequences import SequenceObjective
 from framework.plan.placement import Policy
 from framework.plan.policies import SwapConfig
@@ -59,7 +60,7 @@ class Trainer:
         device: str = "auto",
         share_gpu: bool = False,
         numa_bind: bool | None = None,
-        objective: SequenceObjective | Distill | None = None,
+        objective: SequenceObjective | ScoreObjective | Distill | None = None,
     ) -> None:
         require(replicas != "auto", "replicas must be a number. `headrace plan` compares the layouts.")
         options = TrainerOptions(
