@@ -72,7 +72,8 @@ class Prepared:
     @property
     def settings(self) -> Settings:
         """What the engine needs to know of the job to plan it."""
-        return replace(settings_of(self.config, self.batching), earlier=self.arrangement)
+        settings = settings_of(self.config, self.batching)
+        return replace(settings, earlier=self.arrangement, shares_disk=self.other_model is not None)
 
     @property
     def reference_is_base(self) -> bool:

@@ -326,7 +326,7 @@ def _warn_of_waste(planner: Planner, settings: Settings) -> None:
             f"A step's {count_of(count, 'micro-batch does', 'micro-batches do')} not divide among {replicas} replicas, "
             "so some wait for the others. Change train.batch_size or train.micro_batch_size."
         )
-    if settings.swap.disk and not spillable(planner.profile, range(planner.profile.head)):
+    if settings.swap.disk and not (settings.shares_disk or spillable(planner.profile, range(planner.profile.head))):
         warn_once("swap.disk holds only the blocks' frozen weights, and there are none, so it has no effect.")
     if settings.swap.name == "direct" and any(b.gathered and not b.readable_in_place for b in planner.profile.bundles):
         warn_once("With parallel.data no rank has a whole embedding to read in place, so swap=direct streams it.")

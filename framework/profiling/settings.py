@@ -25,6 +25,7 @@ class Settings:
     trains: bool = True  # if not, only forward passes are measured and planned, as for a reference model
     least_workspace: int = 0  # for the temporaries of another engine, whose passes come between this one's steps
     host_to_leave: int = 0  # on each rank, for an engine that is made later. So much more goes to `swap.disk`
+    shares_disk: bool = False  # whether `swap.disk` also serves another model, such as a teacher
     host_in_use: int = 0  # by this rank's store, if that is there already and is being planned for again
 
     def __post_init__(self) -> None:

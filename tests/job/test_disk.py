@@ -27,6 +27,7 @@ from framework.store import disk
 from tests.support.faults import Delays
 from tests.support.jobs import Job
 from tests.support.launching import assert_same_tensors, figures, run_here, run_on, saved
+from tests.support.preferences import job_words, other_model
 from tests.support.quantized import save_quantized
 
 CPU = torch.device("cpu")
@@ -231,3 +232,13 @@ def test_deleting_the_folder_does_not_harm_a_running_job(tmp_path, words):
     with from_step(2, deleting()), short_of_memory():
         run_here([*words, f"swap.disk={tmp_path}/spill", f"output_dir={tmp_path}/spilled"])
     assert_same_run(tmp_path / "spilled", tmp_path / "run")
+
+
+def test_a_teacher_from_the_disk_gives_the_same_bits(device, tmp_path, warnings_logged):
+    other_model(num_hidden_layers=8).save_pretrained(tmp_path / "other")
+    words = job_words(tmp_path, "distill", {"teacher": tmp_path / "other"})
+    run_from_disk(World(device), words, tmp_path)
+    run_on(World(device), words)
+    assert figures(tmp_path / "spilled") == figures(tmp_path / "run")
+    assert_same_tensors(tmp_path / "spilled/model", tmp_path / "run/model")
+    assert warnings_logged() == []
