@@ -113,8 +113,10 @@ def choose_batching(config: Config, chain: TokenChain, shape: Batching, target: 
         short = replace(of_size(tried), batch_size=min(train.batch_size, 4 * size * replicas))
         return likely_seconds(chain, settings_of(config, short), replicas, budget)
 
-    # More tokens at once run a little faster, but leave less memory for keeping blocks.
-    if depth == 1 and 2 * size <= rows and seconds(2 * size) < seconds(size):
+    # More tokens at once run a little faster, but leave less memory for keeping blocks. They also rule out the
+    # shortest rounds, which spare a disk most.
+    may_double = depth == 1 and 2 * size <= rows and not settings_of(config, of_size(size)).weighs_rounds
+    if may_double and seconds(2 * size) < seconds(size):
         return of_size(2 * size)
     # Rounds take host memory, so a smaller micro-batch that needs none comes first.
     halvings = [size >> times for times in range(size.bit_length())]

@@ -25,8 +25,9 @@ from framework.plan.tuning import tuned
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
 from framework.profiling.layer_profiler import LayerProfiler, Workspace, profiling
-from framework.profiling.planning import Planned, first_that_fits, planners_for, rates_here, tightest
+from framework.profiling.planning import Planned, planners_for, rates_here, tightest
 from framework.profiling.rates import measure_tflops
+from framework.profiling.round_size import first_that_fits, sparing_the_disk
 from framework.profiling.search_workers import search_workers
 from framework.profiling.settings import Settings
 from framework.profiling.stopwatch import TimingCache
@@ -98,8 +99,14 @@ class Basis:
             footprints = map(planner.footprint, planner.owners.first_replica, placements)
             return host is None or sum(map(self.room.host_need, footprints)) <= host * depth
 
+        def with_rooms(placements: list[Placement]) -> list[tuple[Room, Placement]]:
+            return list(zip(by_position, placements, strict=True))
+
         with blaming_programs(swap=settings.swap, schedule=settings.schedule):
-            planner, placements = first_that_fits(planners, place, fits_host)
+            if settings.weighs_rounds:
+                planner, placements = sparing_the_disk(planners, place, fits_host, with_rooms)
+            else:
+                planner, placements = first_that_fits(planners, place, fits_host)
             planner, placements = tuned(planner, placements, by_position, settings.swap.name == "auto")
             plans = planner.plans(placements)
         if self.room.host is not None:

@@ -3,18 +3,17 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from framework import ops
 from framework.console import waiting_for
 from framework.distributed.links import Links
 from framework.distributed.world import World
-from framework.errors import HeadraceError, require, warn_once
+from framework.errors import require, warn_once
 from framework.model.chain import Chain
 from framework.objectives.objective import Objective
 from framework.ops.device import has_unified_memory, held_memory, limit_memory
@@ -43,12 +42,11 @@ from framework.profiling.levels import (
     without_unmeasured_parts,
 )
 from framework.profiling.rates import measure_disk, measure_newton_schulz, measure_rates
+from framework.profiling.round_size import first_that_fits, sparing_the_disk
 from framework.profiling.settings import Settings
 from framework.sizes import count_of
 
 log = logging.getLogger(__name__)
-
-Placed = TypeVar("Placed")
 
 
 @dataclass(frozen=True)
@@ -126,28 +124,6 @@ def planners_for(
         sizes.insert(0, settings.earlier.round_size)
     early, trains = settings.early, settings.trains
     return [Planner(profile, owners, size, schedule, early, math.ceil(count / size), trains) for size in sizes]
-
-
-def first_that_fits(
-    planners: Sequence[Planner], place: Callable[[Planner], Placed], fits_host: Callable[[Planner, Placed], bool]
-) -> tuple[Planner, Placed]:
-    """Returns the first planner that `place` does not refuse and that fits the host, with what `place` gave for it.
-
-    If none fits the host, it is the first that fits the device, for the caller to refuse.
-    """
-    fitting_device, refusals = [], []
-    for planner in planners:
-        try:
-            placed = place(planner)
-        except HeadraceError as refusal:
-            refusals.append(refusal)
-            continue
-        if fits_host(planner, placed):
-            return planner, placed
-        fitting_device.append((planner, placed))
-    if not fitting_device:
-        raise refusals[-1]  # which names the least that would do
-    return fitting_device[0]
 
 
 @waiting_for("Placing the layers")
@@ -266,8 +242,14 @@ def _choose_placements(
         need = room.host_need(planner.footprint(world.rank, placement)) - settings.host_in_use
         return budget.fits_host_budget(world, need, settings.swap.host_bytes)
 
+    def by_position(chosen: tuple[Room, Placement]) -> list[tuple[Room, Placement]]:
+        return world.gather(chosen)[:: world.replicas]
+
     earlier = [settings.earlier.placements[world.position]] if settings.earlier and settings.earlier.placements else []
-    planner, (room, placement) = first_that_fits(planners, lambda planner: choose(planner, *earlier), fits_host)
+    if settings.weighs_rounds:
+        planner, (room, placement) = sparing_the_disk(planners, choose, fits_host, by_position)
+    else:
+        planner, (room, placement) = first_that_fits(planners, lambda planner: choose(planner, *earlier), fits_host)
     blocks = profile.blocks_of(layers)
     while levels := unmeasured_levels(world, profiler, blocks, [placement, *earlier]):
         guessed = profile
@@ -281,8 +263,8 @@ def _choose_placements(
 
     rooms, placements = zip(*world.gather((room, placement)), strict=True)
     is_searched = settings.swap.name == "auto" and not earlier
-    planner, by_position = tuned(planner, placements[:: world.replicas], rooms[:: world.replicas], is_searched)
-    plans = planner.plans(by_position)
+    planner, final = tuned(planner, placements[:: world.replicas], rooms[:: world.replicas], is_searched)
+    plans = planner.plans(final)
     workspace = profiler.workspace(layers, planner.micro_batches, settings.least_workspace)
     planned = Planned(planner, list(rooms), plans, workspace)
     if earlier and settings.earlier != planned.arrangement:

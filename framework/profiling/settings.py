@@ -31,3 +31,8 @@ class Settings:
     def __post_init__(self) -> None:
         require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")
         require(not self.early or not self.optimizer.is_muon, "Muon has no early updates")
+
+    @property
+    def weighs_rounds(self) -> bool:
+        """Whether a step that fits may run in rounds all the same, to spare the disk. A resumed run stays as it was."""
+        return self.swap.name == "auto" and bool(self.swap.disk) and not self.earlier

@@ -2,6 +2,7 @@
 
 import math
 
+from framework.plan.passes.spilling import bytes_spared
 from framework.profiling.planning import Planned
 
 
@@ -36,7 +37,9 @@ def spills_only_for_inputs(planned: Planned) -> bool:
 
 
 def _on_disk_for_any_batch(planned: Planned, rank: int) -> int:
-    return planned.disk_bytes(rank) - planned.planner.micro_batches * _input_bytes(planned, rank)
+    """Returns the bytes that a pass would read with no saved inputs. What the buffers still hold is not read again."""
+    read = bytes_spared(planned.planner.profile, planned.plans[rank].training.placement.on_disk)
+    return read - planned.planner.micro_batches * _input_bytes(planned, rank)
 
 
 def _input_bytes(planned: Planned, rank: int) -> int:

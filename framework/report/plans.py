@@ -200,7 +200,8 @@ def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> s
     recomputes = len(kept) < planner.profile.head - 1
     smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""
     may_be_early = not planner.early and not any(bundle.matrices for bundle in planner.profile.bundles)  # Muon's
-    fewer_inputs = "a smaller train.batch_size, whose saved inputs leave more memory to the weights"
+    lower = "a smaller train.batch_size" if planner.rounds == 1 else smaller * (planner.micro_batches == 1)
+    fewer_inputs = lower and f"{lower}, whose saved inputs leave more memory to the weights"
     remedies = {
         Delay.UPDATES: ["more CPU cores", "more GPU memory", larger, "train.update=early" * may_be_early],
         Delay.TRANSFERS: [larger, "more GPU memory", "a faster PCIe link"],

@@ -60,6 +60,26 @@ def test_a_larger_batch_is_not_advised_where_its_inputs_push_weights_to_the_disk
     assert "the disk. To go faster: a smaller train.batch_size" in text and "would hide" not in text
 
 
+def test_auto_weighs_rounds_against_the_disk_s_rate(tmp_path):
+    def plan(policy, rate):
+        words = [*QWEN, "lora.rank=8", f"swap={policy}", "swap.gpu_memory=5GiB", "swap.host_memory=12GiB"]
+        words += [f"swap.disk={tmp_path}", "train.batch_size=16", "train.micro_batch_size=1"]
+        text = "\n".join(preview_for(compose(words), Hardware(disk_rate=rate)))
+        return text, int(re.search(r"([\d,]+) tokens/s", text)[1].replace(",", ""))
+
+    (slow, speed), (fixed, fixed_speed), (fast, _) = plan("auto", 0.3), plan("prefetch", 0.3), plan("auto", 50)
+    assert "rounds of" in slow and "bottleneck   compute" in slow and speed > 2 * fixed_speed
+    assert "rounds of" not in fixed + fast and "stream from the disk" in fast
+
+
+def test_a_disk_keeps_the_micro_batch_small_enough_for_short_rounds(tmp_path):
+    def rows(*more):
+        config = compose(["model=qwen3_8b", "model.init=random", *more])
+        return prepare(config, Target(True, 1, 24 << 30)).batching.micro_batch_size
+
+    assert (rows(), rows(f"swap.disk={tmp_path}")) == (8, 4)
+
+
 @pytest.mark.slow
 def test_few_micro_batches_on_many_ranks_name_the_pipeline_as_the_bottleneck():
     lines = preview_for(compose(["model=qwen3_8b", "model.init=random", "swap.gpu_memory=24GiB"]), Hardware(gpus=8))

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +22,7 @@ from framework.errors import HeadraceError
 from framework.plan.placement import Placement
 from framework.plan.policies import POLICIES
 from framework.plan.saving import Saving
-from framework.profiling import budget
+from framework.profiling import budget, planning
 from framework.profiling.layer_profiler import LayerProfiler
 from framework.store import disk
 from tests.support.faults import Delays
@@ -129,6 +130,39 @@ def test_a_job_that_host_memory_cannot_hold_is_told_of_the_disk_and_fits_with_it
             run_here(words)
         run_here([*words, f"swap.disk={tmp_path}/spill"])
     assert re.search(r"disk +[\d.]+ KiB of frozen weights.*stream from the disk \(blocks 0-8\)", caplog.text, re.S)
+
+
+def run_beside_a_slow_disk(world, words, folder, room):
+    with (
+        mock.patch.object(budget, "spill_threshold", return_value=room),
+        mock.patch.object(planning, "measure_disk", return_value=1e3),
+    ):
+        run_on(world, [*words, f"swap.disk={folder}/spill", f"output_dir={folder}/spilled"])
+
+
+def round_size_of(run):
+    return readable(run / "checkpoints")[0][0].manifest.layout["round_size"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "more", "room"),
+    [
+        (1, "swap.gpu_memory=256KiB", 1000 * 1024),
+        pytest.param(
+            2, "swap.gpu_memory=320KiB schedule.owners=[0,0,1,0,1,0,1,0,1,0,1]", 620 * 1024, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_auto_takes_rounds_where_they_spare_a_slow_disk(on_ranks, tmp_path, ranks, more, room):
+    job = replace(DEEP, rows=32, batch_size=16, micro_batch_size=1)
+    words = saved(tmp_path, job, *WORDS, "swap=auto", "data.eval=null", *more.split())
+    on_ranks(ranks, CPU, run_on, words)
+    on_ranks(ranks, CPU, run_beside_a_slow_disk, [*words, "train.steps=1"], tmp_path, room)
+    size = round_size_of(tmp_path / "spilled")
+    assert round_size_of(tmp_path / "run") is None and 0 < size < 16
+    on_ranks(ranks, CPU, run_beside_a_slow_disk, words, tmp_path, 2**30)  # which needs no disk
+    assert round_size_of(tmp_path / "spilled") == size
+    assert_same_run(tmp_path / "spilled", tmp_path / "run")
 
 
 def test_memory_that_compiling_takes_sends_more_to_the_disk(tmp_path, words, caplog):
