@@ -28,7 +28,7 @@ def fields(kind):
 
 def test_the_names():
     wanted = "HeadraceError Owners Placement Request Schedule StepResult Streamed Trainer Turn ops stream"
-    wanted += " DPO KTO ORPO SimPO Distill Scored SequenceObjective"
+    wanted += " DPO KTO ORPO SimPO Distill Reward Classify Scored SequenceObjective"
     assert sorted(framework.__all__) == sorted(wanted.split())
     assert all(getattr(framework, name) for name in framework.__all__)
     assert " ".join(ops.__all__) == (
