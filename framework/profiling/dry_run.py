@@ -1,6 +1,7 @@
 """Plans for ranks that are not running: to size the micro-batch, for described hardware, and to compare layouts."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -83,8 +84,11 @@ class Basis:
         with search_workers(2 * ranks) as workers:
             yield replace(self, workers=workers)
 
-    def plan(self, settings: Settings, depth: int, replicas: int) -> Planned:
-        """Plans every rank of a layout, or raises `HeadraceError` if it does not fit."""
+    def plan(self, settings: Settings, depth: int, replicas: int, only_figures: bool = False) -> Planned:
+        """Plans every rank of a layout, or raises `HeadraceError` if it does not fit.
+
+        With `only_figures`, replicas share one plan and nothing is proved sound. That is for comparing, not running.
+        """
         slowest = Rates.slowest(self.rates_by_rank) if self.rates_by_rank else self.room.rates
         planners = planners_for(self.profile, settings, depth, replicas, slowest, self.room.budget)
         owners, host = planners[0].owners, self.room.host
@@ -107,8 +111,13 @@ class Basis:
                 planner, placements = sparing_the_disk(planners, place, fits_host, with_rooms)
             else:
                 planner, placements = first_that_fits(planners, place, fits_host)
-            planner, placements = tuned(planner, placements, by_position, settings.swap.name == "auto")
-            plans = planner.plans(placements)
+            tune = functools.partial(tuned, planner, placements, by_position, settings.swap.name == "auto")
+            planner, placements = self.workers.submit(tune).result() if self.workers else tune()
+            if only_figures:
+                firsts = map(planner.plan, owners.first_replica, placements)
+                plans = [plan for plan in firsts for _ in range(replicas)]
+            else:
+                plans = planner.plans(placements)
         if self.room.host is not None:
             need = sum(self.room.host_need(plan.footprint) for plan in plans)
             supply = self.room.host * len(plans)
@@ -178,7 +187,8 @@ def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None =
         if known and (known.replicas, known.schedule) == (replicas, name) and settings.schedule.owners is None:
             return known
         with contextlib.suppress(HeadraceError):
-            found = basis.plan(replace(settings, schedule=ScheduleConfig(name)), ranks // replicas, replicas)
+            tried = replace(settings, schedule=ScheduleConfig(name))
+            found = basis.plan(tried, ranks // replicas, replicas, only_figures=not plugin_of(settings.swap))
             return replace(option, planned=found)
         return option
 
