@@ -14,6 +14,7 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.job.config import Config
 from framework.job.layout import settle_for, settle_here
+from framework.job.other_models.forecast import has_other_passes, other_passes, planned_teacher
 from framework.job.prepare import Prepared, Target, prepare
 from framework.plan.profile import Route
 from framework.profiling.budget import device_budget
@@ -24,7 +25,7 @@ from framework.profiling.planning import Planned, plan_here, tightest
 from framework.profiling.rates import measure_tflops
 from framework.report.layouts import describe_layouts, recommendation
 from framework.report.plans import describe_forecast, describe_rank
-from framework.sizes import count_of
+from framework.sizes import count_of, format_size
 
 _ROUTES = {
     Route.APART: "on a connection of their own",
@@ -74,7 +75,7 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     if job.has_open_layout:
         job, reasons = _settled(job, target, hardware, world)
         replicas = job.config.parallel.replicas
-    basis = Basis.estimated(job.chain, job.settings, hardware, budget)
+    basis = Basis.estimated(job.chain, job.settings, hardware, job.budget_beside_teacher(budget))
     gpus = count_of(hardware.gpus, "GPU", "GPUs")
     rest = _connections(hardware)
     title = f"Estimated, not measured, for {gpus} of {hardware.tflops:g} TFLOP/s {rest}"
@@ -119,20 +120,26 @@ def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
     lines = [f"{choices}, {micro_batches} a step, of {count_of(limits.rows, 'row', 'rows')} x {limits.length} tokens"]
     for rank in planned.planner.owners.first_replica:
         lines += describe_rank(planned, rank, on_gpu=on_gpu, lora=config.lora.rank is not None)
-    lines += describe_forecast(planned, Flops.of(job.chain), limits, job.batching.batch_size, job.batching.group_size)
+    teacher = planned_teacher(job, planned)
+    if teacher:
+        lines.append(_teacher_memory(job, teacher))
+    sizes = job.batching.batch_size, job.batching.group_size
+    lines += describe_forecast(planned, Flops.of(job.chain), limits, *sizes, other_passes(job, planned, teacher))
     if job.chain.takes_images:
         seconds = sum(planned.planner.profile.layers[0].recomputing)
         lines.append(
             "That gives every row the images of the heaviest. The vision tower counts with the embedding, and takes "
             f"{seconds:.2g} s for a micro-batch."
         )
-    if job.teacher:
-        lines.append(
-            "That leaves out the teacher: its forward pass, its weights in host memory, and its head on the GPU."
-        )
-    elif job.objective.needs_mismatched or (job.objective.needs_reference and job.reference_is_base):
-        lines.append("That leaves out the forward passes without gradients that this objective makes in each step.")
     return lines
+
+
+def _teacher_memory(job: Prepared, teacher: Planned) -> str:
+    host = format_size(sum(plan.footprint.host for plan in teacher.plans))
+    on_disk = sum(map(teacher.disk_bytes, range(len(teacher.plans))))
+    disk = f", {format_size(on_disk)} on disk" if on_disk else ""
+    device = format_size(job.teacher_device_bytes)
+    return f"The teacher, on top of that: about {device} on each GPU{disk} and {host} of host memory in all"
 
 
 def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
@@ -141,4 +148,4 @@ def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
         tokens = job.batching.rows * job.batching.length
         with basis.with_workers(job.settings, ranks) as searching:
             options = list(layouts(searching, job.settings, ranks, known))  # so that no progress splits the table
-        yield from describe_layouts(options, ranks, tokens)
+        yield from describe_layouts(options, ranks, tokens, has_other_passes(job))

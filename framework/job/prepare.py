@@ -92,12 +92,15 @@ class Prepared:
         weights = self.other_model.origin.weights()
         return stack.enter_context(self.teacher.loaded(weights, self.chain, world, self.settings))
 
+    @property
+    def teacher_device_bytes(self) -> int:
+        """An estimate of what the teacher, if there is one, holds of each GPU."""
+        tokens = self.batching.rows * self.batching.length // self.config.parallel.replicas
+        return self.teacher.device_bytes(tokens) if self.teacher else 0
+
     def budget_beside_teacher(self, budget: int | None) -> int | None:
         """Returns the device memory that is left for the student."""
-        if not self.teacher or not budget:
-            return budget
-        tokens = self.batching.rows * self.batching.length // self.config.parallel.replicas
-        return max(budget - self.teacher.device_bytes(tokens), 1)
+        return budget and max(budget - self.teacher_device_bytes, 1)
 
 
 def prepare(

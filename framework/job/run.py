@@ -30,6 +30,7 @@ from framework.job.identity import changed_keys, could_not_pack, identity_of, re
 from framework.job.layout import settle_here
 from framework.job.length import check_warmup, last_of
 from framework.job.loop import DIVERGED, Loop
+from framework.job.other_models.forecast import other_passes
 from framework.job.other_models.passes import passes_for
 from framework.job.prepare import Prepared, Target, check_targets, prepare
 from framework.job.reporting import callbacks_of, open_reporters
@@ -244,9 +245,9 @@ def _describe(job: Prepared, engine: Engine) -> None:
         placement = "\n".join(describe_rank(engine.planned, rank, on_gpu=on_gpu, lora=lora))
         log.info("%s\n  CPU          %s", placement, kernels[rank])
     if engine.planned.forecast:
-        lines = describe_forecast(
-            engine.planned, Flops.of(job.chain), limits, job.batching.batch_size, job.batching.group_size
-        )
+        others = other_passes(job, engine.planned, job.teacher.engine.planned if job.teacher else None)
+        sizes = job.batching.batch_size, job.batching.group_size
+        lines = describe_forecast(engine.planned, Flops.of(job.chain), limits, *sizes, others)
         log.info("%s", "\n".join(lines))
 
 

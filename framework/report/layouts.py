@@ -12,9 +12,10 @@ from framework.sizes import format_size
 _WIDTHS = (16, 15, 13, 14, 10, 13, 14)  # of the columns
 
 
-def describe_layouts(options: Iterable[Option], ranks: int, tokens: int) -> Iterator[str]:
+def describe_layouts(options: Iterable[Option], ranks: int, tokens: int, other_passes: bool = False) -> Iterator[str]:
     """Yields a row for each layout, and then the one to use. `tokens` are those of a step."""
-    yield f"Layouts for {ranks} ranks, simulated with the same micro-batches:"
+    left_out = ", and without the other passes" if other_passes else ""
+    yield f"Layouts for {ranks} ranks, simulated with the same micro-batches{left_out}:"
     yield _row("pipeline depth", "parallel.data", "schedule", "tokens/s", "GPU busy", "fullest GPU", "host, in all")
     seen = []
     for option in options:

@@ -164,20 +164,29 @@ def describe_losses(shares: Mapping[Delay, float]) -> str:
 
 
 def describe_forecast(
-    planned: Planned, flops: Flops, limits: Limits, batch_size: int, group_size: int = 1
+    planned: Planned,
+    flops: Flops,
+    limits: Limits,
+    batch_size: int,
+    group_size: int = 1,
+    other_passes: Mapping[str, float] | None = None,
 ) -> Iterator[str]:
     """Yields lines on the predicted speed, the bottleneck and its remedies, for rows that all have the full length.
 
-    `batch_size` counts groups of `group_size` rows.
+    `batch_size` counts groups of `group_size` rows. `other_passes` are the seconds that the objective adds, by purpose.
     """
     assert planned.forecast is not None
     tokens = batch_size * group_size * limits.length
-    seconds, shares = planned.step_seconds, lost_shares(planned.forecast)
+    other_passes = other_passes or {}
+    seconds, shares = planned.step_seconds + sum(other_passes.values()), lost_shares(planned.forecast)
     del shares[Delay.LAUNCHES]  # the layers' times include them
     step_flops = flops.step(tokens, tokens * limits.length)
     tflops = step_flops / seconds / len(planned.plans) / 1e12
     speed = f"{tokens / seconds:,.0f} tokens/s ({tflops:.3g} model TFLOP/s on each rank)"
     yield f"Predicted for full rows: {seconds:.3g} s a step, {speed}"
+    if other_passes:
+        parts = ", ".join(f"{some:.3g} s for {purpose}" for purpose, some in other_passes.items())
+        yield _line("other passes", f"take {parts}. The lines below are about the rest of the step")
     yield _line("time lost", describe_losses(shares))
     worst = max(shares, key=lambda delay: shares[delay])
     delay = worst if shares[worst] > _NOTABLE else None

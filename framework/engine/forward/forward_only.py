@@ -14,6 +14,12 @@ from framework.plan.policies import SwapConfig
 from framework.profiling.settings import Settings
 
 
+def forward_settings(like: Settings, swap: SwapConfig | None = None) -> Settings:
+    """Returns the settings that `forward_only` plans with."""
+    swap = swap or SwapConfig("prefetch", like.swap.gpu_memory, like.swap.host_memory, disk=like.swap.disk)
+    return Settings(like.limits, swap=swap, seed=like.seed, trains=False, host_to_leave=like.host_to_leave)
+
+
 @contextlib.contextmanager
 def forward_only(
     chain: Chain,
@@ -29,8 +35,7 @@ def forward_only(
     It has the shapes and budgets of the training that it is `like`. Unless `swap` gives another policy, it
     keeps nothing on the GPU but its slots.
     """
-    swap = swap or SwapConfig("prefetch", like.swap.gpu_memory, like.swap.host_memory, disk=like.swap.disk)
-    settings = Settings(like.limits, swap=swap, seed=like.seed, trains=False, host_to_leave=like.host_to_leave)
+    settings = forward_settings(like, swap)
     # The chain may be the one that is about to be trained, which needs its optimizer state only then.
     bundles = chain.bundles
     used = [bundle for bundle in bundles if with_head or bundle.layers != (chain.head,)]

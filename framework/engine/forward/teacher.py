@@ -35,7 +35,7 @@ class StreamedTeacher:
         """Loads the teacher, before the student is planned. Yields the student's settings, with room for its passes."""
         with world.together():
             self._keep_head({name: value for names in self._head_names() for name, value in weights(names)})
-        like = replace(settings, host_to_leave=_most_on_host(student, settings) // world.size)
+        like = leaving_room(student, settings, world.size)
         with forward_only(self._chain, weights, LastStates(), world, like, with_head=False) as self._engine:
             yield replace(settings, least_workspace=self._engine.planned.workspace.large)
         self._head = {}
@@ -80,8 +80,8 @@ class StreamedTeacher:
             self._head |= dict.fromkeys(tied[name], value.to(chain.device, chain.parameters[name].dtype, copy=True))
 
 
-def _most_on_host(student: TokenChain, settings: Settings) -> int:
-    """Returns the host memory that the student may need on all ranks together: its state, and every saved input."""
+def leaving_room(student: TokenChain, settings: Settings, ranks: int) -> Settings:
+    """Returns settings that leave the student the host memory that it may need: its state, and every saved input."""
     profile = estimated_profile(student, settings.limits, Hardware(), settings.optimizer)
     inputs = settings.limits.micro_batches * sum(layer.input_bytes for layer in profile.layers)
-    return inputs + sum(bundle.state_bytes for bundle in profile.bundles)
+    return replace(settings, host_to_leave=(inputs + sum(bundle.state_bytes for bundle in profile.bundles)) // ranks)
