@@ -12,10 +12,12 @@ from framework.engine.executor import Executor
 from framework.engine.memory import Memory
 from framework.engine.shards import Shards
 from framework.engine.unfused import Unfused
+from framework.errors import warn_once
 from framework.model.chain import Chain
 from framework.model.hf.origin import Weights
 from framework.objectives.objective import Objective
 from framework.ops.device import held_memory, set_aside
+from framework.ops.torch_private import cpu_has_bf16_matmul
 from framework.optim.adamw import AdamW
 from framework.optim.given import Given
 from framework.optim.loss_scale import LossScale
@@ -36,6 +38,8 @@ def build_engine(
     """
     if settings.optimizer.is_muon:
         chain.use_muon()
+        if world.device.type == "cpu" and not cpu_has_bf16_matmul():
+            warn_once("Muon multiplies in bf16, which takes about 100 times as long on a CPU like this one. Use a GPU.")
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(release_memory, chain)
         open_links = on_failure.enter_context(contextlib.ExitStack())

@@ -151,6 +151,11 @@ def autograd_within_op() -> Iterator[None]:
         yield
 
 
+def cpu_has_bf16_matmul() -> bool:
+    """Whether oneDNN multiplies in bf16 on this CPU. Otherwise torch uses a plain loop."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def has_cuda_context(index: int) -> bool:
     return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined, unused-ignore]
 

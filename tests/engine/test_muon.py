@@ -32,6 +32,13 @@ def test_placements_match_torch_and_differ_in_no_bit(device):
     assert_matches(MUON, merged(outcomes), train_plainly(MUON, device), **NEAR)
 
 
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_cpu_without_bf16_is_warned_of(monkeypatch, warnings_logged, has_bf16):
+    monkeypatch.setattr("framework.engine.builder.cpu_has_bf16_matmul", lambda: has_bf16)
+    with MUON.engine(World(torch.device("cpu"))):
+        assert ["Muon multiplies in bf16" in warning for warning in warnings_logged()] == [True] * (not has_bf16)
+
+
 def test_flushing_after_each_step_changes_no_bit(device):
     job = replace(MUON, dtype=torch.bfloat16)
     with job.engine(World(device)) as engine:

@@ -104,7 +104,8 @@ def require_streamable(model: nn.Module) -> None:
     if library is None:
         return
     layers = set(four_bit_layers(model).values())
-    for name, module in model.named_modules():
+    for path, module in model.named_modules():
+        name = path or "The model"
         weights = list(module.parameters(recurse=False))
         require(
             not any(isinstance(weight, library.nn.Int8Params) for weight in weights),
