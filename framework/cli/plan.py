@@ -14,18 +14,19 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError, require
 from framework.job.config import Config
 from framework.job.layout import settle_for, settle_here
-from framework.job.other_models.forecast import has_other_passes, other_passes, planned_teacher
+from framework.job.other_models.forecast import has_other_passes, other_passes
+from framework.job.other_models.teacher_room import TeacherRoom
 from framework.job.prepare import Prepared, Target, prepare
 from framework.plan.profile import Route
 from framework.profiling.budget import device_budget
-from framework.profiling.dry_run import Basis, Option, layouts
+from framework.profiling.dry_run import Basis, Option, bases_here, layouts
 from framework.profiling.estimates import Hardware
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned, plan_here, tightest
 from framework.profiling.rates import measure_tflops
 from framework.report.layouts import describe_layouts, recommendation
 from framework.report.plans import describe_forecast, describe_rank
-from framework.sizes import count_of, format_size
+from framework.sizes import count_of
 
 _ROUTES = {
     Route.APART: "on a connection of their own",
@@ -47,10 +48,15 @@ def preview_here(world: World, config: Config) -> Iterable[str]:
     if job.has_open_layout:
         job, reasons = settle_here(job, world, target)
         world = world.on_mesh(job.config.parallel.replicas)
-    with contextlib.ExitStack() as stack:
-        planned, _ = plan_here(job.chain, job.objective, world, job.settings, timed=True, stack=stack)
+    teacher = None
+    if job.teacher:
+        room = bases_here(job.chain, job.settings, world, target.budget)(job.settings).room
+        teacher = TeacherRoom.of(job, room, world.size)
+    settings = replace(job.settings, host_promised=teacher.host_share if teacher else 0)
+    with contextlib.ExitStack() as stack, _naming(teacher):
+        planned, _ = plan_here(job.chain, job.objective, world, settings, timed=True, stack=stack)
     title = f"Measured on this machine, with {count_of(world.size, 'rank', 'ranks')} on {world.device.type}"
-    lines = _lines(job, planned, on_gpu=world.device.type == "cuda")
+    lines = _lines(job, planned, teacher, on_gpu=world.device.type == "cuda")
     rates = tuple(room.rates for room in planned.rooms if room.rates)
     basis = Basis(planned.planner.profile, tightest(planned.rooms), rates_by_rank=rates)
     return itertools.chain([title], lines, reasons or _comparison(job, basis, planned))
@@ -75,20 +81,23 @@ def preview_for(config: Config, hardware: Hardware, world: World | None = None) 
     if job.has_open_layout:
         job, reasons = _settled(job, target, hardware, world)
         replicas = job.config.parallel.replicas
-    basis = Basis.estimated(job.chain, job.settings, hardware, job.budget_beside_teacher(budget))
+    basis = Basis.estimated(job.chain, job.settings, hardware, budget)
+    if teacher := TeacherRoom.of(job, basis.room, hardware.gpus):
+        basis = teacher.taken_from(basis)
     gpus = count_of(hardware.gpus, "GPU", "GPUs")
     rest = _connections(hardware)
     title = f"Estimated, not measured, for {gpus} of {hardware.tflops:g} TFLOP/s {rest}"
     if world:
         basis = basis.measured(job.chain, job.objective, job.settings, world.threads)
         title = f"Simulated from layers timed on this {world.device.type} device, for {gpus} like it {rest}"
-    with basis.with_workers(job.settings, hardware.gpus) as searching:
+    with basis.with_workers(job.settings, hardware.gpus) as searching, _naming(teacher):
         try:
             planned = searching.plan(job.settings, hardware.gpus // replicas, replicas)
         except HeadraceError as error:
             better = hardware.gpus > 1 and recommendation(layouts(searching, job.settings, hardware.gpus))
             raise HeadraceError(f"{error} Another layout fits: {better}." if better else str(error)) from error
-    return itertools.chain([title], _lines(job, planned, on_gpu=True), reasons or _comparison(job, basis, planned))
+    lines = _lines(job, planned, teacher, on_gpu=True)
+    return itertools.chain([title], lines, reasons or _comparison(job, basis, planned))
 
 
 def _settled(job: Prepared, target: Target, hardware: Hardware, world: World | None) -> tuple[Prepared, list[str]]:
@@ -113,18 +122,18 @@ def _connections(hardware: Hardware) -> str:
     return f"on {hardware.link}{widths}, with {others}{cores}"
 
 
-def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
+def _lines(job: Prepared, planned: Planned, teacher: TeacherRoom | None, on_gpu: bool) -> list[str]:
     config, limits = job.config, job.batching.limits
     choices = f"swap={config.swap.name} schedule={config.schedule.name} parallel.data={config.parallel.data}"
     micro_batches = count_of(limits.micro_batches, "micro-batch", "micro-batches")
     lines = [f"{choices}, {micro_batches} a step, of {count_of(limits.rows, 'row', 'rows')} x {limits.length} tokens"]
     for rank in planned.planner.owners.first_replica:
         lines += describe_rank(planned, rank, on_gpu=on_gpu, lora=config.lora.rank is not None)
-    teacher = planned_teacher(job, planned)
     if teacher:
-        lines.append(_teacher_memory(job, teacher))
+        lines.append(f"The teacher, on top of that: {teacher.describe()}")
     sizes = job.batching.batch_size, job.batching.group_size
-    lines += describe_forecast(planned, Flops.of(job.chain), limits, *sizes, other_passes(job, planned, teacher))
+    others = other_passes(job, planned, teacher.planned if teacher else None)
+    lines += describe_forecast(planned, Flops.of(job.chain), limits, *sizes, others)
     if job.chain.takes_images:
         seconds = sum(planned.planner.profile.layers[0].recomputing)
         lines.append(
@@ -134,12 +143,15 @@ def _lines(job: Prepared, planned: Planned, on_gpu: bool) -> list[str]:
     return lines
 
 
-def _teacher_memory(job: Prepared, teacher: Planned) -> str:
-    host = format_size(sum(plan.footprint.host for plan in teacher.plans))
-    on_disk = sum(map(teacher.disk_bytes, range(len(teacher.plans))))
-    disk = f", {format_size(on_disk)} on disk" if on_disk else ""
-    device = format_size(job.teacher_device_bytes)
-    return f"The teacher, on top of that: about {device} on each GPU{disk} and {host} of host memory in all"
+@contextlib.contextmanager
+def _naming(teacher: TeacherRoom | None) -> Iterator[None]:
+    """Adds the teacher's memory to a refusal, whose figures would make no sense without it."""
+    try:
+        yield
+    except HeadraceError as error:
+        if not teacher:
+            raise
+        raise HeadraceError(f"{error} Of the budgets, the teacher takes {teacher.describe()}.") from error
 
 
 def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:

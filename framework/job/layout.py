@@ -12,6 +12,7 @@ from framework.console import waiting_for
 from framework.distributed.world import World
 from framework.errors import HeadraceError
 from framework.job.config import Config
+from framework.job.other_models.teacher_room import TeacherRoom
 from framework.job.prepare import Prepared, Target, arranged, batching_for, has_open_schedule, with_layout
 from framework.plan.schedules import AUTO, SCHEDULES
 from framework.profiling.dry_run import Basis, bases_here
@@ -62,8 +63,9 @@ def _tried(job: Prepared, config: Config, target: Target, basis_for: Callable[[S
     try:
         job = replace(job, batching=batching_for(job, target))
         basis = basis_for(job.settings)
-        room = replace(basis.room, budget=job.budget_beside_teacher(basis.room.budget))
-        planned = replace(basis, room=room).plan(job.settings, candidate.depth, replicas)
+        if teacher := TeacherRoom.of(job, basis.room, target.ranks):
+            basis = teacher.taken_from(basis)
+        planned = basis.plan(job.settings, candidate.depth, replicas)
     except HeadraceError as refusal:
         return replace(candidate, refusal=str(refusal))
     assert planned.forecast is not None

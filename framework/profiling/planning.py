@@ -147,7 +147,7 @@ def plan_here(
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
             device_budget = _enforce_device_budget(world, settings)
         planned = _choose_placements(planners, profiler, world, settings, device_budget, rates)
-    need = max(planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint) - settings.host_in_use, 0)
+    need = max(planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint) - settings.host_credit, 0)
     budget.check_host_budget(world, need, settings.swap.host_bytes, budget.savings(planned.planner.profile, settings))
     _warn_of_waste(planned.planner, settings)
     return planned, links
@@ -173,7 +173,7 @@ def _measure_and_assign_owners(
     on_device = device_budget if may_be_resident and not has_unified_memory(device) else 0
     frozen = spillable(profile, planner.owners.layers_of(world.rank)) if settings.swap.disk else []
     least = max(planner.least_state(world.rank) - bytes_spared(planner.profile, frozen) - (on_device or 0), 0)
-    least = max(least - settings.host_in_use, 0)
+    least = max(least - settings.host_credit, 0)
     budget.check_host_budget(world, least, settings.swap.host_bytes, budget.savings(profile, settings))
 
     log.info("Measuring the layers, and placing them")
@@ -218,7 +218,7 @@ def _choose_placements(
     """Has each rank choose its placement, and builds all ranks' plans from those."""
     device, profile = world.device, planners[0].profile
     layers = planners[0].owners.layers_of(world.rank)
-    host = budget.host_share(world, settings.swap.host_bytes) + settings.host_in_use
+    host = budget.host_share(world, settings.swap.host_bytes) + settings.host_credit
     device_is_host = device.type == "cpu" or has_unified_memory(device)
     if device.type == "cpu" and device_budget is None and settings.swap.searches:
         device_budget = host // 2  # the "device" is host memory too
@@ -230,7 +230,8 @@ def _choose_placements(
         # Anew each time, since compiling makes the process grow.
         spill_above = None
         if settings.swap.disk:
-            spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile) - settings.host_to_leave
+            spill_above = budget.spill_threshold(world, settings.swap.host_bytes, profile)
+            spill_above -= settings.host_to_leave + settings.host_promised
         local_room = Room(device_budget, workspace, host, rates, device_is_host, spill_above)
         room = tightest(world.gather_replicas(local_room))
         policy = settings.swap.policy
@@ -239,7 +240,7 @@ def _choose_placements(
 
     def fits_host(planner: Planner, chosen: tuple[Room, Placement]) -> bool:
         room, placement = chosen
-        need = room.host_need(planner.footprint(world.rank, placement)) - settings.host_in_use
+        need = room.host_need(planner.footprint(world.rank, placement)) - settings.host_credit
         return budget.fits_host_budget(world, need, settings.swap.host_bytes)
 
     def by_position(chosen: tuple[Room, Placement]) -> list[tuple[Room, Placement]]:

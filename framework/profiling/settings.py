@@ -27,10 +27,16 @@ class Settings:
     host_to_leave: int = 0  # on each rank, for an engine that is made later. So much more goes to `swap.disk`
     shares_disk: bool = False  # whether `swap.disk` also serves another model, such as a teacher
     host_in_use: int = 0  # by this rank's store, if that is there already and is being planned for again
+    host_promised: int = 0  # on each rank, to an engine that a real run would have loaded by now
 
     def __post_init__(self) -> None:
         require(not self.early or self.clip_norm is None, "Early updates cannot be clipped")
         require(not self.early or not self.optimizer.is_muon, "Muon has no early updates")
+
+    @property
+    def host_credit(self) -> int:
+        """What to add to this rank's free host memory, to get what its store may take."""
+        return self.host_in_use - self.host_promised
 
     @property
     def weighs_rounds(self) -> bool:

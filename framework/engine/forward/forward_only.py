@@ -21,6 +21,18 @@ def forward_settings(like: Settings, swap: SwapConfig | None = None) -> Settings
 
 
 @contextlib.contextmanager
+def frozen_bundles(chain: Chain, with_head: bool) -> Iterator[None]:
+    """Freezes the chain's bundles for a while. It may be about to be trained, and needs optimizer state only then."""
+    bundles = chain.bundles
+    used = [bundle for bundle in bundles if with_head or bundle.layers != (chain.head,)]
+    chain.bundles = [replace(bundle, layout=replace(bundle.layout, trainable=False)) for bundle in used]
+    try:
+        yield
+    finally:
+        chain.bundles = bundles
+
+
+@contextlib.contextmanager
 def forward_only(
     chain: Chain,
     weights: Weights,
@@ -35,18 +47,11 @@ def forward_only(
     It has the shapes and budgets of the training that it is `like`. Unless `swap` gives another policy, it
     keeps nothing on the GPU but its slots.
     """
-    settings = forward_settings(like, swap)
-    # The chain may be the one that is about to be trained, which needs its optimizer state only then.
-    bundles = chain.bundles
-    used = [bundle for bundle in bundles if with_head or bundle.layers != (chain.head,)]
-    chain.bundles = [replace(bundle, layout=replace(bundle.layout, trainable=False)) for bundle in used]
-    try:
-        engine = build_engine(chain, finder, weights, world, settings)
+    with frozen_bundles(chain, with_head):
+        engine = build_engine(chain, finder, weights, world, forward_settings(like, swap))
         with contextlib.ExitStack() as on_failure:
             # After a failure the other ranks may be anywhere, and closing the links to them could hang.
             on_failure.callback(engine.close if world.size == 1 else engine.release_disk)
             yield engine
             on_failure.pop_all()
         engine.close()
-    finally:
-        chain.bundles = bundles

@@ -3,16 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from framework.engine.forward.forward_only import forward_settings
-from framework.engine.forward.teacher import leaving_room
 from framework.job.prepare import Prepared
 from framework.model.tokens import TokenChain
 from framework.plan.placement import Placement
-from framework.plan.planner import Planner, Room
+from framework.plan.planner import Planner
 from framework.plan.profile import Passes, Rates
 from framework.plan.simulator import simulate
-from framework.profiling.dry_run import Basis
-from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned
 
@@ -30,18 +26,6 @@ def other_passes(job: Prepared, planned: Planned, teacher: Planned | None) -> di
 
 def has_other_passes(job: Prepared) -> bool:
     return bool(job.teacher or _own_passes(job))
-
-
-def planned_teacher(job: Prepared, planned: Planned) -> Planned | None:
-    """Plans the job's teacher by estimate, if it has one, without loading it."""
-    if not job.teacher or not job.other_model:
-        return None
-    owners, room = planned.planner.owners, planned.rooms[0]
-    settings = forward_settings(leaving_room(job.chain, job.settings, len(owners.ranks)))
-    profile = estimated_profile(job.other_model.chain, settings.limits, Hardware())
-    spill_above = None if room.spill_above is None else room.spill_above - settings.host_to_leave
-    basis = Basis(profile, Room(rates=room.rates, spill_above=spill_above))
-    return basis.plan(settings, owners.depth, owners.replicas, only_figures=True)
 
 
 def _own_passes(job: Prepared) -> dict[str, int]:
