@@ -108,10 +108,13 @@ def older_peft(monkeypatch):
         fused = {name for name in config.target_modules if ".mlp." in name}
         config.target_modules = set(config.target_modules) - fused
         config.target_parameters = {"gate_up_proj", "down_proj"} if fused else set()
+        config.rank_pattern = {"gate_up_proj": 2 * config.r} if fused else {}
+        config.alpha_pattern = {"unused_proj": 2 * config.lora_alpha} if fused else {}
 
     monkeypatch.setattr("peft.utils.transformers_weight_conversion._convert_peft_config_moe", convert)
 
 
+@pytest.mark.filterwarnings("error:The following .*_pattern keys")
 def test_what_an_older_peft_takes_for_fused_experts_is_left_out(older_peft, tmp_path, warnings_logged):
     class Attention(Job):
         def model(self):

@@ -67,4 +67,5 @@ def _injected(base: Any, config: LoraConfig, targets: list[str]) -> tuple[Any, A
     settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **options, **kind)
     with torch.device("meta"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it sets right by itself
+        warnings.filterwarnings("ignore", "The following (rank|alpha)_pattern keys")  # which it added for fused experts
         return peft.inject_adapter_in_model(settings, copy.deepcopy(base)), settings, targets
