@@ -16,9 +16,11 @@ from framework.job.precision import lacks_bf16
 from framework.model.batch import usual_micro_batch_size
 from framework.model.tokens import TokenChain
 from framework.model.transforms.tiling import tile_mlps, tiles_for
+from framework.plan.passes.spilling import spillable
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.profiling.budget import device_budget
 from framework.profiling.dry_run import likely_seconds, seems_to_fit
+from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -115,7 +117,7 @@ def choose_batching(config: Config, chain: TokenChain, shape: Batching, target: 
 
     # More tokens at once run a little faster, but leave less memory for keeping blocks. They also rule out the
     # shortest rounds, which spare a disk most.
-    may_double = depth == 1 and 2 * size <= rows and not settings_of(config, of_size(size)).weighs_rounds
+    may_double = depth == 1 and 2 * size <= rows and not _may_spare_disk(chain, settings_of(config, of_size(size)))
     if may_double and seconds(2 * size) < seconds(size):
         return of_size(2 * size)
     # Rounds take host memory, so a smaller micro-batch that needs none comes first.
@@ -126,6 +128,13 @@ def choose_batching(config: Config, chain: TokenChain, shape: Batching, target: 
         if seems_to_fit(chain, settings_of(config, of_size(tried)), depth, replicas, budget, in_rounds):
             return of_size(tried)
     return of_size(1)
+
+
+def _may_spare_disk(chain: TokenChain, settings: Settings) -> bool:
+    """Whether rounds could keep weights off the disk. Only frozen ones ever go there."""
+    if not settings.weighs_rounds:
+        return False
+    return bool(spillable(estimated_profile(chain, settings.limits, Hardware()), range(chain.head)))
 
 
 def settings_of(config: Config, batching: Batching) -> Settings:

@@ -9,7 +9,7 @@ from framework.plan.profile import Profile
 from framework.plan.timeline import Delay, Timeline
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned
-from framework.report.batch_advice import micro_batches_to_hide_uploads, spills_only_for_inputs
+from framework.report.batch_advice import is_faster_with, micro_batches_to_hide_uploads
 from framework.sizes import count_of, format_size
 
 _NOTABLE = 0.05  # the share of a step that a delay must take to be called the bottleneck
@@ -51,7 +51,8 @@ def describe_rank(planned: Planned, rank: int, *, on_gpu: bool = False, lora: bo
             yield _line("" if at else topic, phrase)
     if (rounds := planned.planner.rounds) > 1:
         size = count_of(planned.planner.micro_batches, "micro-batch", "micro-batches")
-        yield _line("gradients", f"accumulate in host memory, to fit the batch: {rounds} rounds of {size}")
+        cause = "to fit the batch" if planned.rooms[rank].spill_above is None else "to fit the batch or spare the disk"
+        yield _line("gradients", f"accumulate in host memory, {cause}: {rounds} rounds of {size}")
 
 
 def _line(topic: str, text: str) -> str:
@@ -195,7 +196,8 @@ def describe_forecast(
     if delay in (Delay.TRANSFERS, Delay.DISK) and planned.planner.rounds == 1:
         micro_batches = micro_batches_to_hide_uploads(planned) or 0
         hiding = micro_batches * limits.rows * planned.planner.owners.replicas // group_size
-        if hiding > batch_size:
+        factor = micro_batches / planned.planner.micro_batches
+        if hiding > batch_size and (delay is Delay.TRANSFERS or is_faster_with(planned, factor)):
             what = "the disk" if delay is Delay.DISK else "the weights' uploads"
             yield _line("", f"a train.batch_size of about {hiding} would hide {what} behind compute")
 
@@ -211,10 +213,11 @@ def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> s
     may_be_early = not planner.early and not any(bundle.matrices for bundle in planner.profile.bundles)  # Muon's
     lower = "a smaller train.batch_size" if planner.rounds == 1 else smaller * (planner.micro_batches == 1)
     fewer_inputs = lower and f"{lower}, whose saved inputs leave more memory to the weights"
+    batch_for_disk = [larger * is_faster_with(planned, 2), fewer_inputs * is_faster_with(planned, 1 / 2)]
     remedies = {
         Delay.UPDATES: ["more CPU cores", "more GPU memory", larger, "train.update=early" * may_be_early],
         Delay.TRANSFERS: [larger, "more GPU memory", "a faster PCIe link"],
-        Delay.DISK: [fewer_inputs if spills_only_for_inputs(planned) else larger, "more host memory", "a faster disk"],
+        Delay.DISK: [*batch_for_disk, "more host memory", "a faster disk"],
         Delay.PIPELINE: [larger, smaller, "a larger parallel.data"],
         None: ["more GPU memory, to recompute less" if recomputes else "", "more or faster GPUs"],
     }

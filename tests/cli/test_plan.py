@@ -40,32 +40,42 @@ def test_a_described_disk_takes_the_overflow_and_a_slow_one_is_the_bottleneck(tm
     with pytest.raises(HeadraceError, match=r"Give that machine's swap\.host_memory too"):
         preview_for(compose(words), Hardware())
     config = compose([*words, "swap.host_memory=6GiB"])
-    slow, fast = ("\n".join(preview_for(config, Hardware(disk_rate=rate))) for rate in (0.5, 50))
+    slow, fast = ("\n".join(preview_for(config, Hardware(disk_rate=rate))) for rate in (2, 50))
     assert float(re.search(r"([\d.]+) GiB offloaded to host", slow)[1]) <= 6 - 3
-    assert re.search(r"disk +[\d.]+ GiB of frozen weights; it reads 0.5 GB/s", slow)
-    assert "bottleneck   the disk" in slow and "would hide the disk" in slow
-    assert "bottleneck   compute" in fast
+    assert re.search(r"disk +[\d.]+ GiB of frozen weights; it reads 2 GB/s", slow)
+    assert "bottleneck   the disk" in slow and "bottleneck   compute" in fast
+    rows = re.search(r"about (\d+) would hide the disk", slow)[1]
+    advised = compose([*words, "swap.host_memory=6GiB", f"train.batch_size={rows}"])
+    assert "bottleneck   compute" in "\n".join(preview_for(advised, Hardware(disk_rate=2)))
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_larger_batch_is_not_advised_where_its_inputs_push_weights_to_the_disk(tmp_path):
-    def plan(rows):
-        words = [*QWEN, "lora.rank=8", "swap=prefetch", "swap.gpu_memory=5GiB", "swap.host_memory=12GiB"]
-        words += [f"swap.disk={tmp_path}", f"train.batch_size={rows}", "train.micro_batch_size=1"]
-        text = "\n".join(preview_for(compose(words), Hardware(disk_rate=0.3)))
-        return text, int(re.search(r"([\d,]+) tokens/s", text)[1].replace(",", ""))
+def beside_a_disk(folder, rows, host="12GiB", policy="prefetch", rate=0.3):
+    """The plan's text, and its tokens a second."""
+    words = [*QWEN, "lora.rank=8", f"swap={policy}", "swap.gpu_memory=5GiB", f"swap.host_memory={host}"]
+    words += [f"swap.disk={folder}", f"train.batch_size={rows}", "train.micro_batch_size=1"]
+    text = "\n".join(preview_for(compose(words), Hardware(disk_rate=rate)))
+    return text, int(re.search(r"([\d,]+) tokens/s", text)[1].replace(",", ""))
 
-    (_, smaller), (text, speed), (_, larger) = map(plan, (8, 12, 16))
+
+def test_a_larger_batch_is_advised_only_while_its_inputs_fit(tmp_path):
+    (text, speed), (_, larger) = (beside_a_disk(tmp_path, rows, "7GiB") for rows in (2, 4))
+    assert "the disk. To go faster: a larger train.batch_size" in text and larger > 1.5 * speed
+    assert "would hide" not in text  # the inputs of so large a batch would not fit
+    (text, speed), (in_rounds, larger) = (beside_a_disk(tmp_path, rows, "7GiB") for rows in (16, 24))
+    assert "the disk. To go faster: more host memory" in text and larger < speed
+    assert "or spare the disk: 2 rounds" in in_rounds
+
+
+def test_a_larger_batch_is_not_advised_where_its_inputs_push_weights_to_the_disk(tmp_path):
+    (_, smaller), (text, speed), (_, larger) = (beside_a_disk(tmp_path, rows) for rows in (8, 12, 16))
     assert smaller > speed > larger
     assert "the disk. To go faster: a smaller train.batch_size" in text and "would hide" not in text
 
 
 def test_auto_weighs_rounds_against_the_disk_s_rate(tmp_path):
     def plan(policy, rate):
-        words = [*QWEN, "lora.rank=8", f"swap={policy}", "swap.gpu_memory=5GiB", "swap.host_memory=12GiB"]
-        words += [f"swap.disk={tmp_path}", "train.batch_size=16", "train.micro_batch_size=1"]
-        text = "\n".join(preview_for(compose(words), Hardware(disk_rate=rate)))
-        return text, int(re.search(r"([\d,]+) tokens/s", text)[1].replace(",", ""))
+        return beside_a_disk(tmp_path, 16, policy=policy, rate=rate)
 
     (slow, speed), (fixed, fixed_speed), (fast, _) = plan("auto", 0.3), plan("prefetch", 0.3), plan("auto", 50)
     assert "rounds of" in slow and "bottleneck   compute" in slow and speed > 2 * fixed_speed
@@ -77,7 +87,8 @@ def test_a_disk_keeps_the_micro_batch_small_enough_for_short_rounds(tmp_path):
         config = compose(["model=qwen3_8b", "model.init=random", *more])
         return prepare(config, Target(True, 1, 24 << 30)).batching.micro_batch_size
 
-    assert (rows(), rows(f"swap.disk={tmp_path}")) == (8, 4)
+    assert (rows("lora.rank=8"), rows("lora.rank=8", f"swap.disk={tmp_path}")) == (8, 4)
+    assert rows(f"swap.disk={tmp_path}") == 8  # in full, nothing goes to the disk
 
 
 @pytest.mark.slow
