@@ -82,17 +82,21 @@ class Planned:
         assert self.forecast is not None
         return self.planner.rounds * max(timeline.seconds for timeline in self.forecast)
 
+    @property
+    def rates(self) -> list[Rates]:
+        """The speeds at each position, or none if they were neither measured nor described."""
+        return [rates for rank in self.planner.owners.first_replica if (rates := self.rooms[rank].rates)]
+
     @cached_property
     def forecast(self) -> list[Timeline] | None:
         """The simulated timeline of one round at each position, if speeds were measured or described.
 
         All replicas of a position have the same.
         """
-        ranks = self.planner.owners.first_replica
-        rates = [rates for rank in ranks if (rates := self.rooms[rank].rates)]
-        if not rates:
+        if not self.rates:
             return None
-        return simulate([self.plans[rank].training for rank in ranks], self.planner.profile, rates)
+        programs = [self.plans[rank].training for rank in self.planner.owners.first_replica]
+        return simulate(programs, self.planner.profile, self.rates)
 
 
 def planners_for(

@@ -211,9 +211,7 @@ def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> s
     recomputes = len(kept) < planner.profile.head - 1
     smaller = "a smaller train.micro_batch_size" if micro_batch_rows > 1 else ""
     may_be_early = not planner.early and not any(bundle.matrices for bundle in planner.profile.bundles)  # Muon's
-    lower = "a smaller train.batch_size" if planner.rounds == 1 else smaller * (planner.micro_batches == 1)
-    fewer_inputs = lower and f"{lower}, whose saved inputs leave more memory to the weights"
-    batch_for_disk = [larger * is_faster_with(planned, 2), fewer_inputs * is_faster_with(planned, 1 / 2)]
+    batch_for_disk = _batch_for_disk(planned, larger, smaller) if delay is Delay.DISK else []
     remedies = {
         Delay.UPDATES: ["more CPU cores", "more GPU memory", larger, "train.update=early" * may_be_early],
         Delay.TRANSFERS: [larger, "more GPU memory", "a faster PCIe link"],
@@ -222,6 +220,17 @@ def _remedies(planned: Planned, delay: Delay | None, micro_batch_rows: int) -> s
         None: ["more GPU memory, to recompute less" if recomputes else "", "more or faster GPUs"],
     }
     return "; ".join(filter(None, remedies[delay]))
+
+
+def _batch_for_disk(planned: Planned, larger_batch: str, smaller_micro_batch: str) -> list[str]:
+    """Returns the changes of batch that would shorten the wait for the disk. An empty phrase is not an option."""
+    planner, advice = planned.planner, []
+    if is_faster_with(planned, 2):
+        advice.append(larger_batch)
+    lower = "a smaller train.batch_size" if planner.rounds == 1 else smaller_micro_batch * (planner.micro_batches == 1)
+    if lower and is_faster_with(planned, 1 / 2):
+        advice.append(f"{lower}, whose saved inputs leave more memory to the weights")
+    return advice
 
 
 def _name_layers(layers: Collection[int], head: int) -> str:

@@ -12,7 +12,7 @@ from framework.model.hf.classifier import HEAD, is_classifier
 from framework.model.module import ModuleBatch
 from framework.objectives.scoring import Reward, ScoreObjective
 from framework.trainer.batches import TokenDealer
-from framework.trainer.sequences import numbered, with_fields
+from framework.trainer.sequences import numbered, require_whole_groups, with_fields
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ScoreDealer(TokenDealer):
         self.scored_tokens(rows)
         if isinstance(self.objective, Reward):
             require(labels is None, "A reward model's batch has no labels: the first row of each pair is the better")
-            require(rows.size % 2 == 0, "A batch of pairs must alternate chosen and rejected rows")
+            require_whole_groups(rows, self.objective.group_size)
             return batches
         is_class = isinstance(labels, Tensor) and labels.shape == (rows.size,) and not labels.is_floating_point()
         require(

@@ -31,7 +31,7 @@ class SequenceDealer(TokenDealer):
         labels, reference = rows.kwargs.get(DESIRABLE), rows.kwargs.get(REFERENCE)
         require_by_rows(rows)
         batches = numbered(super().__call__(tokens_of(rows)))
-        require(rows.size % self.objective.group_size == 0, "A batch of pairs must alternate chosen and rejected rows")
+        require_whole_groups(rows, self.objective.group_size)
         require((rows.labels[:, 1:] != IGNORE).any(1).all(), "Every row of the batch needs a target among its labels")
         is_verdict = isinstance(labels, Tensor) and labels.ndim == 1 and bool(((labels == 0) | (labels == 1)).all())
         require(
@@ -45,6 +45,10 @@ class SequenceDealer(TokenDealer):
             f"A batch's {REFERENCE!r} must have the shape {list(shape)}, as `Trainer.with_reference` gives it",
         )
         return [with_fields(batch, labels, reference) for batch in batches]
+
+
+def require_whole_groups(rows: ModuleBatch, group_size: int) -> None:
+    require(rows.size % group_size == 0, "A batch of pairs must alternate chosen and rejected rows")
 
 
 def tokens_of(rows: ModuleBatch) -> ModuleBatch:

@@ -42,7 +42,7 @@ def _own_seconds(planned: Planned) -> float:
     planner = replace(planner, profile=replace(planner.profile, bundles=frozen))
     placements = [replace(placement, relayed=frozenset()) for placement in _placements(planned)]
     head = {planner.profile.head: Passes(0, _HEAD_FORWARD * planner.profile.layers[-1].recomputing.backward)}
-    return _forward_seconds(planner, placements, head, _rates(planned))
+    return _forward_seconds(planner, placements, head, planned.rates)
 
 
 def _teacher_seconds(job: Prepared, planned: Planned, chain: TokenChain, teacher: Planned) -> float:
@@ -52,7 +52,7 @@ def _teacher_seconds(job: Prepared, planned: Planned, chain: TokenChain, teacher
     seconds = sum(planned.planner.profile.layers[block].recomputing.forward for block in blocks)
     pace = seconds / sum(ours.forward(block, 1, length) for block in blocks)
     times = {layer: Passes(pace * theirs.forward(layer, 1, length)) for layer in range(chain.head)}
-    return _forward_seconds(teacher.planner, _placements(teacher), times | {chain.head: Passes()}, _rates(planned))
+    return _forward_seconds(teacher.planner, _placements(teacher), times | {chain.head: Passes()}, planned.rates)
 
 
 def _forward_seconds(
@@ -68,7 +68,3 @@ def _forward_seconds(
 
 def _placements(planned: Planned) -> list[Placement]:
     return [planned.plans[rank].evaluation.placement for rank in planned.planner.owners.first_replica]
-
-
-def _rates(planned: Planned) -> list[Rates]:
-    return [rates for rank in planned.planner.owners.first_replica if (rates := planned.rooms[rank].rates)]
