@@ -171,11 +171,12 @@ def _language_model_layers(chain: TokenChain, limits: Limits, speed: float) -> l
     in_stem = Passes(stem.forward_flops / speed, stem.backward_flops / speed)
     layers = [LayerProfile(0, in_stem, in_stem)]
     for layer, size in input_sizes(chain, limits).items():
-        count = sum(bundle.layout.count for bundle in chain.bundles if layer in bundle.layers)
+        trained = sum(weight.numel() for weight in chain.trained_by(layer).values())
         forward = flops.forward(layer, 1, limits.length) * (tokens + _RAMP_TOKENS) / speed
         # The head adds each chunk's gradient to its accumulator. Other sums are actions of their own.
         chunks = math.ceil(tokens / chain.logits_chunk(tokens, chain.compiled)) if layer == chain.head else 0
-        backward = forward * _BACKWARD + chunks * 10 * count / (speed * _BYTES_PER_FLOP)
+        spared = flops.spared(layer, tokens + _RAMP_TOKENS) / speed
+        backward = forward * _BACKWARD - spared + chunks * 10 * trained / (speed * _BYTES_PER_FLOP)
         kept_bytes = 0 if layer == chain.head else _activations(chain, layer, tokens)
         cast = chain.casts.bytes_of(layer) // 2  # the half that a backward pass reads
         partial = [

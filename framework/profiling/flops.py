@@ -12,7 +12,7 @@ class Flops:
 
     weights: dict[int, float]  # how many of each layer's parameters a token is multiplied by
     attention: dict[int, int]  # the width of each block's attention
-    frozen: float = 0.0  # how many of all layers' weights get no gradient
+    frozen: dict[int, float]  # how many of each layer's `weights` get no gradient
 
     @staticmethod
     def of(chain: TokenChain) -> "Flops":
@@ -22,8 +22,8 @@ class Flops:
         per_layer = getattr(config, "per_layer_config", None) or ()
         configs = {layer: per_layer[layer - 1] if layer <= len(per_layer) else config for layer in range(1, chain.head)}
         experts_per_token = getattr(configs[1], "num_experts_per_tok", None)
-        frozen = 0.0
         weights = dict.fromkeys(range(1, chain.head + 1), 0.0)
+        frozen = dict(weights)
         for name, layers in chain.structure.users.items():
             weight = chain.parameters[name]
             share = 1.0
@@ -31,7 +31,7 @@ class Flops:
                 share = experts_per_token / len(weight)
             for layer in weights.keys() & layers:
                 weights[layer] += weight.numel() * share
-                frozen += weight.numel() * share * (not weight.requires_grad)
+                frozen[layer] += weight.numel() * share * (not weight.requires_grad)
         return Flops(
             weights, {layer: _attention_width(block_config) for layer, block_config in configs.items()}, frozen
         )
@@ -40,9 +40,13 @@ class Flops:
         """Returns the operations of one layer's forward pass. `pairs` is the sum of the rows' squared lengths."""
         return 2 * self.weights.get(layer, 0) * tokens + 2 * self.attention.get(layer, 0) * pairs
 
+    def spared(self, layer: int, tokens: int) -> float:
+        """Returns the operations that a layer's backward pass leaves out, since frozen weights need no gradient."""
+        return 2 * self.frozen[layer] * tokens
+
     def step(self, tokens: int, pairs: int) -> float:
-        """Returns the operations of all layers' forward and backward passes. Frozen weights need no gradient."""
-        return 3 * sum(self.forward(layer, tokens, pairs) for layer in self.weights) - 2 * self.frozen * tokens
+        """Returns the operations of all layers' forward and backward passes."""
+        return sum(3 * self.forward(layer, tokens, pairs) - self.spared(layer, tokens) for layer in self.weights)
 
 
 def _attention_width(config: Any) -> int:

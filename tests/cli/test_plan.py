@@ -10,7 +10,7 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
-from framework.profiling.estimates import Hardware
+from framework.profiling.estimates import Hardware, estimated_profile
 from framework.profiling.flops import Flops
 from framework.profiling.layer_profiler import LayerProfiler
 from tests.support.jobs import tiny_model
@@ -84,11 +84,12 @@ def test_auto_weighs_rounds_against_the_disk_s_rate(tmp_path):
 
 def test_a_disk_keeps_the_micro_batch_small_enough_for_short_rounds(tmp_path):
     def rows(*more):
-        config = compose(["model=qwen3_8b", "model.init=random", *more])
+        config = compose(["model.init=random", *more])
         return prepare(config, Target(True, 1, 24 << 30)).batching.micro_batch_size
 
-    assert (rows("lora.rank=8"), rows("lora.rank=8", f"swap.disk={tmp_path}")) == (8, 4)
-    assert rows(f"swap.disk={tmp_path}") == 8  # in full, nothing goes to the disk
+    lora = "model=qwen3_32b", "lora.rank=8"
+    assert (rows(*lora), rows(*lora, f"swap.disk={tmp_path}")) == (8, 4)
+    assert rows("model=qwen3_8b", f"swap.disk={tmp_path}") == 8  # in full, nothing goes to the disk
 
 
 @pytest.mark.slow
@@ -173,6 +174,16 @@ def test_model_flops_follow_the_usual_convention():
     chain = prepare(compose(QWEN), Target(False, 1, None)).chain
     parameters = chain.model.num_parameters()
     assert Flops.of(chain).step(2048, 2048**2) == 2048 * (6 * parameters + 6 * 36 * 2048 * 32 * 128)
+
+
+def test_frozen_weights_spare_an_estimated_backward_pass_half_of_its_matmuls():
+    def backward_over_forward(*words):
+        job = prepare(compose([*QWEN, *words]), Target(False, 1, None))
+        layers = estimated_profile(job.chain, job.batching.limits, Hardware()).layers
+        return [layer.keeping.backward / layer.keeping.forward for layer in (layers[1], layers[-1])]
+
+    assert min(backward_over_forward()) > 2
+    assert backward_over_forward("lora.rank=16") == pytest.approx([1.2, 1.1], abs=0.05)
 
 
 def test_remedies_that_are_in_use_are_not_offered():
