@@ -69,7 +69,8 @@ def test_other_kinds_of_block(device, kind, warnings_logged):
     torch.compiler.reset()
     with one_block_at_each_level():
         assert_matches(job, train(World(device), job), train_plainly(job), figures=1e-4, update=5e-3)
-    assert warnings_logged() == []
+    lacks_fp32_kernel = device.type == "cuda" and kind in ("delta_net", "packed")
+    assert ["bf16 and an Ampere GPU" in warning for warning in warnings_logged()] == [True] * lacks_fp32_kernel
 
 
 @pytest.mark.slow
