@@ -16,9 +16,10 @@ from workload import Workload
 CASES = {
     "32b_bf16": ("qwen3_32b", 8, ""),
     "32b_nf4": ("qwen3_32b", 8, "model.quantize=nf4"),
+    "32b_nf4_30gib": ("qwen3_32b", 8, "model.quantize=nf4 swap.host_memory=30GiB"),
     "120b_mxfp4": ("gpt_oss_120b", 32, "model.quantize=mxfp4"),
     "235b_disk": ("qwen3_235b_a22b", 32, "model.quantize=mxfp4 swap.disk={folder}"),
-    # The saved inputs of this batch leave a third of the weights no room. Without the disk, it runs in rounds.
+    # The saved inputs of this batch leave over a third of the weights no room. Without the disk, it runs in rounds.
     "32b_memory": ("qwen3_32b", 64, "train.micro_batch_size=2"),
     "32b_disk": ("qwen3_32b", 64, "train.micro_batch_size=2 swap.disk={folder}"),
 }

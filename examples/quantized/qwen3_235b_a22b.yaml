@@ -1,4 +1,4 @@
-# Qwen3-235B-A22B with LoRA, in four bits. With 128 GiB of RAM, up to 55 GiB stream from ./spill; add data.train.
+# Qwen3-235B-A22B with LoRA, in four bits. With 128 GiB of RAM, 14 to 55 GiB stream from ./spill; add data.train.
 defaults:
   - override model: qwen3_235b_a22b
 model:
