@@ -29,6 +29,7 @@ from tests.support.launching import (
     stored,
     write_rows,
 )
+from tests.support.sweeps import slowly
 
 RUN = Path("run")
 SMALLEST = ["train.precision=bf16", "optimizer.moments=8bit", "optimizer.weights=stochastic"]
@@ -45,7 +46,7 @@ def assert_same_run(one, other):
 
 
 @pytest.mark.parametrize(
-    "more", [["train.precision=bf16", "swap=auto"], SMALLEST, ["lora.rank=2", "lora.dropout=0.1"]], ids=str
+    "more", [*slowly(["train.precision=bf16", "swap=auto"]), SMALLEST, ["lora.rank=2", "lora.dropout=0.1"]], ids=str
 )
 def test_stopping_after_every_step_changes_no_bit(words, device, more):
     """Both within an epoch and at its end."""

@@ -58,6 +58,7 @@ def beside_a_disk(folder, rows, host="12GiB", policy="prefetch", rate=0.3):
     return text, int(re.search(r"([\d,]+) tokens/s", text)[1].replace(",", ""))
 
 
+@pytest.mark.slow
 def test_a_larger_batch_is_advised_only_while_its_inputs_fit(tmp_path):
     (text, speed), (_, larger) = (beside_a_disk(tmp_path, rows, "7GiB") for rows in (2, 4))
     assert "the disk. To go faster: a larger train.batch_size" in text and larger > 1.5 * speed
@@ -67,6 +68,7 @@ def test_a_larger_batch_is_advised_only_while_its_inputs_fit(tmp_path):
     assert "or spare the disk: 2 rounds" in in_rounds
 
 
+@pytest.mark.slow
 def test_a_larger_batch_is_not_advised_where_its_inputs_push_weights_to_the_disk(tmp_path):
     (_, smaller), (text, speed), (_, larger) = (beside_a_disk(tmp_path, rows) for rows in (8, 12, 16))
     assert smaller > speed > larger
@@ -82,6 +84,7 @@ def test_auto_weighs_rounds_against_the_disk_s_rate(tmp_path):
     assert "rounds of" not in fixed + fast and "stream from the disk" in fast
 
 
+@pytest.mark.slow
 def test_a_disk_keeps_the_micro_batch_small_enough_for_short_rounds(tmp_path):
     def rows(*more):
         config = compose(["model.init=random", *more])

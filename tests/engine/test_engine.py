@@ -13,14 +13,14 @@ from framework.model.batch import MicroBatch
 from framework.plan.program import Kind
 from tests.support.faults import offloading
 from tests.support.jobs import Job, assert_matches, finish, masters, merged, same_bits, train, train_plainly
+from tests.support.sweeps import sweep
 
 CPU = torch.device("cpu")
 POLICIES = ["resident", "on_demand", "prefetch", "direct", "auto"]
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(("ranks", "policy"), sweep([1, 2, 3], POLICIES))
 def test_matches_plain_pytorch(on_ranks, device, ranks, policy, tied):
     """Micro-batches differ in length, the last step is short and ends in a smaller one, and every step is clipped."""
     job = Job(policy=policy, tied=tied)

@@ -33,6 +33,7 @@ from tests.support.jobs import (
     train_plainly,
 )
 from tests.support.launching import write_rows
+from tests.support.sweeps import sweep
 
 
 def check(on_ranks, ranks, device, job, **tolerances):
@@ -40,16 +41,17 @@ def check(on_ranks, ranks, device, job, **tolerances):
 
 
 @pytest.mark.parametrize(
-    ("tied", "micro_batch_size", "policy"), [(False, 1, "auto"), (True, 2, "prefetch"), (True, 6, "resident")]
+    ("schedule", "ranks", "tied", "micro_batch_size", "policy"),
+    sweep(["1f1b", "gpipe"], [2, 4, 1], [(False, 1, "auto"), (True, 2, "prefetch"), (True, 6, "resident")]),
 )
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
 def test_one_stage_on_each_rank(on_ranks, device, schedule, ranks, tied, micro_batch_size, policy):
     check(on_ranks, ranks, device, Job(schedule=schedule, tied=tied, micro_batch_size=micro_batch_size, policy=policy))
 
 
-@pytest.mark.parametrize("policy", ["auto", "prefetch", "direct", "on_demand", "resident"])
-@pytest.mark.parametrize(("ranks", "replicas"), [(2, 2), (3, 3), (4, 2)])
+@pytest.mark.parametrize(
+    ("ranks", "replicas", "policy"),
+    sweep([(2, 2), (3, 3), (4, 2)], ["auto", "prefetch", "direct", "on_demand", "resident"]),
+)
 def test_replicas(on_ranks, device, ranks, replicas, policy):
     """Three micro-batches do not divide between two, and the last step leaves all replicas but one with no rows."""
     check(on_ranks, ranks, device, Job(replicas=replicas, policy=policy, tied=policy != "direct", rows=13))
@@ -75,8 +77,11 @@ def test_a_head_that_is_spread_over_ranks(on_ranks, device, policy, tied):
     assert_matches(job, merged(outcomes), train_plainly(job))
 
 
-@pytest.mark.parametrize("schedule", ["looped", "1f1b"])
-@pytest.mark.parametrize("changes", [{}, {"early": True, "clip_norm": None}, {"frozen": "mlp"}], ids=str)
+@pytest.mark.parametrize(
+    ("schedule", "changes"),
+    sweep(["looped", "1f1b"], [{}, {"early": True, "clip_norm": None}, {"frozen": "mlp"}]),
+    ids=str,
+)
 def test_all_kinds_of_placement_on_two_by_two(on_ranks, device, schedule, changes):
     job = dataclasses.replace(SIX, replicas=2, schedule=schedule, rows=13, **changes)
     outcomes = [outcome for outcome, _ in on_ranks(4, device, train_mixed, job)]

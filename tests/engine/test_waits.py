@@ -14,6 +14,7 @@ from framework.ops.streams import Stream
 from framework.plan.program import Kind
 from tests.support.faults import Delays, MissingWait, mixing, offloading, waits_that_alone_keep_order
 from tests.support.jobs import Job, Outcome, finish, masters, merged, same_bits
+from tests.support.sweeps import slowly
 
 JOB = Job(changes={"num_hidden_layers": 4}, tied=True, rows=8, batch_size=4)
 LANES = ["caller", "compute", "upload", "download", "optimizer", "relay", "messages", "any"]
@@ -73,10 +74,6 @@ TOGETHER = [(2, "prefetch"), (2, "resident"), (3, "prefetch"), (2, "1f1b"), (2, 
 SPLIT = (2, "zero_bubble")
 
 
-def slowly(*cases):
-    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
-
-
 @pytest.mark.parametrize(("ranks", "kind"), [*ALONE, *TOGETHER[::4], *slowly(*TOGETHER[1:4], TOGETHER[5], SPLIT)])
 def test_delays_and_nan_in_free_slots_change_nothing(on_ranks, device, ranks, kind):
     outcomes = on_ranks(ranks, device, train_with_delays, job_for(ranks, kind))
@@ -121,7 +118,7 @@ def unnoticed_removals(world, job):
     )
 
 
-@pytest.mark.parametrize(("ranks", "kind"), [*ALONE[:3], *slowly(ALONE[3], (2, "prefetch"), SPLIT)])
+@pytest.mark.parametrize(("ranks", "kind"), [ALONE[0], *slowly(*ALONE[1:4], (2, "prefetch"), SPLIT)])
 def test_taking_out_any_wait_of_a_program_spoils_the_result(on_ranks, device, ranks, kind):
     tried, total, missed = on_ranks(ranks, device, unnoticed_removals, job_for(ranks, kind))[0]
     print(f"{tried} waits taken out, of {total}")

@@ -30,6 +30,7 @@ from tests.support.jobs import Job
 from tests.support.launching import assert_same_tensors, figures, run_here, run_on, saved
 from tests.support.preferences import job_words, other_model
 from tests.support.quantized import save_quantized
+from tests.support.sweeps import slowly
 
 CPU = torch.device("cpu")
 DEEP = Job("llama", {"num_hidden_layers": 9, "intermediate_size": 64}, lr=1e-2)
@@ -113,7 +114,7 @@ def test_a_published_checkpoint_from_the_disk_has_the_same_bits(on_ranks, device
     assert_same_run(tmp_path / "spilled", tmp_path / "run")
 
 
-@pytest.mark.parametrize("lane", ["disk", "upload", pytest.param("compute", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lane", ["disk", *slowly("upload", "compute")])
 def test_a_slow_lane_changes_nothing(device, tmp_path, words, lane):
     run_on(World(device), words)
     with Delays(lane, 0.001).installed() as poison:
@@ -144,13 +145,12 @@ def round_size_of(run):
     return readable(run / "checkpoints")[0][0].manifest.layout["round_size"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "more", "room"),
     [
         (1, "swap.gpu_memory=256KiB", 1000 * 1024),
-        pytest.param(
-            2, "swap.gpu_memory=320KiB schedule.owners=[0,0,1,0,1,0,1,0,1,0,1]", 620 * 1024, marks=pytest.mark.slow
-        ),
+        (2, "swap.gpu_memory=320KiB schedule.owners=[0,0,1,0,1,0,1,0,1,0,1]", 620 * 1024),
     ],
 )
 def test_auto_takes_rounds_where_they_spare_a_slow_disk(on_ranks, tmp_path, ranks, more, room):

@@ -20,6 +20,7 @@ from tests.support.jobs import Job, train_plainly
 from tests.support.launching import assert_same_tensors, figures, metrics, run_here, run_on, saved, stored
 from tests.support.lora import LOAD, assert_run_matches, with_pefts_lora
 from tests.support.quantized import FORMATS, bitsandbytes, save_quantized
+from tests.support.sweeps import sweep
 
 CPU = torch.device("cpu")
 LORA = ("lora.rank=4", "lora.alpha=6")
@@ -116,14 +117,16 @@ def layers(*chosen):
     return lambda request: request.profile.bundles_of(chosen)
 
 
-@pytest.mark.parametrize("lane", ["compute", "upload"])
 @pytest.mark.parametrize(
-    "placement",
-    [
-        {"lookahead": 0},
-        {"lookahead": 2, "resident": layers(2), "offloaded": [1]},
-        {"lookahead": 1, "resident": layers(3), "held": layers(2), "kept": [2, 3], "wave": 1, "wave_start": 2},
-    ],
+    ("lane", "placement"),
+    sweep(
+        ["compute", "upload"],
+        [
+            {"lookahead": 0},
+            {"lookahead": 2, "resident": layers(2), "offloaded": [1]},
+            {"lookahead": 1, "resident": layers(3), "held": layers(2), "kept": [2, 3], "wave": 1, "wave_start": 2},
+        ],
+    ),
 )
 def test_no_pass_sees_a_slot_that_is_stale_or_still_packed(device, tmp_path, placement, lane):
     words, plain = published(tmp_path, "nf4")

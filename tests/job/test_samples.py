@@ -20,6 +20,7 @@ from framework.ops.torch_private import graphs_compiled
 from framework.profiling import budget
 from tests.support.jobs import tiny_model
 from tests.support.launching import stored
+from tests.support.sweeps import slow
 
 CPU = World(torch.device("cpu"))
 PROMPTS = ["Hi", "What is the capital of France?", "é"]
@@ -93,10 +94,6 @@ def assert_as_transformers(answers, folder, device="cpu", form="u:{};a:"):
     expected = greedy(folder, map(form.format, PROMPTS), device)
     assert [(answer.text, answer.stopped) for answer in answers] == expected
     assert len({answer.text for answer in answers}) == len(PROMPTS)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

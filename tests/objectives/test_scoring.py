@@ -14,14 +14,11 @@ from framework.model.tensors import named_tensors
 from tests.support.launching import assert_same_tensors, figures, metrics, run_here, run_on, stored
 from tests.support.quantized import save_quantized
 from tests.support.scoring import ScoringJob
+from tests.support.sweeps import slow
 
 OBJECTIVES = ("reward", "classify")
 LAYOUTS = {"one rank": (1, 1), "a pipeline": (2, 1), "replicas": (2, 2)}
 QUICK = {("reward", False, "one rank"), ("classify", True, "one rank")}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -69,13 +69,14 @@ def test_no_block_waits_for_the_host_on_a_gpu_without_a_grouped_matmul(architect
     assert gradient.isfinite().all() and gradient.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [
         Job("qwen3_5_moe_text", router_loss=0.1, rows=6, length_multiple=24),
-        pytest.param(dataclasses.replace(PACKED, architecture="bamba", length_multiple=96), marks=pytest.mark.slow),
-        pytest.param(dataclasses.replace(PACKED, architecture="gpt_oss", length_multiple=96), marks=pytest.mark.slow),
-        pytest.param(RAGGED, marks=pytest.mark.slow),
+        dataclasses.replace(PACKED, architecture="bamba", length_multiple=96),
+        dataclasses.replace(PACKED, architecture="gpt_oss", length_multiple=96),
+        RAGGED,
     ],
     ids=["router loss", "state space", "sinks", "ragged delta net"],
 )
