@@ -90,7 +90,7 @@ def test_a_disk_keeps_the_micro_batch_small_enough_for_short_rounds(tmp_path):
         config = compose(["model.init=random", *more])
         return prepare(config, Target(True, 1, 24 << 30)).batching.micro_batch_size
 
-    lora = "model=qwen3_32b", "lora.rank=8"
+    lora = "model=qwen3_32b", "lora.rank=8", "train.batch_size=8"
     assert (rows(*lora), rows(*lora, f"swap.disk={tmp_path}")) == (8, 4)
     assert rows("model=qwen3_8b", f"swap.disk={tmp_path}") == 8  # in full, nothing goes to the disk
 
