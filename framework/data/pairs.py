@@ -15,6 +15,7 @@ from framework.errors import require
 
 _EQUAL = "were dropped, since chosen and rejected are the same"
 _NO_PROMPT = "have no prompt, since chosen and rejected start differently. data.columns.prompt names one"
+_SPELLED_SIDE = "have one side of text, and one that is the JSON of a message and is read as that message"
 _LEAST_PROMPT = 5  # characters. Two replies may well share fewer, such as "The "
 _REMARKS = ("notes", "stop_tokens", "mid_turn_tokens", "losses", "unused")  # what `Encoded` tells of each side
 
@@ -22,6 +23,7 @@ _REMARKS = ("notes", "stop_tokens", "mid_turn_tokens", "losses", "unused")  # wh
 def encode_pair(example: Example, encode: SequenceEncoder) -> Encoded:
     """Tokenises both sides of a pair. It is dropped if either is empty, or if nothing tells them apart."""
     fields = {key: _turn_or_value(value) for key, value in example.fields.items()}
+    has_spelled_side = any(fields.get(side) is not example.fields.get(side) for side in SIDES)
     example = example._replace(fields=fields)
     replies = [fields.get(key) for key in example.shape.needs[-2:]]
     require(bool not in map(type, replies), "chosen and rejected must each hold a reply, and not true or false")
@@ -38,7 +40,8 @@ def encode_pair(example: Example, encode: SequenceEncoder) -> Encoded:
     if are_strings and not encode.tokenizer().chat_template:
         chosen, rejected = _with_same_prompt(chosen, rejected), _with_same_prompt(rejected, chosen)
     pair = _joined(chosen, rejected, encode.seq_len)
-    return pair._replace(notes=[*sides.notes, *pair.notes], losses=[*sides.losses, *pair.losses])
+    doubts = [_SPELLED_SIDE] if has_spelled_side and not all(map(holds_messages, replies)) else []
+    return pair._replace(notes=[*doubts, *sides.notes, *pair.notes], losses=[*sides.losses, *pair.losses])
 
 
 def _turn_or_value(value: Any) -> Any:

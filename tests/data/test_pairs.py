@@ -34,6 +34,7 @@ SHAPES = {
     "a question beside chats": {"question": "2?", **WHOLE},
     "messages": {"messages": PROMPT, "chosen": YES, "rejected": NO},
     "messages with the chosen reply": {"messages": WHOLE["chosen"], **WORDS},
+    "a prompt with the chosen reply": {"prompt": WHOLE["chosen"], **WORDS},
     "ShareGPT": {"conversations": SHAREGPT, **{side: {"from": "gpt", "value": word} for side, word in WORDS.items()}},
     "Alpaca": {"instruction": "2?", "input": "", "history": [["1?", "a"]], **WORDS},
     "a label beside the pair": {"label": 0, **WHOLE},
@@ -59,6 +60,18 @@ def test_tables_give_the_same_pair(tmp_path, shape):
             [row, [cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values()]]
         )
     assert [shown(side, CHATTY) for side in corpus_of(tmp_path / "a.csv", CHATTY, kind=PAIRS).train] == EXPECTED
+
+
+def test_a_prompt_that_ends_with_another_reply_gives_a_warning(tmp_path, warnings_logged):
+    sides(tmp_path, {"prompt": WHOLE["rejected"], **WORDS})
+    (warning,) = warnings_logged()
+    assert "have a prompt that ends with the assistant's turn" in warning
+
+
+def test_a_reply_that_spells_a_message_beside_one_that_does_not_gives_a_warning(tmp_path, warnings_logged):
+    assert sides(tmp_path, {"prompt": PROMPT, "chosen": json.dumps(YES), "rejected": "no"}) == EXPECTED
+    (warning,) = warnings_logged()
+    assert "is read as that message" in warning
 
 
 def test_a_side_is_tokenised_as_in_fine_tuning_with_its_system_message_and_tools(tmp_path):

@@ -9,6 +9,9 @@ from framework.errors import require
 
 _DIFFERENT_PROMPTS = "have sides that differ before their replies, so these do not answer the same prompt"
 _REPEATED_PROMPT = "have replies that both repeat the prompt. If they are whole texts, give data.ignore=[prompt]"
+_SECOND_TURN = (
+    "have a prompt that ends with the assistant's turn. Each reply is a further turn, and does not continue it"
+)
 _OWN_PROMPT = "have a prompt that is left out, since it differs from the one inside chosen and rejected"
 
 
@@ -25,14 +28,15 @@ def sides_of(example: Example) -> Sides:
     """Finds a pair's prompt and its two replies, wherever its shape keeps them."""
     fields = example.fields
     has_messages = [holds_messages(fields[side]) for side in SIDES]
-    if example.shape.plain == COMPLETION and not any(has_messages):
+    if example.shape.plain == COMPLETION and not any(has_messages) and _is_text(example):
         # Strings stay strings, since they are joined as they are if there is no chat template.
         return _of_strings(example)
     require(all(has_messages) or example.shape != IMPLICIT_PAIR, "one of chosen and rejected is text, and one a chat")
     prompt = _prompt(example)
     chosen, rejected = (side_of(fields, side, "assistant") for side in SIDES)
     losses: tuple[str, ...] = ()
-    if _opens_chat(chosen) or _opens_chat(rejected):
+    is_explicit = not (_opens_chat(chosen) or _opens_chat(rejected))
+    if not is_explicit:
         require(_opens_chat(chosen) and _opens_chat(rejected), "one of chosen and rejected is a chat, and one a reply")
         if _is_text(example):
             losses = () if _is_quoted(prompt[-1:], chosen) else (_OWN_PROMPT,)
@@ -43,7 +47,11 @@ def sides_of(example: Example) -> Sides:
         prompt, chosen, rejected = prompt + chosen[:shared], chosen[shared:], rejected[shared:]
     elif list(map(_comparable, prompt[-len(chosen) :])) == list(map(_comparable, chosen)):
         prompt = prompt[: -len(chosen)]  # a set that was made for fine-tuning too ends its chat with the chosen reply
-    notes = (_DIFFERENT_PROMPTS,) if _opens_chat(chosen) or _opens_chat(rejected) else ()
+    notes: tuple[str, ...] = ()
+    if _opens_chat(chosen) or _opens_chat(rejected):
+        notes = (_DIFFERENT_PROMPTS,)
+    elif prompt and is_explicit and role_of(prompt[-1]) == "assistant" == role_of(chosen[0]):
+        notes = (_SECOND_TURN,)
     start = prompt if prompt or notes else ""  # bare replies with an empty prompt are dropped, as in fine-tuning
     return Sides(_completion(example, start, chosen), _completion(example, start, rejected), notes, losses)
 
