@@ -14,6 +14,7 @@ from framework.data.chat.messages import Chat, chat_of, text_of
 from framework.data.images.expansion import NEEDS_PROCESSOR, Expander, refuse_reserved
 from framework.data.labels import class_of, verdict_of
 from framework.data.pairs import encode_pair
+from framework.data.reading.fields import Meaning, meaning_of
 from framework.data.reading.shapes import (
     COMPLETION,
     PLAIN,
@@ -26,6 +27,10 @@ from framework.data.rows import IGNORE, ImageRow, Row, images_of
 from framework.data.sequences import EMPTY, Encoded, SequenceEncoder, lacks_text
 from framework.errors import HeadraceError
 from framework.objectives.config import CLASSES, PAIRS, VERDICTS
+
+_UNLEARNED_CLASS = (
+    "have a label, which only objective=classify learns. To learn just the text, give data.ignore=[label]"
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,8 @@ class Encoder:
             return Encoded(Row(ids, ids), len(ids))
         if name := example.dropped_by:
             note = f"were dropped, since their {name!r} says not to learn them. data.ignore=[{folded(name)}] keeps them"
-            return Encoded(None, notes=[note])
+            is_verdict = meaning_of(folded(name)) is not Meaning.WEIGHT
+            return Encoded(None, notes=[note + ", as good examples. objective=kto learns to avoid them" * is_verdict])
         if (name := example.images_field) and not self.expander:
             way = f"To train as if the field were not there, give data.ignore=[{folded(name)}]."
             raise HeadraceError(f"{name!r} holds {NEEDS_PROCESSOR}. {way}")
@@ -70,7 +76,9 @@ class Encoder:
             return encode_pair(example, self._sequence)
         if shape.kind in (VERDICTS, CLASSES):
             return self._labelled(example)
-        return self._sequence(example)
+        encoded = self._sequence(example)
+        has_class = shape == TEXT and "label" in map(folded, example.unused)
+        return encoded._replace(notes=[*encoded.notes, _UNLEARNED_CLASS]) if has_class else encoded
 
     def _labelled(self, example: Example) -> Encoded:
         plain, label = example._replace(shape=example.shape.plain), example.fields.get("label")

@@ -47,9 +47,8 @@ def class_of(value: Any) -> str:
 
 def in_order(names: Collection[str]) -> tuple[str, ...]:
     """Sorts the names of classes: by value if all are numbers, and otherwise as text."""
-    with contextlib.suppress(ValueError):
-        if all(math.isfinite(float(name)) for name in names):
-            return tuple(sorted(names, key=lambda name: (float(name), name)))
+    if all(map(_is_number, names)):
+        return tuple(sorted(names, key=lambda name: (float(name), name)))
     return tuple(sorted(names))
 
 
@@ -65,10 +64,18 @@ def doubts(tally: Tally) -> Iterator[tuple[str, str]]:
         loose = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (earlier := spellings.setdefault(loose, name)) != name:
             yield f"{earlier!r} and {name!r} are read as two classes", first.where
+    if all(map(_is_number, labels)) and (scores := [name for name in labels if not float(name).is_integer()]):
+        yield f"labels such as {scores[0]} look like scores, but each value is read as a class", labels[scores[0]].where
     lone = [name for name, first in labels.items() if first.count == 1]
     if lone and tally.rows >= _USUAL_ROWS * len(labels):
         others = f", and so do {len(lone) - 1:,} more" if len(lone) > 1 else ""
         yield f"the class {lone[0]!r} has only one row{others}", labels[lone[0]].where
+
+
+def _is_number(name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return math.isfinite(float(name))
+    return False
 
 
 def _is_missing(value: Any) -> bool:

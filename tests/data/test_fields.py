@@ -65,12 +65,15 @@ def test_a_row_that_is_labelled_bad_is_dropped_and_counted(open_saved, name, yes
     assert learned(corpus) == ["good;"] and not corpus.tallies[0].unused
     (warning,) = warnings_logged()
     assert f"1 of 2 rows were dropped, since their {name!r} says not to learn them" in warning
+    assert ("objective=kto" in warning) == (name != "weight")
     assert learned(open_saved(records, ignore=[name])) == ["good;", "bad;"]
 
 
-def test_a_class_is_no_preference(open_rows):
+def test_a_class_is_no_preference(open_rows, warnings_logged):
     corpus = open_rows([{"text": "a", "label": 0}, {"text": "b", "label": False}, PAIR | {"label": "sport"}])
     assert len(corpus.train) == 3 and list(corpus.tallies[0].unused) == ["label"]
+    (warning,) = warnings_logged()
+    assert "2 of 3 rows have a label, which only objective=classify learns" in warning
     corpus = open_rows([{"text": "1?", "label": False}], columns={"prompt": "text", "completion": "label"})
     assert learned(corpus) == ["false;"]
     with pytest.raises(HeadraceError, match=r"line 2: 'label' is neither true nor false.*data\.ignore=\[label\]"):

@@ -94,11 +94,20 @@ def test_bad_labels_are_refused(tmp_path, monkeypatch, kind, labels, problem):
         read(tmp_path, labelled(*labels), kind=kind)
 
 
+def test_a_second_text_is_not_left_out_of_a_classified_row(tmp_path):
+    rows = [{"text": "a man", "text_pair": "a dog", "label": label} for label in (0, 1)]
+    with pytest.raises(HeadraceError, match=r"line 1: 'text_pair' looks like a second text"):
+        read(tmp_path, rows, CHATTY, kind=CLASSES)
+    assert len(read(tmp_path, rows, CHATTY, kind=CLASSES, ignore=["text_pair"])) == 2
+
+
 def test_doubtful_labels_give_a_warning(tmp_path, warnings_logged):
     read(tmp_path, labelled(1, 1), kind=VERDICTS)
     read(tmp_path, labelled("art", "Art"), kind=CLASSES)
     read(tmp_path, labelled(*[1, 2] * 15, "n/a"), kind=CLASSES)
-    alike, spelling, lone = warnings_logged()
+    read(tmp_path, labelled(1, 0.37), kind=CLASSES)
+    alike, spelling, lone, scores = warnings_logged()
+    assert "labels such as 0.37 look like scores" in scores
     assert "the class 'n/a' has only one row" in lone
     assert "every reply is labelled as desirable" in alike and "'art' and 'Art' are read as two classes" in spelling
 

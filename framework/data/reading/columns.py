@@ -24,6 +24,7 @@ from framework.objectives import config as kinds
 
 _CONTEXT = ("input", "context")
 _PROMPTS = ("question", "query", "problem", *_CONTEXT)  # what a pair's prompt is called, if not `prompt`
+_SECOND_TEXTS = ("text_pair", "text2", "text_b", "sentence2", "hypothesis")  # in tasks that compare two
 _VERDICTS = ("kto_tag", "kto_label")  # other names for a verdict's `label`
 
 # For each kind of rows: what they are, the objective that reads them, and an example of `data.columns`.
@@ -179,6 +180,11 @@ def _with_others(example: Example, others: dict[str, Any], names: set[str]) -> E
         is_learned = verdict(name, key, value, example.fields, taken) if has_a_say and example.fields else None
         if shape == IMPLICIT_PAIR and key in _PROMPTS:
             _check_implicit(name, value, example.fields)
+        require(
+            shape.kind != kinds.CLASSES or key not in _SECOND_TEXTS,
+            f"{name!r} looks like a second text, but a classifier reads one. Join the two in one field, or give "
+            f"data.ignore=[{key}].",
+        )
         if is_learned is False:
             dropped_by = name
         elif key in _CONTEXT and shape.plain in (ALPACA, COMPLETION) and shape != IMPLICIT_PAIR:
