@@ -98,7 +98,7 @@ def open_corpus(
             trained, evaluated = map(read, configs, sources)
             break
     tallies = [tally for _, tally in trained]
-    classes = _classes(tallies or [tally for _, tally in evaluated]) if kind == CLASSES else ()
+    classes = _classes(tallies, [tally for _, tally in evaluated]) if kind == CLASSES else ()
     train, held_out = ([_numbered(*each, classes or VERDICT_NAMES) for each in side] for side in (trained, evaluated))
     names, held_out_names = map(short_names, configs, sources)
     if config.eval_fraction and train:
@@ -154,12 +154,14 @@ def _together(tallies: list[Tally]) -> Tally:
     return whole
 
 
-def _classes(tallies: list[Tally]) -> tuple[str, ...]:
-    if not tallies:
+def _classes(trained: list[Tally], evaluated: list[Tally]) -> tuple[str, ...]:
+    """Returns the classes of the training rows, or else those of the held-out ones, of which one may be enough."""
+    if not (trained or evaluated):
         return ()
-    whole = _together(tallies)
+    whole = _together(trained or evaluated)
     classes = in_order(whole.labels)
-    require(len(classes) > 1, f"Every row of {whole.name} has the class {classes[0]!r}, but there must be two or more")
+    if trained and len(classes) == 1:
+        raise HeadraceError(f"Every row of {whole.name} has the class {classes[0]!r}, but there must be two or more")
     require(len(classes) <= MAX_CLASSES, f"The sources have {len(classes):,} classes, but there may be {MAX_CLASSES:,}")
     return classes
 

@@ -27,7 +27,7 @@ from framework.job.other_models.frozen import FrozenModel
 from framework.job.precision import choose_precision
 from framework.job.sizing import Target, batching_as_before, choose_batching, settings_of, tile_if_needed
 from framework.model.batch import COMPILED_LENGTH_MULTIPLE
-from framework.model.hf.classifier import REWARD_LABELS, labels_of
+from framework.model.hf.classifier import REWARD_LABELS, labels_of, names_classifier
 from framework.model.hf.heads import refuse_other_head
 from framework.model.hf.origin import Origin
 from framework.model.hf.padding import set_pad_token
@@ -249,13 +249,22 @@ def _open_base(config: Config, began: Mapping[str, Any] | None, resumed: bool) -
 
 def _classifier_for(base: BaseModel, corpus: Corpus) -> tuple[BaseModel, Corpus]:
     """Builds the classifier for the data's classes. Returns it, and the corpus with its classes in the head's order."""
-    base = base.with_labels(corpus.classes if base.config.objective.rows == CLASSES else REWARD_LABELS)
+    base = base.with_labels(_classes_for(base, corpus) if base.config.objective.rows == CLASSES else REWARD_LABELS)
     names = labels_of(base.model.config)
-    if set(corpus.classes) == set(names):
+    if corpus.classes and set(corpus.classes) <= set(names):
         numbers = [names.index(name) for name in corpus.classes]
         train, held_out = (rows.relabelled(numbers) for rows in (corpus.train, corpus.held_out))
         corpus = replace(corpus, train=train, held_out=held_out, classes=tuple(names))
     return base, replace(corpus, stop_tokens=())  # it gives no tokens
+
+
+def _classes_for(base: BaseModel, corpus: Corpus) -> Sequence[str]:
+    """Returns the data's classes. Rows that are only evaluated need not have all those of a trained head."""
+    config, own = base.model.config, labels_of(base.model.config)
+    if not len(corpus.train) and names_classifier(config.architectures) and {*corpus.classes} < {*own}:
+        return own
+    require(len(corpus.classes) != 1, "All rows of data.eval have one class, but a new head needs two or more")
+    return corpus.classes
 
 
 def _last_tokens(corpus: Corpus) -> set[int]:

@@ -10,6 +10,7 @@ import torch
 
 from framework.cli import evaluate
 from framework.distributed.world import World
+from framework.errors import HeadraceError
 from tests.support.adapters import ADD_TOKENS, Variant, word_tokenizer
 from tests.support.jobs import Job, ragged_rows, tiny_model
 from tests.support.launching import metrics, run_here, run_on, saved, write_rows
@@ -86,6 +87,24 @@ def test_added_tokens_and_adapters_on_a_mix(tmp_path, case):
 @pytest.mark.parametrize(("objective", "lora"), [("reward", True), ("classify", True), ("classify", False)])
 def test_score_heads(tmp_path, objective, lora):
     assert_repeated(run_here(ScoringJob(objective, lora).saved(tmp_path)))
+
+
+def test_a_classifier_takes_rows_that_lack_some_of_its_classes(tmp_path):
+    job = ScoringJob("classify")
+    run = run_here(job.saved(tmp_path))
+    (tmp_path / "good.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in job.rows() if row["label"] == "good")
+    )
+    words = f"data.eval={tmp_path}/good.jsonl", "objective=classify", "train.precision=fp32"
+    alone, with_its_run = (evaluated(World(CPU), subject, *words) for subject in (run / "model", run))
+    assert alone["eval_loss"] == pytest.approx(with_its_run["eval_loss"], rel=1e-4)
+    with pytest.raises(HeadraceError, match="a new head needs two or more"):
+        evaluated(World(CPU), tmp_path / "base", *words)
+
+
+def test_a_model_that_is_its_own_reference_gives_a_warning(tmp_path, warnings_logged):
+    assert evaluated(World(CPU), *job_words(tmp_path, "dpo", {}))["eval_margin"] == pytest.approx(0, abs=1e-6)
+    assert any("The model is its own reference" in warning for warning in warnings_logged())
 
 
 @slow

@@ -7,7 +7,7 @@ from pathlib import Path
 from framework.console import waiting_for
 from framework.distributed.world import World
 from framework.engine.forward.forward_only import forward_only
-from framework.errors import require
+from framework.errors import require, warn_once
 from framework.job.agreement import require_same_job
 from framework.job.config import Config
 from framework.job.evaluation.evaluator import Evaluator
@@ -21,6 +21,11 @@ from framework.job.talking.samples import Sampler
 from framework.model.config import LoraConfig, ModelConfig
 from framework.report.metrics import Evaluation
 
+_OWN_REFERENCE = (
+    "The model is its own reference, so every reward is 0. To compare it with the model that it was trained from, give "
+    "objective.reference, or evaluate the run's folder."
+)
+
 
 def evaluate(config: Config, world: World, step: int = 0, began: Config | None = None) -> Evaluation:
     """Evaluates the config's model as it would be before step 1. It writes no run folder, and has no optimizer state.
@@ -30,8 +35,11 @@ def evaluate(config: Config, world: World, step: int = 0, began: Config | None =
     target = Target.of(world, config)
     with waiting_for("Checking the model's files and the data"), world.together():
         job = prepare(config, target)
-        if job.objective.needs_reference and not job.other_model and began and began != config:
-            job = _with_first_reference(job, prepare(began, target))
+        if job.objective.needs_reference and not job.other_model:
+            if began and began != config:
+                job = _with_first_reference(job, prepare(began, target))
+            else:
+                warn_once(_OWN_REFERENCE)
         weights, sampler = job.origin.weights(), Sampler(job)
     require_same_job(world, job, identity_of(job))
     _, passes = passes_for(job, world, rows_in_run=0)
