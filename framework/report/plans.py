@@ -77,7 +77,7 @@ def _memory(planned: Planned, rank: int, device: str) -> Iterator[str]:
     yield _line(device, ", ".join(f"{format_size(size)} {name}" for name, size in parts.items() if size))
     if room.spill_above is not None:
         on_disk = planned.disk_bytes(rank)
-        use = f"{format_size(on_disk)} of frozen weights" if on_disk else "not needed"
+        use = f"{format_size(on_disk)} of frozen weights" if on_disk else "not needed for the model that trains"
         yield _line("disk", f"{use}; it reads {room.rates.disk / 1e9:.2g} GB/s" if room.rates else use)
 
 

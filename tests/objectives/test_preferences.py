@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 from framework.distributed.world import World
 from framework.engine.engine import Engine
@@ -13,6 +14,7 @@ from framework.errors import HeadraceError
 from framework.job.compose import compose, to_yaml
 from framework.objectives.mismatch import partner_of
 from framework.objectives.sequences import LogProbs
+from tests.support.jobs import tiny_config
 from tests.support.launching import ROOT, assert_same_tensors, figures, metrics, run_here, run_on
 from tests.support.preferences import job_words, other_model, train_plainly
 
@@ -178,6 +180,12 @@ def test_a_quantized_teacher_teaches_nearly_the_same(tmp_path):
 def test_a_teacher_with_another_vocabulary_is_refused(tmp_path):
     with pytest.raises(HeadraceError, match="has 140 tokens, but the model has 131"):
         run_here(job_words(tmp_path, "distill", {}, with_other(tmp_path, "teacher", vocab_size=140)))
+
+
+def test_the_refusal_of_a_teacher_s_checkpoint_names_its_key(tmp_path):
+    transformers.AutoModelForSequenceClassification.from_config(tiny_config()).save_pretrained(tmp_path / "judge")
+    with pytest.raises(HeadraceError, match=r"objective\.teacher=.*judge must be a whole language model.*a classifier"):
+        run_here(job_words(tmp_path, "distill", {"teacher": tmp_path / "judge"}))
 
 
 def test_an_objective_of_ones_own_trains_and_its_recipe_comes_back(tmp_path):

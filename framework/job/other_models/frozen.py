@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from framework.data.batching.steps import Batching
-from framework.errors import require
+from framework.errors import HeadraceError, require
 from framework.job.config import Config
 from framework.model.config import ModelConfig
 from framework.model.hf.heads import refuse_other_head
@@ -35,12 +35,17 @@ class FrozenModel:
         model = ModelConfig(path, trust_remote_code=own.trust_remote_code, kernels=own.kernels, quantize=quantize)
         if path == own.path:
             model = replace(model, revision=own.revision, config=own.config)
-        base = open_model(model, DTYPES[config.train.precision or ""]).requires_grad_(False)
-        refuse_adapter(path, model.revision)
-        refuse_other_head(base)
-        origin = Origin(model, base, None, config.train.seed, student.device)
-        chain = (chain_with_kernels if own.kernels else TokenChain)(base, student.device, student.compiled)
-        require_causal(chain)
+        try:
+            base = open_model(model, DTYPES[config.train.precision or ""]).requires_grad_(False)
+            refuse_adapter(path, model.revision)
+            refuse_other_head(base)
+            origin = Origin(model, base, None, config.train.seed, student.device)
+            chain = (chain_with_kernels if own.kernels else TokenChain)(base, student.device, student.compiled)
+            require_causal(chain)
+        except HeadraceError as error:
+            raise HeadraceError(
+                f"{named} must be a whole language model that model.path would take. As that, it is refused: {error}"
+            ) from error
         chain.pack(origin.encodings)
         _require_same_vocabulary(
             named, chain, student, pretrained_tokenizer(path, own.trust_remote_code, model.revision), tokenizer

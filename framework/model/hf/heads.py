@@ -62,7 +62,8 @@ def other_head(model: Any, sign: str) -> str:
         )
     refusal = (
         f"The checkpoint {sign}, so it is a classifier, a reward model or the like. Training it on next tokens would "
-        "lose that head. Give model.path the language model that it was made from."
+        "lose that head. Give objective=classify or objective=reward, or else give model.path the language model that "
+        "it was made from."
     )
     # Only with tied embeddings does such a checkpoint have an output layer to train.
     if not getattr(model.config, "tie_word_embeddings", False):
