@@ -35,8 +35,7 @@ def sides_of(example: Example) -> Sides:
     prompt = _prompt(example)
     chosen, rejected = (side_of(fields, side, "assistant") for side in SIDES)
     losses: tuple[str, ...] = ()
-    is_explicit = not (_opens_chat(chosen) or _opens_chat(rejected))
-    if not is_explicit:
+    if _opens_chat(chosen) or _opens_chat(rejected):
         require(_opens_chat(chosen) and _opens_chat(rejected), "one of chosen and rejected is a chat, and one a reply")
         if _is_text(example):
             losses = () if _is_quoted(prompt[-1:], chosen) else (_OWN_PROMPT,)
@@ -45,13 +44,12 @@ def sides_of(example: Example) -> Sides:
             prompt = []
         shared = _shared_turns(chosen, rejected)
         prompt, chosen, rejected = prompt + chosen[:shared], chosen[shared:], rejected[shared:]
-    elif list(map(_comparable, prompt[-len(chosen) :])) == list(map(_comparable, chosen)):
-        prompt = prompt[: -len(chosen)]  # a set that was made for fine-tuning too ends its chat with the chosen reply
-    notes: tuple[str, ...] = ()
-    if _opens_chat(chosen) or _opens_chat(rejected):
-        notes = (_DIFFERENT_PROMPTS,)
-    elif prompt and is_explicit and role_of(prompt[-1]) == "assistant" == role_of(chosen[0]):
-        notes = (_SECOND_TURN,)
+        notes = (_DIFFERENT_PROMPTS,) if _opens_chat(chosen) or _opens_chat(rejected) else ()
+    else:
+        # A set that was made for fine-tuning too ends its chat with the chosen reply.
+        if list(map(_comparable, prompt[-len(chosen) :])) == list(map(_comparable, chosen)):
+            prompt = prompt[: -len(chosen)]
+        notes = (_SECOND_TURN,) if prompt and role_of(prompt[-1]) == "assistant" == role_of(chosen[0]) else ()
     start = prompt if prompt or notes else ""  # bare replies with an empty prompt are dropped, as in fine-tuning
     return Sides(_completion(example, start, chosen), _completion(example, start, rejected), notes, losses)
 

@@ -180,11 +180,11 @@ def _with_others(example: Example, others: dict[str, Any], names: set[str]) -> E
         is_learned = verdict(name, key, value, example.fields, taken) if has_a_say and example.fields else None
         if shape == IMPLICIT_PAIR and key in _PROMPTS:
             _check_implicit(name, value, example.fields)
-        require(
-            shape.kind != kinds.CLASSES or key not in _SECOND_TEXTS,
-            f"{name!r} looks like a second text, but a classifier reads one. Join the two in one field, or give "
-            f"data.ignore=[{key}].",
-        )
+        if shape.kind == kinds.CLASSES and key in _SECOND_TEXTS:
+            raise HeadraceError(
+                f"{name!r} looks like a second text, but a classifier reads one. Join the two in one field, or give "
+                f"data.ignore=[{key}]."
+            )
         if is_learned is False:
             dropped_by = name
         elif key in _CONTEXT and shape.plain in (ALPACA, COMPLETION) and shape != IMPLICIT_PAIR:
