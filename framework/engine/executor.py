@@ -3,6 +3,7 @@
 `lanes.py` decides when a handler runs, and `memory.py` which tensor a buffer stands for.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -93,6 +94,10 @@ class Executor:
     def __post_init__(self) -> None:
         self._lanes = Lanes(self.world.device, self.world.timeout)
 
+    @functools.cached_property
+    def _beside_previews(self) -> Stream:
+        return Stream.on(self.world.device)
+
     def run(
         self,
         program: Program,
@@ -146,7 +151,7 @@ class Executor:
 
     def _abandon(self, action: Action, error: BaseException) -> None:
         """Fails the parameters of an upload that will never run, so that no lane waits for them."""
-        if action.kind in (Kind.FETCH, Kind.GATHER):
+        if action.kind in (Kind.FETCH, Kind.PREVIEW, Kind.GATHER):
             for parameter in self._parameters(action.index).values():
                 ops.fail_(parameter, error)
 
@@ -162,6 +167,19 @@ class Executor:
             part, staging = action.writes
             self.optimizer.relay(action.index, run.update, part.visit, RELAYS, self.memory.slot(run.program, staging))
 
+    def _preview(self, run: Run, action: Action) -> None:
+        own = Stream.in_use(self.world.device)
+        activity.drain(own)  # for the same reason as a relay
+        shard = self._upload(run, action)
+        if run.update:
+            slots = [self.memory.slot(run.program, buffer) for buffer in action.writes if buffer.role is Role.STAGING]
+            # A piece's kernel waits for a gap between the model's. Meanwhile the other stream keeps the link busy.
+            other = self._beside_previews
+            other.wait(own.record())
+            self.optimizer.preview(action.index, run.update, shard, list(zip((own, other), slots, strict=True)))
+            own.wait(other.record())
+        self._record(run, action)
+
     def _early_update(self, run: Run, action: Action) -> None:
         names = [name for name in self.chain.bundles[action.index].layout.names if name in run.sums.names]
         if names and action.index not in run.not_finite and self.memory.squares[action.index].isfinite():
@@ -172,13 +190,17 @@ class Executor:
         self.shards.spilled.stage(action.index, self.memory.staging(action.writes[0]))
 
     def _fetch(self, run: Run, action: Action) -> None:
+        self._upload(run, action)
+        self._record(run, action)
+
+    def _upload(self, run: Run, action: Action) -> Tensor:
+        """Copies this rank's shard of the weights into their slot, and returns that copy."""
         shard = self.shards.part(action.index, self._tensor(run, action.writes[0]))
         if action.reads[0].role is Role.STAGED_WEIGHTS:
             source = self.memory.staging(action.reads[0])[: shard.nbytes].view(shard.dtype)
         else:
             source = self._tensor(run, action.reads[0])
-        shard.copy_(source, non_blocking=True)
-        self._record(run, action)
+        return shard.copy_(source, non_blocking=True)
 
     def _gather(self, run: Run, action: Action) -> None:
         assert isinstance(action.lane, Channel)
@@ -301,6 +323,7 @@ class Executor:
     _HANDLERS: ClassVar[Mapping[Kind, Callable[["Executor", Run, Action], None]]] = {
         Kind.UPDATE: _update,
         Kind.RELAY: _relay,
+        Kind.PREVIEW: _preview,
         Kind.EARLY_UPDATE: _early_update,
         Kind.READ: _read_from_disk,
         Kind.FETCH: _fetch,

@@ -103,8 +103,9 @@ class Lanes:
             for lane in program.lanes
             if lane != COMPUTE
         }
-        for thread in threads.values():
-            thread.start()
+        # The optimizer's comes last, since its updates take every core from the threads that are still to start.
+        for lane in sorted(threads, key=lambda lane: lane == OPTIMIZER):
+            threads[lane].start()
         try:
             serve(COMPUTE)
             with activity.waiting(For.LANE, "its lanes to end"):

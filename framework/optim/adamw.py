@@ -19,14 +19,15 @@ updated weights, so nothing is stale. But between steps the store is one update 
 `flush` first.
 
 A placement may move a bundle's update. A resident one is updated on the device, a relayed one passes through it
-(`relay`), and an early one is updated under the backward pass, with no clipping (`apply_now`).
+(`relay`), a previewed one has its uploaded weights updated ahead of the store (`preview`), and an early one is updated
+under the backward pass, with no clipping (`apply_now`).
 """
 
 import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ from torch import Tensor
 
 from framework import ops
 from framework.ops.arithmetic import Coefficients
+from framework.ops.streams import Stream
 from framework.optim.config import OptimizerConfig
 from framework.plan.profile import ALIGNMENT
 from framework.sizes import round_up
@@ -122,16 +124,40 @@ class AdamW:
         staged = state.staged_in(staging)
         for span, coefficients, noise in self._runs(bundle, update):
             for piece in _pieces(span, parts, staged.weights.numel())[part::parts]:
-                front = slice(0, piece.stop - piece.start)
-                home, there = state.operands(piece), staged.operands(front)
-                scales = staged.scales_of(front)
-                both = zip((state.scales_of(piece), *home), (scales, *there), strict=True)
-                pairs = [(stored, copy) for stored, copy in both if stored is not None and copy is not None]
-                for stored, copy in pairs:
-                    copy.copy_(stored, non_blocking=True)
-                ops.adamw_(*there, coefficients, self._threads, scales=scales, noise=noise + piece.start)
+                pairs = self._update_copy(state, piece, staged, coefficients, noise)
                 for stored, copy in pairs[:-1]:  # all but the gradient
                     stored.copy_(copy, non_blocking=True)
+
+    def preview(self, bundle: int, update: Update, weights: Tensor, stagings: Sequence[tuple[Stream, Tensor]]) -> None:
+        """Updates `weights`, a copy on the device, to what `apply` will make of the store's, which stay as they are.
+
+        Pieces of the state go in turn through each staging memory, on its stream.
+        """
+        state = self._states[bundle]
+        stages = [(stream, state.staged_in(memory)) for stream, memory in stagings]
+        limit, turns = min(staged.weights.numel() for _, staged in stages), itertools.cycle(stages)
+        for span, coefficients, noise in self._runs(bundle, update):
+            for piece, (stream, staged) in zip(_pieces(span, 1, limit), turns, strict=False):
+                with stream.current():
+                    self._update_copy(state, piece, staged, coefficients, noise, weights[piece])
+
+    def _update_copy(
+        self, state: State, piece: slice, staged: State, k: Coefficients, noise: int, weights: Tensor | None = None
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Copies a piece of the state to the front of `staged`, and updates it there. Returns each buffer and its copy.
+
+        With `weights`, the piece's are on the device already.
+        """
+        front = slice(0, piece.stop - piece.start)
+        there = (staged if weights is None else replace(staged, weights=weights)).operands(front)
+        scales = staged.scales_of(front)
+        both = zip((state.scales_of(piece), *state.operands(piece)), (scales, *there), strict=True)
+        pairs = [(stored, copy) for stored, copy in both if stored is not None and copy is not None]
+        for stored, copy in pairs:
+            if weights is None or copy is not there[0]:
+                copy.copy_(stored, non_blocking=True)
+        ops.adamw_(*there, k, self._threads, scales=scales, noise=noise + piece.start)
+        return pairs
 
     def _counted(self, lr: float, clip: float, names: Collection[str]) -> Update:
         """Advances the Adam counts of these parameters, and returns their update."""

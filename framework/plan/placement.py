@@ -31,6 +31,7 @@ class Placement:
     on_disk: frozenset[int] = frozenset()  # frozen bundles that stream from the disk. The planner chooses them
     kept_matmuls: frozenset[int] = frozenset()  # kept blocks that save only `Saving.MATMULS`
     kept_narrow: frozenset[int] = frozenset()  # or only `Saving.NARROW`
+    previewed: frozenset[int] = frozenset()  # bundles whose uploaded copy is updated first, and whose state only later
 
     def saving(self, layer: int) -> Saving:
         """Returns what the layer saves for its backward pass."""

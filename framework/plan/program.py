@@ -11,6 +11,7 @@ from typing import NamedTuple
 from framework.plan.placement import Placement
 
 COMPUTE, UPLOAD, DOWNLOAD, OPTIMIZER, DISK = "compute", "upload", "download", "optimizer", "disk"
+PREVIEW = "preview"  # apart from UPLOAD, where it would queue behind fetches that wait for the CPU
 RELAYS = 3  # lanes that take turns, so that one uploads while another updates and the third downloads
 
 
@@ -61,6 +62,7 @@ class Kind(StrEnum):
 
     UPDATE = auto()  # applies the last step's pending update to a bundle
     RELAY = auto()  # does that for a part of one, on the device
+    PREVIEW = auto()  # a FETCH that applies it to the copy in the slot, while the store's UPDATE comes later
     EARLY_UPDATE = auto()  # applies this step's gradient at once
     READ = auto()  # copies frozen weights from the disk to pinned host memory
     FETCH = auto()  # copies weights into a slot, and points the parameters there with record_tensor

@@ -114,9 +114,10 @@ def _updates(profile: Profile, layers: list[int], placement: Placement, device: 
     groups = {
         f"{what} update on the {device}": placement.resident,
         f"{what} update on the {device}, with state streamed from host memory": placement.relayed,
+        f"{what} update on the {device} for the forward pass, and on the CPU after it": placement.previewed,
         f"{what} update on the CPU, during the backward pass": placement.early,
-        f"{what} update on the CPU": trained - placement.resident - placement.relayed - placement.early,
     }
+    groups[f"{what} update on the CPU"] = frozenset(trained).difference(*groups.values())
     # Only trained bundles count here. Under LoRA, a block's largest bundle is its frozen base.
     return _by_layer(profile, layers, groups, among=trained)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from framework.checkpoint.disk import free_name
 from framework.errors import warn_once
-from framework.plan.program import COMPUTE, DISK, DOWNLOAD, OPTIMIZER, UPLOAD, Action, Kind
+from framework.plan.program import COMPUTE, DISK, DOWNLOAD, OPTIMIZER, PREVIEW, UPLOAD, Action, Kind
 from framework.plan.timeline import Span, Timeline
 
 log = logging.getLogger(__name__)
@@ -25,11 +25,11 @@ _LEGEND = {
     "read": ("#8fb33a", (Kind.READ,)),
     "upload": ("#3fa564", (Kind.FETCH, Kind.RESTORE)),
     "download": ("#dba528", (Kind.OFFLOAD,)),
-    "update": ("#e0604f", (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY)),
+    "update": ("#e0604f", (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY, Kind.PREVIEW)),
     "message": ("#a58a74", (Kind.SEND, Kind.RECEIVE, Kind.GATHER, Kind.SCATTER)),
 }
 _COLOUR_OF = {kind: colour for colour, kinds in _LEGEND.values() for kind in kinds}
-_ROWS = (COMPUTE, DISK, UPLOAD, DOWNLOAD, OPTIMIZER, "relay", "messages")
+_ROWS = (COMPUTE, DISK, UPLOAD, DOWNLOAD, OPTIMIZER, PREVIEW, "relay", "messages")
 _INK = "#79818b"  # about as far from white as from black
 _WIDTH, _RIGHT_MARGIN, _ROW_HEIGHT, _BAR_HEIGHT, _LETTER_WIDTH = 880, 24, 24, 17, 8  # in pixels
 _GRAIN = 0.3  # the narrowest bar or gap

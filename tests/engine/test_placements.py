@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -31,10 +32,7 @@ def test_all_kinds_mixed_in_one_model(on_ranks, device, job, ranks, waves):
     outcomes, placements = zip(*on_ranks(ranks, device, train_mixed, job, waves), strict=True)
     unused = {kind for kind in placements[0] if not any(placement[kind] for placement in placements)}
     unused -= {"kept_matmuls", "kept_narrow"}  # which only compiled blocks tell apart, in test_saving.py
-    assert unused - {"wave", "wave_start"} == {
-        "relayed" if job.early else "early",
-        "on_disk",
-    }
+    assert unused - {"wave", "wave_start", "on_disk"} == ({"relayed", "previewed"} if job.early else {"early"})
     assert_matches(job, merged(outcomes), train_plainly(job))
 
 
@@ -63,16 +61,39 @@ def test_kept_blocks_run_forward_once_and_draw_the_same_dropout(device):
         assert [calls.count(block.mlp) for block in engine.chain.blocks] == [18, 9, 18]
 
 
-def test_relayed_updates_in_small_pieces_equal_resident_ones_bit_for_bit(device, monkeypatch):
+def trainable(request):
+    return [bundle for bundle in request.bundles if request.profile.bundles[bundle].trainable]
+
+
+@pytest.mark.parametrize("kind", ["relayed", "previewed"])
+def test_updates_in_small_pieces_equal_resident_ones_bit_for_bit(device, monkeypatch, kind):
     monkeypatch.setattr(slots, "_PIECE", 320)
     job = Job(dtype=torch.bfloat16, policy="resident", frozen="up_proj")
     resident = train(World(device), job)
-
-    def trainable(request):
-        return [bundle for bundle in request.bundles if request.profile.bundles[bundle].trainable]
-
-    with placing(relayed=trainable, lookahead=2):
+    with placing(**{kind: trainable}, offloaded=lambda request: request.blocks, lookahead=2):
         assert same_bits(resident, train(World(device), job))
+
+
+PREVIEWED = {
+    "small state": (1, Job(dtype=torch.bfloat16, state={"moments": "8bit", "weights": "stochastic"})),
+    "fp16": (1, Job(dtype=torch.float16)),
+    "replicas": (2, Job(dtype=torch.bfloat16, tied=True, replicas=2)),
+    "tied across ranks": (2, Job(dtype=torch.bfloat16, tied=True, owners=[0, 1, 0, 1, 1])),
+}
+
+
+def train_with_and_without_previews(world, job):
+    with mock.patch.object(slots, "_PIECE", 320), placing(previewed=trainable, lookahead=1):
+        previewed = train(world, job)
+    with placing(lookahead=1):
+        return previewed, train(world, job)
+
+
+@pytest.mark.parametrize("name", PREVIEWED)
+def test_previews_change_no_bit(on_ranks, device, name):
+    ranks, job = PREVIEWED[name]
+    previewed, plain = zip(*on_ranks(ranks, device, train_with_and_without_previews, job), strict=True)
+    assert same_bits(merged(previewed), merged(plain))
 
 
 def test_summing_several_parts_at_once_changes_no_bit(device):

@@ -101,8 +101,20 @@ def test_blocks_with_more_gradient_than_activations_are_not_kept_in_waves():
 
 
 def test_the_slower_the_cpu_the_more_updates_cross_the_link():
-    counts = [len(placed(120_000, host_update=cpu, upload=5e3).training.placement.relayed) for cpu in (1e6, 2e3, 1e1)]
+    placements = [placed(120_000, host_update=cpu, upload=5e3).training.placement for cpu in (1e6, 2e3, 1e1)]
+    counts = [len(placement.relayed | placement.previewed) for placement in placements]
     assert 0 == counts[0] < counts[1] < counts[2]
+
+
+def test_previews_serve_a_cpu_that_keeps_up_with_the_step_and_relays_one_that_does_not():
+    busy, overwhelmed = (placed(120_000, host_update=cpu, upload=5e3, download=5e3).training for cpu in (4e3, 1e2))
+    assert busy.placement.previewed and not busy.placement.relayed
+    assert overwhelmed.placement.relayed and not overwhelmed.placement.previewed
+    rates = [replace(RATES, host_update=4e3, upload=5e3, download=5e3)]
+    seconds = simulate([busy], PLANNER.profile, rates)[0].seconds
+    for relayed in (frozenset(), busy.placement.previewed):
+        (without,) = PLANNER.plans([replace(busy.placement, previewed=frozenset(), relayed=relayed)])
+        assert seconds < 0.95 * simulate([without.training], PLANNER.profile, rates)[0].seconds
 
 
 def test_a_host_budget_comes_before_speed():

@@ -50,8 +50,11 @@ def any_placement(random):
     def policy(request):
         staying, kept = some(request.bundles), some(request.blocks)
         others = [bundle for bundle in request.bundles if bundle not in staying]
+        previewed = some(others)
+        others = [bundle for bundle in others if bundle not in previewed]
         yield Placement(
             resident=staying,
+            previewed=previewed,
             direct=some(bundle for bundle in others if request.profile.bundles[bundle].readable_in_place),
             held=some(request.bundles) | set(request.profile.bundles_of(kept)),
             relayed=some(others),
@@ -74,6 +77,8 @@ def assert_sound(planner, random):
     assert passes == dict.fromkeys(everything, owners.replicas)
     finished = Counter(action.index for action in actions if action.kind is Kind.FINISH)
     assert finished == {index: bundle.shards for index, bundle in enumerate(planner.profile.bundles)}
+    whole = [a for a in actions if a.kind in (Kind.UPDATE, Kind.EARLY_UPDATE) or a.lane == "relay 0"]
+    assert Counter(action.index for action in whole) == finished
 
 
 @given(planners())
@@ -149,3 +154,13 @@ def test_a_program_that_is_broken_on_purpose_is_caught(name, drawn):
     programs[victim.rank] = replace(victim, actions=tuple(changes.get(n, a) for n, a in enumerate(victim.actions)))
     with pytest.raises(ProgramError):
         check(programs, planner.profile)
+
+
+@pytest.mark.parametrize(("to_start", "cause"), [(True, "a second time"), (False, "before the store's update")])
+def test_a_previewed_update_at_the_wrong_time_is_caught(to_start, cause):
+    planner = planner_of(profile_of(4), micro_batches=2)
+    program = planner.plans([Placement(previewed=frozenset({1}), lookahead=1)])[0].training
+    (update,) = (action for action in program.actions if action.kind is Kind.UPDATE and action.index == 1)
+    others = [action for action in program.actions if action is not update]
+    with pytest.raises(ProgramError, match=cause):
+        check([replace(program, actions=(update, *others) if to_start else (*others, update))], planner.profile)

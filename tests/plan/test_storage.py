@@ -42,11 +42,11 @@ def test_any_placement_is_sound_with_packed_weights_and_a_disk(drawn, packed):
     planner, random = drawn
     planner = replace(planner, profile=with_frozen_bases(planner.profile, packed))
 
+    trained = {index for index, bundle in enumerate(planner.profile.bundles) if bundle.trainable}
+
     def policy(request):
         for placement in any_placement(random)(request):
-            yield replace(
-                placement, relayed=frozenset(b for b in placement.relayed if request.profile.bundles[b].trainable)
-            )
+            yield replace(placement, relayed=placement.relayed & trained, previewed=placement.previewed & trained)
 
     for plan in plans_of(planner, policy, Room(spill_above=random.choice([0, 50_000, 100_000]))):  # which checks them
         for program in (plan.training, plan.evaluation):

@@ -65,7 +65,8 @@ def mixing(wave=None, wave_start=0):
     return placing(
         resident=bundles(1, 6),
         direct=tables,
-        relayed=lambda request: [] if request.early else [*bundles(2, 5)(request), *tables(request)],
+        relayed=lambda request: [] if request.early else [*bundles(2)(request), *tables(request)],
+        previewed=lambda request: [] if request.early else bundles(4, 5)(request),
         held=bundles(4, 5),
         kept=blocks(5, 6),
         offloaded=blocks(1, 2, 4),

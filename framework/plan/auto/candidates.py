@@ -3,11 +3,22 @@
 import bisect
 import functools
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from framework.plan.placement import MOST_PARTS, Placement, Request
 from framework.plan.saving import Saving, Trade, levels_by_worth
 
 _SMALL = 0.05  # of a frozen block's size: trained state up to this is always worth having resident
+
+
+class Share(NamedTuple):
+    """The link's share of the host's updates."""
+
+    eighths: int = 0
+    previews: bool = False  # whether they are previewed, and not relayed
+
+
+NO_SHARE = Share()
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Choice:
     waves_throughout: bool = False
     wave: int = 1
     spread: bool = False  # whether resident frozen blocks lie evenly among the others, and not first
-    relayed: int = 0  # how many eighths of the host's updates the link takes
+    share: Share = NO_SHARE
 
 
 class Candidates:
@@ -88,7 +99,7 @@ class Candidates:
         """Fills the choice's spare memory with resident bundles. Returns None if it does not fit."""
         placement = self._placed(choice, self._resident_count(choice))
         if not self._request.fits(placement):
-            return self._candidate(replace(choice, relayed=0)) if choice.relayed else None  # the relays need slots
+            return self._candidate(replace(choice, share=NO_SHARE)) if choice.share.eighths else None  # it needs slots
         self._choice_of.setdefault(placement, choice)
         return placement
 
@@ -108,7 +119,6 @@ class Candidates:
         placement = Placement(
             resident=resident,
             direct=frozenset(bundle for bundle in on_host if profile.bundles[bundle].readable_in_place),
-            relayed=self._relayed(resident, choice.relayed),
             kept=kept,
             kept_matmuls=frozenset(block for block in kept if saving[block] is Saving.MATMULS),
             kept_narrow=frozenset(block for block in kept if saving[block] is Saving.NARROW),
@@ -118,7 +128,7 @@ class Candidates:
             wave=None if start is None else choice.wave,
             wave_start=start or 0,
         )
-        return self._holding(placement)
+        return self._sharing(self._holding(placement), choice.share)
 
     def _holding(self, placement: Placement) -> Placement:
         """Marks as held the weights that waves or kept activations need to stay in their slots."""
@@ -162,17 +172,19 @@ class Candidates:
         bundles = [profile.bundles[bundle] for bundle in profile.bundles_of(self._request.blocks)]
         return sum(4 * bundle.count for bundle in bundles if bundle.trainable)
 
-    def _relayed(self, resident: frozenset[int], eighths: int) -> frozenset[int]:
-        """Chooses a share of the host's updates, spread evenly so that the CPU and the link keep pace.
+    def _sharing(self, placement: Placement, share: Share) -> Placement:
+        """Gives the link its share of the host's updates, spread evenly so that it and the CPU keep pace.
 
-        Muon's are no part of it, since the planner relays them all.
+        Muon's are no part of it, since the planner relays them all. Nor can a bundle with no upload be previewed.
         """
         bundles = self._request.profile.bundles
-        relayed, owed = set(), 0.0
+        others = placement.resident | placement.direct if share.previews else placement.resident
+        taken, owed = set(), 0.0
         for bundle in () if self._request.early else self._bundles:
-            if bundle not in resident and bundles[bundle].trainable and not bundles[bundle].matrices:
-                owed += eighths / 8 * bundles[bundle].count
+            if bundle not in others and bundles[bundle].trainable and not bundles[bundle].matrices:
+                owed += share.eighths / 8 * bundles[bundle].count
                 if owed >= bundles[bundle].count / 2:
-                    relayed.add(bundle)
+                    taken.add(bundle)
                     owed -= bundles[bundle].count
-        return frozenset(relayed)
+        relayed, previewed = (set(), taken) if share.previews else (taken, set())
+        return replace(placement, relayed=frozenset(relayed), previewed=frozenset(previewed))

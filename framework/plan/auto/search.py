@@ -9,16 +9,19 @@ Frozen weights have no update, and cost only their uploads. Where those are the 
 are better spread among the streamed ones: the link then works ahead during each, and is never idle.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from framework.plan import fixed
-from framework.plan.auto.candidates import Candidates, Choice
+from framework.plan.auto.candidates import NO_SHARE, Candidates, Choice, Share
 from framework.plan.placement import Placement, Request
 
 _GAIN = 0.998  # a candidate must beat the best by this factor, so that noise does not buy complexity
 _TOLERANCE = 0.99  # offloading may start this far behind, since the room that it leaves can make up for it
+_STRIDES = 12  # into which the blocks are divided, to refine how many are kept
+_USUAL_EIGHTHS = 3  # of the updates, which previews take where the link and the CPU are both of a usual speed
 _BUSY = 0.97  # the share of a step in passes, above which the link is taken to be hidden
 
 
@@ -42,44 +45,78 @@ class _Search(Candidates):
 
     def best(self) -> Placement | None:
         """Returns the fastest placement found, or None if none fits."""
-        request = self._request
         # No fixed policy may be faster. With nothing resident, it also shows how the CPU and the link best share the
         # updates, which is much the same for every candidate.
-        plain = next(filter(request.fits, _fixed_placements(request)), None)
-        relayed = 0
-        if plain:
-            relayed = self._best_eighths(lambda eighths: self._relaying(plain, eighths), start=0)
-        best = self._best_near(relayed)
+        plain = self._plain
+        share = self._best_share(functools.partial(self._if_fits, plain), NO_SHARE) if plain else NO_SHARE
+        best = self._best_near(share)
         # Where the winner wants another share after all, so may those that it beat.
-        if best and abs((tuned := self._choice_of[best].relayed) - relayed) > 1:
+        if best and abs((tuned := self._choice_of[best].share).eighths - share.eighths) > 1:
             best = self._fastest([best, self._best_near(tuned)])
-        best = self._fastest([best and self._fewest_offloaded(best), plain and self._relaying(plain, relayed)])
+        if best and self._tries_previews:
+            best = self._refined(best)
+        best = self._fastest([best and self._fewest_offloaded(best), plain and self._if_fits(plain, share)])
         if best and self._frozen_blocks and self._is_held_up(best, _BUSY):
-            return self._fastest([best, *self._spread_out(relayed)])
+            return self._fastest([best, *self._spread_out(share)])
         return best
 
-    def _best_near(self, relayed: int) -> Placement | None:
-        """Compares candidates that have this share of relays, and then tunes the winner's."""
+    def _best_near(self, share: Share) -> Placement | None:
+        """Compares candidates in which the link has this share of the updates, and then tunes the winner's."""
         request = self._request
-        starts = [self._way_to_save_inputs(Choice(relayed=relayed))]
+        starts = [self._way_to_save_inputs(Choice(share=share))]
         # One micro-batch at a time needs room for every fp32 gradient at once, but for far fewer activations.
         if request.allows_waves and request.micro_batches > 1:
-            starts.append(Choice(waves_throughout=True, relayed=relayed))
+            starts.append(Choice(waves_throughout=True, share=share))
         # Replicas gather in the first wave and scatter in the last, and a longer wave hides more of that.
         if request.allows_waves and request.micro_batches > 2 and request.profile.bundles[0].shards > 1:
             starts.append(replace(starts[0], wave=2))
-        found = [self._candidate(Choice(relayed=relayed)), *map(self._with_kept_blocks, starts)]
-        found.append(self._candidate(replace(starts[0], relayed=0)))  # the relays' slots may be worth more as state
+        found = [self._candidate(Choice(share=share)), *map(self._with_kept_blocks, starts)]
+        found.append(
+            self._candidate(replace(starts[0], share=NO_SHARE))
+        )  # the share's slots may be worth more as state
         best = self._fastest(found)
-        return best and self._with_tuned_relays(best)
+        return best and self._with_tuned_share(best)
 
-    def _with_tuned_relays(self, placement: Placement) -> Placement:
+    def _refined(self, placement: Placement) -> Placement:
+        """Keeps a few blocks more or fewer, with previews for the updates that this displaces, while that is faster.
+
+        Either change alone is a loss, so tuning them in turn does not find it.
+        """
+        start = self._choice_of[placement]
+        blocks, levels = len(self._request.blocks), len(self._levels(start.waves_throughout, start.wave))
+        stride, best = math.ceil(blocks / _STRIDES), placement
+        for step in (1, -1):
+            for kept in range(start.kept + step * stride, blocks * levels + 1 if step > 0 else -1, step * stride):
+                eighths = self._choice_of[best].share.eighths
+                tried = (eighths, min(eighths + step, 8)) if eighths else (0, _USUAL_EIGHTHS)
+                near = [self._candidate(replace(start, kept=kept, share=Share(some, True))) for some in tried]
+                if (better := self._fastest([best, *near]) or best) is best:
+                    break
+                best = better
+        return best
+
+    @functools.cached_property
+    def _plain(self) -> Placement | None:
+        """The first fixed policy's placement that fits."""
+        return next(filter(self._request.fits, _fixed_placements(self._request)), None)
+
+    @functools.cached_property
+    def _tries_previews(self) -> bool:
+        """Whether they may gain enough. A long step hides updates, as a pipeline does, and both are slow to search."""
+        request = self._request
+        if request.early or len(request.layers) < len(request.profile.layers) or self._plain is None:
+            return False
+        return self._is_held_up(self._plain, _BUSY) and any(
+            bundle.trainable and not bundle.matrices for bundle in request.profile.bundles
+        )
+
+    def _with_tuned_share(self, placement: Placement) -> Placement:
         choice = self._choice_of[placement]
 
-        def relaying(eighths: int) -> Placement | None:
-            return self._candidate(replace(choice, relayed=eighths))
+        def sharing(share: Share) -> Placement | None:
+            return self._candidate(replace(choice, share=share))
 
-        return relaying(self._best_eighths(relaying, choice.relayed)) or placement
+        return sharing(self._best_share(sharing, choice.share)) or placement
 
     def _is_held_up(self, placement: Placement, busy: float) -> bool:
         """Whether passes take less than this share of the step."""
@@ -89,15 +126,15 @@ class _Search(Candidates):
         passes = sum(sum(layers[at].cost(placement.saving(at)).passes) for at in own)
         return request.seconds(placement) * busy > request.micro_batches * passes
 
-    def _spread_out(self, relayed: int) -> Iterator[Placement | None]:
+    def _spread_out(self, share: Share) -> Iterator[Placement | None]:
         """Yields placements that spend all spare memory on frozen blocks, spread out to keep the link busy."""
         for lookahead in (1, 2):
             # An offloaded input crosses the link once each way, but a streamed weight goes up twice.
-            choice = Choice(lookahead=lookahead, spread=True, relayed=relayed)
+            choice = Choice(lookahead=lookahead, spread=True, share=share)
             placement = self._candidate(replace(choice, offload=True))
             exceeds = placement and self._request.host_excess(placement)
             if placement and not exceeds:
-                yield self._fewest_offloaded(self._with_tuned_relays(placement))
+                yield self._fewest_offloaded(self._with_tuned_share(placement))
             # With a disk, offloaded inputs displace weights from host memory, which may cost more than they save.
             if exceeds or self._request.may_spill:
                 yield self._candidate(choice)
@@ -134,28 +171,35 @@ class _Search(Candidates):
         counts = {free + round((most - free) * share) for share in (0, 0.25, 0.5, 0.75, 1)}
         counts |= {count for count in range(0, rungs, blocks or 1) if free < count < most}  # where a level is full
         best = self._while_faster(self._candidate(replace(start, kept=kept)) for kept in sorted(counts))
-        # Even the blocks that displace no bundle may take the relays' room.
+        # Even the blocks that displace no bundle may take the room of the link's share.
         return self._fastest([self._candidate(start), best])
 
-    def _best_eighths(self, relaying: Callable[[int], Placement | None], start: int) -> int:
-        """Gives the link a larger or smaller share of the updates, for as long as that helps, and returns the share."""
+    def _best_share(self, sharing: Callable[[Share], Placement | None], start: Share) -> Share:
+        """Tunes the link's share of the updates, as relays and as previews, and returns the better."""
+        kinds = (False, True) if self._tries_previews else (False,)
+        shares = [self._best_eighths(sharing, start._replace(previews=previews)) for previews in kinds]
+        best = self._fastest(map(sharing, shares))
+        return next(share for share in shares if sharing(share) == best)
+
+    def _best_eighths(self, sharing: Callable[[Share], Placement | None], start: Share) -> Share:
+        """Makes the share larger or smaller, for as long as that helps."""
         best = start
-        for step in (1, -1) if start else (2, 1, -1):
-            for eighths in range(best + step, 9 if step > 0 else -1, step):
-                current = relaying(best)
+        for step in (1, -1) if start.eighths else (2, 1, -1):
+            for eighths in range(best.eighths + step, 9 if step > 0 else -1, step):
+                current = sharing(best)
                 if not current or (step > 0 and not self._is_held_up(current, _GAIN)):
                     break
-                other = relaying(eighths)
+                other = sharing(start._replace(eighths=eighths))
                 if other != current:  # with few bundles, several shares come to the same
                     if self._fastest([current, other]) == current:
                         break
-                    best = eighths
+                    best = start._replace(eighths=eighths)
         return best
 
-    def _relaying(self, placement: Placement, eighths: int) -> Placement | None:
-        """Returns the placement with that share of relays, or None if their slots do not fit."""
-        relaying = replace(placement, relayed=self._relayed(placement.resident, eighths))
-        return relaying if self._request.fits(relaying) else None
+    def _if_fits(self, placement: Placement, share: Share) -> Placement | None:
+        """Returns the placement with that share of updates on the link, or None if their slots do not fit."""
+        sharing = self._sharing(placement, share)
+        return sharing if self._request.fits(sharing) else None
 
     def _fewest_offloaded(self, placement: Placement) -> Placement:
         """Takes the last blocks' saved inputs back onto the device, as many as fit."""

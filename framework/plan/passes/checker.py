@@ -21,6 +21,7 @@ def check(programs: Sequence[Program], profile: Profile) -> None:
         _check_parts(program)
         _check_shards(program, profile)
         _check_forms(program, profile)
+        _check_previews(program)
         _check_order(program)
     _check_progress(programs)
 
@@ -116,6 +117,24 @@ def _check_forms(program: Program, profile: Profile) -> None:
             for buffer in action.reads:
                 if buffer.role in (Role.WEIGHTS, Role.STORED_WEIGHTS) and profile.bundles[buffer.owner].decoded_bytes:
                     raise ProgramError(f"{_name(program, index)}: reads {buffer}, which is still packed")
+
+
+def _check_previews(program: Program) -> None:
+    """Checks that a preview sees the state before its update, and that nothing else does."""
+    updated: set[int] = set()
+    behind: set[int] = set()  # the bundles whose store lacks an update that their weights on the device have had
+    for index, action in enumerate(program.actions):
+        if action.kind in (Kind.UPDATE, Kind.RELAY):
+            updated.add(action.index)
+            behind.discard(action.index)
+        elif action.kind is Kind.PREVIEW:
+            if action.index in updated:
+                raise ProgramError(f"{_name(program, index)}: applies the update a second time")
+            behind.add(action.index)
+        elif behind:
+            for buffer in action.reads + action.writes:
+                if buffer.role in (Role.STORED_WEIGHTS, Role.STORED_GRADIENT) and buffer.owner in behind:
+                    raise ProgramError(f"{_name(program, index)}: uses {buffer} before the store's update")
 
 
 def _check_order(program: Program) -> None:

@@ -8,7 +8,19 @@ from functools import cached_property
 
 from framework.plan.passes.slots import size_of
 from framework.plan.passes.usage import Usage
-from framework.plan.program import COMPUTE, DOWNLOAD, OPTIMIZER, RELAYS, UPLOAD, Action, Buffer, Channel, Kind, Role
+from framework.plan.program import (
+    COMPUTE,
+    DOWNLOAD,
+    OPTIMIZER,
+    PREVIEW,
+    RELAYS,
+    UPLOAD,
+    Action,
+    Buffer,
+    Channel,
+    Kind,
+    Role,
+)
 from framework.plan.turns import SplitTurn, WeightsTurn
 
 
@@ -22,6 +34,8 @@ class Expansion(Usage):
         """
         listed: list[list[Action]] = [[] for _ in self.turns]
         listed[0] += self._host_updates()
+        for early, preview in self._previews_ahead():
+            listed[early].append(preview)
         for bundle in self._fetched_first:
             listed[0] += self._fetch(bundle, self._uses[bundle][0])
         for turn_index in range(len(self.turns)):
@@ -63,14 +77,35 @@ class Expansion(Usage):
         """Yields the updates of bundles on the host, in order of need, so each runs just ahead of its use."""
         profiles = self.profile.bundles
         largest = self._needing_most_staging(self.placement.relayed)
+        at_other_times = self.placement.early | self.placement.previewed
         for bundle in dict.fromkeys([*self._fetched_first, *self._uses]):
             if bundle in self.placement.relayed:
                 for part, weights in enumerate(self._stored(bundle)):
                     reads = weights, Buffer(Role.STORED_GRADIENT, bundle)
                     staging = Buffer(Role.STAGING, largest, visit=part)
                     yield Action(Kind.RELAY, f"relay {part}", bundle, reads=reads, writes=(weights, staging))
-            elif self._on_host(bundle) and profiles[bundle].trainable and bundle not in self.placement.early:
+            elif self._on_host(bundle) and profiles[bundle].trainable and bundle not in at_other_times:
                 yield _update(bundle, OPTIMIZER)
+
+    def _previews_ahead(self) -> Iterator[tuple[int, Action]]:
+        """Yields each preview, with the turn in which it is listed.
+
+        One takes as long as several turns. So a few run ahead however far off their turns are, or the link would be
+        idle while the first layers, which are often resident, compute.
+        """
+        lookahead, previewed = self.placement.lookahead, self.placement.previewed
+        bundles = [bundle for bundle in dict.fromkeys([*self._fetched_first, *self._uses]) if bundle in previewed]
+        turns = [0 if bundle in self._fetched_first else self._uses[bundle][0] for bundle in bundles]
+        staging = Buffer(Role.STAGING, self._needing_most_staging(previewed))
+        for at, bundle in enumerate(bundles):
+            early = max(turns[at] - lookahead, 0)
+            if lookahead:
+                early = min(early, turns[at - lookahead - 1] + 1 if at > lookahead else 0)
+            reads = *self._stored(bundle), Buffer(Role.STORED_GRADIENT, bundle)
+            writes = [*self._weights(bundle, self._uses[bundle][0])]
+            writes += [staging._replace(visit=RELAYS + 1 + half) for half in range(2)]
+            writes += [] if self._sharded(bundle) else [Buffer(Role.BINDING, bundle)]
+            yield early, Action(Kind.PREVIEW, PREVIEW if lookahead else COMPUTE, bundle, None, reads, tuple(writes))
 
     def _resident_update(self, bundle: int, lane: str) -> Action:
         """Returns the update of a resident bundle. Muon's take turns at one slot for their temporaries."""
@@ -92,12 +127,12 @@ class Expansion(Usage):
             yield self._resident_update(bundle, self._upload_lane)
         weights = self._weights(bundle, turn_index)
         binding = Buffer(Role.BINDING, bundle)
+        if not self._previews(bundle, turn_index):
+            writes = weights if self._sharded(bundle) else (*weights, binding)
+            yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=writes)
         if self._sharded(bundle):
             channel = self._holders_channel(Kind.GATHER, bundle)
-            yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=weights)
             yield Action(Kind.GATHER, channel, bundle, reads=weights, writes=(*weights, binding))
-        else:
-            yield Action(Kind.FETCH, self._upload_lane, bundle, reads=self._stored(bundle), writes=(*weights, binding))
 
     def _restores(self, turn_index: int) -> Iterator[Action]:
         """Yields the uploads of the offloaded inputs that a backward turn needs."""

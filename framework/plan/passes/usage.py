@@ -45,6 +45,8 @@ class Usage:
         layer = profile.layers[0]
         if not self._offloads(layer) or not self._on_host(bundle) or bundle in self.placement.early:
             return []
+        if bundle in self.placement.previewed:  # the store's update has yet to read the last gradient
+            return []
         candidates = [
             other
             for other in self.profile.bundles_of([layer])
@@ -77,6 +79,10 @@ class Usage:
         return (
             not self._on_host(bundle) and self.profile.bundles[bundle].trainable and self._uses[bundle][0] == turn_index
         )
+
+    def _previews(self, bundle: int, turn_index: int) -> bool:
+        """Whether the bundle's upload for this turn is its preview."""
+        return bundle in self.placement.previewed and self._uses[bundle][0] == turn_index
 
     def _holders_channel(self, purpose: Kind, bundle: int) -> Channel:
         return Channel(str(purpose), self.owners.holders(self.profile.bundles[bundle].layers))

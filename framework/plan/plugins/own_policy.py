@@ -10,9 +10,14 @@ from framework.errors import HeadraceError, require
 from framework.plan.placement import MOST_PARTS, Placement, Policy, Request
 from framework.plan.plugins.plugin import blaming, require_takes
 
-_OF_BUNDLES = ("resident", "direct", "held", "relayed", "early")
+_OF_BUNDLES = ("resident", "direct", "held", "relayed", "previewed", "early")
 _OF_BLOCKS = ("kept", "offloaded", "kept_matmuls", "kept_narrow")
-_EXCLUSIVE = (("resident", "direct"), ("resident", "relayed"), ("kept", "offloaded"), ("kept_matmuls", "kept_narrow"))
+_EXCLUSIVE = (
+    *(("resident", other) for other in ("direct", "relayed", "previewed")),
+    *(("previewed", other) for other in ("direct", "relayed")),
+    ("kept", "offloaded"),
+    ("kept_matmuls", "kept_narrow"),
+)
 
 
 def checked_policy(name: str, policy: Policy) -> Policy:
@@ -87,8 +92,11 @@ def _require_sound(placement: Placement, request: Request) -> None:
         not unreadable,
         f"direct names bundles {unreadable}, which cannot be read in place. Only an untied embedding on one rank can.",
     )
-    frozen = sorted(bundle for bundle in placement.relayed if not bundles[bundle].trainable)
-    require(not frozen, f"relayed names bundles {frozen}, which are frozen and have no update")
+    for key in ("relayed", "previewed"):
+        frozen = sorted(bundle for bundle in getattr(placement, key) if not bundles[bundle].trainable)
+        require(not frozen, f"{key} names bundles {frozen}, which are frozen and have no update")
+    muons = sorted(bundle for bundle in placement.previewed if bundles[bundle].matrices)
+    require(not muons, f"previewed names bundles {muons}, which are Muon's, so the CPU cannot update them")
     # Shards of a resident bundle are still gathered into a slot.
     staying = placement.held | {bundle for bundle in placement.resident if bundles[bundle].shards == 1}
     moving = sorted(set(request.profile.bundles_of(placement.kept)) - staying)

@@ -8,6 +8,7 @@ from framework.plan.profile import BundleProfile, Profile, Rates
 from framework.plan.program import RELAYS, Action, Kind, Program, Role
 
 ACTION_SECONDS = 1e-5  # the least that anything takes
+_PREVIEW_STAGES = 3  # it goes up in pieces, between which other uploads get their turn
 _MUON_BYTES = 54  # of state that AdamW would update while Muon's elementwise ops pass over one parameter
 _MATRIX_SECONDS = 4e-4  # the least that Muon takes for a matrix, since it launches some forty kernels
 
@@ -30,6 +31,9 @@ def work_of(program: Program, action: Action, profile: Profile, rates: Rates) ->
     kind = action.kind
     if kind is Kind.FETCH and action.index not in program.placement.resident:
         return [(Resource.UP, profile.bundles[action.index].shard_bytes / rates.upload)]
+    if kind is Kind.PREVIEW:
+        seconds = profile.bundles[action.index].state_bytes / rates.upload
+        return [(Resource.UP, seconds / _PREVIEW_STAGES)] * _PREVIEW_STAGES
     if kind is Kind.RESTORE:
         return [(Resource.UP, size_of(action.reads[0], profile) / rates.upload)]
     if kind is Kind.OFFLOAD:
