@@ -89,6 +89,15 @@ def test_zeros_stay_zeros_and_what_is_not_finite_is_not_hidden(device, value, fi
     assert not output.any() if finite else not output[3].isfinite().any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("exponent", [-90, -7, 0, 40, 110])
+def test_a_peak_at_the_end_of_the_format_does_not_overflow(device, dtype, exponent):
+    for beyond in (-(2**-8), 0, 2**-23, 2**-20, 2**-7):
+        peak = torch.tensor([[torch.finfo(dtype).max * 2.0**exponent * (1 + beyond)]], device=device)
+        values, scale = fp8._to_fp8(peak, dtype)
+        assert relative_error(values.float() * scale, peak.double()) < 2**-6
+
+
 def test_training_stays_near_plain_bf16_and_is_not_it(device):
     ours, plain = train(World(device), JOB), train_plainly(JOB)
     assert_matches(JOB, ours, plain, figures=0.03, update=0.5)

@@ -45,10 +45,11 @@ def _to_fp8(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
     A tensor that is not finite gives NaN, so that the step is skipped.
     """
-    largest = torch.finfo(dtype).max
     peak = tensor.abs().amax().float().clamp(min=_LEAST_PEAK)
-    scale = torch.exp2(torch.ceil(torch.log2(peak / largest)))
-    return (tensor.contiguous().float() / scale).clamp(-largest, largest).to(dtype), scale
+    scale = torch.exp2(torch.ceil(torch.log2(peak / torch.finfo(dtype).max)))
+    # The reciprocal is exact, and the peak rounds to the largest value at most. A division and a clamp for each element
+    # would make the fused kernels wait for arithmetic, and not for memory.
+    return (tensor.contiguous().float() * (1 / scale)).to(dtype), scale
 
 
 def _with_tokens_last(values: Tensor) -> Tensor:
