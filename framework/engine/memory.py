@@ -9,8 +9,9 @@ from framework import ops
 from framework.errors import HeadraceError
 from framework.model.batch import Feed
 from framework.model.chain import Chain
+from framework.plan.passes.footprint import aliased_inputs, host_buffers, slot_offsets
 from framework.plan.passes.slots import size_of
-from framework.plan.planner import Plan, aliased_inputs, host_buffers, slot_offsets
+from framework.plan.planner import Plan
 from framework.plan.profile import Profile
 from framework.plan.program import Buffer, Program, Role
 from framework.sizes import round_up

@@ -3,33 +3,31 @@
 import contextlib
 import functools
 import gc
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from framework.errors import HeadraceError
 from framework.plan.ownership import Owners
 from framework.plan.passes.checker import check
 from framework.plan.passes.decoding import with_decoding
 from framework.plan.passes.expand import Expansion
+from framework.plan.passes.footprint import Footprint, extrapolated, footprint_of, slot_offsets
 from framework.plan.passes.pacing import with_paced_updates
 from framework.plan.passes.previews import with_deferred_updates
-from framework.plan.passes.slots import assign_slots, size_of
+from framework.plan.passes.slots import assign_slots
 from framework.plan.passes.spilling import fewest_to_spill, spillable, with_reads
 from framework.plan.passes.splitting import with_weights_turns
 from framework.plan.passes.waits import add_waits
 from framework.plan.placement import Placement, Policy, Request
 from framework.plan.profile import Profile, Rates
-from framework.plan.program import Buffer, Channel, Kind, Program, Role
+from framework.plan.program import Channel, Program
 from framework.plan.schedules import Schedule, in_waves
 from framework.plan.simulator import simulate
-from framework.sizes import format_size, round_up
+from framework.sizes import format_size
 
-SLOT_ALIGNMENT = 512
 _CACHED_PROGRAMS = 16  # during a search
-_BESIDE_THE_STORE = (Role.STORED_INPUT, Role.STORED_ACCUMULATOR, Role.STAGED_GRADIENT, Role.STAGED_WEIGHTS)
+_LONG_STEP = 24  # micro-batches, from which on two short programs and a few whole ones are less work
 
 
 @dataclass(frozen=True)
@@ -43,22 +41,9 @@ class Room:
     device_is_host: bool = False
     spill_above: int | None = None  # the host memory past which frozen weights go to the disk, if there is one
 
-    def host_need(self, footprint: "Footprint") -> int:
+    def host_need(self, footprint: Footprint) -> int:
         """Returns the host memory that a footprint takes. On the CPU or with unified memory, that is all of it."""
         return footprint.host + (footprint.device + self.workspace) * self.device_is_host
-
-
-class Footprint(NamedTuple):
-    """The bytes that a rank's plan takes: three kinds on the device, and the total on the host."""
-
-    slots: int
-    resident: int
-    kept: int  # activations and waiting gradients, at their peak
-    host: int
-
-    @property
-    def device(self) -> int:
-        return self.slots + self.resident + self.kept
 
 
 @dataclass(frozen=True)
@@ -71,24 +56,6 @@ class Plan:
     training: Program
     evaluation: Program
     footprint: Footprint
-
-
-def slot_offsets(program: Program) -> list[int]:
-    """Returns the offset at which each slot starts, followed by the one at which the last slot ends."""
-    return [0, *itertools.accumulate(round_up(size, SLOT_ALIGNMENT) for size in program.slots)]
-
-
-def aliased_inputs(program: Program) -> dict[Buffer, int]:
-    """Maps each saved input that borrows a stored gradient's memory to that bundle, in micro-batch order."""
-    offloads = (action for action in program.actions if action.kind is Kind.OFFLOAD)
-    return {buffer: action.index for action in offloads for buffer in action.writes[1:]}
-
-
-def host_buffers(program: Program) -> list[Buffer]:
-    """Returns the buffers in host memory that the program needs in addition to the store."""
-    aliased = aliased_inputs(program)
-    written = (buffer for action in program.actions for buffer in action.writes if buffer not in aliased)
-    return list(dict.fromkeys(b for b in written if b.role in _BESIDE_THE_STORE))
 
 
 @dataclass(frozen=True)
@@ -110,13 +77,14 @@ class Planner:
     def choose(self, rank: int, policy: Policy, room: Room) -> Placement:
         """Returns the first of the policy's placements that fits the room, or raises with the remedies."""
         with _collector_paused():
-            # Evaluation hardly ever needs more slots than training, so a search first spares itself those programs.
-            placement = self._first_to_fit(rank, policy, room, with_evaluation=False)
+            # A search first spares itself evaluation's programs, which hardly ever need more slots than training's,
+            # and most of a long step's.
+            placement = self._first_to_fit(rank, policy, room, exact=False)
             if room.budget is None or self.footprint(rank, placement).device <= room.budget - room.workspace:
                 return placement
-            return self._first_to_fit(rank, policy, room, with_evaluation=True)
+            return self._first_to_fit(rank, policy, room, exact=True)
 
-    def _first_to_fit(self, rank: int, policy: Policy, room: Room, with_evaluation: bool) -> Placement:
+    def _first_to_fit(self, rank: int, policy: Policy, room: Room, exact: bool) -> Placement:
         layers = self.owners.layers_of(rank)
         bundles = frozenset(self.profile.bundles_of(layers))
         # A gradient that is summed across positions comes last, so there is nothing for its update to run under.
@@ -148,7 +116,7 @@ class Planner:
 
         @functools.cache
         def evaluation_slots(placement: Placement) -> int:
-            if not with_evaluation:
+            if not exact:
                 return 0
             return slot_offsets(self._laid_out(rank, settled(placement), training=False))[-1]
 
@@ -156,13 +124,19 @@ class Planner:
         def footprint(placement: Placement) -> Footprint:
             return self._footprint(laid_out(placement), evaluation_slots(_for_evaluation(placement)))
 
+        @functools.cache
+        def rough_footprint(placement: Placement) -> Footprint:
+            if exact or self.micro_batches < _LONG_STEP or self.owners.depth > 1 or room.spill_above is not None:
+                return footprint(placement)
+            return self._extrapolated_footprint(rank, settled(placement))
+
         size = math.inf if room.budget is None else room.budget - room.workspace
 
         def spare(placement: Placement) -> float:
-            return size if room.budget is None else size - footprint(placement).device
+            return size if room.budget is None else size - rough_footprint(placement).device
 
         def host_excess(placement: Placement) -> int:
-            if room.host is None:
+            if room.host is None or room.host_need(rough_footprint(placement)) <= room.host:
                 return 0
             return max(room.host_need(footprint(placement)) - room.host, 0)
 
@@ -245,20 +219,15 @@ class Planner:
         program = Program(rank, placement, tuple(actions), tuple(slots), slot_of, self.micro_batches)
         return with_reads(program, self.profile, placement.on_disk)
 
+    def _extrapolated_footprint(self, rank: int, placement: Placement) -> Footprint:
+        def footprint_at(count: int) -> Footprint:
+            return self._footprint(replace(self, micro_batches=count)._laid_out(rank, placement, training=True), 0)
+
+        offloaded = sum(self.profile.layers[layer].input_bytes for layer in placement.offloaded)
+        return extrapolated(footprint_at, self.micro_batches, offloaded)
+
     def _footprint(self, training: Program, evaluation_slots: int) -> Footprint:
-        profile, placement = self.profile, training.placement
-        bundles = profile.bundles_of(self.owners.layers_of(training.rank))
-        state = {bundle: profile.bundles[bundle].state_bytes for bundle in bundles}
-        resident = sum(state[bundle] for bundle in placement.resident)
-        unstored_gradients = sum(profile.bundles[bundle].shard_bytes for bundle in placement.early)
-        on_disk = sum(state[bundle] for bundle in placement.on_disk)
-        host = sum(state.values()) - resident - unstored_gradients - on_disk
-        return Footprint(
-            slots=max(slot_offsets(training)[-1], evaluation_slots),
-            resident=resident,
-            kept=_most_kept(training, profile),
-            host=host + sum(size_of(buffer, profile) for buffer in host_buffers(training)),
-        )
+        return footprint_of(training, self.profile, self.owners.layers_of(training.rank), evaluation_slots)
 
 
 @contextlib.contextmanager
@@ -271,30 +240,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _most_kept(program: Program, profile: Profile) -> int:
-    """Returns the peak bytes of kept activations and of gradient parts that wait to be summed.
-
-    The running pass's own gradients are left out, since they count among its temporaries.
-    """
-    held = most = 0
-    sizes = [layer.cost(program.placement.saving(index)).kept_bytes for index, layer in enumerate(profile.layers)]
-    part_sizes = [size_of(Buffer(Role.PART, bundle), profile) for bundle in range(len(profile.bundles))]
-
-    def parts_in(buffers: tuple[Buffer, ...]) -> int:
-        return sum([part_sizes[buffer.owner] for buffer in buffers if buffer.role is Role.PART])
-
-    for action in program.actions:
-        if action.kind is Kind.FORWARD:
-            held += sizes[action.index]
-            most = max(most, held)
-        elif action.kind is Kind.BACKWARD:
-            most = max(most, held)
-            held += parts_in(action.writes) - sizes[action.index]
-        elif action.kind in (Kind.SUM, Kind.FINISH):
-            held -= parts_in(action.reads)
-    return most
 
 
 def _for_evaluation(placement: Placement) -> Placement:

@@ -9,7 +9,7 @@ from framework.distributed.world import World
 from framework.errors import HeadraceError
 from framework.job.compose import compose
 from framework.job.prepare import Target, prepare
-from framework.plan.planner import aliased_inputs, host_buffers
+from framework.plan.passes.footprint import aliased_inputs, host_buffers
 from tests.engine.test_placements import SIX, train_mixed
 from tests.support.faults import offloading
 from tests.support.jobs import Job, assert_matches, finish, merged, same_bits, train, train_plainly

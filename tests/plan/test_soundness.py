@@ -164,3 +164,26 @@ def test_a_previewed_update_at_the_wrong_time_is_caught(to_start, cause):
     others = [action for action in program.actions if action is not update]
     with pytest.raises(ProgramError, match=cause):
         check([replace(program, actions=(update, *others) if to_start else (*others, update))], planner.profile)
+
+
+@pytest.mark.parametrize("offloaded", [(), (1, 2)])
+@pytest.mark.parametrize("wave", [None, 1])
+def test_a_long_steps_memory_follows_from_two_short_ones(wave, offloaded):
+    kept, held = frozenset({4}), frozenset({4, 5})
+    placement = Placement(kept=kept, held=held, offloaded=frozenset(offloaded), lookahead=2, parts=4)
+    asked = []
+
+    def policy(request):
+        offer = replace(placement, wave=wave, wave_start=4)
+        asked.append((10**9 - request.spare(offer), request.host_excess(offer)))
+        yield offer
+
+    (plan,) = plans_of(planner_of(profile_of(4), micro_batches=31), policy, Room(10**9, host=1))
+    assert asked == [(plan.footprint.device, plan.footprint.host - 1)]
+
+
+def test_a_budget_is_kept_where_that_estimate_is_too_low(monkeypatch):
+    monkeypatch.setattr("framework.plan.planner.extrapolated", lambda footprint_at, *_: footprint_at(1))
+    planner = planner_of(profile_of(4), micro_batches=24)
+    (plan,) = plans_of(planner, POLICIES["auto"], Room(150_000, rates=RATES))
+    assert peak_bytes(plan.training, planner.profile) <= 150_000
