@@ -62,10 +62,11 @@ def side_by_side(work: Workload, *systems: Headrace | Peer) -> Table:
 
 def start(work: Workload) -> Table:
     """It comes first, while the caches are empty."""
-    yield ["Caches", "From launch to the end of step 1 (s)"]
-    for caches, job in (("empty", replace(work, warm_up=0, timed_steps=1)), ("warm", work)):
-        result = timing(AUTO, job)
-        yield [caches, result if isinstance(result, str) else f"{result.outcome.first_step_seconds:.0f}"]
+    yield ["From launch to the end of step 1 (s)", "Empty caches", "Warm"]
+    for system, job in ((AUTO, work), (NO_OFFLOAD, replace(work, gpu_gib=None))):
+        results = [timing(system, each) for each in (replace(job, warm_up=0, timed_steps=1), job)]
+        seconds = [each if isinstance(each, str) else f"{each.outcome.first_step_seconds:.1f}" for each in results]
+        yield [system.name, *seconds]
 
 
 def against_no_offload(work: Workload) -> Table:
@@ -78,16 +79,17 @@ def against_no_offload(work: Workload) -> Table:
         f"{work.gpu_gib:g} GiB, FP8": (FP8, work),
         "Whole GPU": (AUTO, whole),
         "Whole GPU, FP8": (FP8, whole),
+        f"{work.gpu_gib:g} GiB, {ZERO3.name}": (ZERO3, work),
     }
-    yield ["Case", "tokens/s", "Of no offload", "Step (s)", "Predicted", "GPU (GiB)", "To the end of step 1 (s)"]
+    yield ["Case", "tokens/s", "Of no offload", "Step (s)", "Predicted", "GPU (GiB)", "Host (GiB)"]
     plain = timing(NO_OFFLOAD, whole)
     for name, case in cases.items():
         if isinstance(result := timing(*case), str):
             yield [name, result]
             continue
-        share = "" if isinstance(plain, str) else f"{result.speed / plain.speed:.2f}"
+        share = "" if isinstance(plain, str) else f"{result.speed / plain.speed:.3f}"
         speed = f"{result.speed:,.0f}", share, f"{result.mean_seconds:.2f}", found_in(result, _PREDICTED_SECONDS)
-        yield [name, *speed, f"{result.gpu_gib:.1f}", f"{result.outcome.first_step_seconds:.0f}"]
+        yield [name, *speed, f"{result.gpu_gib:.1f}", f"{result.outcome.peak_host_bytes / 2**30:.1f}"]
 
 
 def found_in(result: Timing, pattern: str) -> str:

@@ -1,6 +1,7 @@
 """Headrace and its peers, each timed in a process of its own."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import math
@@ -12,6 +13,7 @@ from launching import Failed, Outcome, follow, free_port, launch, write_pairs, w
 from workload import CLIP, LR, Workload
 
 PEERS = Path(__file__).with_name("peers.py")
+_too_large: set[tuple[str, int, Workload]] = set()  # the peers' settings that ran out of memory
 
 
 @dataclass(frozen=True)
@@ -73,20 +75,26 @@ class Peer:
         versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in self.packages)
         rows, work = min(self.rows, work.batch), dataclasses.replace(work, warm_up=work.warm_up + self.extra_warm_up)
         while True:
+            trial = self.function, rows, dataclasses.replace(work, warm_up=0, timed_steps=0)
             try:
-                return Timing(f"{self.name} ({versions}; {rows} rows at a time)", work, self._run(work, rows))
+                if trial not in _too_large:
+                    outcome = _run_peer(self.function, rows, work)
+                    return Timing(f"{self.name} ({versions}; {rows} rows at a time)", work, outcome)
             except Failed as failure:
                 if not failure.out_of_memory or rows == 1:
                     raise
-                rows //= 2
+                _too_large.add(trial)
+            rows //= 2
 
-    def _run(self, work: Workload, rows: int) -> Outcome:
-        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        with tempfile.TemporaryDirectory() as scratch:
-            metrics = Path(scratch) / "metrics.jsonl"
-            script = [PEERS, self.function, str(rows), json.dumps(dataclasses.asdict(work)), metrics]
-            alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-            return follow(script, metrics, work.steps, work.cores, address | alone)
+
+@functools.cache
+def _run_peer(function: str, rows: int, work: Workload) -> Outcome:
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with tempfile.TemporaryDirectory() as scratch:
+        metrics = Path(scratch) / "metrics.jsonl"
+        script = [PEERS, function, str(rows), json.dumps(dataclasses.asdict(work)), metrics]
+        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+        return follow(script, metrics, work.steps, work.cores, address | alone)
 
 
 AUTO = Headrace("Headrace")
