@@ -71,7 +71,7 @@ def test_what_plug_ins_are_given_and_give():
     assert (
         fields(framework.Placement)
         == "resident direct held relayed early kept offloaded lookahead parts wave wave_start on_disk "
-        "kept_matmuls kept_narrow previewed"
+        "kept_matmuls kept_narrow previewed deferred"
     )
     assert (
         fields(framework.Request)

@@ -156,7 +156,9 @@ class Executor:
                 ops.fail_(parameter, error)
 
     def _update(self, run: Run, action: Action) -> None:
-        if run.update:
+        if run.update and action.index in run.program.placement.deferred:
+            self.optimizer.apply_part(action.index, run.update, "moments" if action.kind is Kind.MOMENTS else "weights")
+        elif run.update:
             slots = (self.memory.slot(run.program, buffer) for buffer in action.writes if buffer.role is Role.STAGING)
             self.optimizer.apply(action.index, run.update, staging=next(slots, None))
 
@@ -322,6 +324,7 @@ class Executor:
 
     _HANDLERS: ClassVar[Mapping[Kind, Callable[["Executor", Run, Action], None]]] = {
         Kind.UPDATE: _update,
+        Kind.MOMENTS: _update,
         Kind.RELAY: _relay,
         Kind.PREVIEW: _preview,
         Kind.EARLY_UPDATE: _early_update,

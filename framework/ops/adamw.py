@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from framework.ops import library
-from framework.ops.arithmetic import Coefficients
+from framework.ops.arithmetic import Coefficients, Writes
 from framework.ops.fused import adamw_on_device_, compact_adamw_on_device_
 
 
@@ -25,6 +25,7 @@ def adamw_(
     *,
     scales: Tensor | None = None,
     noise: int = 0,
+    writes: Writes = "all",
 ) -> None:
     """Updates a flat weight and its two moments in place, on the CPU or the GPU.
 
@@ -34,9 +35,13 @@ def adamw_(
     There are two smaller forms of state (`compact.py`): bf16 with no remainder is rounded stochastically, and with
     `scales` the moments have 8 bits. Both take whole blocks, and draw their random bits from `noise` plus each
     element's index.
+
+    Only the CPU, and only with the full form and no fp16, can leave out a part of its `writes`.
     """
     operands = weight, remainder, mean, square, gradient
     compact = scales is not None or (remainder is None and weight.dtype == torch.bfloat16)
+    if writes != "all" and (compact or not weight.is_cpu or weight.dtype == torch.float16):
+        raise ValueError(f"This state cannot have only its {writes} written")
     if weight.is_cpu:
         ops = library.load()
         instruction_set = instruction_set or instruction_sets()[0]
@@ -45,7 +50,7 @@ def adamw_(
         elif compact:
             ops.compact_adamw_(*operands, scales, list(coefficients), noise, threads, instruction_set)
         else:
-            ops.adamw_(*operands, list(coefficients), threads, instruction_set)
+            ops.adamw_(*operands, list(coefficients), threads, instruction_set, writes)
     elif weight.dtype == torch.float16:
         assert remainder is not None, "an fp16 weight needs its master weight"
         # The GPU's kernels take a gradient of any dtype.

@@ -4,10 +4,13 @@ An fp32 master weight is stored as the bf16 that the model computes with, plus a
 they are exactly the fp32, so no separate fp32 copy is needed.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+# What an update writes. The weights and then the moments, from the same gradient, come to the same bits as all at once.
+Writes = Literal["all", "weights", "moments"]
 
 
 class Coefficients(NamedTuple):
@@ -49,14 +52,21 @@ def split_(master: Tensor, weight: Tensor, remainder: Tensor | None) -> None:
 
 
 def adamw_in_torch(
-    weight: Tensor, remainder: Tensor | None, mean: Tensor, square: Tensor, gradient: Tensor, k: Coefficients
+    weight: Tensor,
+    remainder: Tensor | None,
+    mean: Tensor,
+    square: Tensor,
+    gradient: Tensor,
+    k: Coefficients,
+    writes: Writes = "all",
 ) -> None:
     """Runs one AdamW step in place, for where neither the C++ nor the Triton kernel is available."""
     for piece in pieces(weight.numel(), weight.device):
-        low = None if remainder is None else remainder[piece]
-        master = join(weight[piece], low)
+        first, second = (moment[piece].clone() if writes == "weights" else moment[piece] for moment in (mean, square))
         clipped = gradient[piece].float() * k.clip
-        mean[piece].mul_(k.beta1).add_(clipped, alpha=k.rest1)
-        square[piece].mul_(k.beta2).addcmul_(clipped, clipped, value=k.rest2)
-        spread = torch.sqrt(square[piece], out=clipped).mul_(k.unbias).add_(k.eps)
-        split_(master.mul_(k.keep).addcdiv_(mean[piece], spread, value=-k.step), weight[piece], low)
+        first.mul_(k.beta1).add_(clipped, alpha=k.rest1)
+        second.mul_(k.beta2).addcmul_(clipped, clipped, value=k.rest2)
+        if writes != "moments":
+            low = None if remainder is None else remainder[piece]
+            spread = torch.sqrt(second, out=clipped).mul_(k.unbias).add_(k.eps)
+            split_(join(weight[piece], low).mul_(k.keep).addcdiv_(first, spread, value=-k.step), weight[piece], low)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from framework.ops import host
-from framework.ops.arithmetic import Coefficients, adamw_in_torch
+from framework.ops.arithmetic import Coefficients, Writes, adamw_in_torch
 from framework.ops.compact import compact_adamw_in_torch
 
 
@@ -142,8 +142,9 @@ def _adamw(
     coefficients: list[float],
     threads: int,
     instruction_set: str,
+    writes: Writes = "all",
 ) -> None:
-    adamw_in_torch(weight, remainder, mean, square, gradient, Coefficients(*coefficients))
+    adamw_in_torch(weight, remainder, mean, square, gradient, Coefficients(*coefficients), writes)
 
 
 def _compact_adamw(*arguments: Any) -> None:
@@ -174,7 +175,7 @@ def register(namespace: str) -> None:
         "cuda_host(Tensor self) -> Tensor": _cuda_host,
         "is_cuda_host(Tensor self) -> bool": _is_cuda_host,
         "adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
-        "float[] coefficients, int threads, str instruction_set) -> ()": _adamw,
+        "float[] coefficients, int threads, str instruction_set, str writes='all') -> ()": _adamw,
         "compact_adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
         "Tensor(e!)? scales, float[] coefficients, int noise, int threads, str instruction_set) -> ()": _compact_adamw,
         "half_adamw_(Tensor(a!) weight, Tensor(b!) master, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "

@@ -19,8 +19,9 @@ updated weights, so nothing is stale. But between steps the store is one update 
 `flush` first.
 
 A placement may move a bundle's update. A resident one is updated on the device, a relayed one passes through it
-(`relay`), a previewed one has its uploaded weights updated ahead of the store (`preview`), and an early one is updated
-under the backward pass, with no clipping (`apply_now`).
+(`relay`), a previewed one has its uploaded weights updated ahead of the store (`preview`), a deferred one has its
+weights written ahead of its moments (`apply_part`), and an early one is updated under the backward pass, with no
+clipping (`apply_now`).
 """
 
 import hashlib
@@ -34,7 +35,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from framework import ops
-from framework.ops.arithmetic import Coefficients
+from framework.ops.arithmetic import Coefficients, Writes
 from framework.ops.streams import Stream
 from framework.optim.config import OptimizerConfig
 from framework.plan.profile import ALIGNMENT
@@ -113,6 +114,12 @@ class AdamW:
         for span, coefficients, noise in self._runs(bundle, update):
             scales = state.scales_of(span)
             ops.adamw_(*state.operands(span), coefficients, self._threads, scales=scales, noise=noise + span.start)
+
+    def apply_part(self, bundle: int, update: Update, writes: Writes) -> None:
+        """Updates only the weights of a bundle on the host, or only its moments. The weights must come first."""
+        state = self._states[bundle]
+        for span, coefficients, _ in self._runs(bundle, update):
+            ops.adamw_(*state.operands(span), coefficients, self._threads, writes=writes)
 
     def apply_now(self, bundle: int, lr: float, names: Collection[str], gradient: Tensor) -> None:
         """Updates one bundle at once and with no clipping, from a gradient that is not in the store."""

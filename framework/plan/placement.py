@@ -32,6 +32,7 @@ class Placement:
     kept_matmuls: frozenset[int] = frozenset()  # kept blocks that save only `Saving.MATMULS`
     kept_narrow: frozenset[int] = frozenset()  # or only `Saving.NARROW`
     previewed: frozenset[int] = frozenset()  # bundles whose uploaded copy is updated first, and whose state only later
+    deferred: frozenset[int] = frozenset()  # bundles whose weights the CPU updates first, and whose moments only later
 
     def saving(self, layer: int) -> Saving:
         """Returns what the layer saves for its backward pass."""

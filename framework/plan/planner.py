@@ -11,10 +11,10 @@ from framework.errors import HeadraceError
 from framework.plan.ownership import Owners
 from framework.plan.passes.checker import check
 from framework.plan.passes.decoding import with_decoding
+from framework.plan.passes.deferring import with_deferred_updates
 from framework.plan.passes.expand import Expansion
 from framework.plan.passes.footprint import Footprint, extrapolated, footprint_of, slot_offsets
 from framework.plan.passes.pacing import with_paced_updates
-from framework.plan.passes.previews import with_deferred_updates
 from framework.plan.passes.slots import assign_slots
 from framework.plan.passes.spilling import fewest_to_spill, spillable, with_reads
 from framework.plan.passes.splitting import with_weights_turns
@@ -99,8 +99,8 @@ class Planner:
         def settled(placement: Placement) -> Placement:
             """Adds what the job decides and a policy does not: early updates, Muon's relays, and holding one stage."""
             relayed = placement.relayed | (muons - placement.resident)
-            on_device = placement.resident | placement.relayed | placement.previewed
-            early = may_be_early - on_device if self.early else frozenset()
+            late = placement.resident | placement.relayed | placement.previewed | placement.deferred
+            early = may_be_early - late if self.early else frozenset()
             held = bundles if self.schedule.one_stage else placement.held
             return replace(placement, relayed=relayed, early=early, held=held, on_disk=frozenset())
 
@@ -212,8 +212,7 @@ class Planner:
         listed = expansion.by_turn()
         if training and self.paces_updates and placement.lookahead:
             listed = with_paced_updates(listed, self.profile, rank // self.owners.replicas / self.owners.depth)
-        if placement.previewed:
-            listed = with_deferred_updates(listed)
+        listed = with_deferred_updates(listed, placement)
         listed = with_decoding(listed, self.profile, placement)
         actions, slots, slot_of = assign_slots(listed, self.profile)
         program = Program(rank, placement, tuple(actions), tuple(slots), slot_of, self.micro_batches)
@@ -245,8 +244,8 @@ def _collector_paused() -> Iterator[None]:
 def _for_evaluation(placement: Placement) -> Placement:
     """Returns the placement without the choices that only serve a backward pass."""
     none = frozenset[int]()
-    recomputing = replace(placement, kept=none, kept_matmuls=none, kept_narrow=none)
-    return replace(recomputing, held=none, offloaded=none, previewed=none, parts=1, wave=None, wave_start=0)
+    recomputing = replace(placement, kept=none, kept_matmuls=none, kept_narrow=none, previewed=none, deferred=none)
+    return replace(recomputing, held=none, offloaded=none, parts=1, wave=None, wave_start=0)
 
 
 def _with_waits(program: Program) -> Program:

@@ -44,6 +44,11 @@ class BundleProfile:
         """Whether kernels can read it straight from host memory, as they can a whole embedding table."""
         return self.gathered and self.shards == 1
 
+    @property
+    def has_full_moments(self) -> bool:
+        """Whether AdamW updates it, in the usual form of state. The CPU can then write the moments apart."""
+        return self.trainable and not (self.spared or self.matrices or self.fp16)
+
     @cached_property
     def shard(self) -> int:
         """The number of elements in one shard. With whole matrices, the fullest shard sets it."""
@@ -167,6 +172,7 @@ class Rates:
     route: Route = Route.APART
     host_bandwidth: float = math.inf  # its share of the memory's. What it leaves goes to the machine's other ranks
     machine: int = 0  # ranks with the same number share a host
+    half_update: float = 1.0  # the share of the CPU's time that is left if it writes only the weights, or the moments
 
     @staticmethod
     def slowest(ranks: Sequence["Rates"]) -> "Rates":

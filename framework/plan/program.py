@@ -60,8 +60,9 @@ class Buffer(NamedTuple):
 class Kind(StrEnum):
     """What an action does. `engine/executor.py` has a handler for each kind."""
 
-    UPDATE = auto()  # applies the last step's pending update to a bundle
-    RELAY = auto()  # does that for a part of one, on the device
+    UPDATE = auto()  # applies the last step's pending update to a bundle. For a deferred one, only to its weights
+    MOMENTS = auto()  # applies it to a deferred bundle's moments
+    RELAY = auto()  # applies it to a part of a bundle, on the device
     PREVIEW = auto()  # a FETCH that applies it to the copy in the slot, while the store's UPDATE comes later
     EARLY_UPDATE = auto()  # applies this step's gradient at once
     READ = auto()  # copies frozen weights from the disk to pinned host memory

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from framework.plan.program import COMPUTE, Action, Kind, Lane, Program
 
-_UPDATES = (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY, Kind.PREVIEW)
+_UPDATES = (Kind.UPDATE, Kind.MOMENTS, Kind.EARLY_UPDATE, Kind.RELAY, Kind.PREVIEW)
 _TRANSFERS = (Kind.FETCH, Kind.RESTORE, Kind.OFFLOAD, Kind.GATHER, Kind.SCATTER)
 
 

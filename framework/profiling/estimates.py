@@ -30,6 +30,7 @@ _BACKWARD, _RECOMPUTATION = 2.1, 0.8  # in forward passes. A recomputation drops
 # The share of a block's activations that each level saves, and the share of its forward pass that is done again.
 _PARTIAL = {Saving.NARROW: (0.27, 0.46), Saving.MATMULS: (0.58, 0.1)}
 _CORE_UPDATE, _MACHINE_UPDATE = 7e9, 63e9  # bytes of state a second, from one core, and where memory is the limit
+_HALF_UPDATE = 0.75  # the share of an update's time that writing only the weights takes, at best
 _HOST_BANDWIDTH = 150.0  # GB/s. An H200's host gave about so much to an update and two copies together
 _THROUGH_HOST = 0.5  # the share of a link's rate that a message is taken to reach without peer-to-peer access
 _BYTES_PER_FLOP = 1 / 180  # a GPU's memory bandwidth goes roughly with its arithmetic
@@ -94,7 +95,9 @@ class Hardware:
         on_device = self.tflops * 1e12 * _BYTES_PER_FLOP / 2
         peer = self.peer_link * 1e9 if self.peer_link else link * (1 if self.p2p else _THROUGH_HOST)
         disk = self.disk_rate * 1e9 / self.gpus
-        rates = Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6)
+        # Half an update is faster only where memory is the limit, and not the cores.
+        half_update = max(update / (cores * _CORE_UPDATE), _HALF_UPDATE)
+        rates = Rates(link, link, update, on_device, busy_link=0.7, busy_update=0.6, half_update=half_update)
         rates = replace(rates, peer=peer, latency=_LATENCY, disk=disk, newton_schulz=self.tflops * 1e12)
         return replace(rates, route=self.route, host_bandwidth=bandwidth * 1e9 / self.gpus)
 

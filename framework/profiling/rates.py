@@ -47,15 +47,19 @@ def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
     facts = dtype, form, machines, world.rank, world.threads, ops.instruction_sets()[0]
     # Like cards may sit in unlike slots, and these variables choose the way that messages take.
     ways = [os.environ.get(name) for name in ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE")]
-    cache = TimingCache(world.device, 8, "rates", *facts, world.gather(slot_of(world.device)), ways)
+    cache = TimingCache(world.device, 9, "rates", *facts, world.gather(slot_of(world.device)), ways)
 
     def measure() -> list[float]:
-        own = _measure(world, dtype, form)
-        return [*own, *_between_ranks(world, machines, upload=own[0])]
+        *own, half_update = _measure(world, dtype, form)
+        return [*own, *_between_ranks(world, machines, upload=own[0]), half_update]
 
-    values: list[Any] = _cached_on_all_ranks(world, cache, measure)
-    rates = Rates(*values)
+    rates = _rates_of(_cached_on_all_ranks(world, cache, measure))
     return _beside_others(world, machines, rates) if world.size > 1 and world.device.type == "cuda" else rates
+
+
+def _rates_of(values: list[Any]) -> Rates:
+    """Makes rates of their first fields, followed by `half_update`."""
+    return replace(Rates(*values[:-1]), half_update=values[-1])
 
 
 def slot_of(device: torch.device) -> str:
@@ -133,8 +137,7 @@ def _cached_on_all_ranks(world: World, cache: TimingCache, measure: Callable[[],
 
 def measure_alone(world: World, dtype: torch.dtype) -> Rates:
     """Measures the rates anew, without the cache and without messages between ranks."""
-    values: list[Any] = _measure(world, dtype, FULL)
-    return Rates(*values)
+    return _rates_of(_measure(world, dtype, FULL))
 
 
 def pair_to_time(machines: list[str], uploads: list[float]) -> tuple[int, int]:
@@ -172,7 +175,10 @@ def _between_ranks(world: World, machines: list[str], upload: float) -> list[flo
 
 
 def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
-    """Times the upload, the download and the updates, alone and together. Returns the first six of `Rates`."""
+    """Times the upload, the download and the updates, alone and together.
+
+    Returns the first six of `Rates`, and its `half_update`.
+    """
     device, on_gpu = world.device, world.device.type == "cuda"
 
     def layout(count: int) -> Layout:
@@ -222,7 +228,14 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
         world.gather(None)
         alone.append(rate(load))
     world.gather(None)
+    half_update = 1.0
+    if form == FULL and dtype != torch.float16:
+        weights = functools.partial(
+            ops.adamw_, *stored.operands(slice(None)), _NO_CHANGE, world.threads, writes="weights"
+        )
+        half_update = min(alone[2] / rate((size(stored), weights)), 1.0)
+    world.gather(None)
     with ThreadPoolExecutor(len(loads), initializer=use_in_this_thread, initargs=(device,)) as pool:
         slowed = [min(busy / quiet, 1.0) for busy, quiet in zip(pool.map(rate, loads), alone, strict=True)]
     busy_link, busy_update = (slowed[0] + slowed[1]) / 2, slowed[2]
-    return [*alone, on_device, busy_link, busy_update]
+    return [*alone, on_device, busy_link, busy_update, half_update]

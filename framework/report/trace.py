@@ -25,7 +25,7 @@ _LEGEND = {
     "read": ("#8fb33a", (Kind.READ,)),
     "upload": ("#3fa564", (Kind.FETCH, Kind.RESTORE)),
     "download": ("#dba528", (Kind.OFFLOAD,)),
-    "update": ("#e0604f", (Kind.UPDATE, Kind.EARLY_UPDATE, Kind.RELAY, Kind.PREVIEW)),
+    "update": ("#e0604f", (Kind.UPDATE, Kind.MOMENTS, Kind.EARLY_UPDATE, Kind.RELAY, Kind.PREVIEW)),
     "message": ("#a58a74", (Kind.SEND, Kind.RECEIVE, Kind.GATHER, Kind.SCATTER)),
 }
 _COLOUR_OF = {kind: colour for colour, kinds in _LEGEND.values() for kind in kinds}

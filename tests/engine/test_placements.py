@@ -32,7 +32,9 @@ def test_all_kinds_mixed_in_one_model(on_ranks, device, job, ranks, waves):
     outcomes, placements = zip(*on_ranks(ranks, device, train_mixed, job, waves), strict=True)
     unused = {kind for kind in placements[0] if not any(placement[kind] for placement in placements)}
     unused -= {"kept_matmuls", "kept_narrow"}  # which only compiled blocks tell apart, in test_saving.py
-    assert unused - {"wave", "wave_start", "on_disk"} == ({"relayed", "previewed"} if job.early else {"early"})
+    assert unused - {"wave", "wave_start", "on_disk"} == (
+        {"relayed", "previewed", "deferred"} if job.early else {"early"}
+    )
     assert_matches(job, merged(outcomes), train_plainly(job))
 
 
@@ -65,7 +67,7 @@ def trainable(request):
     return [bundle for bundle in request.bundles if request.profile.bundles[bundle].trainable]
 
 
-@pytest.mark.parametrize("kind", ["relayed", "previewed"])
+@pytest.mark.parametrize("kind", ["relayed", "previewed", "deferred"])
 def test_updates_in_small_pieces_equal_resident_ones_bit_for_bit(device, monkeypatch, kind):
     monkeypatch.setattr(slots, "_PIECE", 320)
     job = Job(dtype=torch.bfloat16, policy="resident", frozen="up_proj")
@@ -74,7 +76,7 @@ def test_updates_in_small_pieces_equal_resident_ones_bit_for_bit(device, monkeyp
         assert same_bits(resident, train(World(device), job))
 
 
-PREVIEWED = {
+LATER = {
     "small state": (1, Job(dtype=torch.bfloat16, state={"moments": "8bit", "weights": "stochastic"})),
     "fp16": (1, Job(dtype=torch.float16)),
     "replicas": (2, Job(dtype=torch.bfloat16, tied=True, replicas=2)),
@@ -82,18 +84,21 @@ PREVIEWED = {
 }
 
 
-def train_with_and_without_previews(world, job):
-    with mock.patch.object(slots, "_PIECE", 320), placing(previewed=trainable, lookahead=1):
-        previewed = train(world, job)
+def train_both_ways(world, job, kind):
+    with mock.patch.object(slots, "_PIECE", 320), placing(**{kind: trainable}, lookahead=1):
+        later = train(world, job)
     with placing(lookahead=1):
-        return previewed, train(world, job)
+        return later, train(world, job)
 
 
-@pytest.mark.parametrize("name", PREVIEWED)
-def test_previews_change_no_bit(on_ranks, device, name):
-    ranks, job = PREVIEWED[name]
-    previewed, plain = zip(*on_ranks(ranks, device, train_with_and_without_previews, job), strict=True)
-    assert same_bits(merged(previewed), merged(plain))
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [*(("previewed", name) for name in LATER), ("deferred", "replicas"), ("deferred", "tied across ranks")],
+)
+def test_finishing_an_update_after_the_forward_pass_changes_no_bit(on_ranks, device, kind, name):
+    ranks, job = LATER[name]
+    later, plain = zip(*on_ranks(ranks, device, train_both_ways, job, kind), strict=True)
+    assert same_bits(merged(later), merged(plain))
 
 
 def test_summing_several_parts_at_once_changes_no_bit(device):

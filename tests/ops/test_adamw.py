@@ -54,6 +54,29 @@ def test_each_instruction_set_matches_torch_and_the_others(instruction_set, size
 
 @pytest.mark.usefixtures("either_implementation")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [17, 300_003])
+def test_writing_the_weights_and_then_the_moments_changes_no_bit(size, dtype):
+    for instruction_set in ops.instruction_sets():
+
+        def in_halves(weight, remainder, mean, square, *rest, name=instruction_set):
+            for writes, left_alone in (("weights", [mean, square]), ("moments", [weight])):
+                before = [tensor.clone() for tensor in left_alone]
+                ops.adamw_(weight, remainder, mean, square, *rest, 3, name, writes=writes)
+                assert all(map(torch.equal, before, left_alone))
+
+        torch.testing.assert_close(
+            three_steps(in_halves, size, dtype)[0], three_steps(ops.adamw_, size, dtype)[0], rtol=0, atol=0
+        )
+
+
+def test_a_smaller_form_of_state_is_not_written_in_halves():
+    weight, _, mean, square = buffers(torch.ones(64), torch.bfloat16)
+    with pytest.raises(ValueError, match="cannot have only its weights written"):
+        ops.adamw_(weight, None, mean, square, weight.clone(), coefficients(1), writes="weights")
+
+
+@pytest.mark.usefixtures("either_implementation")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [1, 17, 1_000_003])
 def test_the_default_kernel_of_each_device_matches_torch(device, size, dtype):
     torch.testing.assert_close(*three_steps(ops.adamw_, size, dtype, device), rtol=1e-6, atol=2e-7)

@@ -117,6 +117,16 @@ def test_previews_serve_a_cpu_that_keeps_up_with_the_step_and_relays_one_that_do
         assert seconds < 0.95 * simulate([without.training], PLANNER.profile, rates)[0].seconds
 
 
+def test_moments_are_deferred_only_where_that_makes_the_weights_come_sooner():
+    rates = {"host_update": 3e3, "upload": 2e3, "download": 2e3}
+    assert not placed(120_000, **rates).training.placement.deferred
+    program = placed(120_000, **rates, half_update=0.6).training
+    (without,) = PLANNER.plans([replace(program.placement, deferred=frozenset())])
+    rates = [replace(RATES, **rates, half_update=0.6)]
+    ours, theirs = (simulate([each], PLANNER.profile, rates)[0].seconds for each in (program, without.training))
+    assert ours < 0.97 * theirs
+
+
 def test_a_host_budget_comes_before_speed():
     free = placed(150_000, host_update=1e6)
     assert placed(150_000, host=free.footprint.host - 1, host_update=1e6).footprint.host < free.footprint.host

@@ -52,12 +52,14 @@ def any_placement(random):
         others = [bundle for bundle in request.bundles if bundle not in staying]
         previewed = some(others)
         others = [bundle for bundle in others if bundle not in previewed]
+        relayed = some(others)
         yield Placement(
             resident=staying,
+            deferred=some(others) - relayed,
             previewed=previewed,
             direct=some(bundle for bundle in others if request.profile.bundles[bundle].readable_in_place),
             held=some(request.bundles) | set(request.profile.bundles_of(kept)),
-            relayed=some(others),
+            relayed=relayed,
             kept=kept,
             offloaded=some(request.blocks) - kept,
             lookahead=random.randint(0, 2),
@@ -79,6 +81,8 @@ def assert_sound(planner, random):
     assert finished == {index: bundle.shards for index, bundle in enumerate(planner.profile.bundles)}
     whole = [a for a in actions if a.kind in (Kind.UPDATE, Kind.EARLY_UPDATE) or a.lane == "relay 0"]
     assert Counter(action.index for action in whole) == finished
+    deferred = Counter(bundle for plan in plans for bundle in plan.training.placement.deferred)
+    assert Counter(action.index for action in actions if action.kind is Kind.MOMENTS) == deferred
 
 
 @given(planners())
@@ -156,11 +160,19 @@ def test_a_program_that_is_broken_on_purpose_is_caught(name, drawn):
         check(programs, planner.profile)
 
 
-@pytest.mark.parametrize(("to_start", "cause"), [(True, "a second time"), (False, "before the store's update")])
-def test_a_previewed_update_at_the_wrong_time_is_caught(to_start, cause):
+@pytest.mark.parametrize(
+    ("choice", "kind", "to_start", "cause"),
+    [
+        ("previewed", Kind.UPDATE, True, "a second time"),
+        ("previewed", Kind.UPDATE, False, "before the store's update"),
+        ("deferred", Kind.MOMENTS, True, "that the weights' update needs"),
+        ("deferred", Kind.MOMENTS, False, "that the moments need"),
+    ],
+)
+def test_the_rest_of_an_update_at_the_wrong_time_is_caught(choice, kind, to_start, cause):
     planner = planner_of(profile_of(4), micro_batches=2)
-    program = planner.plans([Placement(previewed=frozenset({1}), lookahead=1)])[0].training
-    (update,) = (action for action in program.actions if action.kind is Kind.UPDATE and action.index == 1)
+    program = planner.plans([Placement(**{choice: frozenset({1})}, lookahead=1)])[0].training
+    (update,) = (action for action in program.actions if action.kind is kind and action.index == 1)
     others = [action for action in program.actions if action is not update]
     with pytest.raises(ProgramError, match=cause):
         check([replace(program, actions=(update, *others) if to_start else (*others, update))], planner.profile)

@@ -46,7 +46,9 @@ def test_any_placement_is_sound_with_packed_weights_and_a_disk(drawn, packed):
 
     def policy(request):
         for placement in any_placement(random)(request):
-            yield replace(placement, relayed=placement.relayed & trained, previewed=placement.previewed & trained)
+            yield replace(
+                placement, **{key: getattr(placement, key) & trained for key in ("relayed", "previewed", "deferred")}
+            )
 
     for plan in plans_of(planner, policy, Room(spill_above=random.choice([0, 50_000, 100_000]))):  # which checks them
         for program in (plan.training, plan.evaluation):

@@ -6,6 +6,7 @@
 #include <c10/util/Half.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
 #include <cmath>
@@ -20,12 +21,13 @@ namespace headrace {
 namespace {
 
 using Pass = void (*)(Buffers, Coefficients, int64_t, int64_t);
+using Passes = std::array<Pass, 3>;  // by Writes
 
 using CompactPass = void (*)(CompactBuffers, Coefficients, int64_t, int64_t);
 
 struct Kernel {
   int64_t width;
-  Pass whole, split;
+  Passes whole, split;
   CompactPass (*compact)(Weights, bool);
 };
 
@@ -196,10 +198,10 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set) {
+void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set, Writes writes) {
   const Kernel kernel = kernel_named(instruction_set);
-  const Pass body = buffers.remainder ? kernel.split : kernel.whole;
-  const Pass tail = buffers.remainder ? portable::kernel.split : portable::kernel.whole;
+  const Pass body = (buffers.remainder ? kernel.split : kernel.whole)[static_cast<int>(writes)];
+  const Pass tail = (buffers.remainder ? portable::kernel.split : portable::kernel.whole)[static_cast<int>(writes)];
   in_chunks(count, threads, [&](int64_t begin, int64_t end) {
     const int64_t vectors_end = end - (end - begin) % kernel.width;
     body(buffers, k, begin, vectors_end);
@@ -229,8 +231,9 @@ void half_adamw(HalfBuffers b, Coefficients k, int64_t count, int64_t threads, s
         kernel.compact(Weights::kWhole, true)(piece, k, 0, size);
       } else {
         const Buffers piece{b.master + at, nullptr, static_cast<float*>(b.mean) + at, static_cast<float*>(b.square) + at, gradient};
-        kernel.whole(piece, k, 0, vectors);
-        portable::kernel.whole(piece, k, vectors, size);
+        constexpr int all = static_cast<int>(Writes::kAll);
+        kernel.whole[all](piece, k, 0, vectors);
+        portable::kernel.whole[all](piece, k, vectors, size);
       }
       to_half(b.master + at, b.weight + at, size, f16c);
     }

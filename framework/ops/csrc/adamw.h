@@ -37,10 +37,13 @@ struct Coefficients {
   float clip, beta1, rest1, beta2, rest2, keep, step, unbias, eps;
 };
 
+// What a pass writes. kWeights and then kMoments, with the same gradient, give the bits of kAll.
+enum class Writes { kAll, kWeights, kMoments };
+
 // Those that this CPU has, fastest first.
 std::vector<std::string> instruction_sets();
 
-void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set);
+void adamw(Buffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set, Writes writes);
 
 // The count is a multiple of kBlock.
 void compact_adamw(CompactBuffers buffers, Coefficients k, int64_t count, int64_t threads, std::string_view instruction_set);

@@ -21,7 +21,11 @@ headrace::Coefficients unpacked(c10::ArrayRef<double> coefficients) {
 }
 
 void adamw_(const Tensor& weight, const std::optional<Tensor>& remainder, const Tensor& mean, const Tensor& square,
-            const Tensor& gradient, c10::ArrayRef<double> coefficients, int64_t threads, std::string_view instruction_set) {
+            const Tensor& gradient, c10::ArrayRef<double> coefficients, int64_t threads, std::string_view instruction_set,
+            std::string_view writes) {
+  using headrace::Writes;
+  TORCH_CHECK(writes == "all" || writes == "weights" || writes == "moments", "adamw_: writes must be all, weights or moments");
+  const auto part = writes == "all" ? Writes::kAll : writes == "weights" ? Writes::kWeights : Writes::kMoments;
   const int64_t count = weight.numel();
   const auto dtype = remainder ? c10::kBFloat16 : c10::kFloat;
   const headrace::Buffers buffers{
@@ -31,7 +35,7 @@ void adamw_(const Tensor& weight, const std::optional<Tensor>& remainder, const 
       static_cast<float*>(flat(square, "square", c10::kFloat, count)),
       flat(gradient, "gradient", dtype, count),
   };
-  headrace::adamw(buffers, unpacked(coefficients), count, threads, {instruction_set.data(), instruction_set.size()});
+  headrace::adamw(buffers, unpacked(coefficients), count, threads, {instruction_set.data(), instruction_set.size()}, part);
 }
 
 void compact_adamw_(const Tensor& weight, const std::optional<Tensor>& remainder, const Tensor& mean, const Tensor& square,
@@ -77,7 +81,7 @@ void half_adamw_(const Tensor& weight, const Tensor& master, const Tensor& mean,
 
 TORCH_LIBRARY_FRAGMENT(headrace, m) {
   m.def("adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
-        "float[] coefficients, int threads, str instruction_set) -> ()", adamw_);
+        "float[] coefficients, int threads, str instruction_set, str writes='all') -> ()", adamw_);
   m.def("compact_adamw_(Tensor(a!) weight, Tensor(b!)? remainder, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "
         "Tensor(e!)? scales, float[] coefficients, int noise, int threads, str instruction_set) -> ()", compact_adamw_);
   m.def("half_adamw_(Tensor(a!) weight, Tensor(b!) master, Tensor(c!) mean, Tensor(d!) square, Tensor gradient, "

@@ -12,10 +12,11 @@ _SMALL = 0.05  # of a frozen block's size: trained state up to this is always wo
 
 
 class Share(NamedTuple):
-    """The link's share of the host's updates."""
+    """How the link and the CPU share the host's updates."""
 
-    eighths: int = 0
-    previews: bool = False  # whether they are previewed, and not relayed
+    eighths: int = 0  # the link's
+    previews: bool = False  # whether those are previewed, and not relayed
+    defers: bool = False  # whether the CPU writes the moments of its own after the forward pass
 
 
 NO_SHARE = Share()
@@ -187,4 +188,6 @@ class Candidates:
                     taken.add(bundle)
                     owed -= bundles[bundle].count
         relayed, previewed = (set(), taken) if share.previews else (taken, set())
-        return replace(placement, relayed=frozenset(relayed), previewed=frozenset(previewed))
+        on_cpu = set(self._bundles) - placement.resident - taken if share.defers else ()
+        deferred = frozenset(bundle for bundle in on_cpu if bundles[bundle].has_full_moments)
+        return replace(placement, relayed=frozenset(relayed), previewed=frozenset(previewed), deferred=deferred)

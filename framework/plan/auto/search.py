@@ -20,8 +20,8 @@ from framework.plan.placement import Placement, Request
 
 _GAIN = 0.998  # a candidate must beat the best by this factor, so that noise does not buy complexity
 _TOLERANCE = 0.99  # offloading may start this far behind, since the room that it leaves can make up for it
-_STRIDES = 12  # into which the blocks are divided, to refine how many are kept
-_USUAL_EIGHTHS = 3  # of the updates, which previews take where the link and the CPU are both of a usual speed
+_STRIDES = 18  # into which the blocks are divided, to refine how many are kept
+_MUCH = 0.1  # of the store. With less of it in AdamW's state, as with most adapters, updates hold nothing up
 _BUSY = 0.97  # the share of a step in passes, above which the link is taken to be hidden
 
 
@@ -53,7 +53,7 @@ class _Search(Candidates):
         # Where the winner wants another share after all, so may those that it beat.
         if best and abs((tuned := self._choice_of[best].share).eighths - share.eighths) > 1:
             best = self._fastest([best, self._best_near(tuned)])
-        if best and self._tries_previews:
+        if best and self._tries_deferring:
             best = self._refined(best)
         best = self._fastest([best and self._fewest_offloaded(best), plain and self._if_fits(plain, share)])
         if best and self._frozen_blocks and self._is_held_up(best, _BUSY):
@@ -71,29 +71,32 @@ class _Search(Candidates):
         if request.allows_waves and request.micro_batches > 2 and request.profile.bundles[0].shards > 1:
             starts.append(replace(starts[0], wave=2))
         found = [self._candidate(Choice(share=share)), *map(self._with_kept_blocks, starts)]
-        found.append(
-            self._candidate(replace(starts[0], share=NO_SHARE))
-        )  # the share's slots may be worth more as state
+        # The share's slots may be worth more as state.
+        found.append(self._candidate(replace(starts[0], share=NO_SHARE)))
         best = self._fastest(found)
         return best and self._with_tuned_share(best)
 
     def _refined(self, placement: Placement) -> Placement:
-        """Keeps a few blocks more or fewer, with previews for the updates that this displaces, while that is faster.
+        """Moves to the fastest neighbour for as long as that gains."""
+        while (better := self._fastest([placement, *map(self._candidate, self._near(placement))])) != placement:
+            placement = better or placement
+        return placement
 
-        Either change alone is a loss, so tuning them in turn does not find it.
+    def _near(self, placement: Placement) -> Iterator[Choice]:
+        """Yields choices that spend the memory a little differently, each with a few ways to share the updates.
+
+        One such change alone is often a loss, so tuning them in turn does not find the best.
         """
-        start = self._choice_of[placement]
-        blocks, levels = len(self._request.blocks), len(self._levels(start.waves_throughout, start.wave))
-        stride, best = math.ceil(blocks / _STRIDES), placement
-        for step in (1, -1):
-            for kept in range(start.kept + step * stride, blocks * levels + 1 if step > 0 else -1, step * stride):
-                eighths = self._choice_of[best].share.eighths
-                tried = (eighths, min(eighths + step, 8)) if eighths else (0, _USUAL_EIGHTHS)
-                near = [self._candidate(replace(start, kept=kept, share=Share(some, True))) for some in tried]
-                if (better := self._fastest([best, *near]) or best) is best:
-                    break
-                best = better
-        return best
+        choice = self._choice_of[placement]
+        blocks, levels = len(self._request.blocks), len(self._levels(choice.waves_throughout, choice.wave))
+        stride, eighths = math.ceil(blocks / _STRIDES), choice.share.eighths
+        counts = [kept for kept in (choice.kept + stride, choice.kept - stride) if 0 <= kept <= blocks * levels]
+        others = [choice, replace(choice, offload=not choice.offload), *(replace(choice, kept=kept) for kept in counts)]
+        shares = [
+            choice.share,
+            *(Share(some, True, True) for some in (eighths - 1, eighths, eighths + 1) if 0 <= some <= 8),
+        ]
+        return (replace(other, share=share) for other in others for share in shares)
 
     @functools.cached_property
     def _plain(self) -> Placement | None:
@@ -101,14 +104,18 @@ class _Search(Candidates):
         return next(filter(self._request.fits, _fixed_placements(self._request)), None)
 
     @functools.cached_property
-    def _tries_previews(self) -> bool:
-        """Whether they may gain enough. A long step hides updates, as a pipeline does, and both are slow to search."""
+    def _tries_deferring(self) -> bool:
+        """Whether previews and deferred moments may gain enough to be worth a longer search.
+
+        A long step hides its updates anyway, as a pipeline does, and both are slow to search.
+        """
         request = self._request
         if request.early or len(request.layers) < len(request.profile.layers) or self._plain is None:
             return False
-        return self._is_held_up(self._plain, _BUSY) and any(
-            bundle.trainable and not bundle.matrices for bundle in request.profile.bundles
-        )
+        bundles = request.profile.bundles
+        trained = sum(bundle.state_bytes for bundle in bundles if bundle.trainable and not bundle.matrices)
+        is_much = trained > _MUCH * sum(bundle.state_bytes for bundle in bundles)
+        return is_much and self._is_held_up(self._plain, _BUSY)
 
     def _with_tuned_share(self, placement: Placement) -> Placement:
         choice = self._choice_of[placement]
@@ -175,9 +182,9 @@ class _Search(Candidates):
         return self._fastest([self._candidate(start), best])
 
     def _best_share(self, sharing: Callable[[Share], Placement | None], start: Share) -> Share:
-        """Tunes the link's share of the updates, as relays and as previews, and returns the better."""
-        kinds = (False, True) if self._tries_previews else (False,)
-        shares = [self._best_eighths(sharing, start._replace(previews=previews)) for previews in kinds]
+        """Tunes the link's share of the updates for each way to do them, and returns the best."""
+        ways = [(False, False), (True, False), (True, True)] if self._tries_deferring else [(False, False)]
+        shares = [self._best_eighths(sharing, Share(start.eighths, *way)) for way in ways]
         best = self._fastest(map(sharing, shares))
         return next(share for share in shares if sharing(share) == best)
 

@@ -22,6 +22,7 @@ def check(programs: Sequence[Program], profile: Profile) -> None:
         _check_shards(program, profile)
         _check_forms(program, profile)
         _check_previews(program)
+        _check_moments(program)
         _check_order(program)
     _check_progress(programs)
 
@@ -135,6 +136,20 @@ def _check_previews(program: Program) -> None:
             for buffer in action.reads + action.writes:
                 if buffer.role in (Role.STORED_WEIGHTS, Role.STORED_GRADIENT) and buffer.owner in behind:
                     raise ProgramError(f"{_name(program, index)}: uses {buffer} before the store's update")
+
+
+def _check_moments(program: Program) -> None:
+    """Checks that deferred moments are written after their weights, and while the gradient is still the same."""
+    owed: set[int] = set()
+    for index, action in enumerate(program.actions):
+        if action.kind is Kind.UPDATE and action.index in program.placement.deferred:
+            owed.add(action.index)
+        elif action.kind is Kind.MOMENTS:
+            if action.index not in owed:
+                raise ProgramError(f"{_name(program, index)}: changes moments that the weights' update needs")
+            owed.remove(action.index)
+        elif any(buffer.role is Role.STORED_GRADIENT and buffer.owner in owed for buffer in action.writes):
+            raise ProgramError(f"{_name(program, index)}: overwrites a gradient that the moments need")
 
 
 def _check_order(program: Program) -> None:

@@ -45,7 +45,7 @@ class Usage:
         layer = profile.layers[0]
         if not self._offloads(layer) or not self._on_host(bundle) or bundle in self.placement.early:
             return []
-        if bundle in self.placement.previewed:  # the store's update has yet to read the last gradient
+        if bundle in self.placement.previewed | self.placement.deferred:  # their last gradient is still needed
             return []
         candidates = [
             other

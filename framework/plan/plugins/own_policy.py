@@ -1,6 +1,7 @@
 """Checks a user's own policy against the rules that the passes take for granted."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from numbers import Integral
@@ -10,11 +11,12 @@ from framework.errors import HeadraceError, require
 from framework.plan.placement import MOST_PARTS, Placement, Policy, Request
 from framework.plan.plugins.plugin import blaming, require_takes
 
-_OF_BUNDLES = ("resident", "direct", "held", "relayed", "previewed", "early")
+_OF_BUNDLES = ("resident", "direct", "held", "relayed", "previewed", "deferred", "early")
 _OF_BLOCKS = ("kept", "offloaded", "kept_matmuls", "kept_narrow")
 _EXCLUSIVE = (
-    *(("resident", other) for other in ("direct", "relayed", "previewed")),
-    *(("previewed", other) for other in ("direct", "relayed")),
+    *itertools.combinations(("resident", "relayed", "previewed", "deferred"), 2),
+    ("resident", "direct"),
+    ("previewed", "direct"),
     ("kept", "offloaded"),
     ("kept_matmuls", "kept_narrow"),
 )
@@ -29,7 +31,7 @@ def checked_policy(name: str, policy: Policy) -> Policy:
 
 def _offers(name: str, policy: Policy, request: Request) -> Iterator[Placement]:
     def checking(question: Callable[[Placement], Any]) -> Callable[[Placement], Any]:
-        return lambda placement: question(_checked(placement, request))
+        return lambda placement: question(checked_placement(placement, request))
 
     spare, host_excess, seconds = map(checking, (request.spare, request.host_excess, request.seconds))
     with blaming("swap", name):
@@ -38,11 +40,11 @@ def _offers(name: str, policy: Policy, request: Request) -> Iterator[Placement]:
         require(isinstance(offers, Iterable), f"it must yield placements, but returned {offers!r:.60}")
         for offer in offers:
             count += 1
-            yield _checked(offer, request)
+            yield checked_placement(offer, request)
         require(count, f"it yields no placement for layers {request.layers}")
 
 
-def _checked(offer: object, request: Request) -> Placement:
+def checked_placement(offer: object, request: Request) -> Placement:
     """Validates an offer, and returns it with frozen sets and plain integers, since placements are hashed and saved."""
     if not isinstance(offer, Placement):
         raise HeadraceError(f"it gave {offer!r:.60}, which is not a Placement")
@@ -92,11 +94,13 @@ def _require_sound(placement: Placement, request: Request) -> None:
         not unreadable,
         f"direct names bundles {unreadable}, which cannot be read in place. Only an untied embedding on one rank can.",
     )
-    for key in ("relayed", "previewed"):
+    for key in ("relayed", "previewed", "deferred"):
         frozen = sorted(bundle for bundle in getattr(placement, key) if not bundles[bundle].trainable)
         require(not frozen, f"{key} names bundles {frozen}, which are frozen and have no update")
     muons = sorted(bundle for bundle in placement.previewed if bundles[bundle].matrices)
     require(not muons, f"previewed names bundles {muons}, which are Muon's, so the CPU cannot update them")
+    others = sorted(bundle for bundle in placement.deferred if not bundles[bundle].has_full_moments)
+    require(not others, f"deferred names bundles {others}, but needs AdamW's full state, with fp32 or bf16 weights")
     # Shards of a resident bundle are still gathered into a slot.
     staying = placement.held | {bundle for bundle in placement.resident if bundles[bundle].shards == 1}
     moving = sorted(set(request.profile.bundles_of(placement.kept)) - staying)

@@ -46,9 +46,10 @@ def work_of(program: Program, action: Action, profile: Profile, rates: Rates) ->
         return [(Resource.UP, up / rates.upload), *on_device, (Resource.DOWN, down / rates.download)]
     if kind is Kind.UPDATE and profile.bundles[action.index].matrices:
         return [(Resource.DEVICE, _muon_seconds(profile.bundles[action.index], rates))]
-    if kind in (Kind.UPDATE, Kind.EARLY_UPDATE) and action.index not in program.placement.resident:
+    if kind in (Kind.UPDATE, Kind.MOMENTS, Kind.EARLY_UPDATE) and action.index not in program.placement.resident:
         bundle = profile.bundles[action.index]
-        return [(Resource.CPU, (bundle.state_bytes + bundle.spared * bundle.shard) / rates.host_update)]
+        share = rates.half_update if action.index in program.placement.deferred else 1
+        return [(Resource.CPU, share * (bundle.state_bytes + bundle.spared * bundle.shard) / rates.host_update)]
     return [(Resource.OWN, ACTION_SECONDS + _device_seconds(program, action, profile, rates))]
 
 
