@@ -42,6 +42,7 @@ from framework.profiling.levels import (
     without_unmeasured_parts,
 )
 from framework.profiling.rates import measure_disk, measure_newton_schulz, measure_rates
+from framework.profiling.remembered import remembering
 from framework.profiling.round_size import first_that_fits, sparing_the_disk
 from framework.profiling.settings import Settings
 from framework.sizes import count_of
@@ -238,7 +239,7 @@ def _choose_placements(
             spill_above -= settings.host_to_leave + settings.host_promised
         local_room = Room(device_budget, workspace, host, rates, device_is_host, spill_above)
         room = tightest(world.gather_replicas(local_room))
-        policy = settings.swap.policy
+        policy = remembering(settings, planner, room, device)
         with world.together():
             return room, planner.choose(world.rank, lambda request: itertools.chain(preferred, policy(request)), room)
 

@@ -7,6 +7,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -32,25 +33,21 @@ def seconds_of(work: Callable[[], object], device: torch.device, duration: float
     return once if once > duration else mean_of(min(math.ceil(duration / once), 200))
 
 
-class TimingCache:
-    """A file of `count` timings, named by the machine and by all the `facts` that they depend on."""
+class CacheFile:
+    """A JSON file, named by the machine and by all the `facts` that its contents depend on."""
 
-    def __init__(self, device: torch.device, count: int, *facts: object) -> None:
+    def __init__(self, device: torch.device, *facts: object) -> None:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
         digest = hashlib.sha256(repr((_FORMAT, os.uname().nodename, name, torch.__version__, facts)).encode())
         self._path = cache_folder() / "timings" / f"{digest.hexdigest()[:16]}.json"
-        self._count = count
 
-    def get(self) -> list[float] | None:
-        """Returns the timings, or None if the file is missing or malformed."""
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            values = [float(value) for value in json.loads(self._path.read_bytes())]
-            if len(values) == self._count and all(0 <= value < math.inf for value in values):
-                return values
-        return None
+    def read(self) -> Any:
+        """Returns the contents, or None if the file is missing or is no JSON."""
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(self._path.read_bytes())
 
-    def put(self, values: list[float]) -> list[float]:
-        """Saves the timings and returns them. A cache that cannot be written is only worth a warning."""
+    def write(self, values: object) -> None:
+        """Saves them. A cache that cannot be written is only worth a warning."""
         scratch = self._path.with_suffix(f".{os.getpid()}")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,4 +57,24 @@ class TimingCache:
             warn_once(
                 f"Timings cannot be kept in {self._path.parent} ({error.strerror}), so each start takes them anew."
             )
+
+
+class TimingCache(CacheFile):
+    """A file of `count` timings."""
+
+    def __init__(self, device: torch.device, count: int, *facts: object) -> None:
+        super().__init__(device, *facts)
+        self._count = count
+
+    def get(self) -> list[float] | None:
+        """Returns the timings, or None if the file is missing or malformed."""
+        with contextlib.suppress(ValueError, TypeError):
+            values = [float(value) for value in self.read()]
+            if len(values) == self._count and all(0 <= value < math.inf for value in values):
+                return values
+        return None
+
+    def put(self, values: list[float]) -> list[float]:
+        """Saves the timings and returns them."""
+        self.write(values)
         return values
