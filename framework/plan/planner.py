@@ -97,12 +97,17 @@ class Planner:
         muons = frozenset(bundle for bundle in bundles if self.profile.bundles[bundle].matrices)
 
         def settled(placement: Placement) -> Placement:
-            """Adds what the job decides and a policy does not: early updates, Muon's relays, and holding one stage."""
+            """Applies what the job decides and a policy does not: how updates can run, and holding one stage."""
             relayed = placement.relayed | (muons - placement.resident)
-            late = placement.resident | placement.relayed | placement.previewed | placement.deferred
+            previewed = placement.previewed - muons
+            deferred = frozenset(
+                bundle for bundle in placement.deferred if self.profile.bundles[bundle].has_full_moments
+            )
+            late = placement.resident | placement.relayed | previewed | deferred
             early = may_be_early - late if self.early else frozenset()
             held = bundles if self.schedule.one_stage else placement.held
-            return replace(placement, relayed=relayed, early=early, held=held, on_disk=frozenset())
+            placement = replace(placement, relayed=relayed, previewed=previewed, deferred=deferred)
+            return replace(placement, early=early, held=held, on_disk=frozenset())
 
         @functools.lru_cache(_CACHED_PROGRAMS)
         def laid_out(placement: Placement) -> Program:

@@ -62,17 +62,12 @@ def mixing(wave=None, wave_start=0):
     def tables(request):
         return [bundle for bundle in request.bundles if request.profile.bundles[bundle].readable_in_place]
 
-    def deferrable(chosen):
-        return lambda request: [
-            b for b in chosen(request) if request.profile.bundles[b].has_full_moments and not request.early
-        ]
-
     return placing(
         resident=bundles(1, 6),
         direct=tables,
         relayed=lambda request: [] if request.early else [*bundles(2)(request), *tables(request)],
         previewed=lambda request: [] if request.early else bundles(5)(request),
-        deferred=deferrable(bundles(4)),
+        deferred=lambda request: [] if request.early else bundles(4)(request),
         held=bundles(4, 5),
         kept=blocks(5, 6),
         offloaded=blocks(1, 2, 4),
