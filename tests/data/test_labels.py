@@ -32,6 +32,13 @@ def test_a_verdict_is_on_the_last_reply_in_every_shape(tmp_path):
     assert rows.labels.tolist() == [1, 0, 1, 0]
 
 
+@pytest.mark.parametrize("name", ["is_rejected", "Rejected", "undesirable", "isBad"])
+def test_a_field_that_flags_bad_replies_gives_the_opposite_verdict(tmp_path, name):
+    records = [{"prompt": "1?", "completion": "a", name: value} for value in (True, "false", 1, 0, "good", "bad")]
+    rows = read(tmp_path, records, CHATTY, kind=VERDICTS, columns={"label": name})
+    assert rows.labels.tolist() == [0, 1, 0, 1, 1, 0]
+
+
 def test_verdicts_may_be_cells_of_a_table(tmp_path):
     (tmp_path / "a.csv").write_text("q;a;liked\n1?;a;FALSE\n2?;b;1\n3?;c;True\n4?;d;0\n5?;;1\n")
     columns = {"prompt": "q", "completion": "a", "label": "liked"}

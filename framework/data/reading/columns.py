@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from framework.data.reading.fields import WHERE_IMAGES_GO, Meaning, holds_media, meaning_of, preference_problem, verdict
+from framework.data.reading.fields import (
+    WHERE_IMAGES_GO,
+    Meaning,
+    flags_bad_replies,
+    holds_media,
+    meaning_of,
+    preference_problem,
+    verdict,
+)
 from framework.data.reading.shapes import (
     ALPACA,
     COMPLETION,
@@ -18,7 +26,7 @@ from framework.data.reading.shapes import (
     Shape,
     folded,
 )
-from framework.data.reading.values import is_blank, parsed
+from framework.data.reading.values import is_blank, parsed, truth_of
 from framework.errors import HeadraceError, require
 from framework.objectives import config as kinds
 
@@ -90,6 +98,9 @@ class Columns:
                 f"{where}: {found['images']!r} holds images, but the row is {shape.name}. {WHERE_IMAGES_GO}"
             )
         used = {key: fields[key] for key in shape.needs + shape.takes if key in fields}
+        if shape.kind == kinds.VERDICTS and flags_bad_replies(folded(found["label"])):
+            is_bad = truth_of(used.get("label"))
+            used |= {} if is_bad is None else {"label": not is_bad}
         names = {found[key] for key in used}
         example = Example(where, shape, used, size, images_field=found["images"] if "images" in used else None)
         if len(names) == len(row):

@@ -85,7 +85,12 @@ def label_of(key: str, value: Any) -> bool | None:
     if word in _BAD_LABELS + _GOOD_LABELS and key not in _FLAGS:
         return word in _GOOD_LABELS
     truth = truth_of(value)
-    return None if truth is None else truth != key.endswith(("rejected", "undesirable"))
+    return None if truth is None else truth != flags_bad_replies(key)
+
+
+def flags_bad_replies(key: str) -> bool:
+    """Tells by its folded name whether a field is true for a bad reply, as `is_rejected` is."""
+    return bool(re.fullmatch(r"(is_?|if_|was_)?(rejected|undesirable|disliked|dispreferred|bad)", key))
 
 
 def preference_problem(name: str) -> str:
