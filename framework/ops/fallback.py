@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -133,6 +134,16 @@ def _cuda_host(tensor: Tensor) -> Tensor:
     return result.set_(view.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def _unversioned(update: Callable[..., None]) -> Callable[..., None]:
+    """Hides an update's writes from autograd, as those of the compiled op are.
+
+    A parameter shares its version with the store even while it points at a slot, and the store may be updated between
+    its two passes.
+    """
+    return lambda *arguments: update(*(each.data if isinstance(each, Tensor) else each for each in arguments))
+
+
+@_unversioned
 def _adamw(
     weight: Tensor,
     remainder: Tensor | None,
@@ -147,11 +158,13 @@ def _adamw(
     adamw_in_torch(weight, remainder, mean, square, gradient, Coefficients(*coefficients), writes)
 
 
+@_unversioned
 def _compact_adamw(*arguments: Any) -> None:
     weight, remainder, mean, square, gradient, scales, coefficients, noise, _, _ = arguments
     compact_adamw_in_torch(weight, remainder, mean, square, gradient, scales, Coefficients(*coefficients), noise)
 
 
+@_unversioned
 def _half_adamw(*arguments: Any) -> None:
     weight, master, mean, square, gradient, scales, coefficients, noise, _, _ = arguments
     if scales is None:

@@ -13,7 +13,7 @@ from framework.plan.passes.checker import check
 from framework.plan.passes.decoding import with_decoding
 from framework.plan.passes.deferring import with_deferred_updates
 from framework.plan.passes.expand import Expansion
-from framework.plan.passes.footprint import Footprint, extrapolated, footprint_of, slot_offsets
+from framework.plan.passes.footprint import Footprint, extrapolated, footprint_of, grows_evenly, slot_offsets
 from framework.plan.passes.pacing import with_paced_updates
 from framework.plan.passes.slots import assign_slots
 from framework.plan.passes.spilling import fewest_to_spill, spillable, with_reads
@@ -22,7 +22,7 @@ from framework.plan.passes.waits import add_waits
 from framework.plan.placement import Placement, Policy, Request
 from framework.plan.profile import Profile, Rates
 from framework.plan.program import Channel, Program
-from framework.plan.schedules import Schedule, in_waves
+from framework.plan.schedules import SCHEDULES, Schedule, in_waves
 from framework.plan.simulator import simulate
 from framework.sizes import format_size
 
@@ -131,7 +131,7 @@ class Planner:
 
         @functools.cache
         def rough_footprint(placement: Placement) -> Footprint:
-            if exact or self.micro_batches < _LONG_STEP or self.owners.depth > 1 or room.spill_above is not None:
+            if exact or not self._is_long_and_even or room.spill_above is not None or not grows_evenly(placement):
                 return footprint(placement)
             return self._extrapolated_footprint(rank, settled(placement))
 
@@ -222,6 +222,11 @@ class Planner:
         actions, slots, slot_of = assign_slots(listed, self.profile)
         program = Program(rank, placement, tuple(actions), tuple(slots), slot_of, self.micro_batches)
         return with_reads(program, self.profile, placement.on_disk)
+
+    @property
+    def _is_long_and_even(self) -> bool:
+        """Whether a step has many micro-batches, and treats them alike. A user's schedule may not."""
+        return self.micro_batches >= _LONG_STEP and self.owners.depth == 1 and self.schedule in SCHEDULES.values()
 
     def _extrapolated_footprint(self, rank: int, placement: Placement) -> Footprint:
         def footprint_at(count: int) -> Footprint:

@@ -23,17 +23,17 @@ from framework.profiling.stopwatch import CacheFile
 def remembering(settings: Settings, planner: Planner, room: Room, device: torch.device) -> Policy:
     """Returns the job's policy, with a cache if it is the built-in search for a single rank.
 
-    Free host memory differs at each launch. So it is no part of the key, and only a search that it did not restrict
-    is kept. With a disk it always does.
+    Free host memory differs at each launch. So only a search that it did not restrict is kept, and with a disk it
+    always does. A default budget may differ too, so the room is inside the file, or files would pile up.
     """
     if settings.swap.policy is not auto or len(planner.owners.ranks) > 1 or room.spill_above is not None:
         return settings.swap.policy
     step = planner.profile, planner.micro_batches, planner.rounds, planner.early, planner.trains, settings.schedule
-    return functools.partial(_offers, CacheFile(device, _planner_digest(), step, replace(room, host=None)))
+    return functools.partial(_offers, CacheFile(device, _planner_digest(), step), repr(replace(room, host=None)))
 
 
-def _offers(cache: CacheFile, request: Request) -> Iterator[Placement]:
-    known = _read(cache, request)
+def _offers(cache: CacheFile, room: str, request: Request) -> Iterator[Placement]:
+    known = _read(cache, room, request)
     if known and not request.host_excess(known):
         yield known
     excesses = []
@@ -45,15 +45,15 @@ def _offers(cache: CacheFile, request: Request) -> Iterator[Placement]:
     offers = auto(replace(request, host_excess=host_excess))
     best = next(offers)
     if not any(excesses):
-        cache.write(Arrangement((), (best,)).as_json())
+        cache.write({room: Arrangement((), (best,)).as_json()})
     yield best
     yield from offers
 
 
-def _read(cache: CacheFile, request: Request) -> Placement | None:
-    """Returns the saved placement, unless the file is missing or damaged."""
+def _read(cache: CacheFile, room: str, request: Request) -> Placement | None:
+    """Returns the placement that was saved for this room, unless the file is missing or damaged."""
     with contextlib.suppress(HeadraceError, LookupError, TypeError, AttributeError):
-        return checked_placement(Arrangement.from_json(cache.read()).placements[0], request)
+        return checked_placement(Arrangement.from_json(cache.read()[room]).placements[0], request)
     return None
 
 

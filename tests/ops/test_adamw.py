@@ -69,6 +69,19 @@ def test_writing_the_weights_and_then_the_moments_changes_no_bit(size, dtype):
         )
 
 
+@pytest.mark.usefixtures("either_implementation")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_update_of_the_store_leaves_a_graph_on_its_parameters_usable(dtype):
+    stored, mean, square = torch.ones(64, dtype=dtype), torch.zeros(64), torch.zeros(64)
+    parameter = torch.nn.Parameter(stored)
+    parameter.data = stored.clone()  # as in a slot
+    loss = (parameter * parameter).sum()
+    master = stored.float() if dtype == torch.float16 else None
+    ops.adamw_(stored, master, mean, square, torch.ones_like(stored), coefficients(1))
+    loss.backward()
+    assert (stored < 1).all() and (parameter.grad == 2).all()
+
+
 def test_a_smaller_form_of_state_is_not_written_in_halves():
     weight, _, mean, square = buffers(torch.ones(64), torch.bfloat16)
     with pytest.raises(ValueError, match="cannot have only its weights written"):

@@ -179,8 +179,8 @@ def test_the_rest_of_an_update_at_the_wrong_time_is_caught(choice, kind, to_star
 
 
 @pytest.mark.parametrize("offloaded", [(), (1, 2)])
-@pytest.mark.parametrize("wave", [None, 1])
-def test_a_long_steps_memory_follows_from_two_short_ones(wave, offloaded):
+@pytest.mark.parametrize("wave", [None, 1, 8])
+def test_a_policy_is_told_a_long_steps_true_memory(wave, offloaded):
     kept, held = frozenset({4}), frozenset({4, 5})
     placement = Placement(kept=kept, held=held, offloaded=frozenset(offloaded), lookahead=2, parts=4)
     asked = []

@@ -34,12 +34,13 @@ def searches(room=ROOM, planner=PLANNER):
     return started.called
 
 
-def test_only_the_same_job_on_the_same_machine_is_spared_the_search():
+def test_only_the_same_job_on_the_same_machine_is_spared_the_search(tmp_path):
     assert searches()
     assert not searches()
     assert not searches(replace(ROOM, host=10**8))
     assert searches(replace(ROOM, budget=200_000))
     assert searches(replace(ROOM, rates=replace(ROOM.rates, host_update=1e3)))
+    assert len(list(tmp_path.glob("timings/*"))) == 1
     assert searches(planner=replace(PLANNER, micro_batches=2))
     assert searches(planner=replace(PLANNER, early=True))
 
@@ -50,11 +51,12 @@ def test_a_shortage_of_host_memory_is_heeded_and_not_remembered():
 
 
 @pytest.mark.parametrize(
-    "text", ["[1, ", "[]", '{"positions": [], "placements": []}', '{"positions": [], "placements": [{"kept": [99]}]}']
+    ("good", "bad"),
+    [("}}", ""), ('"placements": [', '"placements": [], "x": ['), ('"kept": [', '"kept": [99], "x": [')],
 )
-def test_a_damaged_file_is_replaced(tmp_path, text):
+def test_a_damaged_file_is_replaced(tmp_path, good, bad):
     searches()
     (file,) = tmp_path.glob("timings/*.json")
-    file.write_text(text)
+    file.write_text(file.read_text().replace(good, bad))
     assert searches()
     assert not searches()

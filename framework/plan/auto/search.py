@@ -115,7 +115,11 @@ class _Search(Candidates):
         bundles = request.profile.bundles
         trained = sum(bundle.state_bytes for bundle in bundles if bundle.trainable and not bundle.matrices)
         is_much = trained > _MUCH * sum(bundle.state_bytes for bundle in bundles)
-        return is_much and self._is_held_up(self._plain, _BUSY)
+        if not is_much or not self._is_held_up(self._plain, _BUSY):
+            return False
+        sharing = functools.partial(self._if_fits, self._plain)
+        others = filter(None, (sharing(Share(2)), sharing(Share(2, True, True)), sharing(Share(0, True, True))))
+        return any(request.seconds(other) < _TOLERANCE * request.seconds(self._plain) for other in others)
 
     def _with_tuned_share(self, placement: Placement) -> Placement:
         choice = self._choice_of[placement]

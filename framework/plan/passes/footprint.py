@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from framework.plan.passes.slots import size_of
+from framework.plan.placement import Placement
 from framework.plan.profile import Profile
 from framework.plan.program import Buffer, Kind, Program, Role
 from framework.sizes import round_up
@@ -59,6 +60,11 @@ def footprint_of(training: Program, profile: Profile, layers: list[int], evaluat
         kept=_most_kept(training, profile),
         host=host + sum(size_of(buffer, profile) for buffer in host_buffers(training)),
     )
+
+
+def grows_evenly(placement: Placement) -> bool:
+    """Whether the short steps that `extrapolated` goes by are long enough for this placement's patterns to repeat."""
+    return max(placement.wave or 1, placement.lookahead) <= 2
 
 
 def extrapolated(footprint_at: Callable[[int], Footprint], micro_batches: int, offloaded_bytes: int) -> Footprint:
