@@ -46,7 +46,7 @@ def test_each_weakness_of_a_machine_makes_its_step_longer(replicas):
 
 
 def test_one_gpu_shares_nothing():
-    expected = Rates(25e9, 25e9, 63e9, 150e12 / 360, 0.7, 0.6, 25e9, 1e-3, 3e9, 150e12)
+    expected = Rates(25e9, 25e9, 63e9, 150e12 / 360, 0.7, 0.6, 25e9, 1e-3, 3e9, 150e12, half_update=0.75)
     assert replace(Hardware().rates, device_update=expected.device_update) == expected
 
 
@@ -82,7 +82,7 @@ def test_an_impossible_machine_is_refused(hardware, message):
 
 def test_like_cards_in_other_slots_do_not_share_timings(tmp_path, monkeypatch):
     monkeypatch.setattr(stopwatch, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(rates, "_measure", mock.Mock(side_effect=[[25e9] * 6, [6e9] * 6]))
+    monkeypatch.setattr(rates, "_measure", mock.Mock(side_effect=[[25e9] * 7, [6e9] * 7]))
     uploads = []
     for slot in ("0000:01:00", "0000:02:00", "0000:01:00"):
         monkeypatch.setattr(rates, "slot_of", lambda _, slot=slot: slot)
