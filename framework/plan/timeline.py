@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from framework.plan.program import COMPUTE, Action, Kind, Lane, Program
 
-_UPDATES = (Kind.UPDATE, Kind.MOMENTS, Kind.EARLY_UPDATE, Kind.RELAY, Kind.PREVIEW)
+UPDATE_KINDS = (Kind.UPDATE, Kind.MOMENTS, Kind.EARLY_UPDATE, Kind.RELAY, Kind.PREVIEW)
 _TRANSFERS = (Kind.FETCH, Kind.RESTORE, Kind.OFFLOAD, Kind.GATHER, Kind.SCATTER)
 
 
@@ -91,6 +91,6 @@ def _delay(action: Action) -> Delay | None:
         return Delay.PIPELINE
     if action.kind is Kind.READ:
         return Delay.DISK
-    if action.kind in _UPDATES:
+    if action.kind in UPDATE_KINDS:
         return Delay.UPDATES
     return Delay.TRANSFERS if action.kind in _TRANSFERS else None

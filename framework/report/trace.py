@@ -10,7 +10,7 @@ from pathlib import Path
 from framework.checkpoint.disk import free_name
 from framework.errors import warn_once
 from framework.plan.program import COMPUTE, DISK, DOWNLOAD, OPTIMIZER, PREVIEW, UPLOAD, Action, Kind
-from framework.plan.timeline import Span, Timeline
+from framework.plan.timeline import UPDATE_KINDS, Span, Timeline
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _LEGEND = {
     "read": ("#8fb33a", (Kind.READ,)),
     "upload": ("#3fa564", (Kind.FETCH, Kind.RESTORE)),
     "download": ("#dba528", (Kind.OFFLOAD,)),
-    "update": ("#e0604f", (Kind.UPDATE, Kind.MOMENTS, Kind.EARLY_UPDATE, Kind.RELAY, Kind.PREVIEW)),
+    "update": ("#e0604f", UPDATE_KINDS),
     "message": ("#a58a74", (Kind.SEND, Kind.RECEIVE, Kind.GATHER, Kind.SCATTER)),
 }
 _COLOUR_OF = {kind: colour for colour, kinds in _LEGEND.values() for kind in kinds}

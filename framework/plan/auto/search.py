@@ -78,9 +78,11 @@ class _Search(Candidates):
 
     def _refined(self, placement: Placement) -> Placement:
         """Moves to the fastest neighbour for as long as that gains."""
-        while (better := self._fastest([placement, *map(self._candidate, self._near(placement))])) != placement:
-            placement = better or placement
-        return placement
+        while True:
+            best = self._fastest([placement, *map(self._candidate, self._near(placement))])
+            if best is None or best == placement:
+                return placement
+            placement = best
 
     def _near(self, placement: Placement) -> Iterator[Choice]:
         """Yields choices that spend the memory a little differently, each with a few ways to share the updates.

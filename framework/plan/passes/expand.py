@@ -78,7 +78,7 @@ class Expansion(Usage):
         profiles = self.profile.bundles
         largest = self._needing_most_staging(self.placement.relayed)
         at_other_times = self.placement.early | self.placement.previewed
-        for bundle in dict.fromkeys([*self._fetched_first, *self._uses]):
+        for bundle in self._in_order_of_need:
             if bundle in self.placement.relayed:
                 for part, weights in enumerate(self._stored(bundle)):
                     reads = weights, Buffer(Role.STORED_GRADIENT, bundle)
@@ -94,7 +94,7 @@ class Expansion(Usage):
         idle while the first layers, which are often resident, compute.
         """
         lookahead, previewed = self.placement.lookahead, self.placement.previewed
-        bundles = [bundle for bundle in dict.fromkeys([*self._fetched_first, *self._uses]) if bundle in previewed]
+        bundles = [bundle for bundle in self._in_order_of_need if bundle in previewed]
         turns = [0 if bundle in self._fetched_first else self._uses[bundle][0] for bundle in bundles]
         staging = Buffer(Role.STAGING, self._needing_most_staging(previewed))
         for at, bundle in enumerate(bundles):

@@ -143,6 +143,11 @@ class Usage:
         return sorted(bundle for bundle in self._spanning if len(self.profile.bundles[bundle].layers) > 1)
 
     @cached_property
+    def _in_order_of_need(self) -> list[int]:
+        """All bundles, in the order in which their new weights must be ready."""
+        return list(dict.fromkeys([*self._fetched_first, *self._uses]))
+
+    @cached_property
     def _forward_turns(self) -> dict[tuple[int, int | None], int]:
         """The turn in which each micro-batch crosses each layer."""
         forwards = [(turn_index, turn) for turn_index, turn in enumerate(self.turns) if turn.forward]
