@@ -171,6 +171,7 @@ def test_the_micro_batch_follows_the_budget_unless_it_is_given():
         return prepare(compose([*QWEN, *words]), Target(True, 1, int(gib * 2**30))).config.train.micro_batch_size
 
     assert (size(138), size(8), size(6), size(6, "train.micro_batch_size=4")) == (8, 4, 1, 4)
+    assert size(12) == 4  # where 8 rows would fit too, but be slower
 
 
 def test_model_flops_follow_the_usual_convention():

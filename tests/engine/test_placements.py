@@ -32,9 +32,8 @@ def test_all_kinds_mixed_in_one_model(on_ranks, device, job, ranks, waves):
     outcomes, placements = zip(*on_ranks(ranks, device, train_mixed, job, waves), strict=True)
     unused = {kind for kind in placements[0] if not any(placement[kind] for placement in placements)}
     unused -= {"kept_matmuls", "kept_narrow"}  # which only compiled blocks tell apart, in test_saving.py
-    assert unused - {"wave", "wave_start", "on_disk"} == (
-        {"relayed", "previewed", "deferred"} if job.early else {"early"}
-    )
+    ruled_out = {"relayed", "previewed", "deferred"} if job.early else {"early"}
+    assert unused - {"wave", "wave_start"} == {*ruled_out, "on_disk"}
     assert_matches(job, merged(outcomes), train_plainly(job))
 
 
@@ -74,6 +73,15 @@ def test_updates_in_small_pieces_equal_resident_ones_bit_for_bit(device, monkeyp
     resident = train(World(device), job)
     with placing(**{kind: trainable}, offloaded=lambda request: request.blocks, lookahead=2):
         assert same_bits(resident, train(World(device), job))
+
+
+@pytest.mark.parametrize("kind", ["relayed", "previewed", "deferred"])
+def test_a_kept_block_may_be_updated_in_any_way(device, kind):
+    job, keeping = Job(), {"kept": [2], "held": trainable, "lookahead": 1}
+    with placing(**keeping):
+        on_cpu = train(World(device), job)
+    with placing(**keeping, **{kind: trainable}):
+        assert same_bits(on_cpu, train(World(device), job))
 
 
 LATER = {
