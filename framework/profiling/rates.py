@@ -37,6 +37,10 @@ _NO_PEER = 1e12  # any rate will do
 _IN_MATMULS = 0.85  # the share of a block's time that goes to its arithmetic
 _ALIKE = 1.5  # links differ by a factor of two or more, so rates within this one are taken for the same
 _NVLINK = 2  # messages that are this many times as fast as uploads cannot have crossed the same link
+_CACHED = (
+    *("upload", "download", "host_update", "device_update"),
+    *("busy_link", "busy_update", "peer", "latency", "half_update"),
+)
 # An update that does all its work and leaves the weights as they are.
 _NO_CHANGE = Coefficients(clip=1, beta1=0.9, rest1=0.1, beta2=0.9, rest2=0.1, keep=1, step=0, unbias=1, eps=1)
 
@@ -47,19 +51,16 @@ def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
     facts = dtype, form, machines, world.rank, world.threads, ops.instruction_sets()[0]
     # Like cards may sit in unlike slots, and these variables choose the way that messages take.
     ways = [os.environ.get(name) for name in ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE")]
-    cache = TimingCache(world.device, 9, "rates", *facts, world.gather(slot_of(world.device)), ways)
+    cache = TimingCache(world.device, len(_CACHED), "rates", *facts, world.gather(slot_of(world.device)), ways)
 
     def measure() -> list[float]:
-        *own, half_update = _measure(world, dtype, form)
-        return [*own, *_between_ranks(world, machines, upload=own[0]), half_update]
+        own = _measure(world, dtype, form)
+        peer, latency = _between_ranks(world, machines, own.upload)
+        return [getattr(replace(own, peer=peer, latency=latency), name) for name in _CACHED]
 
-    rates = _rates_of(_cached_on_all_ranks(world, cache, measure))
+    fields: dict[str, Any] = dict(zip(_CACHED, _cached_on_all_ranks(world, cache, measure), strict=True))
+    rates = Rates(**fields)
     return _beside_others(world, machines, rates) if world.size > 1 and world.device.type == "cuda" else rates
-
-
-def _rates_of(values: list[Any]) -> Rates:
-    """Makes rates of their first fields, followed by `half_update`."""
-    return replace(Rates(*values[:-1]), half_update=values[-1])
 
 
 def slot_of(device: torch.device) -> str:
@@ -137,7 +138,7 @@ def _cached_on_all_ranks(world: World, cache: TimingCache, measure: Callable[[],
 
 def measure_alone(world: World, dtype: torch.dtype) -> Rates:
     """Measures the rates anew, without the cache and without messages between ranks."""
-    return _rates_of(_measure(world, dtype, FULL))
+    return _measure(world, dtype, FULL)
 
 
 def pair_to_time(machines: list[str], uploads: list[float]) -> tuple[int, int]:
@@ -174,11 +175,8 @@ def _between_ranks(world: World, machines: list[str], upload: float) -> list[flo
     return [size / max(whole - latency, whole / 10), latency]
 
 
-def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
-    """Times the upload, the download and the updates, alone and together.
-
-    Returns the first six of `Rates`, and its `half_update`.
-    """
+def _measure(world: World, dtype: torch.dtype, form: Form) -> Rates:
+    """Times the upload, the download and the updates, alone and together."""
     device, on_gpu = world.device, world.device.type == "cuda"
 
     def layout(count: int) -> Layout:
@@ -238,4 +236,5 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> list[float]:
     with ThreadPoolExecutor(len(loads), initializer=use_in_this_thread, initargs=(device,)) as pool:
         slowed = [min(busy / quiet, 1.0) for busy, quiet in zip(pool.map(rate, loads), alone, strict=True)]
     busy_link, busy_update = (slowed[0] + slowed[1]) / 2, slowed[2]
-    return [*alone, on_device, busy_link, busy_update, half_update]
+    upload, download, on_host = alone
+    return Rates(upload, download, on_host, on_device, busy_link, busy_update, half_update=half_update)

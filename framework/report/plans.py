@@ -114,7 +114,7 @@ def _updates(profile: Profile, layers: list[int], placement: Placement, device: 
     groups = {
         f"{what} update on the {device}": placement.resident,
         f"{what} update on the {device}, with state streamed from host memory": placement.relayed,
-        f"{what} update on the CPU after the forward pass, whose copy the {device} updates": placement.previewed,
+        f"{what} update in a copy on the {device}, and on the CPU after the forward pass": placement.previewed,
         f"{what} update on the CPU, and their moments after the forward pass": placement.deferred,
         f"{what} update on the CPU, during the backward pass": placement.early,
     }

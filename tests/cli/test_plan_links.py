@@ -82,7 +82,7 @@ def test_an_impossible_machine_is_refused(hardware, message):
 
 def test_like_cards_in_other_slots_do_not_share_timings(tmp_path, monkeypatch):
     monkeypatch.setattr(stopwatch, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(rates, "_measure", mock.Mock(side_effect=[[25e9] * 7, [6e9] * 7]))
+    monkeypatch.setattr(rates, "_measure", mock.Mock(side_effect=[rates.Rates(*[25e9] * 4), rates.Rates(*[6e9] * 4)]))
     uploads = []
     for slot in ("0000:01:00", "0000:02:00", "0000:01:00"):
         monkeypatch.setattr(rates, "slot_of", lambda _, slot=slot: slot)
