@@ -5,7 +5,6 @@ The peers are optional: pip install -r benchmarks/requirements.txt
 
 import argparse
 import functools
-import itertools
 import os
 import re
 import sys
@@ -25,6 +24,7 @@ from systems import (
     ON_DEMAND,
     PREFETCH,
     ROUNDPIPE,
+    ZERO2,
     ZERO3,
     Headrace,
     Peer,
@@ -96,12 +96,21 @@ def found_in(result: Timing, pattern: str) -> str:
     return "".join(re.findall(pattern, result.outcome.log))
 
 
-def peers_by_rows(work: Workload) -> Table:
-    """Tries each peer's main setting, the rows that it takes at a time."""
-    for peer, job in ((ZERO3, work), (FSDP2, work), (ROUNDPIPE, work), (NO_OFFLOAD, replace(work, gpu_gib=None))):
-        tried = [rows for rows in (peer.rows // 2, peer.rows, peer.rows * 2) if rows <= work.batch]
-        table = side_by_side(job, *(replace(peer, rows=rows) for rows in tried))
-        yield from itertools.islice(table, 0 if peer is ZERO3 else 1, None)
+def peers_swept(work: Workload) -> Table:
+    """Tries the rows that each peer takes at a time, and DeepSpeed's stage. Rows that do not fit are halved."""
+    sweeps = [
+        (replace(work, gpu_gib=None), NO_OFFLOAD, (8, 4, 2)),
+        (work, ZERO3, (16, 8)),
+        (work, ZERO2, (16,)),
+        (work, ROUNDPIPE, (8, 4, 2)),
+        (work, FSDP2, (16, 8)),
+    ]
+    shown = []
+    for job, peer, sizes in sweeps:
+        for line in side_by_side(job, *(replace(peer, rows=rows) for rows in sizes)):
+            if line not in shown:
+                shown.append(line)
+                yield line
 
 
 def budgets(work: Workload) -> Table:
@@ -143,15 +152,15 @@ def scaling(work: Workload, most: int) -> Table:
 
 TABLES: dict[str, Callable[[Workload], Table]] = {
     "start": start,
+    "no-offload": against_no_offload,
     "exact": lambda work: side_by_side(work, AUTO, PREFETCH, ON_DEMAND, ZERO3, FSDP2),
     "unclipped": lambda work: side_by_side(work, EARLY, ROUNDPIPE),
     "muon": lambda work: side_by_side(work, AUTO, MUON),
     "whole-gpu": lambda work: side_by_side(replace(work, gpu_gib=None), AUTO, NO_OFFLOAD),
     "four-cores": lambda work: side_by_side(replace(work, cores=4), AUTO),
     "four-rows": lambda work: side_by_side(replace(work, batch=4), AUTO, ZERO3),
-    "no-offload": against_no_offload,
     "budgets": budgets,
-    "peers": peers_by_rows,
+    "peers": peers_swept,
 }
 
 

@@ -27,6 +27,7 @@ from workload import CLIP, LR, Workload
 
 Step = Callable[[Tensor], Tensor]  # from a step's tokens to one of its losses
 _EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+_PINNED = {"device": "cpu", "pin_memory": True}
 
 
 def build(work: Workload, liger: bool = True, recompute: bool = True) -> Any:
@@ -112,26 +113,35 @@ def fsdp2(work: Workload, rows: int) -> Step:
     return torch_loop(model, rows)
 
 
+def zero2(work: Workload, rows: int) -> Step:
+    """Keeps the bf16 weights on the GPU, and offloads the gradients and the optimizer."""
+    return _deepspeed_loop(work, rows, stage=2, reduce_bucket_size=200_000_000)
+
+
 def zero3(work: Workload, rows: int) -> Step:
+    """Offloads the weights too."""
+    return _deepspeed_loop(
+        work,
+        rows,
+        stage=3,
+        offload_param=_PINNED,
+        sub_group_size=400_000_000,
+        reduce_bucket_size=400_000_000,
+        stage3_prefetch_bucket_size=200_000_000,
+        stage3_max_live_parameters=1_000_000_000,
+    )
+
+
+def _deepspeed_loop(work: Workload, rows: int, **zero: Any) -> Step:
     import deepspeed
 
-    host = {"device": "cpu", "pin_memory": True}
     config = {
         "train_batch_size": work.batch,
         "train_micro_batch_size_per_gpu": rows,
         "gradient_clipping": CLIP,
         "bf16": {"enabled": True},
         "optimizer": {"type": "AdamW", "params": {"lr": LR}},
-        "zero_optimization": {
-            "stage": 3,
-            "offload_param": host,
-            "offload_optimizer": host,
-            "overlap_comm": True,
-            "sub_group_size": 400_000_000,
-            "reduce_bucket_size": 400_000_000,
-            "stage3_prefetch_bucket_size": 200_000_000,
-            "stage3_max_live_parameters": 1_000_000_000,
-        },
+        "zero_optimization": {"offload_optimizer": _PINNED, "overlap_comm": True, **zero},
     }
     engine = deepspeed.initialize(model=build(work), config=config)[0]
 
@@ -186,7 +196,7 @@ def _adapt_roundpipe(model: Any) -> None:
 def main() -> None:
     name, rows, work, metrics = sys.argv[1], int(sys.argv[2]), Workload(**json.loads(sys.argv[3])), Path(sys.argv[4])
     torch.manual_seed(0)
-    systems = no_offload, with_peft, with_unsloth, fsdp2, zero3, roundpipe
+    systems = no_offload, with_peft, with_unsloth, fsdp2, zero2, zero3, roundpipe
     step = {system.__name__: system for system in systems}[name](work, rows)
     torch.cuda.empty_cache()
     # Only now, since the model is built on the GPU.

@@ -104,6 +104,7 @@ EARLY = Headrace("Headrace, `train.update=early`", ("train.update=early", "train
 FP8 = Headrace("Headrace, `train.precision=fp8`", ("train.precision=fp8",))
 MUON = Headrace("Headrace, `optimizer=muon`", ("optimizer=muon",))
 ZERO3 = Peer("ZeRO-3 offload", "zero3", ("deepspeed", "liger-kernel"), rows=16)
+ZERO2 = Peer("ZeRO-2 offload", "zero2", ("deepspeed", "liger-kernel"), rows=16)
 FSDP2 = Peer("FSDP2 offload", "fsdp2", ("liger-kernel",), rows=16)
 # It times its first steps, and then plans anew.
 ROUNDPIPE = Peer("RoundPipe, stale and unclipped", "roundpipe", ("roundpipe",), rows=4, extra_warm_up=2)
