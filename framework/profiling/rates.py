@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import socket
 import statistics
@@ -185,17 +184,18 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> Rates:
     def size(state: State) -> int:
         return FULL.bytes_of(state.layout.count, dtype)
 
-    # Large enough to leave the caches, on a machine with a GPU.
-    stored = State.on_host(layout(1 << (26 if on_gpu else 21)), on_gpu, form=form)
+    # On a machine with a GPU, large enough that a cache of some hundred MiB holds little of it.
+    stored = State.on_host(layout(1 << (27 if on_gpu else 21)), on_gpu, form=form)
     staged = State.on_device(layout(1 << (23 if on_gpu else 20)), device)
     assert staged.mean is not None and staged.square is not None
     host = ops.pinned_empty((2, 8, staged.mean.numel()), torch.float32, pin=on_gpu)
-    sources, targets = map(itertools.cycle, host)
+    sources, targets = host
     up, down = staged.mean, staged.square
-    # The upload, the download and the CPU's update, each with the bytes that one run handles.
+    # The upload, the download and the CPU's update, each with the bytes that one run handles. A run queues several
+    # copies, or the link would rest whenever the update keeps its thread from a core.
     loads: list[tuple[int, Callable[[], object]]] = [
-        (up.nbytes, lambda: up.copy_(next(sources), non_blocking=True)),
-        (down.nbytes, lambda: next(targets).copy_(down, non_blocking=True)),
+        (sources.nbytes, lambda: [up.copy_(source, non_blocking=True) for source in sources]),
+        (targets.nbytes, lambda: [target.copy_(down, non_blocking=True) for target in targets]),
         (
             size(stored),
             lambda: ops.adamw_(*stored.operands(slice(None)), _NO_CHANGE, world.threads, scales=stored.scales),

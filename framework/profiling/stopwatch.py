@@ -15,7 +15,7 @@ from framework.errors import warn_once
 from framework.ops.builder import cache_folder
 from framework.ops.streams import Stream
 
-_FORMAT = 2  # changes with what is measured
+_FORMAT = 3  # changes with what is measured
 
 
 def seconds_of(work: Callable[[], object], device: torch.device, duration: float) -> float:
