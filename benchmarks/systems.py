@@ -107,7 +107,7 @@ ZERO3 = Peer("ZeRO-3 offload", "zero3", ("deepspeed", "liger-kernel"), rows=16)
 ZERO2 = Peer("ZeRO-2 offload", "zero2", ("deepspeed", "liger-kernel"), rows=16)
 FSDP2 = Peer("FSDP2 offload", "fsdp2", ("liger-kernel",), rows=16)
 # It times its first steps, and then plans anew.
-ROUNDPIPE = Peer("RoundPipe, stale and unclipped", "roundpipe", ("roundpipe",), rows=4, extra_warm_up=2)
+ROUNDPIPE = Peer("RoundPipe, stale and unclipped", "roundpipe", ("roundpipe",), rows=8, extra_warm_up=2)
 NO_OFFLOAD = Peer("No offload, pure bf16, no recomputation", "no_offload", ("liger-kernel",), rows=8)
 PEFT = Peer("transformers with peft, whole GPU", "with_peft", ("peft",), rows=4)
 UNSLOTH = Peer("Unsloth, whole GPU", "with_unsloth", ("unsloth",), rows=8, extra_warm_up=1)
