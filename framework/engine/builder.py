@@ -25,6 +25,7 @@ from framework.optim.muon import Muon
 from framework.profiling.budget import explaining_out_of_memory
 from framework.profiling.planning import Planned, plan_here
 from framework.profiling.settings import Settings
+from framework.store.reserve import Reserve
 
 
 @waiting_for("Setting memory aside")
@@ -43,7 +44,8 @@ def build_engine(
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(release_memory, chain)
         open_links = on_failure.enter_context(contextlib.ExitStack())
-        planned, links = plan_here(chain, objective, world, settings, timed=False, stack=open_links)
+        reserve = on_failure.enter_context(contextlib.closing(Reserve(world.device)))
+        planned, links = plan_here(chain, objective, world, settings, timed=False, stack=open_links, reserve=reserve)
 
         owners = planned.planner.owners
         chain.bundles = [bundle.cut_into(len(owners.holders(bundle.layers))) for bundle in chain.bundles]
@@ -52,7 +54,7 @@ def build_engine(
         with waiting_for("Compiling the C++ ops"):
             ops.load()
         with world.together(), explaining_out_of_memory(planned.rooms[world.rank].budget):
-            memory = _load_and_allocate(shards, weights, chain, planned, world, settings)
+            memory = _load_and_allocate(shards, weights, chain, planned, world, settings, reserve)
 
         optimizer = AdamW(settings.optimizer, shards.states, world.threads)
         if settings.optimizer.is_muon:
@@ -68,13 +70,13 @@ def build_engine(
 
 
 def _load_and_allocate(
-    shards: Shards, weights: Weights, chain: Chain, planned: Planned, world: World, settings: Settings
+    shards: Shards, weights: Weights, chain: Chain, planned: Planned, world: World, settings: Settings, reserve: Reserve
 ) -> Memory:
     """Fills the store, and then makes the slots and the workspace."""
     plan, device = planned.plans[world.rank], world.device
     # `held_memory` empties the allocator's cache, so that no lasting tensor is cut from a block that is left over.
     held_memory(device)
-    shards.load(weights, plan.training.placement, settings.optimizer.form, settings.swap.disk)
+    shards.load(weights, plan.training.placement, settings.optimizer.form, settings.swap.disk, reserve)
     held_memory(device)
     memory = Memory(chain, planned.planner.profile, plan, shards.states)
     set_aside(device, planned.workspace.large + plan.footprint.kept, planned.workspace.small)

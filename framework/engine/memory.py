@@ -1,6 +1,7 @@
 """The tensors behind a program's buffers. All memory is allocated here, once."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from framework import ops
 from framework.errors import HeadraceError
 from framework.model.batch import Feed
 from framework.model.chain import Chain
+from framework.ops.device import use_in_this_thread
 from framework.plan.passes.footprint import aliased_inputs, host_buffers, slot_offsets
 from framework.plan.passes.slots import size_of
 from framework.plan.planner import Plan
@@ -16,7 +18,8 @@ from framework.plan.profile import Profile
 from framework.plan.program import Buffer, Program, Role
 from framework.sizes import round_up
 from framework.store.disk import DIRECT_ALIGNMENT
-from framework.store.state import State
+from framework.store.reserve import PINNING_THREADS
+from framework.store.state import State, host_buffer
 
 
 class Memory:
@@ -29,10 +32,13 @@ class Memory:
         arena = torch.empty(plan.footprint.slots, dtype=torch.uint8, device=chain.device).untyped_storage()
         self._slots = {id(program): _cut(arena, program) for program in (plan.training, plan.evaluation)}
         pin = chain.device.type == "cuda"
-        self._on_host: dict[Buffer, Tensor] = {}
-        for buffer in host_buffers(plan.training):
+
+        def allocate(buffer: Buffer) -> tuple[Buffer, Tensor]:
             size = round_up(size_of(buffer, profile), DIRECT_ALIGNMENT)  # a read from the disk fills whole pages
-            self._on_host[buffer] = ops.pinned_empty((size,), torch.uint8, pin, inherit=False)
+            return buffer, host_buffer(size, pin)
+
+        with ThreadPoolExecutor(PINNING_THREADS, initializer=use_in_this_thread, initargs=(chain.device,)) as pool:
+            self._on_host = dict(pool.map(allocate, host_buffers(plan.training)))
         for buffer, bundle in aliased_inputs(plan.training).items():
             gradient, size = states[bundle].gradient, size_of(buffer, profile)
             assert gradient is not None and buffer.micro_batch is not None

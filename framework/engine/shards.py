@@ -20,7 +20,8 @@ from framework.ops.streams import Stream
 from framework.plan.ownership import Owners
 from framework.plan.placement import Placement
 from framework.store.layout import Entry, Layout
-from framework.store.state import Form, State
+from framework.store.reserve import PINNING_THREADS, Reserve
+from framework.store.state import Form, State, host_buffer
 
 
 class Cut(NamedTuple):
@@ -75,10 +76,18 @@ class Shards:
                 "rows, and the first's are exported, so they differ from those of a run with no replicas."
             )
 
-    def load(self, weights: Weights, placement: Placement, form: Form, disk: str | None = None) -> None:
+    def load(
+        self,
+        weights: Weights,
+        placement: Placement,
+        form: Form,
+        disk: str | None = None,
+        reserve: Reserve | None = None,
+    ) -> None:
         """Allocates this rank's shards where the placement says, fills them, and binds the parameters to them.
 
         `weights` gives the bytes of those that are packed. `disk` is the folder for those that stay on disk.
+        `reserve` has memory for some of those on the host.
         """
         chain, device, rank = self._chain, self._world.device, self._world.rank
         bundles = [bundle for bundle, holders in enumerate(self._holders) if rank in holders]
@@ -86,6 +95,12 @@ class Shards:
         on_disk = {bundle: self._own_layout(bundle) for bundle in sorted(placement.on_disk)}
         self.spilled = Spilled(disk, on_disk, self._world.timeout)
         stream = Stream.in_use(device)
+        sizes = {
+            bundle: chain.bundles[bundle].form(form).size_of(self._own_layout(bundle), bundle not in placement.early)
+            for bundle in in_memory
+            if bundle not in placement.resident
+        }
+        ready = reserve.hand_out(sizes) if reserve else {}
 
         def fill(bundle: int, state: State) -> None:
             # All names, and not only the shard's, since random weights are seeded by the bundle.
@@ -99,8 +114,8 @@ class Shards:
             with stream.current():
                 if bundle in placement.resident:
                     return State.on_device(layout, device, bundle_form)
-                pin, with_gradient = device.type == "cuda", bundle not in placement.early
-                return State.on_host(layout, pin, with_gradient, bundle_form)
+                memory = ready.pop(bundle) if bundle in ready else host_buffer(sizes[bundle], device.type == "cuda")
+                return State.within(memory, layout, bundle_form, bundle not in placement.early)
 
         # These come before any weights are read. Cut from a block that those had left, one would pin all of it.
         resident = {bundle: allocate(bundle) for bundle in bundles if bundle in placement.resident}
@@ -108,7 +123,10 @@ class Shards:
             for bundle in work.counting(on_disk):  # while host memory still has room for one to pass through
                 self.spilled.write(bundle, functools.partial(fill, bundle))
         # While one bundle is filled, the next is pinned, and the one after has its pages faulted in.
-        with ThreadPoolExecutor(2) as pool, waiting_for("Loading the weights, in parts", len(in_memory)) as work:
+        with (
+            ThreadPoolExecutor(PINNING_THREADS) as pool,
+            waiting_for("Loading the weights, in parts", len(in_memory)) as work,
+        ):
             states = pool.map(lambda bundle: resident.pop(bundle, None) or allocate(bundle), in_memory)
             for bundle, state in zip(work.counting(in_memory), states, strict=True):
                 self.states[bundle] = state

@@ -66,9 +66,20 @@ class LayerProfiler:
     """
 
     def __init__(
-        self, chain: Chain, objective: Objective, limits: Limits, timed: bool, rank: int = 0, trains: bool = True
+        self,
+        chain: Chain,
+        objective: Objective,
+        limits: Limits,
+        timed: bool,
+        rank: int = 0,
+        trains: bool = True,
+        before_timing: Callable[[], object] = lambda: None,
     ) -> None:
-        """Each rank caches its own timings, so that a second launch works from the same ones as the first."""
+        """Each rank caches its own timings, so that a second launch works from the same ones as the first.
+
+        `before_timing` waits for work in the background that would slow a timing.
+        """
+        self._before_timing = before_timing
         self._rank = rank
         self._trains = trains
         self._chain = chain
@@ -190,7 +201,10 @@ class LayerProfiler:
         if not self._timed:
             return None
         cache = TimingCache(device, 1, self._rank, "decoding", kind, chain.compiled)
-        return (cache.get() or cache.put([seconds_of(decode, device, _SECONDS / 10)]))[0]
+        if (seconds := cache.get()) is None:
+            self._before_timing()
+            seconds = cache.put([seconds_of(decode, device, _SECONDS / 10)])
+        return seconds[0]
 
     def _measure(self, feed: Feed, layer: int, kind: object, saving: Saving) -> tuple[Passes | None, int]:
         """Returns the layer's times, if they are wanted, and the bytes that it keeps between its passes."""
@@ -224,6 +238,7 @@ class LayerProfiler:
             seconds = cache.get()
             if seconds is None:
                 ops.load()  # or their build, in the background, would slow the timing
+                self._before_timing()
                 duration = _SECONDS if layer > 0 and device.type == "cuda" else _SECONDS / 10
                 both_seconds = seconds_of(both, device, duration)
                 forward_seconds = seconds_of(forward, device, duration / 3)

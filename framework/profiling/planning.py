@@ -46,6 +46,7 @@ from framework.profiling.remembered import remembering
 from framework.profiling.round_size import first_that_fits, sparing_the_disk
 from framework.profiling.settings import Settings
 from framework.sizes import count_of
+from framework.store.reserve import Reserve
 
 log = logging.getLogger(__name__)
 
@@ -133,12 +134,18 @@ def planners_for(
 
 @waiting_for("Placing the layers")
 def plan_here(
-    chain: Chain, objective: Objective, world: World, settings: Settings, timed: bool, stack: ExitStack
+    chain: Chain,
+    objective: Objective,
+    world: World,
+    settings: Settings,
+    timed: bool,
+    stack: ExitStack,
+    reserve: Reserve | None = None,
 ) -> tuple[Planned, Links]:
     """Measures this machine, plans all ranks, and opens the links between them.
 
     Every rank calls this, and is then held to its budget. With `timed`, speeds are measured under any policy.
-    The links stay open until `stack` closes.
+    The links stay open until `stack` closes. `reserve` is filled with host memory that the store is sure to need.
     """
     device_budget = _enforce_device_budget(world, settings)
     with (
@@ -146,7 +153,11 @@ def plan_here(
         blaming_programs(swap=settings.swap, schedule=settings.schedule),
     ):
         timed = timed or (settings.swap.searches and settings.trains)
-        planners, profiler, rates = _measure_and_assign_owners(chain, objective, world, settings, device_budget, timed)
+        planners, profiler, rates = _measure_and_assign_owners(
+            chain, objective, world, settings, device_budget, timed, reserve
+        )
+        if reserve:
+            settings = replace(settings, host_in_use=settings.host_in_use + reserve.wait())
         channels = planners[0].channels() if world.size > 1 else ()
         links = stack.enter_context(closing(Links(world, channels)))
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
@@ -166,7 +177,13 @@ def _enforce_device_budget(world: World, settings: Settings) -> int | None:
 
 
 def _measure_and_assign_owners(
-    chain: Chain, objective: Objective, world: World, settings: Settings, device_budget: int | None, timed: bool
+    chain: Chain,
+    objective: Objective,
+    world: World,
+    settings: Settings,
+    device_budget: int | None,
+    timed: bool,
+    reserve: Reserve | None,
 ) -> tuple[list[Planner], LayerProfiler, Rates | None]:
     """Measures the layers and the machine, and settles who owns what."""
     device, limits = world.device, settings.limits.shared_by(world.replicas)
@@ -181,9 +198,15 @@ def _measure_and_assign_owners(
     least = max(least - settings.host_credit, 0)
     budget.check_host_budget(world, least, settings.swap.host_bytes, budget.savings(profile, settings))
 
+    if reserve and _pins_ahead(world, settings):
+        # Only up to half of what is free, since the compiler's processes have yet to take theirs.
+        limit = min(least, budget.host_share(world, settings.swap.host_bytes) // 2)
+        reserve.begin(_host_sizes_last_first(chain, profile, settings), limit)
+    pinned = reserve.wait if reserve else lambda: 0
+
     log.info("Measuring the layers, and placing them")
     choosing_owners = world.depth > 1 and settings.schedule.owners is None
-    profiler = LayerProfiler(chain, objective, limits, timed or choosing_owners, world.rank, settings.trains)
+    profiler = LayerProfiler(chain, objective, limits, timed or choosing_owners, world.rank, settings.trains, pinned)
     with world.together(), budget.explaining_out_of_memory(device_budget):
         layers = list(range(chain.head + 1)) if choosing_owners else planner.owners.layers_of(world.rank)
         # Blocks that will never be recomputed need no graphs for that.
@@ -191,6 +214,7 @@ def _measure_and_assign_owners(
         blocks = profile.blocks_of(layers) if may_keep_all else []
         profile = profiler.run(profile, [layer for layer in layers if layer not in blocks])
         profile = scaled_like_head(planner.profile, profile, blocks)
+    pinned()
     held_memory(device)
     if settings.optimizer.is_muon:
         claim_workspace(device)
@@ -199,6 +223,19 @@ def _measure_and_assign_owners(
     slowest = rates and Rates.slowest(world.gather(rates))  # so that all ranks choose the same owners
     least_budget = min(filter(None, world.gather(device_budget)), default=None)
     return planners_for(profile, settings, world.depth, world.replicas, slowest, least_budget), profiler, rates
+
+
+def _pins_ahead(world: World, settings: Settings) -> bool:
+    """Whether the sizes of the host's shards are known before the layers are measured, and pinning them takes time."""
+    is_plain = world.size == 1 and not settings.swap.disk
+    return is_plain and world.device.type == "cuda" and not has_unified_memory(world.device)
+
+
+def _host_sizes_last_first(chain: Chain, profile: Profile, settings: Settings) -> list[int]:
+    """Returns what each of the blocks' bundles would take on the host. The last are least often resident."""
+    bundles = (chain.bundles[bundle] for bundle in reversed(profile.bundles_of(range(1, chain.head))))
+    form = settings.optimizer.form
+    return [bundle.form(form).size_of(bundle.stored.shard(0, 1), not settings.early) for bundle in bundles]
 
 
 @waiting_for("Timing transfers and updates")

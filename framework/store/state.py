@@ -46,6 +46,10 @@ class Form:
         blocks = -(-count // BLOCK)
         return blocks * sum(kind.itemsize * elements for kind, elements in fields)
 
+    def size_of(self, layout: Layout, gradient: bool = True) -> int:
+        """Returns the bytes of a state with this layout."""
+        return self.bytes_of(layout.count, layout.dtype, layout.trainable, gradient)
+
 
 FULL = Form()
 
@@ -69,19 +73,27 @@ class State:
     @staticmethod
     def on_host(layout: Layout, pin: bool, with_gradient: bool = True, form: Form = FULL) -> "State":
         """Allocates a zeroed state in host memory, which a forked process does not inherit."""
-        size = form.bytes_of(layout.count, layout.dtype, layout.trainable, with_gradient)
-        return _carve(layout, form, ops.pinned_empty((size,), torch.uint8, pin, inherit=False), with_gradient)
+        return State.within(host_buffer(form.size_of(layout, with_gradient), pin), layout, form, with_gradient)
+
+    @staticmethod
+    def within(memory: Tensor, layout: Layout, form: Form, gradient: bool = True) -> "State":
+        """Cuts bytes into a state's buffers, with as many whole blocks as fit."""
+        fields = form.fields(layout.dtype, layout.trainable, gradient)
+        blocks = len(memory) // form.bytes_of(BLOCK, layout.dtype, layout.trainable, gradient)
+        sizes = [blocks * elements * dtype.itemsize for dtype, elements in fields.values()]
+        parts = memory[: sum(sizes)].split(sizes)
+        buffers = {name: part.view(dtype) for part, (name, (dtype, _)) in zip(parts, fields.items(), strict=True)}
+        return State(layout, **buffers)
 
     @staticmethod
     def on_device(layout: Layout, device: torch.device, form: Form = FULL) -> "State":
         """Allocates a zeroed state on the device."""
-        size = form.bytes_of(layout.count, layout.dtype, layout.trainable)
-        return _carve(layout, form, torch.zeros(size, dtype=torch.uint8, device=device))
+        return State.within(torch.zeros(form.size_of(layout), dtype=torch.uint8, device=device), layout, form)
 
     def staged_in(self, memory: Tensor) -> "State":
         """Returns a state with the same dtypes that is cut from `memory`, and is as long as that allows."""
         form = Form(eight_bit=self.scales is not None, stochastic=self.remainder is None)
-        return _carve(self.layout, form, memory)
+        return State.within(memory, self.layout, form)
 
     def scales_of(self, span: slice) -> Tensor | None:
         """Returns the scales of a span's 8-bit moments, or None if the moments are fp32."""
@@ -141,6 +153,11 @@ class State:
         return join(self.weights[span].to(device), remainder).to(torch.float32, copy=remainder is None)
 
 
+def host_buffer(size: int, pin: bool) -> Tensor:
+    """Returns zeroed bytes of host memory, which a forked process does not inherit."""
+    return ops.pinned_empty((size,), torch.uint8, pin, inherit=False)
+
+
 def require_within_fp16(name: str, values: Tensor) -> None:
     """Refuses finite values that fp16 would turn into infinities."""
     flat = values.reshape(-1)
@@ -151,13 +168,3 @@ def require_within_fp16(name: str, values: Tensor) -> None:
             f"{name} has a value of size {float(largest):.3g}, and fp16 ends at 65,504. "
             "Use the precision bf16 or fp32.",
         )
-
-
-def _carve(layout: Layout, form: Form, memory: Tensor, gradient: bool = True) -> State:
-    """Cuts bytes into a state's buffers, with as many whole blocks as fit."""
-    fields = form.fields(layout.dtype, layout.trainable, gradient)
-    blocks = len(memory) // form.bytes_of(BLOCK, layout.dtype, layout.trainable, gradient)
-    sizes = [blocks * elements * dtype.itemsize for dtype, elements in fields.values()]
-    parts = memory[: sum(sizes)].split(sizes)
-    buffers = {name: part.view(dtype) for part, (name, (dtype, _)) in zip(parts, fields.items(), strict=True)}
-    return State(layout, **buffers)
