@@ -76,14 +76,17 @@ def spill_threshold(world: World, asked: int | None, profile: Profile) -> int:
     return min(host_share(world, asked) - _SLACK, free - max(int(_RESERVE * free), 3 * largest))
 
 
-def check_host_budget(world: World, need: int, asked: int | None, spared: Mapping[str, float] | None = None) -> None:
+def check_host_budget(
+    world: World, need: int, asked: int | None, spared: Mapping[str, float] | None = None, reserved: int = 0
+) -> None:
     """Refuses the job if any machine lacks the host memory that its ranks `need`. Every rank calls this.
 
     The budget is per machine, and covers what the ranks' processes hold already. `spared` comes from `savings`.
+    `reserved` is the part of a single rank's store that it holds already, and that is not in `need`.
     """
     for host, (needs, held, supply) in _machines(world, need, asked).items():
         spared_here = {option: size * len(needs) / world.size for option, size in (spared or {}).items()}
-        require_host_memory(sum(needs), held, supply, host, supply == asked, spared_here)
+        require_host_memory(sum(needs) + reserved, held - reserved, supply, host, supply == asked, spared_here)
 
 
 def fits_host_budget(world: World, need: int, asked: int | None) -> bool:

@@ -49,6 +49,7 @@ from framework.sizes import count_of
 from framework.store.reserve import Reserve
 
 log = logging.getLogger(__name__)
+_WHILE_MEASURING = 16 << 30  # of host memory, which is left free for the compiler's processes and the rates' probes
 
 
 @dataclass(frozen=True)
@@ -156,15 +157,16 @@ def plan_here(
         planners, profiler, rates = _measure_and_assign_owners(
             chain, objective, world, settings, device_budget, timed, reserve
         )
-        if reserve:
-            settings = replace(settings, host_in_use=settings.host_in_use + reserve.wait())
+        reserved = reserve.wait() if reserve else 0
+        settings = replace(settings, host_in_use=settings.host_in_use + reserved)
         channels = planners[0].channels() if world.size > 1 else ()
         links = stack.enter_context(closing(Links(world, channels)))
         if world.size > 1:  # only now is it known how much of the GPU goes to NCCL
             device_budget = _enforce_device_budget(world, settings)
         planned = _choose_placements(planners, profiler, world, settings, device_budget, rates)
     need = max(planned.rooms[world.rank].host_need(planned.plans[world.rank].footprint) - settings.host_credit, 0)
-    budget.check_host_budget(world, need, settings.swap.host_bytes, budget.savings(planned.planner.profile, settings))
+    spared = budget.savings(planned.planner.profile, settings)
+    budget.check_host_budget(world, need, settings.swap.host_bytes, spared, reserved)
     _warn_of_waste(planned.planner, settings)
     return planned, links
 
@@ -199,8 +201,7 @@ def _measure_and_assign_owners(
     budget.check_host_budget(world, least, settings.swap.host_bytes, budget.savings(profile, settings))
 
     if reserve and _pins_ahead(world, settings):
-        # Only up to half of what is free, since the compiler's processes have yet to take theirs.
-        limit = min(least, budget.host_share(world, settings.swap.host_bytes) // 2)
+        limit = min(least, budget.host_share(world, settings.swap.host_bytes) - _WHILE_MEASURING)
         reserve.begin(_host_sizes_last_first(chain, profile, settings), limit)
     pinned = reserve.wait if reserve else lambda: 0
 

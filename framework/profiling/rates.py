@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from framework import ops
-from framework.distributed import transport
+from framework.distributed import machine, transport
 from framework.distributed.links import Links
 from framework.distributed.world import World
 from framework.ops.arithmetic import Coefficients
@@ -32,6 +32,7 @@ from framework.store.state import FULL, Form, State
 
 _SECONDS = 0.12  # of each measurement
 _MESSAGES = 7  # of each size, of which the median counts
+_LARGE_HOST = 12 << 30  # of free memory for each rank
 _NO_PEER = 1e12  # any rate will do
 _IN_MATMULS = 0.85  # the share of a block's time that goes to its arithmetic
 _ALIKE = 1.5  # links differ by a factor of two or more, so rates within this one are taken for the same
@@ -184,8 +185,9 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> Rates:
     def size(state: State) -> int:
         return FULL.bytes_of(state.layout.count, dtype)
 
-    # On a machine with a GPU, large enough that a cache of some hundred MiB holds little of it.
-    stored = State.on_host(layout(1 << (27 if on_gpu else 21)), on_gpu, form=form)
+    # Large enough to leave the caches, on a machine with a GPU. Those of a large server hold some hundred MiB.
+    is_large = machine.free_host_memory() > _LARGE_HOST * world.size
+    stored = State.on_host(layout(1 << ((27 if is_large else 26) if on_gpu else 21)), on_gpu, form=form)
     staged = State.on_device(layout(1 << (23 if on_gpu else 20)), device)
     assert staged.mean is not None and staged.square is not None
     host = ops.pinned_empty((2, 8, staged.mean.numel()), torch.float32, pin=on_gpu)

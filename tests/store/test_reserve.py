@@ -1,7 +1,10 @@
 """Host memory that is pinned before the placement is known ends up in the store, and is counted once."""
 
+import contextlib
 import dataclasses
 import weakref
+from concurrent.futures import Future
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +14,8 @@ from framework.profiling import budget, planning
 from framework.store import reserve
 from framework.store.state import host_buffer
 from tests.support.jobs import Job, masters
+
+PROCESS = 1 << 30
 
 
 @pytest.fixture
@@ -36,7 +41,18 @@ def test_buffers_go_by_size_and_the_unwanted_are_freed(made):
     assert [size for size, buffer in made if buffer() is not None] == [64, 64]
 
 
+def test_an_interrupted_wait_keeps_no_buffer_alive(made, monkeypatch):
+    ahead = reserve.Reserve(torch.device("cpu"))
+    ahead.begin([64, 64], limit=128)
+    ahead.wait()
+    monkeypatch.setattr(Future, "result", mock.Mock(side_effect=[None, KeyboardInterrupt]))
+    with pytest.raises(KeyboardInterrupt) as kept, contextlib.closing(ahead):
+        ahead.wait()
+    assert kept.tb and [buffer() for _, buffer in made] == [None, None]
+
+
 def pin_ahead_on(device, monkeypatch):
+    monkeypatch.setattr(planning, "_WHILE_MEASURING", 0)
     if device.type == "cpu":
         monkeypatch.setattr(planning, "_pins_ahead", lambda *_: True)
 
@@ -65,12 +81,19 @@ def test_every_block_is_loaded_into_a_buffer_that_was_ready(device, monkeypatch,
         torch.testing.assert_close(masters(engine), dict(job.model().named_parameters()), rtol=0, atol=0)
 
 
-def test_what_is_pinned_ahead_does_not_count_against_the_budget_twice(device, monkeypatch, made):
+def test_what_is_pinned_ahead_counts_once_and_as_the_store(device, monkeypatch, made):
     pin_ahead_on(device, monkeypatch)
-    needs = []
-    monkeypatch.setattr(budget, "check_host_budget", lambda _, need, *rest: needs.append(need))
+    monkeypatch.setattr(budget.machine, "used_host_memory", lambda: PROCESS + sum(size for size, _ in made))
+    monkeypatch.setattr(budget, "require_host_memory", required := mock.Mock())
     with Job().engine(World(device)) as engine:
         held = sum(size for size, _ in made)
         whole = engine.planned.rooms[0].host_need(engine.plan.footprint)
     assert 0 < held < whole
-    assert needs[-1] == whole - held
+    assert required.call_args.args[:2] == (whole, PROCESS)
+
+
+def test_a_small_host_is_left_to_the_compiler(monkeypatch, made):
+    monkeypatch.setattr(planning, "_pins_ahead", lambda *_: True)
+    monkeypatch.setattr(budget.machine, "free_host_memory", lambda: 6 << 30)
+    with Job().engine(World(torch.device("cpu"))):
+        assert made == []
