@@ -156,7 +156,7 @@ def _naming(teacher: TeacherRoom | None) -> Iterator[None]:
 
 def _comparison(job: Prepared, basis: Basis, planned: Planned) -> Iterator[str]:
     if (ranks := len(planned.plans)) > 1:
-        known = Option(job.config.parallel.replicas, job.config.schedule.name, planned)
+        known = Option(job.config.parallel.replicas, job.config.schedule.name, planned.outlook)
         tokens = job.batching.rows * job.batching.length
         with basis.with_workers(job.settings, ranks) as searching:
             options = list(layouts(searching, job.settings, ranks, known))  # so that no progress splits the table

@@ -15,10 +15,10 @@ from framework.job.config import Config
 from framework.job.other_models.teacher_room import TeacherRoom
 from framework.job.prepare import Prepared, Target, arranged, batching_for, has_open_schedule, with_layout
 from framework.plan.schedules import AUTO, SCHEDULES
+from framework.plan.timeline import lost_shares
 from framework.profiling.dry_run import Basis, bases_here
 from framework.profiling.settings import Settings
 from framework.report.layouts import Candidate, describe_choice, fastest
-from framework.report.plans import lost_shares
 
 
 @waiting_for("Comparing layouts")

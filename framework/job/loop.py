@@ -27,10 +27,9 @@ from framework.job.run_folder.output import OutputFolder
 from framework.ops.device import reserved_memory
 from framework.ops.torch_private import graphs_compiled
 from framework.optim.lr_schedule import lr_factor
-from framework.plan.timeline import Timeline
+from framework.plan.timeline import Timeline, lost_shares
 from framework.profiling.flops import Flops
 from framework.report.metrics import Reporter, StepMetrics
-from framework.report.plans import lost_shares
 from framework.report.trace import write_trace
 from framework.sizes import parse_duration
 

@@ -1,7 +1,7 @@
 """When each action of a step ran, as measured or simulated, and why the compute lane was idle."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import cached_property
@@ -94,3 +94,17 @@ def _delay(action: Action) -> Delay | None:
     if action.kind in UPDATE_KINDS:
         return Delay.UPDATES
     return Delay.TRANSFERS if action.kind in _TRANSFERS else None
+
+
+def lost_shares(timelines: Sequence[Timeline]) -> dict[Delay, float]:
+    """Returns the share of the step that compute loses to each cause, as a mean over the ranks."""
+    seconds = max(timeline.seconds for timeline in timelines)
+    shares = dict.fromkeys(Delay, 0.0)
+    for timeline in timelines:
+        lost = timeline.lost()
+        lost[Delay.PIPELINE] += seconds - timeline.seconds  # a rank that ends early waits for the others
+        for delay in Delay:
+            shares[delay] += lost[delay] / seconds / len(timelines)
+    if not any(timeline.program.placement.on_disk for timeline in timelines):
+        del shares[Delay.DISK]
+    return shares

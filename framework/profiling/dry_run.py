@@ -1,12 +1,12 @@
 """Plans for ranks that are not running: to size the micro-batch, for described hardware, and to compare layouts."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from framework.distributed.world import World
 from framework.errors import HeadraceError
@@ -22,6 +22,7 @@ from framework.plan.profile import Profile, Rates
 from framework.plan.rounds import MOST_IN_A_ROUND
 from framework.plan.saving import Saving
 from framework.plan.schedules import SCHEDULES, ScheduleConfig
+from framework.plan.simulator.outlook import Outlook, outlook_when_tuned
 from framework.plan.tuning import tuned
 from framework.profiling import budget
 from framework.profiling.estimates import Hardware, estimated_profile, estimated_temporaries
@@ -38,6 +39,7 @@ _PROCESS = 3 << 30  # a guess at the host memory of a rank with CUDA and the com
 _COMMUNICATOR = 512 << 20  # the most of a GPU's memory that one of NCCL's communicators takes
 _MANY_RANKS = 4  # fewer are planned before other processes would have started
 _FAST = Hardware(tflops=620, link="pcie5")  # where device memory is worth most
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,33 @@ class Basis:
 
         With `only_figures`, replicas share one plan and nothing is proved sound. That is for comparing, not running.
         """
+        with blaming_programs(swap=settings.swap, schedule=settings.schedule):
+            planner, placements, by_position, nccl = self._placed(settings, depth, replicas)
+            planner, placements = self._in_a_worker(
+                tuned, planner, placements, by_position, settings.swap.name == "auto"
+            )
+            if only_figures:
+                firsts = map(planner.plan, planner.owners.first_replica, placements)
+                plans = [plan for plan in firsts for _ in range(replicas)]
+            else:
+                plans = planner.plans(placements)
+        self._require_host(sum(self.room.host_need(plan.footprint) for plan in plans), planner, settings)
+        rooms = [by_position[rank // replicas] for rank in planner.owners.ranks]
+        return Planned(planner, rooms, plans, Workspace(), tuple(nccl))
+
+    def outlook(self, settings: Settings, depth: int, replicas: int) -> Outlook:
+        """Returns the figures that `plan` would give, with nearly all the work left to the workers."""
+        if plugin_of(settings.swap):  # whose programs must be proved sound before they are simulated
+            return self.plan(settings, depth, replicas).outlook
+        planner, placements, rooms, _ = self._placed(settings, depth, replicas)
+        outlook = self._in_a_worker(outlook_when_tuned, planner, placements, rooms, settings.swap.name == "auto")
+        self._require_host(outlook.host_need, planner, settings)
+        return outlook
+
+    def _placed(
+        self, settings: Settings, depth: int, replicas: int
+    ) -> tuple[Planner, list[Placement], list[Room], list[int]]:
+        """Returns a layout's planner, each position's placement and room, and each rank's bytes for NCCL."""
         slowest = Rates.slowest(self.rates_by_rank) if self.rates_by_rank else self.room.rates
         planners = planners_for(self.profile, settings, depth, replicas, slowest, self.room.budget)
         owners, host = planners[0].owners, self.room.host
@@ -106,25 +135,17 @@ class Basis:
         def with_rooms(placements: list[Placement]) -> list[tuple[Room, Placement]]:
             return list(zip(by_position, placements, strict=True))
 
-        with blaming_programs(swap=settings.swap, schedule=settings.schedule):
-            if settings.weighs_rounds:
-                planner, placements = sparing_the_disk(planners, place, fits_host, with_rooms)
-            else:
-                planner, placements = first_that_fits(planners, place, fits_host)
-            tune = functools.partial(tuned, planner, placements, by_position, settings.swap.name == "auto")
-            planner, placements = self.workers.submit(tune).result() if self.workers else tune()
-            if only_figures:
-                firsts = map(planner.plan, owners.first_replica, placements)
-                plans = [plan for plan in firsts for _ in range(replicas)]
-            else:
-                plans = planner.plans(placements)
+        if settings.weighs_rounds:
+            return *sparing_the_disk(planners, place, fits_host, with_rooms), by_position, nccl
+        return *first_that_fits(planners, place, fits_host), by_position, nccl
+
+    def _in_a_worker(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        return self.workers.submit(work, *arguments).result() if self.workers else work(*arguments)
+
+    def _require_host(self, need: int, planner: Planner, settings: Settings) -> None:
         if self.room.host is not None:
-            need = sum(self.room.host_need(plan.footprint) for plan in plans)
-            supply = self.room.host * len(plans)
-            spared = budget.savings(planner.profile, settings)
+            supply, spared = self.room.host * len(planner.owners.ranks), budget.savings(planner.profile, settings)
             budget.require_host_memory(need, held=0, supply=supply, host="the machine", by_config=True, spared=spared)
-        rooms = [by_position[rank // replicas] for rank in owners.ranks]
-        return Planned(planner, rooms, plans, Workspace(), tuple(nccl))
 
     def _room_at(self, ranks: range, nccl_bytes: int) -> Room:
         """Returns the room that the replicas of one position share."""
@@ -173,7 +194,7 @@ class Option:
 
     replicas: int
     schedule: str
-    planned: Planned | None  # if it fits
+    outlook: Outlook | None  # if it fits
 
 
 def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None = None) -> Iterator[Option]:
@@ -188,14 +209,19 @@ def layouts(basis: Basis, settings: Settings, ranks: int, known: Option | None =
             return known
         with contextlib.suppress(HeadraceError):
             tried = replace(settings, schedule=ScheduleConfig(name))
-            found = basis.plan(tried, ranks // replicas, replicas, only_figures=not plugin_of(settings.swap))
-            return replace(option, planned=found)
+            return replace(option, outlook=basis.outlook(tried, ranks // replicas, replicas))
         return option
 
     counts = [count for count in range(1, ranks + 1) if ranks % count == 0]
     options = [Option(count, name, None) for count in counts for name in (SCHEDULES if count < ranks else ["looped"])]
+    if not basis.workers:
+        yield from map(planned, options)
+        return
+    # Tuning follows the search and keeps one worker for as long again, so the schedules that are tuned go first.
+    in_order = sorted(options, key=lambda option: not SCHEDULES[option.schedule].fills_bubbles)
     with ThreadPoolExecutor(len(options)) as threads:  # which only wait for the workers, and so keep all of them busy
-        yield from (threads.map if basis.workers else map)(planned, options)
+        started = {option: threads.submit(planned, option) for option in in_order}
+        yield from (started[option].result() for option in options)
 
 
 def seems_to_fit(

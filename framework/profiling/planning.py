@@ -28,6 +28,7 @@ from framework.plan.plugins.plugin import blaming_programs
 from framework.plan.profile import Profile, Rates
 from framework.plan.rounds import require_within_limit, round_sizes
 from framework.plan.simulator import simulate
+from framework.plan.simulator.outlook import Outlook
 from framework.plan.timeline import Timeline
 from framework.plan.tuning import tuned
 from framework.profiling import budget
@@ -89,6 +90,12 @@ class Planned:
     def rates(self) -> list[Rates]:
         """The speeds at each position, or none if they were neither measured nor described."""
         return [rates for rank in self.planner.owners.first_replica if (rates := self.rooms[rank].rates)]
+
+    @property
+    def outlook(self) -> Outlook:
+        """The figures by which layouts are compared. It needs rates."""
+        firsts = self.planner.owners.first_replica
+        return Outlook.of(self.planner, [self.plans[rank] for rank in firsts], [self.rooms[rank] for rank in firsts])
 
     @cached_property
     def forecast(self) -> list[Timeline] | None:

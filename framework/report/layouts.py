@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from framework.plan.timeline import Delay
 from framework.profiling.dry_run import Option
-from framework.report.plans import DELAYS, lost_shares
+from framework.report.plans import DELAYS
 from framework.sizes import format_size
 
 _WIDTHS = (16, 15, 13, 14, 10, 13, 14)  # of the columns
@@ -21,21 +21,18 @@ def describe_layouts(options: Iterable[Option], ranks: int, tokens: int, other_p
     for option in options:
         seen.append(option)
         cells = [str(ranks // option.replicas), str(option.replicas), option.schedule]
-        if (planned := option.planned) is None:
+        if (outlook := option.outlook) is None:
             yield _row(*cells, "does not fit")
             continue
-        assert planned.forecast is not None
-        busy = 1 - sum(lost_shares(planned.forecast).values())
-        device = max(planned.device_bytes(rank) for rank in range(ranks))
-        host = sum(plan.footprint.host for plan in planned.plans)
-        yield _row(*cells, f"{tokens / _seconds(option):,.0f}", f"{busy:.1%}", format_size(device), format_size(host))
+        speed = f"{tokens / outlook.seconds:,.0f}", f"{outlook.busy:.1%}"
+        yield _row(*cells, *speed, format_size(outlook.device), format_size(outlook.host))
     if best := recommendation(seen):
         yield f"Recommended: {best}"
 
 
 def recommendation(options: Iterable[Option]) -> str | None:
     """Returns the overrides that choose the fastest layout that fits, or None if none does."""
-    best = min((option for option in options if option.planned), key=_seconds, default=None)
+    best = min((option for option in options if option.outlook), key=_seconds, default=None)
     return f"parallel.data={best.replicas} schedule={best.schedule}" if best else None
 
 
@@ -87,8 +84,8 @@ def describe_choice(candidates: Sequence[Candidate], tokens: int) -> Iterator[st
 
 
 def _seconds(option: Option) -> float:
-    assert option.planned is not None
-    return option.planned.step_seconds
+    assert option.outlook is not None
+    return option.outlook.seconds
 
 
 def _row(*cells: str) -> str:

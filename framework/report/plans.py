@@ -1,12 +1,12 @@
 """Describes a plan for the console: where each rank's layers live, the predicted speed, and the bottleneck."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from framework.model.batch import Limits
 from framework.plan.placement import Placement
 from framework.plan.profile import Profile
-from framework.plan.timeline import Delay, Timeline
+from framework.plan.timeline import Delay, lost_shares
 from framework.profiling.flops import Flops
 from framework.profiling.planning import Planned
 from framework.report.batch_advice import is_faster_with, micro_batches_to_hide_uploads
@@ -145,20 +145,6 @@ def _by_layer(profile: Profile, layers: Iterable[int], groups: Groups, among: Co
         if own := [bundle for bundle in profile.bundles_of([layer]) if bundle in among]:
             largest[layer] = max(own, key=lambda bundle: profile.bundles[bundle].count)
     return {phrase: [layer for layer in largest if largest[layer] in some] for phrase, some in groups.items()}
-
-
-def lost_shares(timelines: Sequence[Timeline]) -> dict[Delay, float]:
-    """Returns the share of the step that compute loses to each cause, as a mean over the ranks."""
-    seconds = max(timeline.seconds for timeline in timelines)
-    shares = dict.fromkeys(Delay, 0.0)
-    for timeline in timelines:
-        lost = timeline.lost()
-        lost[Delay.PIPELINE] += seconds - timeline.seconds  # a rank that ends early waits for the others
-        for delay in Delay:
-            shares[delay] += lost[delay] / seconds / len(timelines)
-    if not any(timeline.program.placement.on_disk for timeline in timelines):
-        del shares[Delay.DISK]
-    return shares
 
 
 def describe_losses(shares: Mapping[Delay, float]) -> str:

@@ -11,10 +11,6 @@ from framework.profiling.settings import Settings
 from tests.plan.models import profile_of
 
 
-def figures(planned):
-    return planned.step_seconds, [plan.footprint for plan in planned.plans], planned.arrangement
-
-
 def test_a_compared_layout_has_the_figures_of_its_whole_plan():
     rates = Rates(upload=1e4, download=1e4, host_update=1e4, device_update=1e6)
     basis, settings = Basis(profile_of(8), Room(150_000, rates=rates)), Settings(Limits(8, 1, 16))
@@ -23,4 +19,8 @@ def test_a_compared_layout_has_the_figures_of_its_whole_plan():
     assert searching.workers and len(options) == 9
     for option in options:
         named = replace(settings, schedule=ScheduleConfig(option.schedule))
-        assert figures(option.planned) == figures(basis.plan(named, 4 // option.replicas, option.replicas))
+        whole = basis.plan(named, 4 // option.replicas, option.replicas)
+        assert option.outlook == whole.outlook
+        assert option.outlook.seconds == whole.step_seconds
+        assert option.outlook.device == max(map(whole.device_bytes, range(4)))
+        assert option.outlook.host == sum(plan.footprint.host for plan in whole.plans)
