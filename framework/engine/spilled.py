@@ -3,14 +3,12 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from framework import ops
 from framework.sizes import round_up
 from framework.store.disk import DIRECT_ALIGNMENT, SpillFile
 from framework.store.layout import Layout
-from framework.store.state import State
+from framework.store.state import State, host_buffer
 
 
 class Spilled:
@@ -53,7 +51,7 @@ class Spilled:
 
     def _blank(self, bundle: int) -> Tensor:
         size = round_up(self._sizes[bundle], DIRECT_ALIGNMENT)
-        return ops.pinned_empty((size,), torch.uint8, pin=False, inherit=False)
+        return host_buffer(size, pin=False)
 
     def _state_in(self, bundle: int, memory: Tensor) -> State:
         layout = self.layouts[bundle]

@@ -95,7 +95,9 @@ class Planned:
     def outlook(self) -> Outlook:
         """The figures by which layouts are compared. It needs rates."""
         firsts = self.planner.owners.first_replica
-        return Outlook.of(self.planner, [self.plans[rank] for rank in firsts], [self.rooms[rank] for rank in firsts])
+        plans, rooms = [self.plans[rank] for rank in firsts], [self.rooms[rank] for rank in firsts]
+        assert self.forecast is not None
+        return Outlook.of(self.planner, plans, rooms, self.forecast)
 
     @cached_property
     def forecast(self) -> list[Timeline] | None:

@@ -56,7 +56,8 @@ def measure_rates(world: World, dtype: torch.dtype, form: Form) -> Rates:
     def measure() -> list[float]:
         own = _measure(world, dtype, form)
         peer, latency = _between_ranks(world, machines, own.upload)
-        return [getattr(replace(own, peer=peer, latency=latency), name) for name in _CACHED]
+        measured = replace(own, peer=peer, latency=latency)
+        return [getattr(measured, name) for name in _CACHED]
 
     fields: dict[str, Any] = dict(zip(_CACHED, _cached_on_all_ranks(world, cache, measure), strict=True))
     rates = Rates(**fields)
@@ -183,7 +184,7 @@ def _measure(world: World, dtype: torch.dtype, form: Form) -> Rates:
         return Layout(dtype, True, (Entry("probe", (count,), 0, count),), count)
 
     def size(state: State) -> int:
-        return FULL.bytes_of(state.layout.count, dtype)
+        return FULL.size_of(state.layout)
 
     # Large enough to leave the caches, on a machine with a GPU. Those of a large server hold some hundred MiB.
     is_large = machine.free_host_memory() > _LARGE_HOST * world.size

@@ -30,6 +30,7 @@ from framework import ops
 from framework.errors import HeadraceError, require, warn_once
 from framework.sizes import format_size, round_up
 from framework.store.folders import memory_file_system, nearest_existing
+from framework.store.state import host_buffer
 from framework.store.workers import StalledError, Workers
 
 DIRECT_ALIGNMENT = 4096  # direct I/O needs addresses, offsets and lengths that are multiples of the drive's block
@@ -150,7 +151,7 @@ def measure_read_rate(folder: Path) -> float:
     """
     room = free_space(folder) // 4  # all the keys then take at most half of the free space
     sizes = {key: size for key, size in enumerate(_TRIAL_SIZES) if key == 0 or size <= room}
-    buffer = ops.pinned_empty([max(sizes.values())], torch.uint8, pin=False, inherit=False)
+    buffer = host_buffer(max(sizes.values()), pin=False)
     noise = np.random.default_rng(0).bit_generator
     with contextlib.closing(SpillFile(folder, sizes, make_folder=False)) as file:
         seconds = 0.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from framework.plan.placement import Placement
 from framework.plan.planner import Plan, Planner, Room
 from framework.plan.simulator.clock import simulate
-from framework.plan.timeline import lost_shares
+from framework.plan.timeline import Timeline, lost_shares
 from framework.plan.tuning import tuned
 
 
@@ -24,10 +24,9 @@ class Outlook:
     host_need: int  # the same, with what stands for the device where that is host memory too
 
     @staticmethod
-    def of(planner: Planner, plans: Sequence[Plan], rooms: Sequence[Room]) -> "Outlook":
-        """Takes a plan and a room, with rates, for each position."""
-        rates, replicas = [room.rates for room in rooms if room.rates], planner.owners.replicas
-        timelines = simulate([plan.training for plan in plans], planner.profile, rates)
+    def of(planner: Planner, plans: Sequence[Plan], rooms: Sequence[Room], timelines: Sequence[Timeline]) -> "Outlook":
+        """Takes a plan, a room and a simulated timeline for each position."""
+        replicas = planner.owners.replicas
         footprints = [(plan.footprint, room) for plan, room in zip(plans, rooms, strict=True)]
         return Outlook(
             seconds=planner.rounds * max(timeline.seconds for timeline in timelines),
@@ -43,4 +42,6 @@ def outlook_when_tuned(
 ) -> Outlook:
     """Returns the outlook of the plans that a run would have, without proving them sound."""
     planner, placements = tuned(planner, placements, rooms, is_auto)
-    return Outlook.of(planner, list(map(planner.plan, planner.owners.first_replica, placements)), rooms)
+    plans = list(map(planner.plan, planner.owners.first_replica, placements))
+    rates = [room.rates for room in rooms if room.rates]
+    return Outlook.of(planner, plans, rooms, simulate([plan.training for plan in plans], planner.profile, rates))
