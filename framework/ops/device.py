@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from framework.errors import first_line
+from framework.garbage import collector_paused
 
 _SMALL_BLOCK = 1 << 20  # up to this size, torch's allocator draws on a pool of its own
 
@@ -133,13 +134,27 @@ def held_memory(device: torch.device) -> int:
     return reserved_memory(device)
 
 
+@contextlib.contextmanager
+def _freeing_nothing_older(device: torch.device) -> Iterator[None]:
+    """Keeps earlier tensors from being freed during a measurement, where each would hide as many new bytes.
+
+    Autograd's thread for a GPU holds a pass's gradients until it next gets a core, so an empty pass waits for that.
+    """
+    nothing = torch.empty(0, device=device, requires_grad=True)
+    with torch.enable_grad():
+        nothing.neg().backward(nothing.detach())
+    with collector_paused():
+        yield
+
+
 def peak_of(work: Callable[[], object], device: torch.device) -> tuple[int, int]:
     """Runs `work`, and returns the most CUDA memory that it adds at any moment, in large blocks and in small ones."""
     pools = ("allocated_bytes.large_pool", "allocated_bytes.small_pool")
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_stats(device)
-    work()
-    after = torch.cuda.memory_stats(device)
+    with _freeing_nothing_older(device):
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_stats(device)
+        work()
+        after = torch.cuda.memory_stats(device)
     large, small = (after[f"{pool}.peak"] - before[f"{pool}.current"] for pool in pools)
     return large, small
 
@@ -147,9 +162,10 @@ def peak_of(work: Callable[[], object], device: torch.device) -> tuple[int, int]
 def retained_by(work: Callable[[], object], device: torch.device, weights: Iterable[torch.Tensor]) -> int:
     """Runs `work`, and returns the bytes of the autograd graph that it leaves behind, without the `weights`."""
     if device.type == "cuda":
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.memory_allocated(device) - before
+        with _freeing_nothing_older(device):
+            before = torch.cuda.memory_allocated(device)
+            work()
+            return torch.cuda.memory_allocated(device) - before
     sizes: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:

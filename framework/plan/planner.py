@@ -1,13 +1,12 @@
 """Chooses a rank's placement within its budget, and builds its programs."""
 
-import contextlib
 import functools
-import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from framework.errors import HeadraceError
+from framework.garbage import collector_paused
 from framework.plan.ownership import Owners
 from framework.plan.passes.checker import check
 from framework.plan.passes.decoding import with_decoding
@@ -76,7 +75,8 @@ class Planner:
 
     def choose(self, rank: int, policy: Policy, room: Room) -> Placement:
         """Returns the first of the policy's placements that fits the room, or raises with the remedies."""
-        with _collector_paused():
+        # A search makes millions of small tuples, for which Python would scan all of torch's objects again and again.
+        with collector_paused():
             # A search first spares itself evaluation's programs, which hardly ever need more slots than training's,
             # and most of a long step's.
             placement = self._first_to_fit(rank, policy, room, exact=False)
@@ -237,18 +237,6 @@ class Planner:
 
     def _footprint(self, training: Program, evaluation_slots: int) -> Footprint:
         return footprint_of(training, self.profile, self.owners.layers_of(training.rank), evaluation_slots)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A search makes millions of small tuples, for which Python would scan all of torch's objects again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _for_evaluation(placement: Placement) -> Placement:
